@@ -1,0 +1,1 @@
+"""Communication: the engine, its backends and the collectives built on them."""
