@@ -1,0 +1,152 @@
+"""A rank's side of the report channel. Without dpl-run, reports go nowhere.
+
+The rank inherits two descriptors from its keeper, named in DPL_REPORT: a socket for messages, and
+a file into which `faulthandler` writes Python stacks, on a crash or when the keeper signals.
+"""
+
+import atexit
+import faulthandler
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from types import FrameType, TracebackType
+from typing import Any
+
+from dpl_launcher.wire import Link
+
+CHANNEL_VARIABLE = "DPL_REPORT"
+SCRATCH_VARIABLE = "DPL_SCRATCH"
+STACK_SIGNAL = signal.SIGRTMIN + 5
+
+_link: Link | None = None
+_sending = threading.RLock()
+_failed = False
+_stop = False
+_replaced_handlers: dict[int, Any] = {}
+
+
+def supervised() -> bool:
+    """Is this process a rank of a job that dpl-run watches?"""
+    attach()
+    return _link is not None
+
+
+def stalled(late_ranks: list[int], waiting_in: str, seconds: float) -> None:
+    """Report a long wait. The supervisor prints one warning, however many ranks report it."""
+    send("stalled", late=list(late_ranks), waiting_in=waiting_in, seconds=seconds)
+
+
+def stop_requested() -> bool:
+    """Has this rank had SIGTERM or SIGUSR1? Until the first call, SIGTERM ends the process."""
+    if signal.SIGTERM not in _replaced_handlers:
+        _catch_stop_signal(signal.SIGTERM)
+        _catch_stop_signal(signal.SIGUSR1)
+    return _stop
+
+
+def profile(summary: dict[str, Any] | None, events: list[dict[str, Any]] | None) -> None:
+    """Hand this rank's measurements to the supervisor."""
+    if supervised():
+        send("profile", json.dumps({"summary": summary, "events": events}).encode())
+
+
+def send(kind: str, data: bytes = b"", **fields: Any) -> None:
+    attach()
+    if _link is not None:
+        with _sending:
+            _link.send(kind, data, **fields)
+
+
+def has_failed() -> bool:
+    return _failed
+
+
+def report_exception(error: BaseException, status: int) -> None:
+    """Report what ends this rank: an uncaught exception, or SystemExit with any status."""
+    import traceback
+
+    global _failed
+    _failed = status != 0
+    classes = type(error).__mro__
+    ours = [kind.__name__ for kind in classes if kind.__module__.partition(".")[0] == "dpl"]
+    send(
+        "raised",
+        status=status,
+        classes=[f"{kind.__module__}.{kind.__name__}" for kind in classes],
+        dpl_classes=ours,
+        blames=[int(rank) for rank in getattr(error, "ranks", ())] if ours else [],
+        summary="".join(traceback.format_exception_only(error)).rstrip(),
+        traceback="".join(traceback.format_exception(error)).rstrip(),
+        frames=[(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)],
+    )
+
+
+def attach() -> None:
+    """Take over the channel, if this process inherited one. Its children get none."""
+    global _link
+    address = os.environ.pop(CHANNEL_VARIABLE, None)
+    if address is None:
+        return
+    channel, inode, stacks = map(int, address.split(":"))
+    try:
+        if os.fstat(channel).st_ino != inode:  # a wrapper closed it, and the number was reused
+            return
+    except OSError:
+        return
+    os.set_inheritable(channel, False)
+    os.set_inheritable(stacks, False)
+    _link = Link(socket.socket(fileno=channel))
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    _catch_stop_signal(signal.SIGUSR1)
+    _keep_multiprocessing_files_in(os.environ.pop(SCRATCH_VARIABLE))
+    sys.excepthook = _report_uncaught
+    atexit.register(send, "finalising")
+    send("attached", pid=os.getpid())
+
+
+def _report_uncaught(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    if _link is None:
+        sys.__excepthook__(kind, error, trace)
+    elif not _failed:
+        report_exception(error, 130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _keep_multiprocessing_files_in(folder: str) -> None:
+    """Loader workers make a temporary folder that a kill would leave; the keeper removes ours."""
+    import multiprocessing
+
+    getattr(multiprocessing.current_process(), "_config", {}).setdefault("tempdir", folder)
+
+
+def _catch_stop_signal(number: int) -> None:
+    if number not in _replaced_handlers and threading.current_thread() is threading.main_thread():
+        _replaced_handlers[number] = signal.signal(number, _note_stop) or signal.SIG_DFL
+
+
+def _note_stop(number: int, frame: FrameType | None) -> None:
+    global _stop
+    _stop = True
+    if callable(scripts_handler := _replaced_handlers.get(number)):
+        scripts_handler(number, frame)
+
+
+def _detach_forked_child() -> None:
+    """A child is no rank: it reports nothing, and `Process.terminate` must still end it."""
+    global _link
+    for number, handler in _replaced_handlers.items():
+        if signal.getsignal(number) is _note_stop:
+            signal.signal(number, handler)
+    _replaced_handlers.clear()
+    if _link is not None:
+        _link.socket.close()
+        _link = None
+        faulthandler.disable()
+
+
+os.register_at_fork(after_in_child=_detach_forked_child)
