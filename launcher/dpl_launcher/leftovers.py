@@ -1,15 +1,18 @@
-"""Shared-memory files that an MPI library removes only when it is finalised."""
+"""Files that would stay behind a job that is killed."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterable
+
+from dpl_launcher.errors import LaunchError
 
 _MPI_SEGMENT = re.compile(r" (/dev/shm/(?:mpich_|sm_segment\.|vader_segment\.|ucx_shm_)\S+)$", re.M)
 
 
 def mpi_segments(pid: int) -> set[str]:
-    """The files of that kind which a live process has mapped."""
+    """Shared memory that this live process maps, and that MPI removes only when finalised."""
     try:
         with open(f"/proc/{pid}/maps", errors="replace") as maps:
             return set(_MPI_SEGMENT.findall(maps.read()))
@@ -17,7 +20,32 @@ def mpi_segments(pid: int) -> set[str]:
         return set()
 
 
+def hydra_files(daemon: int) -> set[str]:
+    """The topology file that Hydra's daemon holds open, and forgets when it aborts."""
+    files = set()
+    for link in glob.glob(f"/proc/{daemon}/fd/*"):
+        with contextlib.suppress(OSError):
+            files.add(os.readlink(link))
+    return {path for path in files if path.startswith("/tmp/hydra_hwloc_xmlfile_")}
+
+
+def make_scratch_folder() -> str:
+    for parent in filter(None, (os.environ.get("TMPDIR"), "/tmp", "/dev/shm")):
+        path = os.path.join(os.path.abspath(parent), f"dpl-{os.urandom(4).hex()}")
+        with contextlib.suppress(OSError):
+            os.mkdir(path, 0o700)
+            return path
+    raise LaunchError("cannot make a temporary folder in TMPDIR, /tmp or /dev/shm")
+
+
 def remove(paths: Iterable[str]) -> None:
     for path in paths:
         with contextlib.suppress(OSError):
-            os.unlink(path)
+            if not os.path.isdir(path):
+                os.unlink(path)
+            elif not os.listdir(path):
+                os.rmdir(path)
+            else:
+                import shutil
+
+                shutil.rmtree(path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import sys
 import time
@@ -69,7 +68,7 @@ def _initialise(launch: Launch) -> None:
         MPI.COMM_WORLD.Set_errhandler(MPI.ERRORS_RETURN)
         MPI.COMM_SELF.Set_errhandler(MPI.ERRORS_RETURN)
         atexit.register(_finalise, os.getpid())
-    reporting.send("joined")
+    reporting.send("joined", segments=list(leftovers.mpi_segments(os.getpid())))
     if MPI.COMM_WORLD.size != launch.size:
         raise LaunchError(
             f"{launch.starter} started {launch.size} ranks, but the MPI library {library} sees "
@@ -126,11 +125,10 @@ def _abort_on_uncaught_exception() -> None:
         print_exception(kind, error, trace)
         if os.getpid() != _owner or MPI.Is_finalized():
             return
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(OSError, ValueError):
-                stream.flush()
-        leftovers.remove(leftovers.mpi_segments(os.getpid()))
+        reporting.flush_output()
+        leftovers.remove(leftovers.mpi_segments(os.getpid()) | leftovers.hydra_files(os.getppid()))
         time.sleep(0.1)  # An abort makes mpiexec drop output that it has not yet passed on.
-        MPI.COMM_WORLD.Abort(130 if isinstance(error, KeyboardInterrupt) else 1)
+        MPI.COMM_WORLD.Abort(reporting.exit_status(error))
+        os._exit(reporting.exit_status(error))  # MPICH's abort returns
 
     sys.excepthook = abort

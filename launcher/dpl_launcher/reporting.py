@@ -5,6 +5,7 @@ a file into which `faulthandler` writes Python stacks, on a crash or when the ke
 """
 
 import atexit
+import contextlib
 import faulthandler
 import json
 import os
@@ -64,12 +65,27 @@ def has_failed() -> bool:
     return _failed
 
 
+def exit_status(error: BaseException) -> int:
+    if not isinstance(error, SystemExit):
+        return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+    if isinstance(error.code, int | None):
+        return (error.code or 0) & 0xFF or int(bool(error.code))  # exit(256) is no success
+    return 1
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
 def report_exception(error: BaseException, status: int) -> None:
     """Report what ends this rank: an uncaught exception, or SystemExit with any status."""
     import traceback
 
     global _failed
     _failed = status != 0
+    flush_output()
     classes = type(error).__mro__
     ours = [kind.__name__ for kind in classes if kind.__module__.partition(".")[0] == "dpl"]
     send(
@@ -77,6 +93,7 @@ def report_exception(error: BaseException, status: int) -> None:
         status=status,
         classes=[f"{kind.__module__}.{kind.__name__}" for kind in classes],
         dpl_classes=ours,
+        message=str(error.code) if isinstance(error, SystemExit) else "",
         blames=[int(rank) for rank in getattr(error, "ranks", ())] if ours else [],
         summary="".join(traceback.format_exception_only(error)).rstrip(),
         traceback="".join(traceback.format_exception(error)).rstrip(),
@@ -114,7 +131,7 @@ def _report_uncaught(
     if _link is None:
         sys.__excepthook__(kind, error, trace)
     elif not _failed:
-        report_exception(error, 130 if isinstance(error, KeyboardInterrupt) else 1)
+        report_exception(error, exit_status(error))
 
 
 def _keep_multiprocessing_files_in(folder: str) -> None:

@@ -20,19 +20,21 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self.timed_out = False  # the other host went silent, rather than closing the connection
         self._buffer = bytearray()
 
     def send(self, kind: str, data: bytes = b"", **fields: Any) -> None:
         try:
             self.socket.sendall(encode(kind, data, **fields), socket.MSG_NOSIGNAL)
-        except OSError:
-            return
+        except OSError as error:
+            self._note(error)
 
     def receive(self) -> list[Message] | None:
         """Read once. Returns the messages now complete, or None when the peer is gone."""
         try:
             chunk = self.socket.recv(1 << 18)
-        except OSError:
+        except OSError as error:
+            self._note(error)
             return None
         if not chunk:
             return None
@@ -49,3 +51,6 @@ class Link:
             messages.append(message)
             del self._buffer[:end]
         return messages
+
+    def _note(self, error: OSError) -> None:
+        self.timed_out |= not isinstance(error, ConnectionError)

@@ -1,0 +1,5 @@
+import sys
+
+from dpl_launcher.cli import main
+
+sys.exit(main())

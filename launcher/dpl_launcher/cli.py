@@ -1,0 +1,76 @@
+"""The entry point of dpl-run."""
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from dpl_launcher.errors import LaunchError
+from dpl_launcher.job import Job, plan_job
+from dpl_launcher.mpi_library import Mpi, choose_mpi
+from dpl_launcher.mpiexec import Command, build_command
+from dpl_launcher.options import help_text, parse_options
+from dpl_launcher.rank_state import spans
+from dpl_launcher.restarts import run_job
+from dpl_launcher.supervisor import START_FAILURE_STATUS
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _run(sys.argv[1:] if arguments is None else arguments)
+    except LaunchError as error:
+        print(f"dpl-run: {error}", file=sys.stderr)
+        return START_FAILURE_STATUS
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit fails once more
+        return 141
+
+
+def _run(arguments: Sequence[str]) -> int:
+    settings = parse_options(arguments)
+    if settings.action == "help":
+        print(help_text())
+        return 0
+    if settings.action == "version":
+        from importlib.metadata import version
+
+        print(f"dpl-run {version('dpl')}")
+        return 0
+
+    job = plan_job(settings)
+    mpi = choose_mpi(os.environ, settings.mpi)
+    command = build_command(job, mpi, "HOSTFILE")
+    for note in dict.fromkeys(settings.notes + command.notes):
+        print(f"dpl-run: note: {note}", file=sys.stderr)
+    if settings.action == "dry-run":
+        print(describe_plan(job, mpi, command))
+        return 0
+    if settings.verbose:
+        print(describe_plan(job, mpi, command), file=sys.stderr)
+    return run_job(job, mpi).status
+
+
+def describe_plan(job: Job, mpi: Mpi, command: Command) -> str:
+    lines = [f"MPI: {mpi.family}, {mpi.library} ({mpi.reason})"]
+    lines += [f"Allocation: {job.scheduler}"] if job.scheduler else []
+    lines.append(f"Ranks: {job.size}")
+    lines += [f"  {spans(ranks)} on {host}" for host, ranks in job.blocks]
+    first = 0
+    for program, size in zip(job.settings.programs, job.program_sizes, strict=True):
+        words = _assignments(job.settings.environment | program.environment)
+        words.append(shlex.join(program.argv))
+        words += [f"(in {program.folder})"] if program.folder else []
+        lines.append(f"Program of {spans(range(first, first + size))}: {' '.join(words)}")
+        first += size
+    lines.append(
+        f"Command: {' '.join([*_assignments(command.variables), shlex.join(command.argv)])}"
+    )
+    if command.hostfile:
+        lines += ["HOSTFILE:", *(f"  {line}" for line in command.hostfile.splitlines())]
+    return "\n".join(lines)
+
+
+def _assignments(variables: dict[str, str]) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in variables.items()]

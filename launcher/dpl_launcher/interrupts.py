@@ -1,0 +1,81 @@
+"""Reasons from outside to stop the job: signals to dpl-run, and --timeout."""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+
+from dpl_launcher.diagnosis import Verdict
+from dpl_launcher.event_loop import EventLoop
+from dpl_launcher.output import Output
+from dpl_launcher.rank_state import RankState
+from dpl_launcher.settings import Settings
+
+TIMEOUT_STATUS = 124  # as timeout(1)
+_CTRL_C_GRACE = 3.0
+
+
+class Interrupts:
+    def __init__(self, loop: EventLoop, settings: Settings, output: Output) -> None:
+        self.ranks: Sequence[RankState] = ()  # of the attempt that is running
+        self.received: signal.Signals | None = None  # the first one
+        self._settings = settings
+        self._output = output
+        self._grace_ends = 0.0
+        self._time_is_up = time.monotonic() + (settings.timeout or float("inf"))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            loop.on_signal(number, self._stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+            loop.on_signal(signal.SIGHUP, self._stop)
+        loop.on_signal(signal.SIGUSR2, lambda _: self._tell_ranks(signal.SIGUSR2))
+        loop.on_signal(signal.SIGTSTP, self._suspend)
+
+    def verdict(self) -> Verdict | None:
+        """Set once the job has to end now, whatever the ranks are doing."""
+        now = time.monotonic()
+        if self._output.broken:
+            return Verdict(128 + signal.SIGPIPE, may_restart=False)
+        if now > self._time_is_up:
+            report = f"the job ran past its --timeout of {self._settings.timeout:g} s"
+            return Verdict(TIMEOUT_STATUS, report, may_restart=False)
+        if self.received and (now > self._grace_ends or not self.ranks):
+            late = self.ranks and self.received != signal.SIGINT
+            return self.stopped("; ranks still ran after the grace period" if late else "")
+        return None
+
+    def stopped(self, remark: str = "") -> Verdict:
+        assert self.received
+        cause = (
+            "interrupted" if self.received == signal.SIGINT else f"stopped by {self.received.name}"
+        )
+        return Verdict(128 + self.received, cause + remark, may_restart=False)
+
+    def explains(self, rank: RankState) -> bool:
+        """Did this rank end merely because we passed the signal on?"""
+        status = rank.raised["status"] if rank.raised else rank.exited and rank.exited["code"]
+        passed_on = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        return self.received is not None and any(status in (-n, 128 + n) for n in passed_on)
+
+    def _stop(self, number: int) -> None:
+        received, now = signal.Signals(number), time.monotonic()
+        grace = self._settings.grace_period
+        if received == signal.SIGINT:
+            grace = min(grace, _CTRL_C_GRACE)
+        if self.received is None:
+            self.received, self._grace_ends = received, now + grace
+            if received != signal.SIGINT and self.ranks:
+                self._output.say(f"got {received.name}; the ranks have {grace:g} s to stop")
+        elif received == signal.SIGINT:
+            self._grace_ends = now
+        self._tell_ranks(signal.SIGTERM if received == signal.SIGHUP else received)
+
+    def _suspend(self, _: int) -> None:
+        self._tell_ranks(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._tell_ranks(signal.SIGCONT)
+
+    def _tell_ranks(self, number: signal.Signals) -> None:
+        # A terminal signals loader workers too. A scheduler's signal would only kill them.
+        whole_group = number in (signal.SIGINT, signal.SIGSTOP, signal.SIGCONT)
+        for rank in self.ranks:
+            rank.send("signal", name=number.name, whole_group=whole_group)

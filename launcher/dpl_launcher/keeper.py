@@ -1,0 +1,225 @@
+"""The parent of one rank: starts it, relays for it, sees how it ends and cleans up after it.
+
+    supervisor -> keeper    prepare, start, stdin, signal, stack, end
+    keeper -> supervisor    ready, output, stdin (wants more), stopped, stack, exited, abandoned,
+                            and whatever the rank itself reports
+
+The keeper stays until the supervisor ends the job, so mpiexec never sees a rank fail and never
+starts killing on its own.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+from functools import partial
+from typing import Any
+
+from dpl_launcher import channel, hardware, leftovers, process_tree, reporting
+from dpl_launcher.errors import LaunchError
+from dpl_launcher.event_loop import EventLoop
+from dpl_launcher.program import resolve_program
+from dpl_launcher.rank_process import RankProcess
+from dpl_launcher.rank_variables import read_launch
+from dpl_launcher.wire import Link, Message
+
+
+def keep_rank(lifeline: int, daemon: int, scratch: str) -> None:
+    """`lifeline` closes when mpiexec kills the shim; `daemon` is the shim's parent."""
+    launch = read_launch(os.environ)
+    if launch is None:
+        raise LaunchError("mpiexec gave this process no rank; try --mpi bundled")
+    variables = {n: os.environ.pop(n) for n in (channel.ADDRESS_VARIABLE, channel.SECRET_VARIABLE)}
+    keeper = Keeper(channel.connect(variables, launch.rank), launch.size, daemon, scratch)
+    try:
+        keeper.serve(lifeline)
+    finally:
+        keeper.clean_up()
+
+
+class Keeper:
+    def __init__(self, supervisor: Link, launched_size: int, daemon: int, scratch: str) -> None:
+        self._supervisor = supervisor
+        self._launched_size = launched_size
+        self._daemon = daemon
+        self._environ = {**os.environ, reporting.SCRATCH_VARIABLE: scratch}
+        self._leftovers = {scratch}
+        self._loop = EventLoop()
+        self._program: tuple[str, list[str]] = ("", [])
+        self._rank: RankProcess | None = None
+        self._running = False
+        self._ending = False
+        self._cut_off = False
+        self._input = b""
+
+    def serve(self, lifeline: int) -> None:
+        self._loop.watch(self._supervisor.socket.fileno(), self._obey)
+        self._loop.watch(lifeline, self._abandoned)
+        self._loop.on_signal(signal.SIGCHLD, lambda _: self._check_rank())
+        # A program that starts MPI by itself does not tell us, so look a few times.
+        next_look, interval = time.monotonic(), 0.25
+        while not self._ending:
+            self._loop.run_once(max(0, next_look - time.monotonic()))
+            if time.monotonic() >= next_look:
+                self._note_leftovers()
+                next_look, interval = time.monotonic() + interval, min(interval * 1.5, 60)
+
+    def clean_up(self) -> None:
+        self._note_leftovers()
+        if self._rank and self._running:
+            os.kill(self._rank.pid, signal.SIGKILL)
+        process_tree.end_descendants(patience=0.02)
+        leftovers.remove(self._leftovers)
+        if self._cut_off:  # the daemon would wait for mpiexec, which it cannot reach either
+            with contextlib.suppress(OSError):
+                os.kill(self._daemon, signal.SIGKILL)
+        self._relay_all_output()
+        self._supervisor.socket.close()
+
+    def _obey(self) -> None:
+        orders = self._supervisor.receive()
+        if orders is None:
+            self._ending = True
+            self._cut_off = self._supervisor.timed_out
+        for order in orders or ():
+            if order["kind"] == "prepare":
+                self._supervisor.send("ready", **self._prepare(order))
+            elif order["kind"] == "start":
+                self._start(order)
+            elif order["kind"] == "end":
+                self._ending = True
+            elif self._rank:
+                self._pass_on(order, self._rank)
+
+    def _prepare(self, order: Message) -> dict[str, Any]:
+        channel.give_up_after(self._supervisor.socket, order["silence_limit"])
+        self._environ = order["defaults"] | self._environ | order["environment"]
+        try:
+            if self._launched_size != order["size"]:
+                raise LaunchError(f"mpiexec started {self._launched_size} of {order['size']} ranks")
+            os.chdir(order["folder"])
+            self._program = resolve_program(order["argv"], self._environ)
+        except OSError as error:
+            return {"problem": f"cannot enter the folder {order['folder']}: {error.strerror}"}
+        except LaunchError as error:
+            return {"problem": str(error)}
+        return self._survey() if order["survey"] else {}
+
+    def _survey(self) -> dict[str, Any]:
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            free_port = probe.getsockname()[1]
+        return {
+            "cores": hardware.usable_cores(),
+            "quota": hardware.cpu_quota(),
+            "gpus": [gpu.near_cpus for gpu in hardware.visible_gpus(self._environ)],
+            "free_port": free_port,
+        }
+
+    def _start(self, order: Message) -> None:
+        environ = order["defaults"] | self._environ | order["environment"]
+        rank = self._rank = RankProcess(
+            *self._program, environ, order["cpus"], order["terminals"], order["reads_stdin"]
+        )
+        self._running = True
+        for stream, fd in rank.outputs.items():
+            self._loop.watch(fd, partial(self._relay_output, rank, stream))
+        self._loop.watch(rank.link.socket.fileno(), partial(self._relay_reports, rank))
+        if rank.stdin is not None:
+            self._supervisor.send("stdin")
+
+    def _pass_on(self, order: Message, rank: RankProcess) -> None:
+        if order["kind"] == "signal" and self._running:
+            rank.signal(signal.Signals[order["name"]], order["whole_group"])
+        elif order["kind"] == "stack":
+            stopped = rank.stopped
+            stack = rank.python_stack(order["wake"]) if self._running else ""
+            self._supervisor.send("stack", stack=stack, stopped=stopped)
+        elif order["kind"] == "stdin" and rank.stdin is not None:
+            self._input = order["data"]
+            if self._input:
+                self._loop.watch(rank.stdin, partial(self._feed, rank.stdin), write=True)
+            else:
+                os.close(rank.stdin)
+
+    def _feed(self, stdin: int) -> None:
+        try:
+            self._input = self._input[os.write(stdin, self._input) :]
+        except BlockingIOError:
+            return
+        except BrokenPipeError:
+            self._loop.forget(stdin)
+            return
+        if not self._input:
+            self._loop.forget(stdin)
+            self._supervisor.send("stdin")
+
+    def _relay_output(self, rank: RankProcess, stream: int) -> bool:
+        """Returns whether there was any."""
+        try:
+            data = os.read(rank.outputs[stream], 1 << 16)
+        except BlockingIOError:
+            return False
+        except OSError:  # how a terminal says that its last writer is gone
+            data = b""
+        if data:
+            self._supervisor.send("output", data, stream=stream)
+        else:
+            self._loop.forget(rank.outputs.pop(stream))
+        return bool(data)
+
+    def _relay_all_output(self) -> None:
+        if self._rank:
+            for stream in list(self._rank.outputs):
+                for _ in range(64):  # a child may go on writing for ever
+                    if not self._relay_output(self._rank, stream):
+                        break
+
+    def _relay_reports(self, rank: RankProcess) -> None:
+        connection = rank.link.socket
+        while select.select([connection], [], [], 0)[0]:
+            reports = rank.link.receive()
+            if reports is None:
+                self._loop.forget(connection.fileno())
+                return
+            for report in reports:
+                if report["kind"] == "attached":
+                    rank.python_pid = report["pid"]
+                elif report["kind"] == "joined":
+                    self._leftovers.update(report.pop("segments"))
+                    self._note_leftovers()
+                elif report["kind"] == "raised":
+                    self._note_leftovers()
+                self._relay_all_output()
+                self._supervisor.send(**report)
+
+    def _check_rank(self) -> None:
+        rank = self._rank
+        if rank is None:
+            return
+        was_stopped = rank.stopped
+        ending = rank.poll()
+        if ending is not None:
+            self._running = False
+            self._relay_reports(rank)
+            self._relay_all_output()
+            self._supervisor.send("exited", **ending)
+            if ending["code"] == 0:
+                process_tree.wait_for_descendants(0.2)  # a `tee` may still be writing
+        elif rank.stopped != was_stopped:
+            self._supervisor.send("stopped", stopped=rank.stopped)
+
+    def _abandoned(self) -> None:
+        """mpiexec is tearing the job down. MPI_Abort may return, and counts on a prompt kill."""
+        if self._rank and self._running:
+            self._rank.signal(signal.SIGSTOP, whole_group=True)
+        self._relay_all_output()
+        self._supervisor.send("abandoned")
+        self._ending = True
+
+    def _note_leftovers(self) -> None:
+        self._leftovers |= leftovers.hydra_files(self._daemon)
+        if self._rank and self._running:
+            self._leftovers |= leftovers.mpi_segments(self._rank.python_pid or self._rank.pid)

@@ -1,0 +1,51 @@
+"""Ties processes to their parents, so that none outlives the job."""
+
+import contextlib
+import ctypes
+import os
+import time
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+# These remove their parent's shared memory and semaphores once it is gone, and then exit.
+_JANITORS = ("multiprocessing.resource_tracker", "torch_shm_manager")
+
+_prctl = ctypes.CDLL(None).prctl
+
+
+def adopt_orphans() -> None:
+    """Descendants that lose their parent become children of this process, even after setsid."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent(signal_number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
+
+
+def end_descendants(patience: float = 0) -> None:
+    """Kill and reap every descendant that has not ended by itself after `patience` seconds."""
+    if wait_for_descendants(patience):
+        return
+    import psutil
+
+    for spared, seconds in [(_JANITORS, 0.3)] + [((), 0.1)] * 30:  # repeats catch late forks
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if not any(name in word for name in spared for word in process.cmdline()):
+                    process.kill()
+        if wait_for_descendants(seconds):
+            return
+
+
+def wait_for_descendants(seconds: float) -> bool:
+    """Reaps them, and returns whether all are gone."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+        except ChildProcessError:
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.003)

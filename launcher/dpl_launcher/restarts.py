@@ -1,0 +1,71 @@
+"""Runs a job to its end: again after a failure, and without the hosts that are lost."""
+
+import contextlib
+import os
+import resource
+import signal
+from typing import NamedTuple
+
+from dpl_launcher import process_tree
+from dpl_launcher.event_loop import EventLoop
+from dpl_launcher.interrupts import Interrupts
+from dpl_launcher.job import Job
+from dpl_launcher.mpi_library import Mpi
+from dpl_launcher.output import Output
+from dpl_launcher.rank_state import RankState, name_hosts
+from dpl_launcher.supervisor import Supervisor
+
+
+class Result(NamedTuple):
+    status: int
+    ranks: list[RankState]  # of the last attempt, each with its host and its profile
+
+
+def run_job(job: Job, mpi: Mpi) -> Result:
+    settings = job.settings
+    _make_room_for_descriptors(job.size)
+    process_tree.adopt_orphans()
+    output = Output(settings.tag_output, settings.output_folder, job.size)
+    loop = EventLoop()
+    loop.on_signal(signal.SIGCHLD, lambda _: None)  # wakes the loop when mpiexec ends
+    interrupts = Interrupts(loop, settings, output)
+    restarts = 0
+    while True:
+        supervisor = Supervisor(job, mpi, restarts, loop, output, interrupts)
+        verdict = supervisor.run()
+        result = Result(verdict.status, supervisor.ranks)
+        if verdict.report:
+            output.say(verdict.report)
+        if verdict.status == 0 or not verdict.may_restart or interrupts.received:
+            return result
+
+        lost = verdict.lost_hosts & {block.host for block in job.blocks}
+        shrinks = bool(lost and settings.min_ranks)
+        # Leaving out a host that was gone from the start costs no restart.
+        is_restart = supervisor.started or not shrinks
+        if is_restart and restarts == settings.max_restarts:
+            if restarts:
+                output.say(f"giving up after {restarts} restart{'s' * (restarts > 1)}")
+            return result
+        if shrinks:
+            smaller, names = job.without(lost), name_hosts(sorted(lost))
+            if smaller is None:
+                output.say(
+                    f"without {names}, fewer than --min-np {settings.min_ranks} ranks remain"
+                )
+                return result
+            job = smaller
+            output.say(f"going on without {names}, with -np {job.size}")
+        if is_restart:
+            restarts += 1
+            output.say(f"restart {restarts} of {settings.max_restarts}")
+
+
+def _make_room_for_descriptors(ranks: int) -> None:
+    """Each rank takes a connection and perhaps two files. Closed standard streams are filled."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 8 * ranks + 256), hard), hard))

@@ -1,0 +1,272 @@
+"""One attempt at a job: start the ranks, watch them, end them all, and give the verdict."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from dpl_launcher import process_tree
+from dpl_launcher.connections import Connections
+from dpl_launcher.diagnosis import Verdict, diagnose, find_abort, is_follow_on, late_ranks
+from dpl_launcher.errors import LaunchError
+from dpl_launcher.event_loop import EventLoop
+from dpl_launcher.host_check import HostCheck
+from dpl_launcher.hostlist import is_local
+from dpl_launcher.interrupts import TIMEOUT_STATUS, Interrupts
+from dpl_launcher.job import Job
+from dpl_launcher.mpi_library import Mpi
+from dpl_launcher.mpiexec import remote_shell
+from dpl_launcher.mpiexec_process import MpiexecProcess
+from dpl_launcher.orders import prepare_orders, start_orders
+from dpl_launcher.output import Output
+from dpl_launcher.rank_state import RankState, name_hosts, name_ranks, spans
+from dpl_launcher.stacks import describe_late
+from dpl_launcher.stalls import ANSWER_TIME, StallWatch, ask_for_stacks, have_answered
+from dpl_launcher.wire import Message
+
+START_FAILURE_STATUS = 2
+_TICK = 0.05
+_CHECK_HOSTS_AFTER = 3.0
+# After the first failure: time for the true cause to arrive, and for a failed rank's exit hooks.
+_SETTLING_TIME = 0.2
+_EXIT_HOOK_TIME = 0.5
+
+
+class Supervisor:
+    def __init__(
+        self,
+        job: Job,
+        mpi: Mpi,
+        restart_count: int,
+        loop: EventLoop,
+        output: Output,
+        interrupts: Interrupts,
+    ) -> None:
+        self.ranks = [
+            RankState(number, socket.gethostname() if is_local(host) else host)
+            for host, numbers in job.blocks
+            for number in numbers
+        ]
+        self.started = False
+        self._job = job
+        self._mpi = mpi
+        self._loop = loop
+        self._output = output
+        self._interrupts = interrupts
+        self._stalls = StallWatch(self.ranks, job.settings, output.say)
+        self._orders = prepare_orders(job, mpi, restart_count)
+        self._stdin_reader: RankState | None = None  # set while that rank wants more
+        self._abort: tuple[int, int, float] | None = None  # rank, code, time
+        self._ending = False
+        self._news = False
+        self._mpiexec_spoke = False
+        self._connections = Connections(loop, job, self.ranks, self._handle)
+        self._mpiexec = MpiexecProcess(
+            loop, job, mpi, self._connections.variables, self._from_mpiexec
+        )
+
+    def run(self) -> Verdict:
+        verdict = Verdict(1)
+        try:
+            verdict = self._start() or self._watch()
+        except LaunchError as error:
+            verdict = Verdict(START_FAILURE_STATUS, str(error), may_restart=False)
+        finally:
+            self._end(verdict)
+        return verdict
+
+    def _start(self) -> Verdict | None:
+        """No rank starts until every host has answered and has what it needs."""
+        if failure := self._gather():
+            return failure
+        problems: dict[str, list[RankState]] = {}
+        for rank in self.ranks:
+            if rank.ready and "problem" in rank.ready:
+                problems.setdefault(rank.ready["problem"], []).append(rank)
+        if problems:
+            lines = [f"cannot start {name_ranks(group)}: {why}" for why, group in problems.items()]
+            raise LaunchError("\n  ".join(lines))
+        terminals = self._output.terminal_sizes()
+        for rank, order in zip(self.ranks, list(start_orders(self._job, self.ranks)), strict=True):
+            if self._job.settings.verbose:
+                self._output.say(f"{name_ranks([rank])}: CPUs {spans(order['cpus']) or 'any'}")
+            rank.send("start", terminals=terminals, **order)
+        self.started = True
+        self._interrupts.ranks = self.ranks
+        return None
+
+    def _gather(self) -> Verdict | None:
+        began, limit = time.monotonic(), self._job.settings.start_timeout or float("inf")
+        shell, check = remote_shell(self._job), None
+        try:
+            while missing := [rank for rank in self.ranks if not rank.ready or rank.is_gone]:
+                if verdict := self._interrupts.verdict():
+                    return verdict
+                waited, status = time.monotonic() - began, self._mpiexec.status
+                broken = status is not None or any(rank.is_gone for rank in missing)
+                in_doubt = (
+                    broken or self._mpiexec_spoke or waited > min(_CHECK_HOSTS_AFTER, limit / 3)
+                )
+                if shell and in_doubt and check is None:
+                    remote = {rank.host: None for rank in missing if not is_local(rank.host)}
+                    check = HostCheck(self._loop, shell, self._mpi, remote)
+                checked = check is None or check.finished
+                if waited > limit or (checked and (broken or (check and check.problems))):
+                    return self._explain_start(missing, check, timed_out=waited > limit)
+                self._loop.run_once(_TICK)
+        finally:
+            if check:
+                check.close()
+        return None
+
+    def _explain_start(
+        self, missing: list[RankState], check: HostCheck | None, timed_out: bool
+    ) -> Verdict:
+        self._loop.run_once(0)  # mpiexec's last words
+        silence = f"did not answer within {self._job.settings.start_timeout:g} s (--start-timeout)"
+        hosts = list(dict.fromkeys(rank.host for rank in missing))
+        problems = dict(check.problems) if check else {}
+        if check and timed_out:
+            unanswered = (host for host in hosts if host not in check.passed and not is_local(host))
+            problems = dict.fromkeys(unanswered, silence) | problems
+        if not problems:
+            why = silence if timed_out else f"did not start under {self._mpi.mpiexec}"
+            return Verdict(START_FAILURE_STATUS, f"{name_ranks(missing)} {why}")
+        groups: dict[str, list[str]] = {}
+        for host, problem in problems.items():
+            groups.setdefault(problem, []).append(host)
+        lines = [f"host {name_hosts(names)} {problem}" for problem, names in groups.items()]
+        lines[8:] = [f"and {len(lines) - 8} more"] if len(lines) > 8 else []
+        return Verdict(START_FAILURE_STATUS, "\n  ".join(lines), frozenset(problems))
+
+    def _watch(self) -> Verdict:
+        next_tick = 0.0
+        while True:
+            self._offer_stdin()
+            self._loop.run_once(_TICK)
+            if not self._news and time.monotonic() < next_tick:
+                continue  # mere output; the checks below look at every rank
+            self._news, next_tick = False, time.monotonic() + _TICK
+            self._output.show_prompts()
+            if verdict := self._interrupts.verdict():
+                if verdict.status == TIMEOUT_STATUS:
+                    return self._with_stacks(verdict, [r for r in self.ranks if not r.is_gone])
+                return verdict
+            failed = [rank for rank in self.ranks if rank.failed_at]
+            if any(map(self._interrupts.explains, failed)):
+                # The others may still be saving: they keep their grace period.
+                if self._all_gone():
+                    return self._interrupts.stopped()
+            elif failed:
+                return self._settle()
+            elif self._all_gone():
+                return Verdict(0)
+            elif overdue := self._stalls.tick():
+                return self._with_stacks(Verdict(1, overdue.report), overdue.late)
+
+    def _settle(self) -> Verdict:
+        """The first rank to complain is often not at fault, so listen a moment longer."""
+
+        def cause_is_known() -> bool:
+            own = [rank for rank in self.ranks if rank.failed_at and not is_follow_on(rank)]
+            return bool(own) and all(rank.is_gone for rank in own)
+
+        self._wait(self._all_gone, _SETTLING_TIME)
+        self._wait(lambda: self._all_gone() or cause_is_known(), _EXIT_HOOK_TIME - _SETTLING_TIME)
+        if all(r.has_returned or (r.vanished and not (r.exited or {})["code"]) for r in self.ranks):
+            return Verdict(0)  # os._exit(0) at the very end has cut nobody short
+        if any(rank.abandoned for rank in self.ranks):
+            self._wait(lambda: self._mpiexec.status is not None, 1)
+            if self._abort and self._abort[0] < len(self.ranks):
+                caller = self.ranks[self._abort[0]]
+                caller.abort_code, caller.failed_at = self._abort[1:]
+        self._collect_stacks(late_ranks(self.ranks))
+        return diagnose(self.ranks, self._mpiexec.status)
+
+    def _with_stacks(self, verdict: Verdict, ranks: list[RankState]) -> Verdict:
+        self._collect_stacks(ranks)
+        return verdict._replace(report=f"{verdict.report}\n{describe_late(ranks)}".rstrip())
+
+    def _collect_stacks(self, ranks: list[RankState]) -> None:
+        ask_for_stacks(ranks, wake=True)
+        self._wait(lambda: have_answered(ranks), ANSWER_TIME)
+
+    def _end(self, verdict: Verdict) -> None:
+        self._ending = True
+        self._interrupts.ranks = ()
+        self._loop.forget(0)
+        self._connections.stop_listening()
+        for rank in self.ranks:
+            rank.send("end")
+        reachable = [rank for rank in self.ranks if rank.host not in verdict.lost_hosts]
+        self._wait(lambda: not any(rank.link for rank in reachable), 10)
+        self._connections.close()
+        # Left to end by itself, mpiexec removes its own files.
+        if self.started and not verdict.lost_hosts:
+            self._wait(lambda: self._mpiexec.status is not None, 5)
+        self._mpiexec.process.terminate()
+        self._wait(lambda: self._mpiexec.status is not None, 1)
+        self._mpiexec.close()
+        process_tree.end_descendants()
+        self._output.finish()
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (left := deadline - time.monotonic()) > 0:
+            self._loop.run_once(min(left, _TICK))
+
+    def _all_gone(self) -> bool:
+        return all(rank.is_gone for rank in self.ranks)
+
+    def _handle(self, rank: RankState, message: Message) -> None:
+        kind = message["kind"]
+        if kind == "output":
+            self._output.from_rank(rank.number, message["stream"], message["data"])
+            if message["stream"] == 2 and (abort := find_abort(message["data"])):
+                self._abort = rank.number, abort[1], time.monotonic()
+        elif kind == "connected":
+            rank.send("prepare", **self._orders[rank.number])
+        elif kind == "stdin":
+            self._stdin_reader = rank
+        elif kind == "stalled":
+            self._stalls.report(rank.number, message)
+        elif not self._ending:
+            self._news = True
+            rank.record(message)
+
+    def _from_mpiexec(self, data: bytes) -> None:
+        """Once the cause is known, its complaints about the ranks that we end are only noise."""
+        self._mpiexec_spoke = True
+        if abort := find_abort(data):
+            self._abort = *abort, time.monotonic()
+        failed = self._ending or (self.started and any(rank.failed_at for rank in self.ranks))
+        if not failed or self._job.settings.verbose:
+            self._output.from_mpiexec(data)
+
+    def _offer_stdin(self) -> None:
+        if self._stdin_reader and not _in_background():
+            self._loop.watch(0, self._forward_stdin)
+        else:
+            self._loop.forget(0)
+
+    def _forward_stdin(self) -> None:
+        """One chunk at a time, so that a rank that does not read costs no memory."""
+        reader, self._stdin_reader = self._stdin_reader, None
+        self._loop.forget(0)
+        try:
+            data = os.read(0, 1 << 16)
+        except BlockingIOError:
+            self._stdin_reader = reader
+            return
+        except OSError:
+            data = b""
+        if reader:
+            reader.send("stdin", data)
+
+
+def _in_background() -> bool:
+    """Reading the terminal from the background would suspend dpl-run."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False
