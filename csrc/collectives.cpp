@@ -1,0 +1,156 @@
+#include "collectives.h"
+
+namespace dpl {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+// Up to this many bytes in all, it is quicker for every rank to fold everything than to meet twice.
+constexpr size_t kOnePhaseBytes = 64 << 10;
+
+size_t parts_needed(const std::vector<Range>& owned, size_t limit) {
+  size_t longest = 0;
+  for (Range range : owned) longest = std::max(longest, range.bytes());
+  return (longest + limit - 1) / limit;
+}
+
+// A stage has one section for each rank's range.
+size_t section_bytes(const Segment& segment) {
+  return segment.stage_bytes / segment.size / kCacheLine * kCacheLine;
+}
+
+// Folds `range` of this rank's stream with what the others staged at `offset` in this phase.
+class Folder {
+ public:
+  Folder(Segment& segment, const Stream& stream, Arithmetic how)
+      : segment_(segment), stream_(stream), how_(how) {}
+
+  double fold(Range range, size_t offset, char* out, char* copy) {
+    ranks_.clear();
+    weights_.clear();
+    for (int rank = 0; rank < segment_.size; ++rank) {
+      const double weight = segment_.post_of(rank).weight;
+      if (weight == 0) continue;
+      ranks_.push_back(rank);
+      weights_.push_back(weight);
+    }
+    sources_.resize(ranks_.size());
+    double norm = 0;
+    stream_.walk(range, [&](char* own, size_t at, size_t run) {
+      for (size_t i = 0; i < ranks_.size(); ++i) {
+        sources_[i] = ranks_[i] == segment_.rank ? own : segment_.stage_of(ranks_[i]) + offset + at;
+      }
+      norm += reduce({how_.type, how_.op, sources_.data(), weights_.data(),
+                      static_cast<int>(ranks_.size()), how_.divisor, out ? out + at : own,
+                      copy ? copy + at : nullptr, run, how_.want_norm});
+    });
+    return norm;
+  }
+
+ private:
+  Segment& segment_;
+  const Stream& stream_;
+  const Arithmetic how_;
+  std::vector<int> ranks_;
+  std::vector<double> weights_;
+  std::vector<const char*> sources_;
+};
+
+void offer_parts(Segment& segment, const Stream& stream, const std::vector<Range>& owned,
+                 size_t part, double weight) {
+  segment.next_post().weight = weight;
+  if (weight == 0) return;
+  const size_t section = section_bytes(segment);
+  for (int peer = 0; peer < segment.size; ++peer) {
+    if (peer == segment.rank) continue;
+    stream.read(owned[peer].part(part, section), segment.next_stage() + peer * section);
+  }
+}
+
+void offer_whole(Segment& segment, const Stream& stream, double weight) {
+  segment.next_post().weight = weight;
+  stream.read({0, stream.bytes()}, segment.next_stage());
+}
+
+bool fits_one_phase(const Segment& segment, const Stream& stream) {
+  return stream.bytes() * segment.size <= std::min(kOnePhaseBytes, segment.stage_bytes);
+}
+
+}  // namespace
+
+bool agree(Segment& segment, uint64_t digest) {
+  segment.next_post().digest = digest;
+  segment.meet();
+  for (int peer = 0; peer < segment.size; ++peer) {
+    if (segment.post_of(peer).digest != digest) return false;
+  }
+  return true;
+}
+
+bool agree_and_allreduce(Segment& segment, uint64_t digest, const Stream& stream, Arithmetic how) {
+  const bool one_phase = fits_one_phase(segment, stream);
+  if (one_phase) offer_whole(segment, stream, how.weight);
+  if (!agree(segment, digest)) return false;
+  if (one_phase) {
+    Folder(segment, stream, how).fold({0, stream.bytes()}, 0, nullptr, nullptr);
+  } else {
+    allreduce(segment, stream, how);
+  }
+  return true;
+}
+
+double allreduce(Segment& segment, const Stream& stream, Arithmetic how) {
+  Folder folder(segment, stream, how);
+  const Range whole{0, stream.bytes()};
+  if (fits_one_phase(segment, stream)) {
+    offer_whole(segment, stream, how.weight);
+    segment.meet();
+    return folder.fold(whole, 0, nullptr, nullptr);
+  }
+  const size_t share = (whole.bytes() / segment.size / kCacheLine + 1) * kCacheLine;
+  std::vector<Range> owned;
+  for (int rank = 0; rank < segment.size; ++rank) owned.push_back(whole.part(rank, share));
+
+  const size_t section = section_bytes(segment), mine = segment.rank * section;
+  const size_t parts = parts_needed(owned, section);
+  double own_norm = 0;
+  for (size_t part = 0; part <= parts; ++part) {
+    offer_parts(segment, stream, owned, part, how.weight);
+    segment.next_post().squared_norm = own_norm;
+    segment.meet();
+    for (int peer = 0; peer < segment.size && part > 0; ++peer) {
+      if (peer == segment.rank) continue;
+      stream.write(owned[peer].part(part - 1, section), segment.stage_of(peer) + peer * section);
+    }
+    own_norm += folder.fold(owned[segment.rank].part(part, section), mine, nullptr,
+                            segment.next_stage() + mine);
+  }
+  double norm = 0;
+  for (int rank = 0; rank < segment.size; ++rank) norm += segment.post_of(rank).squared_norm;
+  return norm;
+}
+
+void reduce_scatter(Segment& segment, const Stream& stream, const std::vector<Range>& owned,
+                    Arithmetic how, char* out) {
+  Folder folder(segment, stream, how);
+  const size_t section = section_bytes(segment);
+  for (size_t part = 0, parts = parts_needed(owned, section); part < parts; ++part) {
+    offer_parts(segment, stream, owned, part, how.weight);
+    segment.meet();
+    const Range range = owned[segment.rank].part(part, section);
+    char* to = out ? out + (range.begin - owned[segment.rank].begin) : nullptr;
+    folder.fold(range, segment.rank * section, to, nullptr);
+  }
+}
+
+void allgather(Segment& segment, const Stream& stream, const std::vector<Range>& owned) {
+  const size_t limit = segment.stage_bytes;
+  for (size_t part = 0, parts = parts_needed(owned, limit); part < parts; ++part) {
+    stream.read(owned[segment.rank].part(part, limit), segment.next_stage());
+    segment.meet();
+    for (int peer = 0; peer < segment.size; ++peer) {
+      if (peer != segment.rank) stream.write(owned[peer].part(part, limit), segment.stage_of(peer));
+    }
+  }
+}
+
+}  // namespace dpl

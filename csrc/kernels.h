@@ -1,0 +1,43 @@
+// Arithmetic on plain memory, compiled once per instruction set and chosen at run time.
+// Every instruction set gives the same bits: the order of operations is fixed by the source.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace dpl {
+
+// plugin/dpl/comm/kernels.py numbers these in the same order.
+enum class Type { f32, f64, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64, count };
+enum class Op { sum, min, max, prod, count };
+
+size_t size_of(Type type);
+
+// out = (weights[0] * sources[0] op weights[1] * sources[1] op ...) / divisor, from left to right.
+// Weights and the divisor apply to floating sums only. `out` and `copy` may each be a source.
+struct Reduction {
+  Type type;
+  Op op;
+  const char* const* sources;
+  const double* weights;
+  int source_count;  // with none, the result is zero
+  double divisor;
+  char* out;
+  char* copy;  // a second place for the result, or null
+  size_t bytes;
+  bool want_norm;
+};
+
+// Returns the squared norm of the result if it is wanted, else 0.
+double reduce(const Reduction& reduction);
+double squared_norm(Type type, const char* data, size_t bytes);
+uint64_t checksum(const char* data, size_t bytes);
+
+// The instruction sets that this processor runs, the widest first.
+std::vector<std::string> instruction_sets();
+std::string instruction_set();
+void use_instruction_set(const std::string& name);
+
+}  // namespace dpl

@@ -1,0 +1,116 @@
+#include "segment.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <climits>
+#include <system_error>
+
+namespace dpl {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+// Waking a sleeper takes tens of microseconds, so a rank with a core of its own outlasts the usual
+// skew between ranks awake. It yields meanwhile, in case a loader worker wants the core.
+constexpr auto kSpin = 30us;
+constexpr auto kYield = 20ms;
+constexpr auto kYieldWhenCrowded = 50us;
+constexpr double kSecondsBetweenChecks = 0.02;
+
+thread_local bool background = false;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+void mark_background_thread() { background = true; }
+
+void Bell::ring() {
+  rings.fetch_add(1);
+  if (sleepers.load() > 0) syscall(SYS_futex, &rings, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Bell::sleep(uint32_t rings_seen, double seconds) {
+  const auto whole = static_cast<time_t>(seconds);
+  const timespec limit{whole, static_cast<long>((seconds - whole) * 1e9)};
+  sleepers.fetch_add(1);
+  syscall(SYS_futex, &rings, FUTEX_WAIT, rings_seen, &limit, nullptr, 0);
+  sleepers.fetch_sub(1);
+}
+
+size_t Segment::stages_offset(int size) {
+  constexpr size_t kPage = 4096;
+  return (sizeof(Signals) + 2 * size * sizeof(Post) + kPage - 1) / kPage * kPage;
+}
+
+size_t Segment::bytes_for(int size, size_t stage_bytes) {
+  return stages_offset(size) + 2 * size * stage_bytes;
+}
+
+Segment::Segment(int fd, int rank, int size, size_t stage_bytes, bool crowded,
+                 std::function<void()> check)
+    : rank(rank), size(size), stage_bytes(stage_bytes), crowded_(crowded), check_(std::move(check)) {
+  const size_t bytes = bytes_for(size, stage_bytes);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  memory_ = static_cast<char*>(memory);
+}
+
+Segment::~Segment() { munmap(memory_, bytes_for(size, stage_bytes)); }
+
+bool Segment::all_arrived() {
+  while (arrived_ < size && post_at(arrived_, phase_).phase.load() >= phase_) ++arrived_;
+  return arrived_ == size;
+}
+
+bool Segment::spin() {
+  if (background) return false;
+  const auto start = Clock::now();
+  while (!crowded_ && Clock::now() - start < kSpin) {
+    for (int i = 0; i < 16; ++i) {
+      if (all_arrived()) return true;
+      relax();
+    }
+  }
+  while (Clock::now() - start < (crowded_ ? kYieldWhenCrowded : kYield)) {
+    if (all_arrived()) return true;
+    sched_yield();
+  }
+  return false;
+}
+
+void Segment::meet() {
+  Bell& bell = signals().barrier;
+  post_at(rank, phase_ + 1).phase.store(phase_ + 1);
+  ++phase_;
+  arrived_ = 0;
+  if (all_arrived()) {
+    // The last to arrive sees every post, and either sees a sleeper or is seen by it below.
+    if (bell.sleepers.load() > 0) bell.ring();
+    return;
+  }
+  if (spin()) return;
+  for (;;) {
+    const uint32_t rings = bell.rings.load();
+    bell.sleepers.fetch_add(1);
+    if (!all_arrived()) bell.sleep(rings, kSecondsBetweenChecks);
+    bell.sleepers.fetch_sub(1);
+    if (all_arrived()) return;
+    check_();
+  }
+}
+
+}  // namespace dpl

@@ -1,0 +1,79 @@
+// The memory that the ranks of one host share, and the barrier that orders its use.
+//
+// Layout:   | Signals | Post[size][2] | stage[size][2] |
+//
+// Work goes in numbered phases. A rank fills its own stage and post for phase k, calls meet(), and
+// may then read everybody's until it calls meet() again. Odd and even phases use separate copies:
+// nobody can pass phase k + 1, and so start to fill k + 2, before all have finished reading k.
+// The store of Post::phase publishes everything that was written before it.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace dpl {
+
+// A place where processes sleep until another one has something for them.
+struct alignas(128) Bell {
+  std::atomic<uint32_t> rings, sleepers;
+  void ring();
+  void sleep(uint32_t rings_seen, double seconds);
+};
+
+struct alignas(128) Post {
+  std::atomic<uint64_t> phase;
+  uint64_t digest;
+  double weight, squared_norm;
+};
+
+// Waits on this thread sleep at once, since spinning would take its core from the computation.
+void mark_background_thread();
+
+class Segment {
+ public:
+  static size_t bytes_for(int size, size_t stage_bytes);
+
+  // `check` runs now and then during a long wait, and ends it by throwing.
+  Segment(int fd, int rank, int size, size_t stage_bytes, bool crowded, std::function<void()> check);
+  ~Segment();
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+
+  const int rank, size;
+  const size_t stage_bytes;
+
+  Post& next_post() { return post_at(rank, phase_ + 1); }
+  char* next_stage() { return stage_at(rank, phase_ + 1); }
+  void meet();
+  const Post& post_of(int peer) { return post_at(peer, phase_); }
+  const char* stage_of(int peer) { return stage_at(peer, phase_); }
+
+  // Rung when a rank has a new operation, for those that idle between rounds of the engine.
+  Bell& news() { return signals().news; }
+
+ private:
+  struct Signals {
+    Bell barrier, news;
+  };
+
+  static size_t stages_offset(int size);
+  Signals& signals() { return *reinterpret_cast<Signals*>(memory_); }
+  Post& post_at(int peer, uint64_t phase) {
+    return reinterpret_cast<Post*>(memory_ + sizeof(Signals))[2 * peer + phase % 2];
+  }
+  char* stage_at(int peer, uint64_t phase) {
+    return memory_ + stages_offset(size) + (2 * peer + phase % 2) * stage_bytes;
+  }
+  bool all_arrived();
+  bool spin();
+
+  char* memory_;
+  uint64_t phase_ = 0;
+  int arrived_ = 0;  // ranks below this one are known to be in the current phase
+  const bool crowded_;
+  const std::function<void()> check_;
+};
+
+}  // namespace dpl
