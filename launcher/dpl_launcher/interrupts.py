@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dpl_launcher.diagnosis import Verdict
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.output import Output
-from dpl_launcher.rank_state import RankState
+from dpl_launcher.rank_state import RankState, name_ranks
+from dpl_launcher.stacks import users_line
 from dpl_launcher.settings import Settings
 
 TIMEOUT_STATUS = 124  # as timeout(1)
@@ -48,7 +49,13 @@ class Interrupts:
         cause = (
             "interrupted" if self.received == signal.SIGINT else f"stopped by {self.received.name}"
         )
-        return Verdict(128 + self.received, cause + remark, may_restart=False)
+        places: dict[str, list[RankState]] = {}
+        for rank in self.ranks:
+            if rank.raised and (where := users_line(rank.raised["frames"])):
+                places.setdefault(where, []).append(rank)
+        lines = [f"  {name_ranks(group)}{where}" for where, group in places.items()]
+        report = "\n".join([cause + remark, *lines[:4]])
+        return Verdict(128 + self.received, report, may_restart=False)
 
     def explains(self, rank: RankState) -> bool:
         """Did this rank end merely because we passed the signal on?"""

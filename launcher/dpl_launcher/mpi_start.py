@@ -111,8 +111,7 @@ def _finalise(owner: int) -> None:
     from mpi4py import MPI
 
     # After a failure the peers never arrive, and finalising would wait for them.
-    if os.getpid() == owner and not reporting.has_failed() and not MPI.Is_finalized():
-        reporting.send("finalising")
+    if os.getpid() == owner and reporting.finalising() and not MPI.Is_finalized():
         MPI.Finalize()
 
 

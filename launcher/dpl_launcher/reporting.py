@@ -14,7 +14,7 @@ import socket
 import sys
 import threading
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from dpl_launcher.wire import Link
 
@@ -25,6 +25,7 @@ STACK_SIGNAL = signal.SIGRTMIN + 5
 _link: Link | None = None
 _sending = threading.RLock()
 _failed = False
+_last_exit: tuple[SystemExit, TracebackType] | None = None
 _stop = False
 _replaced_handlers: dict[int, Any] = {}
 
@@ -61,8 +62,16 @@ def send(kind: str, data: bytes = b"", **fields: Any) -> None:
             _link.send(kind, data, **fields)
 
 
-def has_failed() -> bool:
-    return _failed
+def finalising() -> bool:
+    """Report that the script is over. Returns whether it ended well."""
+    global _last_exit
+    exit_call, _last_exit = _last_exit, None
+    # If the outermost frame never got past the call, nothing has caught the SystemExit.
+    if exit_call and exit_call[1].tb_frame.f_lasti == exit_call[1].tb_lasti:
+        error, trace = exit_call
+        report_exception(error.with_traceback(trace), exit_status(error))
+    send("finalising")
+    return not _failed
 
 
 def exit_status(error: BaseException) -> int:
@@ -101,7 +110,7 @@ def report_exception(error: BaseException, status: int) -> None:
     )
 
 
-def attach() -> None:
+def attach(by_runner: bool = False) -> None:
     """Take over the channel, if this process inherited one. Its children get none."""
     global _link
     address = os.environ.pop(CHANNEL_VARIABLE, None)
@@ -120,8 +129,10 @@ def attach() -> None:
     faulthandler.register(STACK_SIGNAL, stacks)
     _catch_stop_signal(signal.SIGUSR1)
     _keep_multiprocessing_files_in(os.environ.pop(SCRATCH_VARIABLE))
-    sys.excepthook = _report_uncaught
-    atexit.register(send, "finalising")
+    if not by_runner:  # below a wrapper script, or in another interpreter
+        sys.excepthook = _report_uncaught
+        sys.exit = _remember_exit
+    atexit.register(finalising)
     send("attached", pid=os.getpid())
 
 
@@ -132,6 +143,19 @@ def _report_uncaught(
         sys.__excepthook__(kind, error, trace)
     elif not _failed:
         report_exception(error, exit_status(error))
+
+
+def _remember_exit(code: str | int | None = None, /) -> NoReturn:
+    """Stands in for `sys.exit`, whose status an exit hook cannot otherwise learn."""
+    global _last_exit
+    frame: FrameType | None = sys._getframe(1)
+    trace = None
+    while frame:
+        trace = TracebackType(trace, frame, frame.f_lasti, frame.f_lineno)
+        frame = frame.f_back
+    if trace and threading.current_thread() is threading.main_thread():
+        _last_exit = SystemExit(code), trace
+    raise SystemExit(code)
 
 
 def _keep_multiprocessing_files_in(folder: str) -> None:

@@ -17,7 +17,7 @@ _LAUNCHING_FILES = (__file__, "<frozen runpy>", runpy.__file__)
 
 
 def main() -> None:
-    reporting.attach()
+    reporting.attach(by_runner=True)
     rank_pid = os.getpid()
     try:
         _run(sys.argv[1:])

@@ -59,7 +59,7 @@ class Supervisor:
         self._abort: tuple[int, int, float] | None = None  # rank, code, time
         self._ending = False
         self._news = False
-        self._mpiexec_spoke = False
+        self._early_words = b""  # of mpiexec; shown unless we can name the cause ourselves
         self._connections = Connections(loop, job, self.ranks, self._handle)
         self._mpiexec = MpiexecProcess(
             loop, job, mpi, self._connections.variables, self._from_mpiexec
@@ -86,6 +86,7 @@ class Supervisor:
         if problems:
             lines = [f"cannot start {name_ranks(group)}: {why}" for why, group in problems.items()]
             raise LaunchError("\n  ".join(lines))
+        self._output.from_mpiexec(self._early_words)
         terminals = self._output.terminal_sizes()
         for rank, order in zip(self.ranks, list(start_orders(self._job, self.ranks)), strict=True):
             if self._job.settings.verbose:
@@ -105,7 +106,7 @@ class Supervisor:
                 waited, status = time.monotonic() - began, self._mpiexec.status
                 broken = status is not None or any(rank.is_gone for rank in missing)
                 in_doubt = (
-                    broken or self._mpiexec_spoke or waited > min(_CHECK_HOSTS_AFTER, limit / 3)
+                    broken or self._early_words or waited > min(_CHECK_HOSTS_AFTER, limit / 3)
                 )
                 if shell and in_doubt and check is None:
                     remote = {rank.host: None for rank in missing if not is_local(rank.host)}
@@ -130,6 +131,7 @@ class Supervisor:
             unanswered = (host for host in hosts if host not in check.passed and not is_local(host))
             problems = dict.fromkeys(unanswered, silence) | problems
         if not problems:
+            self._output.from_mpiexec(self._early_words)
             why = silence if timed_out else f"did not start under {self._mpi.mpiexec}"
             return Verdict(START_FAILURE_STATUS, f"{name_ranks(missing)} {why}")
         groups: dict[str, list[str]] = {}
@@ -177,9 +179,11 @@ class Supervisor:
             return Verdict(0)  # os._exit(0) at the very end has cut nobody short
         if any(rank.abandoned for rank in self.ranks):
             self._wait(lambda: self._mpiexec.status is not None, 1)
-            if self._abort and self._abort[0] < len(self.ranks):
-                caller = self.ranks[self._abort[0]]
-                caller.abort_code, caller.failed_at = self._abort[1:]
+        if self._abort and self._abort[0] < len(self.ranks):
+            caller = self.ranks[self._abort[0]]
+            if caller.failed_at:  # otherwise the notice was merely somebody's output
+                caller.abort_code = self._abort[1]
+                caller.failed_at = min(caller.failed_at, self._abort[2])
         self._collect_stacks(late_ranks(self.ranks))
         return diagnose(self.ranks, self._mpiexec.status)
 
@@ -236,11 +240,13 @@ class Supervisor:
 
     def _from_mpiexec(self, data: bytes) -> None:
         """Once the cause is known, its complaints about the ranks that we end are only noise."""
-        self._mpiexec_spoke = True
         if abort := find_abort(data):
             self._abort = *abort, time.monotonic()
-        failed = self._ending or (self.started and any(rank.failed_at for rank in self.ranks))
-        if not failed or self._job.settings.verbose:
+        if self._job.settings.verbose:
+            self._output.from_mpiexec(data)
+        elif not self.started:
+            self._early_words += data
+        elif not self._ending and not any(rank.failed_at for rank in self.ranks):
             self._output.from_mpiexec(data)
 
     def _offer_stdin(self) -> None:
