@@ -46,7 +46,7 @@ def why_unavailable():
     for tool in ("unshare", "nsenter", "ip", "tc"):
         if not shutil.which(tool):
             return f"{tool} is not installed"
-    trial = "ip link add a type veth peer name b && mount -t sysfs sysfs /sys"
+    trial = "ip link add name v1 type veth peer name v2 && mount -t sysfs sysfs /sys"
     result = subprocess.run(["unshare", "-numi", "sh", "-c", trial], capture_output=True, text=True)
     return (
         f"namespaces are not allowed here: {result.stderr.strip()}" if result.returncode else None

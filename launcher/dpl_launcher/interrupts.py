@@ -9,8 +9,8 @@ from dpl_launcher.diagnosis import Verdict
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.output import Output
 from dpl_launcher.rank_state import RankState, name_ranks
-from dpl_launcher.stacks import users_line
 from dpl_launcher.settings import Settings
+from dpl_launcher.stacks import users_line
 
 TIMEOUT_STATUS = 124  # as timeout(1)
 _CTRL_C_GRACE = 3.0

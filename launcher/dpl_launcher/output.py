@@ -84,7 +84,7 @@ class Screen:
         if line.tag:
             continues = line.shown and line.text[line.shown - 1] != ord("\r")
             text = b"".join(
-                piece if piece in (b"\r", b"\n") or (continues and not index) else line.tag + piece
+                piece if piece == b"\r" or (continues and not index) else line.tag + piece
                 for index, piece in enumerate(text.splitlines(keepends=True))
             )
         self._write_fully(line.fd, lead + text)
