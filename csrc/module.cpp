@@ -84,7 +84,14 @@ class Arguments {
     return owned;
   }
 
-  Arithmetic arithmetic() { return {choice<Type>(), choice<Op>(), real(), real(), flag()}; }
+  Arithmetic arithmetic() {
+    PyObject *tuple = object(), *items[5];
+    for (int i = 0; i < 5; ++i) {
+      if ((items[i] = PyTuple_GetItem(tuple, i)) == nullptr) throw PythonError{};
+    }
+    Arguments fields(items, 5);
+    return {fields.choice<Type>(), fields.choice<Op>(), fields.real(), fields.real(), fields.flag()};
+  }
 
   Segment& segment() {
     void* pointer = PyCapsule_GetPointer(object(), "dpl.Segment");

@@ -1,1 +1,59 @@
-"""Data-parallel training for PyTorch."""
+"""Data-parallel training for PyTorch: N processes train as one."""
+
+from dpl.comm.collectives import (
+    allgather,
+    allgather_object,
+    allreduce,
+    alltoall,
+    barrier,
+    broadcast,
+    broadcast_object,
+    recv,
+    reduce_scatter,
+    send,
+)
+from dpl.comm.errors import DplError, MismatchError, PeerError, StallError
+from dpl.comm.world import (
+    device,
+    init,
+    local_rank,
+    local_size,
+    new_group,
+    rank,
+    reset,
+    shutdown,
+    size,
+    stats,
+)
+from dpl.train.clipping import clip_grad_norm_
+from dpl.train.weights import average, set_weight
+
+__all__ = [
+    "DplError",
+    "MismatchError",
+    "PeerError",
+    "StallError",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "alltoall",
+    "average",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "clip_grad_norm_",
+    "device",
+    "init",
+    "local_rank",
+    "local_size",
+    "new_group",
+    "rank",
+    "recv",
+    "reduce_scatter",
+    "reset",
+    "send",
+    "set_weight",
+    "shutdown",
+    "size",
+    "stats",
+]

@@ -1,8 +1,9 @@
 # Built from csrc. A stream is a list of addresses and a list of lengths; all sizes are in bytes.
 from collections.abc import Callable
-from typing import NewType
+from typing import NewType, TypeAlias
 
 Segment = NewType("Segment", object)
+Arithmetic: TypeAlias = tuple[int, int, float, float, bool]  # type, op, weight, divisor, norm
 
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -28,22 +29,14 @@ def agree_and_allreduce(
     digest: int,
     address: int,
     length: int,
-    type: int,
-    op: int,
-    weight: float,
-    divisor: float,
-    want_norm: bool,
+    arithmetic: Arithmetic,
     /,
 ) -> bool: ...
 def allreduce(
     segment: Segment,
     addresses: list[int],
     lengths: list[int],
-    type: int,
-    op: int,
-    weight: float,
-    divisor: float,
-    want_norm: bool,
+    arithmetic: Arithmetic,
     /,
 ) -> float: ...
 def reduce_scatter(
@@ -52,11 +45,7 @@ def reduce_scatter(
     lengths: list[int],
     begins: list[int],
     ends: list[int],
-    type: int,
-    op: int,
-    weight: float,
-    divisor: float,
-    want_norm: bool,
+    arithmetic: Arithmetic,
     out: int,
     /,
 ) -> None: ...

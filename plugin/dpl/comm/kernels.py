@@ -1,0 +1,46 @@
+"""csrc's arithmetic on CPU tensors. Results do not depend on the processor or the thread count.
+
+Every tensor given here must be dense: its elements fill one run of memory, in any order.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dpl.comm import _native
+
+# Numbered as in csrc/kernels.h.
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+TYPE_CODES = {dtype: code for code, dtype in enumerate(FLOATS + _SIGNED + _UNSIGNED)}
+OP_CODES = {"sum": 0, "min": 1, "max": 2, "prod": 3}
+
+# Sums, norms and scaling treat a complex number as two real ones.
+COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
+TYPE_CODES |= {dtype: TYPE_CODES[dtype.to_real()] for dtype in COMPLEX}
+TYPE_CODES[torch.bool] = TYPE_CODES[torch.uint8]
+
+
+def stream(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
+    """The addresses and byte lengths by which csrc reads `tensors` as one run of bytes."""
+    return list(map(Tensor.data_ptr, tensors)), [tensor.nbytes for tensor in tensors]
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
+    """Each tensor's sum of squares, taken in float64 in a fixed order. All share one dtype."""
+    return _native.squared_norms(TYPE_CODES[tensors[0].dtype], *stream(tensors))
+
+
+def scale(
+    tensors: Sequence[Tensor], factor: float, divisor: float = 1, *, out: Tensor | None = None
+) -> None:
+    """Multiplies and divides tensors of one dtype in place, or end to end into `out`."""
+    address = 0 if out is None else out.data_ptr()
+    _native.scale(TYPE_CODES[tensors[0].dtype], *stream(tensors), factor, divisor, address)
+
+
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """A 64-bit checksum of each tensor's bytes."""
+    return _native.checksums(*stream(tensors))

@@ -1,0 +1,357 @@
+"""The engine's work for one set of ranks: it matches their operations and runs them in one order.
+
+The ranks go through numbered rounds together. In each, a rank offers the digest of its oldest
+operation. If all digests are equal, which is the steady state, that operation runs. If not, the
+ranks exchange all that they have pending and act on the verdict of `matching.judge`.
+
+One thread at a time *drives* the lane, that is, runs its rounds: a caller that waits, or else the
+progress thread. A rank with nothing pending stays out, since nothing can match without it.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+from dpl.comm import _native
+from dpl.comm.backend import Waiter
+from dpl.comm.communicator import Communicator
+from dpl.comm.errors import DplError, MismatchError
+from dpl.comm.matching import REFUSAL, Declaration, Failure, Offer, Verdict, judge
+from dpl.comm.operation import Header, Notes, Operation, call_site
+
+
+class StandIn(Protocol):
+    """Lets a waiting rank take part, with nothing to add, in operations that it did not call."""
+
+    def kinds(self) -> frozenset[str]: ...
+    def mirror(self, header: Header) -> Operation: ...
+
+
+class Overseer(Protocol):
+    """Looks after all lanes of a process."""
+
+    def check(self, lane: "Lane") -> None: ...
+    def sole_caller(self, caller: threading.Thread) -> bool: ...
+    def note_caller(self) -> threading.Thread: ...
+    def break_cycle(self, failure: Failure) -> None: ...
+    def report_broken(self, lane: "Lane") -> None: ...
+
+
+class Lane:
+    def __init__(
+        self,
+        key: Hashable,
+        ranks: tuple[int, ...],
+        rank: int,
+        connect: Callable[[Waiter], Communicator],
+        overseer: Overseer,
+    ) -> None:
+        """`ranks` are global, and `rank` is this process's index among them."""
+        self.key, self.ranks, self.rank, self.size = key, ranks, rank, len(ranks)
+        self.stand_ins: list[StandIn] = []
+        self.wants_reset = False
+        self.generation = 0
+        self.rounds_entered = self.rounds_finished = 0
+        self.lacking: dict[Hashable, list[int]] = {}  # by channel, as of the last verdict
+        self.broken: BaseException | None = None
+        self._connect, self._overseer = connect, overseer
+        self._comm: Communicator | None = None
+        self._pending: list[Operation] = []
+        self._waiters: dict[Operation, threading.Thread] = {}
+        self._driver: int | None = None
+        self._direct: Operation | None = None  # what a caller runs without queueing it
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._progress: threading.Thread | None = None
+
+    def run(self, operation: Operation) -> Any:
+        """Blocks for the result. On an idle lane no other thread is involved."""
+        with self._lock:
+            comm = self._comm
+            idle = not (self._pending or self._driver or self.wants_reset or self.broken)
+            if idle and comm is not None:
+                self._driver, self._direct = threading.get_ident(), operation
+        if not idle or comm is None:
+            return self.wait(self._enqueue(operation))
+        try:
+            self.rounds_entered += 1
+            if not self._attempt(operation, comm):
+                self._enqueue(operation, first=True)
+                self._mark_awaited(operation)
+                self._negotiate(comm)
+            self.rounds_finished += 1
+        except BaseException as error:
+            self._break(error)
+            raise
+        finally:
+            self._direct = None
+            self._release()
+        if operation.done and operation.error is None and not self._waiters:
+            return operation.result
+        return self.wait(operation)
+
+    def submit(self, operation: Operation) -> Operation:
+        """Returns at once; the operation goes on with no further call."""
+        self._overseer.note_caller()
+        self._enqueue(operation)
+        with self._lock:
+            if self._progress is None and not self.broken:
+                self._progress = threading.Thread(
+                    target=self._make_progress, name="dpl-progress", daemon=True
+                )
+                self._progress.start()
+            self._changed.notify_all()
+        return operation
+
+    def wait(self, operation: Operation) -> Any:
+        try:
+            self._mark_awaited(operation)
+            while self._take_over(operation):
+                try:
+                    self._round()
+                finally:
+                    self._release()
+        except BaseException as error:
+            self._break(error)
+            raise
+        finally:
+            with self._lock:
+                self._waiters.pop(operation, None)
+                if self._pending:
+                    self._changed.notify_all()
+        if operation.error is not None:
+            raise operation.error
+        return operation.result
+
+    def withdraw(self, operation: Operation) -> None:
+        """Takes back an operation that has not matched. Only for use inside another one's `run`."""
+        with self._lock:
+            if operation in self._pending:
+                self._pending.remove(operation)
+
+    def disconnect(self) -> None:
+        """Frees the backends; the next round builds new ones. For `run`, on all ranks alike."""
+        with self._lock:
+            comm, self._comm = self._comm, None
+        if comm is not None:
+            comm.close()
+
+    def close(self, reason: DplError) -> None:
+        """Fails what is pending and frees everything, without waiting for other ranks."""
+        with self._lock:
+            self.broken = self.broken or reason
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._driver in (None, threading.get_ident()))
+        if self._progress is not None:
+            self._progress.join()
+        self._fail_pending()
+        self.disconnect()
+
+    def disown(self, reason: DplError) -> None:
+        """In a forked child, where the lock may be held by a thread that no longer exists."""
+        self.broken, self._driver = reason, None
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+
+    # What the backends and the overseer ask during a wait.
+
+    @property
+    def urgent(self) -> bool:
+        return self._direct is not None or bool(self._waiters)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._pending)
+
+    def awaited(self) -> tuple[Operation, bool] | None:
+        """What a caller is blocked in, and whether that blocks the whole rank."""
+        if (operation := self._direct) is not None:
+            operation.site = operation.site or call_site()
+            caller = self._overseer.note_caller()
+        elif waiters := list(self._waiters.items()):
+            operation, caller = waiters[0]
+        else:
+            return None
+        operation.awaited_since = operation.awaited_since or time.monotonic()
+        return operation, self._overseer.sole_caller(caller)
+
+    def check(self) -> None:
+        if self.broken:
+            raise self.broken
+        self._overseer.check(self)
+
+    def refuse(self, failure: Failure) -> None:
+        """Fails the other ranks' operation on `failure.channel`, which this rank cannot come to."""
+        if not any(operation.header.channel == REFUSAL for operation in list(self._pending)):
+            self.submit(
+                Operation(Header(REFUSAL, REFUSAL, (("rank", self.rank),)), _no_run, failure)
+            )
+
+    # Queueing, and taking turns at driving.
+
+    def _enqueue(self, operation: Operation, first: bool = False) -> Operation:
+        operation.site = operation.site or call_site()
+        with self._lock:
+            self._pending.insert(0 if first else len(self._pending), operation)
+            if self._comm is not None:
+                self._comm.host.announce_news()
+        if self.broken:
+            self._fail_pending()
+        return operation
+
+    def _mark_awaited(self, operation: Operation) -> None:
+        caller = self._overseer.note_caller()
+        with self._lock:
+            if not operation.done and operation not in self._waiters:
+                self._waiters[operation] = caller
+                if self._comm is not None:
+                    self._comm.host.announce_news()
+
+    def _take_over(self, operation: Operation) -> bool:
+        """Waits until the operation is done, or until this thread may drive."""
+        with self._lock:
+            while self._driver and not operation.done:
+                self._changed.wait()
+            if not operation.done:
+                self._driver = threading.get_ident()
+            return not operation.done
+
+    def _release(self) -> None:
+        with self._lock:
+            self._driver = None
+            if self._pending or self._waiters or self.broken:
+                self._changed.notify_all()
+
+    def _make_progress(self) -> None:
+        _native.mark_background_thread()
+        while True:
+            with self._lock:
+                self._changed.wait_for(
+                    lambda: (
+                        self.broken or (self._pending and not self._driver and not self._waiters)
+                    )
+                )
+                if self.broken:
+                    return
+                self._driver = threading.get_ident()
+            try:
+                self._round()
+            except BaseException as error:
+                self._break(error)
+            finally:
+                self._release()
+
+    # Rounds.
+
+    def _round(self) -> None:
+        if self.broken:
+            raise self.broken
+        self.rounds_entered += 1
+        if (comm := self._comm) is None:
+            comm = self._comm = self._connect(self)
+            self.generation += 1
+        if self.wants_reset:
+            comm.host.agree(2 * self.rank)  # no other rank gives this, so all go on to negotiate
+            self._negotiate(comm)
+        elif not self._attempt(self._pending[0], comm):
+            self._negotiate(comm)
+        self.rounds_finished += 1
+
+    def _attempt(self, operation: Operation, comm: Communicator) -> bool:
+        try:
+            if not operation.attempt(comm):
+                return False
+        except MismatchError as error:
+            operation.error = error
+        self._finish(operation)
+        return True
+
+    def _negotiate(self, comm: Communicator) -> None:
+        comm.host.listen_for_news()
+        heads, declaration = self._declare()
+        verdict = judge(comm.compare(declaration), self.ranks)
+        self.lacking = verdict.lacking
+        if verdict.reset:
+            self.wants_reset = False
+            self.disconnect()
+        elif verdict.fruitless:
+            self.check()
+            comm.host.await_news()
+        else:
+            self._carry_out(verdict, heads, comm)
+
+    def _declare(self) -> tuple[dict[Hashable, Operation], Declaration]:
+        heads: dict[Hashable, Operation] = {}
+        with self._lock:
+            for operation in self._pending:
+                heads.setdefault(operation.header.channel, operation)
+            waiters = {op: caller for op, caller in self._waiters.items() if not op.done}
+        awaited = {operation.header.channel for operation in waiters}
+        offers = [
+            Offer(op.header, op.note, op.site, op.advice, channel in awaited)
+            for channel, op in heads.items()
+        ]
+        certain = all(map(self._overseer.sole_caller, waiters.values()))
+        kinds = frozenset().union(*(stand_in.kinds() for stand_in in self.stand_ins))
+        return heads, Declaration(offers, certain, kinds, self.wants_reset)
+
+    def _carry_out(
+        self, verdict: Verdict, heads: dict[Hashable, Operation], comm: Communicator
+    ) -> None:
+        for failure, ranks in verdict.failed:
+            if self.rank in ranks and (operation := heads.pop(failure.channel, None)):
+                if failure.cause is not None and failure.channel != REFUSAL:
+                    self._overseer.break_cycle(failure)
+                operation.error = MismatchError(failure.message, failure.culprits)
+                self._finish(operation)
+        for channel, notes in verdict.ready:
+            # An earlier one may have withdrawn this, or disconnected; on all ranks alike.
+            if (operation := heads[channel]) in self._pending and self._comm is comm:
+                try:
+                    operation.result = operation.run(comm, notes)
+                except MismatchError as error:
+                    operation.error = error
+                self._finish(operation)
+        if verdict.to_serve is not None and self.rank in verdict.to_serve[1]:
+            header = verdict.to_serve[0]
+            stand_in = next(each for each in self.stand_ins if header.kind in each.kinds())
+            self._enqueue(stand_in.mirror(header), first=True)
+
+    def _finish(self, operation: Operation) -> None:
+        if operation is self._direct and not self._pending:
+            operation.done = True
+            return
+        with self._lock:
+            if operation in self._pending:
+                self._pending.remove(operation)
+            operation.done = True
+            if operation in self._waiters:
+                self._changed.notify_all()
+
+    def _break(self, error: BaseException) -> None:
+        """The other ranks are now somewhere inside a round, so there is no way back."""
+        if self.broken is None:
+            self.broken = error if isinstance(error, DplError) else _interrupted_by(error)
+            self._overseer.report_broken(self)
+        self._fail_pending()
+
+    def _fail_pending(self) -> None:
+        with self._lock:
+            for operation in self._pending:
+                operation.error, operation.done = self.broken, True
+            self._pending.clear()
+            self._changed.notify_all()
+
+
+def _no_run(comm: Communicator, notes: Notes) -> None:
+    raise AssertionError("a refusal never matches")
+
+
+def _interrupted_by(error: BaseException) -> DplError:
+    broken = DplError(
+        f"{type(error).__name__} interrupted an operation of this group, so its ranks are out of "
+        "step. To go on, call dpl.shutdown() and dpl.init() on all ranks."
+    )
+    broken.__cause__ = error
+    return broken

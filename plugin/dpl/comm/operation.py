@@ -1,0 +1,83 @@
+"""What a rank asks of the engine, and how that is announced to the other ranks."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from dpl.comm.communicator import Communicator
+
+# Each distinct note, with the ranks (counted within the group) that gave it.
+Notes = Mapping[Any, Sequence[int]]
+
+
+class Header(NamedTuple):
+    """Operations of one channel match in the order given; different channels match in any order."""
+
+    channel: Hashable
+    kind: str
+    details: tuple[tuple[str, Any], ...] = ()  # labelled values that must be equal on all ranks
+
+    def detail(self, label: str) -> Any:
+        return dict(self.details)[label]
+
+
+@lru_cache(maxsize=512)
+def digest_of(header: Header, note: Hashable) -> int:
+    """63 bits, odd: even numbers are left for the engine's own signals."""
+    text = repr((header, note)).encode()
+    return int.from_bytes(blake2b(text, digest_size=8).digest()) >> 1 | 1
+
+
+class Operation:
+    """`run` is called on every rank once all have announced the header, on any thread.
+
+    A `note` is a small value that may differ between ranks; `run` gets all of them. If `run` raises
+    MismatchError it must do so on all ranks. Any other error ends the group's communication.
+    """
+
+    advice = ""  # added to the error if other ranks never come to this operation
+    note: Hashable = None
+    site = ""
+    done = False
+    awaited_since: float | None = None
+    warned = False
+    result: Any = None
+    error: BaseException | None = None
+
+    def __init__(
+        self, header: Header, run: Callable[["Communicator", Notes], Any], note: Hashable = None
+    ) -> None:
+        self.header, self._run, self.note = header, run, note
+
+    def run(self, comm: "Communicator", notes: Notes) -> Any:
+        return self._run(comm, notes)
+
+    def attempt(self, comm: "Communicator") -> bool:
+        """Runs the operation if all ranks now announce just this, with equal notes."""
+        if not comm.host.agree(digest_of(self.header, self.note)):
+            return False
+        self.result = self.run(comm, {self.note: range(comm.size)})
+        return True
+
+
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+)
+
+
+def call_site() -> str:
+    """The line of the user's code that led here."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"

@@ -1,0 +1,206 @@
+"""Builds each collective as an Operation, for `Lane.run` or `Lane.submit`.
+
+Arguments are checked here, before anything is announced. Ranks count within the lane.
+"""
+
+import pickle
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from operator import index
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from dpl.comm import tensors
+from dpl.comm.backend import Range, Reduction, ranges_of
+from dpl.comm.communicator import Communicator
+from dpl.comm.errors import MismatchError, name_ranks
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Header, Notes, Operation, digest_of
+
+
+def by_rank(notes: Notes) -> list[Any]:
+    """Every rank's note, in rank order."""
+    spread = {rank: note for note, ranks in notes.items() for rank in ranks}
+    return [spread[rank] for rank in range(len(spread))]
+
+
+def even_split(count: int, parts: int) -> list[int]:
+    """The first `count % parts` get one more."""
+    return [count // parts + (part < count % parts) for part in range(parts)]
+
+
+@lru_cache(maxsize=1024)
+def _allreduce_plan(
+    channel: Hashable,
+    kind: str,
+    op: str,
+    size: int,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    cpu: bool,
+) -> tuple[Header, int, Reduction]:
+    how = tensors.reduction(op, dtype, size)
+    details = ("shape", tuple(shape)), ("dtype", dtype), ("device", "cpu" if cpu else "cuda")
+    header = Header(channel, kind, (*details, ("op", op)))
+    return header, digest_of(header, None), how
+
+
+class Allreduce(Operation):
+    """In place. A class of its own, so that small tensors can travel with the header."""
+
+    def __init__(
+        self, lane: Lane, channel: Hashable, tensor: Tensor, op: str, kind: str = "allreduce"
+    ) -> None:
+        tensors.check(tensor, written=True)
+        self.header, self._digest, self._how = _allreduce_plan(
+            channel, kind, op, lane.size, tensor.shape, tensor.dtype, tensor.is_cpu
+        )
+        self._tensor, self._values = tensor, tensors.plain(tensor)
+
+    def run(self, comm: Communicator, notes: Notes) -> Tensor:
+        comm.allreduce([self._values], self._how)
+        return tensors.write_back(self._tensor, self._values)
+
+    def attempt(self, comm: Communicator) -> bool:
+        values = self._values
+        if not values.is_cpu:
+            return super().attempt(comm)
+        if not comm.host.agree_and_allreduce(self._digest, values, self._how):
+            return False
+        comm.count(values.nbytes)
+        self.result = tensors.write_back(self._tensor, values)
+        return True
+
+
+def broadcast(lane: Lane, channel: Hashable, tensor: Tensor, root: int) -> Operation:
+    tensors.check(tensor, written=lane.rank != root)
+    values = tensors.plain(tensor)
+
+    def run(comm: Communicator, notes: Notes) -> Tensor:
+        comm.broadcast([values], root)
+        return tensor if lane.rank == root else tensors.write_back(tensor, values)
+
+    details = (*tensors.signature(tensor), ("root", lane.ranks[root]))
+    return Operation(Header(channel, "broadcast", details), run)
+
+
+def transfer(pair: Lane, channel: Hashable, tensor: Tensor, source: int) -> Operation:
+    """The sending or the receiving end, on the lane of just those two ranks."""
+    operation = broadcast(pair, (channel, source), tensor, source)
+    details = (
+        *tensors.signature(tensor),
+        ("src", pair.ranks[source]),
+        ("dst", pair.ranks[1 - source]),
+    )
+    operation.header = Header((channel, source), "send/recv", details)
+    operation.advice = "send() returns only once the other rank has called recv()."
+    return operation
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    tensors.check(tensor)
+    values = tensors.plain(tensor).detach()
+    return values if values.dim() else values.view(1)
+
+
+def _new_rows(like: Tensor, count: int) -> Tensor:
+    return like.new_empty((count, *like.shape[1:]))
+
+
+def _row_ranges(like: Tensor, counts: Sequence[int]) -> list[Range]:
+    row_bytes = like.shape[1:].numel() * like.itemsize
+    return ranges_of([count * row_bytes for count in counts])
+
+
+def gather_rows(comm: Communicator, rows: Tensor, counts: Sequence[int]) -> Tensor:
+    """All ranks' rows, for use inside an operation that has learnt how many each has."""
+    out = _new_rows(rows, sum(counts))
+    out.split(list(counts))[comm.rank].copy_(rows)
+    comm.allgather([out], _row_ranges(rows, counts))
+    return out
+
+
+def allgather(lane: Lane, channel: Hashable, tensor: Tensor, kind: str = "allgather") -> Operation:
+    rows = _as_rows(tensor)
+
+    def run(comm: Communicator, notes: Notes) -> Tensor:
+        return gather_rows(comm, rows, by_rank(notes))
+
+    return Operation(Header(channel, kind, tensors.signature(rows, 1)), run, len(rows))
+
+
+def reduce_scatter(lane: Lane, channel: Hashable, tensor: Tensor, op: str) -> Operation:
+    rows = _as_rows(tensor)
+    how = tensors.reduction(op, rows.dtype, lane.size)
+    counts = even_split(len(rows), lane.size)
+    out = _new_rows(rows, counts[lane.rank])
+
+    def run(comm: Communicator, notes: Notes) -> Tensor:
+        comm.reduce_scatter(rows, _row_ranges(rows, counts), out, how)
+        return out
+
+    details = (*tensors.signature(tensor), ("op", op))
+    return Operation(Header(channel, "reduce_scatter", details), run)
+
+
+def alltoall(
+    lane: Lane, channel: Hashable, tensor: Tensor, splits: Sequence[int] | Tensor | None
+) -> Operation:
+    """The result is the new tensor, and the number of rows that came from each rank."""
+    rows = _as_rows(tensor)
+    sent = even_split(len(rows), lane.size) if splits is None else [index(n) for n in splits]
+    if len(sent) != lane.size or min(sent) < 0 or sum(sent) != len(rows):
+        raise ValueError(
+            f"splits must be {lane.size} row counts that add up to {len(rows)}, not {sent}"
+        )
+
+    def run(comm: Communicator, notes: Notes) -> tuple[Tensor, list[int]]:
+        received = [counts[comm.rank] for counts in by_rank(notes)]
+        out = _new_rows(rows, sum(received))
+        comm.alltoall(rows, _row_ranges(rows, sent), out, _row_ranges(rows, received))
+        return out, received
+
+    return Operation(Header(channel, "alltoall", tensors.signature(rows, 1)), run, tuple(sent))
+
+
+def barrier(channel: Hashable) -> Operation:
+    return Operation(Header(channel, "barrier"), lambda comm, notes: comm.count(0))
+
+
+def share_bytes(comm: Communicator, own: bytes, lengths: Sequence[int]) -> list[memoryview]:
+    """Every rank's bytes, for use inside an operation whose notes gave their lengths."""
+    owned = ranges_of(lengths)
+    joined = bytearray(owned[-1][1])
+    joined[slice(*owned[comm.rank])] = own
+    comm.allgather([torch.frombuffer(joined, dtype=torch.uint8)], owned)
+    return [memoryview(joined)[begin:end] for begin, end in owned]
+
+
+def gather_objects(lane: Lane, header: Header, value: Any, gives: bool = True) -> list[Any]:
+    """Blocks for the values of the ranks that give one; the others' places hold None."""
+    own, note = b"", 0
+    problem: Exception | None = None
+    try:
+        own = cloudpickle.dumps(value) if gives else b""
+        note = len(own)
+    except Exception as error:
+        problem = error
+
+    def run(comm: Communicator, notes: Notes) -> list[memoryview]:
+        for text, ranks in notes.items():
+            if isinstance(text, str):
+                culprits = [lane.ranks[rank] for rank in ranks]
+                message = (
+                    f"{name_ranks(culprits)} cannot pickle the value for {header.kind}: {text}"
+                )
+                raise MismatchError(message, culprits) from problem
+        return share_bytes(comm, own, by_rank(notes))
+
+    pickles = lane.run(Operation(header, run, note if problem is None else repr(problem)))
+    return [
+        value if gives and rank == lane.rank else pickle.loads(data) if data else None
+        for rank, data in enumerate(pickles)
+    ]

@@ -1,0 +1,88 @@
+"""Checks the tensors that scripts hand in, and gives backends the plain memory that they need."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from dpl.comm import kernels
+from dpl.comm.backend import Reduction
+
+OPS = ("sum", "mean", "min", "max", "prod")
+# Bools reduce as torch adds and multiplies them: `or` and `and`.
+_BOOL_OPS = {"sum": "max", "max": "max", "min": "min", "prod": "min"}
+
+
+def check(tensor: Tensor, written: bool = False) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"expected a tensor, not a {type(tensor).__name__}; "
+            "broadcast_object and allgather_object take other values"
+        )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        kind = (
+            "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
+        )
+        raise TypeError(f"dpl communicates dense tensors, not {kind} ones; convert it first")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"dpl needs plain memory, which a {type(tensor).__name__} does not expose")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(f"dpl communicates tensors on the CPU and on CUDA, not on {tensor.device}")
+    if written and not tensor.is_contiguous() and torch._debug_has_internal_overlap(tensor) == 1:
+        raise ValueError("the result cannot be written to an expanded tensor; clone it first")
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The values in row-major order: `tensor` itself where it has them so, else a copy."""
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Do its elements fill one run of memory, in whatever order?"""
+    return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """For arithmetic in which the order of the elements does not matter."""
+    return tensor if is_dense(tensor) else tensor.contiguous()
+
+
+def by_device_and_dtype(
+    tensors: Iterable[Tensor],
+) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+    grouped = defaultdict(list)
+    for tensor in tensors:
+        grouped[tensor.device, tensor.dtype].append(tensor)
+    return grouped
+
+
+def write_back(tensor: Tensor, values: Tensor) -> Tensor:
+    """Ends an in-place operation on `plain(tensor)`, and lets autograd know of the change."""
+    if values is tensor:
+        torch._C._increment_version((tensor,))
+    else:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(values)
+    return tensor
+
+
+def signature(tensor: Tensor, skip_dims: int = 0) -> tuple[tuple[str, object], ...]:
+    """The details of a header that make two tensors alike."""
+    label = "row shape" if skip_dims else "shape"
+    shape = tuple(tensor.shape[skip_dims:])
+    return (label, shape), ("dtype", tensor.dtype), ("device", tensor.device.type)
+
+
+def reduction(op: str, dtype: torch.dtype, size: int) -> Reduction:
+    if op not in OPS:
+        raise ValueError(f"unknown op {op!r}; choose from {', '.join(OPS)}")
+    if dtype == torch.bool and op in _BOOL_OPS:
+        return Reduction(_BOOL_OPS[op])
+    if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
+        raise TypeError(f"the mean of {dtype} values needs a floating type; convert them first")
+    if dtype not in kernels.TYPE_CODES or (dtype.is_complex and op not in ("sum", "mean")):
+        raise TypeError(f"dpl cannot take the {op} of {dtype} values; convert them first")
+    return Reduction(divisor=size) if op == "mean" else Reduction(op)

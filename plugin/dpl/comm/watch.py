@@ -1,0 +1,253 @@
+"""Ends waits that would never end: for a dead or departed rank, in a cycle, or past the deadline.
+
+A rank that has waited for a while tells all others how far it has come on each lane, and what it
+waits for. From these notices any waiting rank can tell who is late, and whether the late ones are
+in turn waiting for it. A steady job sends none.
+"""
+
+import math
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from dpl.comm.errors import PeerError, StallError, name_ranks
+from dpl.comm.job import Job
+from dpl.comm.lane import Lane
+from dpl.comm.matching import Failure, describe, never_matching
+from dpl.comm.operation import Operation
+from dpl_launcher import reporting
+
+_SECONDS_BETWEEN_PULSE_CHECKS = 0.1
+
+
+class Wait(NamedTuple):
+    lane: Hashable
+    round: int
+    ranks: tuple[int, ...]
+    channel: Hashable
+    text: str
+    advice: str
+    blocks_rank: bool
+
+
+class Notice(NamedTuple):
+    session: int  # counts the calls of init()
+    entered: dict[Hashable, int]  # rounds, by lane
+    given_up: dict[Hashable, int]  # rounds finished, on lanes where there will be no more
+    busy: frozenset[Hashable] = frozenset()  # lanes whose progress thread may yet come
+    wait: Wait | None = None
+    left: bool = False
+
+    def holds_up(self, wait: Wait) -> bool:
+        return self.entered.get(wait.lane, 0) < wait.round
+
+    def has_abandoned(self, lane: Hashable, round: int) -> bool:
+        return self.given_up.get(lane, 0 if self.left else round) < round
+
+
+def find_cycle(me: int, notices: dict[int, Notice]) -> list[int] | None:
+    """Ranks that each wait for the next, from `me` round to `me`.
+
+    Only `me`'s notice need be fresh. The last rank cannot have moved, since `me` has not come to
+    it; so neither can the one before it, and so on round the cycle.
+    """
+    paths, queue = {me: [me]}, [me]
+    for waiter in queue:
+        wait = notices[waiter].wait
+        if wait is None or not wait.blocks_rank:
+            continue
+        for rank in wait.ranks:
+            notice = notices.get(rank)
+            if notice is None or not notice.holds_up(wait) or wait.lane in notice.busy:
+                continue
+            if rank == me:
+                return paths[waiter]
+            if rank not in paths:
+                paths[rank] = [*paths[waiter], rank]
+                queue.append(rank)
+    return None
+
+
+def seconds_from_environment(name: str, default: float) -> float:
+    """0 means never."""
+    text = os.environ.get(name, "").strip() or str(default)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ValueError(f"{name} must be a number of seconds, or 0 for never, not {text!r}")
+    return seconds or math.inf
+
+
+# By session, then rank. A quick rank's notices may come before this one has begun that session.
+_notices: dict[int, dict[int, Notice]] = {}
+
+
+class Watch:
+    def __init__(
+        self,
+        job: Job,
+        session: int,
+        lanes: Callable[[], Iterable[Lane]],
+        lane_for: Callable[[Hashable], Lane],
+    ) -> None:
+        self._job, self._session, self._lanes, self._lane_for = job, session, lanes, lane_for
+        self._warn_after = seconds_from_environment("DPL_STALL_WARNING", 60)
+        self._give_up_after = seconds_from_environment("DPL_STALL_TIMEOUT", 1800)
+        # Everybody tells everybody, so a large job waits longer before it does.
+        self._tell_after = min(
+            max(0.2, job.size / 100), self._warn_after / 2, self._give_up_after / 2
+        )
+        self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._round_seen: dict[Hashable, tuple[int, float]] = {}
+        self._told: Notice | None = None
+        self._pulse_checked = 0.0
+        self._lock = threading.RLock()
+        for earlier in [each for each in _notices if each < session]:
+            del _notices[earlier]
+        self._notices = _notices.setdefault(session, {})
+
+    def note_caller(self) -> threading.Thread:
+        thread = threading.current_thread()
+        if thread.name != "dpl-progress" and not _is_foreign(thread):
+            self._callers.add(thread)
+        return thread
+
+    def sole_caller(self, caller: threading.Thread) -> bool:
+        main = threading.main_thread()
+        others = any(thread is not main and thread.is_alive() for thread in list(self._callers))
+        return not others and (caller is main or _is_foreign(caller))
+
+    def check(self, lane: Lane) -> None:
+        with self._lock:
+            for rank, notice in self._job.take_messages():
+                if notice.session >= self._session:
+                    _notices.setdefault(notice.session, {})[rank] = notice
+            awaited = lane.awaited()
+            self._check_peers(lane, awaited[0] if awaited else None)
+            if awaited is None:
+                return
+            operation, blocks_rank = awaited
+            text = f"{describe(operation.header)} at {operation.site}"
+            channel, advice = operation.header.channel, operation.advice
+            wait = Wait(
+                lane.key, lane.rounds_entered, lane.ranks, channel, text, advice, blocks_rank
+            )
+            late = [lane.ranks[index] for index in lane.lacking.get(channel, ())]
+            if self._seconds_in_round(lane) > self._tell_after:
+                self._look_for_cycle(wait)
+                late = [rank for rank in lane.ranks if self._holds_up(rank, wait)] or late
+            self._check_deadline(operation, text, late)
+
+    def _check_peers(self, lane: Lane, operation: Operation | None) -> None:
+        dead: list[int] = []
+        if time.monotonic() - self._pulse_checked > _SECONDS_BETWEEN_PULSE_CHECKS:
+            dead, self._pulse_checked = self._job.dead_neighbours(), time.monotonic()
+        fates: dict[str, list[int]] = {}
+        for rank in lane.ranks:
+            notice = self._notices.get(rank)
+            left = notice is not None and notice.left
+            if notice is not None and notice.has_abandoned(lane.key, lane.rounds_entered):
+                fate = "ended or called dpl.shutdown()" if left else "was interrupted"
+            elif not left and rank in self._job.exited:
+                fate = "ended"
+            elif not left and rank in dead:
+                fate = "died"
+            else:
+                continue
+            fates.setdefault(fate, []).append(rank)
+        if fates:
+            fate, ranks = next(iter(fates.items()))
+            doing = "had an operation under way"
+            if operation is not None:
+                doing = f"waited in {describe(operation.header)} at {operation.site}"
+            raise PeerError(f"{self._name(ranks)} {fate} while others {doing}", ranks)
+
+    def _seconds_in_round(self, lane: Lane) -> float:
+        round, since = self._round_seen.get(lane.key, (0, 0.0))
+        if round != lane.rounds_entered:
+            since = time.monotonic()
+            self._round_seen[lane.key] = lane.rounds_entered, since
+        return time.monotonic() - since
+
+    def _holds_up(self, rank: int, wait: Wait) -> bool:
+        notice = self._notices.get(rank)
+        return rank != self._job.rank and (notice is None or notice.holds_up(wait))
+
+    def _look_for_cycle(self, wait: Wait) -> None:
+        notices = {**self._notices, self._job.rank: self._tell(wait)}
+        if (cycle := find_cycle(self._job.rank, notices)) is None:
+            return
+        waits = {rank: each for rank in sorted(cycle) if (each := notices[rank].wait)}
+        advice = dict.fromkeys(each.advice for each in waits.values() if each.advice)
+        message = "\n".join([never_matching({r: w.text for r, w in waits.items()}), *advice])
+        links = tuple((waits[rank], cycle[(i + 1) % len(cycle)]) for i, rank in enumerate(cycle))
+        self.break_cycle(Failure(None, message, (), links))
+
+    def break_cycle(self, failure: Failure) -> None:
+        """Fails the wait that this rank holds up. Its owner does the same, and so on round."""
+        assert isinstance(failure.cause, tuple)
+        for wait, awaited_rank in failure.cause:
+            if awaited_rank == self._job.rank:
+                lane = self._lane_for(wait.lane)
+                if lane.rounds_entered < wait.round:
+                    lane.refuse(failure._replace(channel=wait.channel))
+
+    def _check_deadline(self, operation: Operation, text: str, late: list[int]) -> None:
+        assert operation.awaited_since is not None
+        waited = time.monotonic() - operation.awaited_since
+        if waited > self._give_up_after:
+            cause = f"{self._name(late)} did not come" if late else "the transfer did not end"
+            raise StallError(
+                f"{cause} within {self._give_up_after:g} s, while others waited in {text}. If that "
+                "much time is needed, raise --stall-timeout (DPL_STALL_TIMEOUT; 0 means never).",
+                late,
+            )
+        if waited > self._warn_after and late and not operation.warned:
+            operation.warned = True
+            if reporting.supervised():
+                reporting.stalled(late, text, waited)
+            else:
+                print(
+                    f"dpl: rank {self._job.rank} has waited {waited:.0f} s for {self._name(late)} "
+                    f"in {text}",
+                    file=sys.stderr,
+                    flush=True,
+                )
+
+    def report_broken(self, lane: Lane) -> None:
+        # A rank that gave up on another one must not be blamed in its place.
+        if not isinstance(lane.broken, PeerError | StallError):
+            self._tell(None)
+
+    def report_leaving(self) -> None:
+        self._tell(None, left=True)
+
+    def _tell(self, wait: Wait | None, left: bool = False) -> Notice:
+        lanes = list(self._lanes())
+        notice = Notice(
+            self._session,
+            entered={lane.key: lane.rounds_entered for lane in lanes},
+            given_up={lane.key: lane.rounds_finished for lane in lanes if lane.broken},
+            busy=frozenset(lane.key for lane in lanes if lane.busy),
+            wait=wait,
+            left=left,
+        )
+        if notice != self._told and self._job.size > 1:
+            self._job.tell_all(notice)
+            self._told = notice
+        return notice
+
+    def _name(self, ranks: list[int]) -> str:
+        hosts = dict.fromkeys(self._job.host_names[rank] for rank in ranks)
+        return f"{name_ranks(ranks)} (on {', '.join(hosts)})"
+
+
+def _is_foreign(thread: threading.Thread) -> bool:
+    """Not started by Python: one of autograd's, which works while the main thread waits for it."""
+    return isinstance(thread, threading._DummyThread)

@@ -1,0 +1,28 @@
+"""Sums over the ranks to which a rank with no data, such as one that has joined, adds zeros."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from dpl.comm import world
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Header, Operation
+from dpl.comm.operations import Allreduce
+
+# Each kind has its own channel. All ranks must make one kind's calls in the same order.
+Kind = Literal["set_weight", "average", "should_stop", "batch_norm"]
+
+
+def sum_over_ranks(tensor: Tensor, kind: Kind, group: world.Group | None) -> Tensor:
+    """In place."""
+    lane = world.lane_of(group)
+    lane.run(Allreduce(lane, kind, tensor, "sum", kind))
+    return tensor
+
+
+def add_zeros(lane: Lane, header: Header) -> Operation:
+    """This rank's part in a sum that only the others called."""
+    device = "cpu" if header.detail("device") == "cpu" else world.device()
+    zeros = torch.zeros(header.detail("shape"), dtype=header.detail("dtype"), device=device)
+    return Allreduce(lane, header.channel, zeros, header.detail("op"), header.kind)

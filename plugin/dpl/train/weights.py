@@ -1,0 +1,74 @@
+"""How much each rank's loss counts: the number of samples or tokens that it is a mean over."""
+
+import math
+import weakref
+from collections.abc import Callable
+from numbers import Integral
+from typing import NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from dpl.comm.lane import Lane
+from dpl.comm.world import Group, lane_of
+from dpl.train.sums import sum_over_ranks
+
+
+class Weight(NamedTuple):
+    own: float
+    total: float  # over the ranks of the group
+
+
+_weights: "weakref.WeakKeyDictionary[Lane, Weight]" = weakref.WeakKeyDictionary()
+listeners: list[Callable[[Group | None], None]] = []  # called after each change
+
+
+def current(group: Group | None) -> Weight:
+    lane = lane_of(group)
+    return _weights.get(lane) or Weight(1, lane.size)
+
+
+def assign(weight: Weight, group: Group | None) -> None:
+    """Sets the weight with no communication. Every rank must give the same total."""
+    _weights[lane_of(group)] = weight
+    for listener in listeners:
+        listener(group)
+
+
+def set_weight(n: float | Tensor, *, group: Group | None = None) -> float:
+    """Collective: this rank's loss is a mean over `n` samples or tokens. Returns their sum.
+
+    The weight holds until the next call, or the next batch of a `dpl.DataLoader`.
+    """
+    own = n.item() if isinstance(n, Tensor) else n
+    if not (math.isfinite(own) and own >= 0):
+        raise ValueError(f"a weight must be a finite number, 0 or more, not {own}")
+    summed = torch.tensor([float(own)], dtype=torch.float64, device="cpu")
+    total = sum_over_ranks(summed, "set_weight", group).item()
+    assign(Weight(float(own), total), group)
+    return int(total) if isinstance(own, Integral) and float(total).is_integer() else total
+
+
+@overload
+def average(value: Tensor, *, group: Group | None = None) -> Tensor: ...
+@overload
+def average(value: float, *, group: Group | None = None) -> float: ...
+def average(value: float | Tensor, *, group: Group | None = None) -> float | Tensor:
+    """Collective: the mean of `value` over the ranks, under the current weights.
+
+    A rank at weight 0 is left out, so its value may be NaN. The result has no gradient.
+    """
+    if not isinstance(value, Tensor):
+        number = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        return average(number, group=group).item()
+    own = current(group).own
+    wide = torch.promote_types(value.dtype, torch.float64)
+    terms = torch.zeros(value.numel() + 1, dtype=wide, device=value.device)
+    if own > 0:
+        terms[:-1] = value.detach().reshape(-1)
+        terms[-1:].fill_(1)
+        terms *= own
+    sum_over_ranks(terms, "average", group)
+    inexact = value.is_floating_point() or value.is_complex()
+    mean = terms[:-1] / terms[-1]
+    return mean.reshape(value.shape).to(value.dtype if inexact else torch.get_default_dtype())
