@@ -1,0 +1,101 @@
+"""Waits end when a rank leaves, is interrupted, dies or is late."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+import dpl
+from dpl.comm.watch import Notice, Wait, find_cycle, seconds_from_environment
+from ranks import on_ranks
+
+everywhere = on_ranks("3-shm", "3-mpi", "2+1")
+
+
+def init_again(**environment):
+    backend = dpl.stats()["backend"]
+    dpl.shutdown()
+    os.environ.update(environment)
+    dpl.init(backend)
+
+
+@everywhere
+def test_a_rank_that_left_is_named():
+    dpl.barrier()
+    if dpl.rank() == 2:
+        return
+    for call in (dpl.barrier, lambda: dpl.recv(torch.ones(1), 2)):
+        with pytest.raises(dpl.PeerError, match=r"rank 2 \(on .*\) ended.*test_watch.py") as caught:
+            call()
+        assert caught.value.ranks == (2,)
+
+
+@everywhere
+def test_ranks_that_do_not_need_the_one_that_left_go_on():
+    pair = dpl.new_group([0, 1])
+    if dpl.rank() < 2:
+        time.sleep(0.3 * dpl.rank())
+        assert dpl.allreduce(torch.ones(1), group=pair) == 2
+
+
+@everywhere
+def test_the_deadline_names_the_late_rank(tmp_path):
+    rank = dpl.rank()
+    init_again(DPL_STALL_TIMEOUT="2")
+    if rank == 1:
+        while len(list(tmp_path.iterdir())) < 2:
+            time.sleep(0.02)
+        return
+    try:
+        with pytest.raises(dpl.StallError, match=r"rank 1 .* within 2 s.*barrier") as caught:
+            dpl.barrier()
+    finally:
+        (tmp_path / str(rank)).touch()
+    assert caught.value.ranks == (1,)
+    while len(list(tmp_path.iterdir())) < 2:
+        time.sleep(0.02)
+
+
+@on_ranks("2-shm", "2-mpi")
+def test_a_signal_ends_a_wait_and_the_peer_is_told(tmp_path):
+    if dpl.rank() == 1:
+        while not (tmp_path / "interrupted").exists():
+            time.sleep(0.02)
+        with pytest.raises(dpl.PeerError, match=r"rank 0 .* was interrupted"):
+            dpl.allreduce(torch.ones(1 << 20))
+        (tmp_path / "told").touch()
+    else:
+        earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            dpl.allreduce(torch.ones(1 << 20))
+        signal.signal(signal.SIGALRM, earlier)
+        (tmp_path / "interrupted").touch()
+        with pytest.raises(dpl.DplError, match="KeyboardInterrupt interrupted"):
+            dpl.barrier()
+        while not (tmp_path / "told").exists():
+            time.sleep(0.02)
+    init_again()
+    assert dpl.allreduce(torch.ones(1)) == 2
+
+
+def waiting(lane, *ranks, entered=None, busy=()):
+    wait = Wait(lane, 1, ranks, "user", "text", "", blocks_rank=True)
+    return Notice(0, {lane: 1} | (entered or {}), {}, frozenset(busy), wait)
+
+
+def test_find_cycle():
+    ring = {0: waiting("a", 0, 1), 1: waiting("b", 1, 2), 2: waiting("c", 2, 0)}
+    assert find_cycle(1, ring) == [1, 2, 0]
+    assert find_cycle(0, ring | {2: Notice(0, {}, {})}) is None
+    assert find_cycle(0, ring | {2: waiting("c", 2, 0, entered={"b": 1})}) is None
+    assert find_cycle(0, ring | {2: waiting("c", 2, 0, busy=["b"])}) is None
+
+
+@pytest.mark.parametrize("text", ["soon", "-1", "nan"])
+def test_a_bad_deadline_is_refused_by_name(monkeypatch, text):
+    monkeypatch.setenv("DPL_STALL_TIMEOUT", text)
+    with pytest.raises(ValueError, match=f"DPL_STALL_TIMEOUT .* not '{text}'"):
+        seconds_from_environment("DPL_STALL_TIMEOUT", 1)

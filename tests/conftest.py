@@ -1,0 +1,38 @@
+"""Sends the tests marked by `ranks.on_ranks` to the ranks of a shared job."""
+
+import inspect
+
+import pytest
+
+from ranks import Jobs
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on_ranks(*setups): run on every rank; see tests/ranks.py")
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("on_ranks"):
+        metafunc.parametrize("rank_setup", marker.args, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def rank_setup(request, jobs):
+    return getattr(request, "param", None)
+
+
+@pytest.fixture(scope="session")
+def jobs(tmp_path_factory):
+    jobs = Jobs(tmp_path_factory)
+    yield jobs
+    jobs.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("on_ranks"):
+        return None
+    given = pyfuncitem.funcargs
+    arguments = {name: given[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    given["jobs"].run(given["rank_setup"], pyfuncitem.path, pyfuncitem.originalname, arguments)
+    return True
