@@ -73,6 +73,7 @@ class TwoHosts:
         self._setup = setup
         self._daemons = {}
         self._namespaces = {}
+        self._held = contextlib.ExitStack()
 
     def __enter__(self):
         try:
@@ -85,6 +86,7 @@ class TwoHosts:
     def __exit__(self, *_):
         for host in list(self._daemons):
             self.power_off(host)
+        self._held.close()
 
     def command(self, host, *argv):
         """The argv that runs a command on a host, in the shared folder."""
@@ -182,7 +184,10 @@ class TwoHosts:
         for host, daemon in self._daemons.items():
             if daemon.stdout.readline() != b"up\n":
                 raise RuntimeError(f"host {host} did not come up")
-            self._namespaces[host] = os.readlink(f"/proc/{daemon.pid}/ns/net")
+            network = Path(f"/proc/{daemon.pid}/ns/net")
+            self._namespaces[host] = os.readlink(network)
+            # Or powering off one host would take the other's end of the link with it.
+            self._held.enter_context(network.open("rb"))
         peer = self._daemons["n2"].pid
         self.shell("n1", f"ip link add eth0 type veth peer name eth0 netns {peer}")
         for host, address in ADDRESSES.items():

@@ -67,6 +67,8 @@ class Keeper:
                 next_look, interval = time.monotonic() + interval, min(interval * 1.5, 60)
 
     def clean_up(self) -> None:
+        if self._rank and self._running:
+            self._rank.freeze()  # or it could make a file between our last look and its death
         self._note_leftovers()
         if self._rank and self._running:
             os.kill(self._rank.pid, signal.SIGKILL)
@@ -214,7 +216,7 @@ class Keeper:
     def _abandoned(self) -> None:
         """mpiexec is tearing the job down. MPI_Abort may return, and counts on a prompt kill."""
         if self._rank and self._running:
-            self._rank.signal(signal.SIGSTOP, whole_group=True)
+            self._rank.freeze()
         self._relay_all_output()
         self._supervisor.send("abandoned")
         self._ending = True

@@ -8,25 +8,28 @@ from collections.abc import Iterable
 
 from dpl_launcher.errors import LaunchError
 
-_MPI_SEGMENT = re.compile(r" (/dev/shm/(?:mpich_|sm_segment\.|vader_segment\.|ucx_shm_)\S+)$", re.M)
+_MPI_SEGMENT = re.compile(r"/dev/shm/(?:mpich_|sm_segment\.|vader_segment\.|ucx_shm_)\S+$", re.M)
 
 
 def mpi_segments(pid: int) -> set[str]:
-    """Shared memory that this live process maps, and that MPI removes only when finalised."""
-    try:
-        with open(f"/proc/{pid}/maps", errors="replace") as maps:
-            return set(_MPI_SEGMENT.findall(maps.read()))
-    except OSError:
-        return set()
+    """Shared memory that this live process holds, and that MPI removes only when finalised."""
+    held = _open_files(pid)
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
+        held.append(maps.read())
+    return set(_MPI_SEGMENT.findall("\n".join(held)))
 
 
 def hydra_files(daemon: int) -> set[str]:
     """The topology file that Hydra's daemon holds open, and forgets when it aborts."""
-    files = set()
-    for link in glob.glob(f"/proc/{daemon}/fd/*"):
+    return {path for path in _open_files(daemon) if path.startswith("/tmp/hydra_hwloc_xmlfile_")}
+
+
+def _open_files(pid: int) -> list[str]:
+    files = []
+    for link in glob.glob(f"/proc/{pid}/fd/*"):
         with contextlib.suppress(OSError):
-            files.add(os.readlink(link))
-    return {path for path in files if path.startswith("/tmp/hydra_hwloc_xmlfile_")}
+            files.append(os.readlink(link))
+    return files
 
 
 def make_scratch_folder() -> str:

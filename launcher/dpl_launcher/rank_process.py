@@ -64,6 +64,14 @@ class RankProcess:
             else:
                 os.kill(self.python_pid, number)
 
+    def freeze(self) -> None:
+        self.signal(signal.SIGSTOP, whole_group=True)
+        changes = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        for _ in range(50):
+            if self.stopped or os.waitid(os.P_PID, self.pid, changes):
+                return
+            time.sleep(0.002)
+
     def poll(self) -> dict[str, Any] | None:
         """Reap children, orphans included. Describes the rank's end if it has just ended."""
         ending = None

@@ -1,0 +1,26 @@
+#!/bin/bash
+# usage: sbatch slurm.sh train.py [arguments]
+#
+# Two minutes before the time limit, dpl.should_stop() turns true. The script saves and returns,
+# and the job goes back into the queue, to resume from its checkpoint.
+#SBATCH --job-name=dpl
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# With GPUs, add --gpus-per-node=4 and --cpus-per-task=N to the lines above or to sbatch.
+
+# In the background, since a shell runs no trap while it waits for a command in the foreground.
+dpl-run --grace-period 100 --max-restarts 2 "$@" &
+launcher=$!
+trap 'out_of_time=1; kill -USR1 $launcher' USR1
+trap 'kill -TERM $launcher' TERM
+
+while wait $launcher; status=$?; kill -0 $launcher 2>/dev/null; do :; done
+
+if [ -n "${out_of_time:-}" ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit $status

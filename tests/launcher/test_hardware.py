@@ -1,0 +1,87 @@
+"""GPUs are a fake nvidia-smi and sysfs tree: none of this has run on a real one."""
+
+import json
+
+import pytest
+
+from dpl_launcher.hardware import cpu_quota, usable_cores, visible_gpus
+
+NVIDIA_SMI = """
+    #!/bin/sh
+    [ "$*" = "--query-gpu=uuid,pci.bus_id --format=csv,noheader" ] || exit 2
+    echo "GPU-aa11, 00000000:1B:00.0"
+    echo "GPU-aa22, 00000000:3D:00.0"
+    echo "GPU-bb33, 00000000:B1:00.0"
+"""
+
+
+@pytest.fixture
+def gpus(local):
+    local.write("bin/nvidia-smi", NVIDIA_SMI)
+    local.environ["PATH"] = f"{local.folder}/bin:{local.environ['PATH']}"
+    del local.environ["CUDA_VISIBLE_DEVICES"]
+    return local
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        ("2,0", "bb33 aa11"),
+        ("GPU-aa22, GPU-b", "aa22 bb33"),
+        ("1,7,0", "aa22"),
+        ("0,-1,1", "aa11"),
+        ("GPU-aa", ""),
+        ("", ""),
+        ("NoDevFiles", ""),
+    ],
+)
+def test_the_mask_is_read_as_cuda_reads_it(gpus, mask, expected):
+    found = visible_gpus(gpus.environ | {"CUDA_VISIBLE_DEVICES": mask})
+    assert [gpu.uuid[4:] for gpu in found] == expected.split()
+
+
+def test_the_cpus_near_a_gpu_come_from_sysfs(gpus):
+    gpus.write("sys/bus/pci/devices/0000:b1:00.0/local_cpulist", "2-3,6\n")
+    found = visible_gpus(gpus.environ, f"{gpus.folder}/sys")
+    assert [gpu.near_cpus for gpu in found] == [[], [], [2, 3, 6]]
+
+
+def test_a_tool_without_a_driver_means_no_gpus(gpus):
+    gpus.write("bin/nvidia-smi", "#!/bin/sh\necho NVIDIA-SMI has failed\nexit 9\n")
+    assert visible_gpus(gpus.environ) == []
+
+
+def test_cores_are_grouped_by_package_with_their_threads(local, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2, 3, 4, 6})
+    for cpu in range(8):
+        topology = f"sys/devices/system/cpu/cpu{cpu}/topology"
+        local.write(f"{topology}/physical_package_id", f"{cpu % 2}\n")
+        local.write(f"{topology}/thread_siblings_list", f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert usable_cores(f"{local.folder}/sys") == [[0, 4], [2, 6], [1], [3]]
+
+
+@pytest.mark.parametrize(("content", "cores"), [("250000 100000", 3), ("max 100000", None)])
+def test_a_containers_quota(local, content, cores):
+    local.write("sys/fs/cgroup/cpu.max", content)
+    assert cpu_quota(f"{local.folder}/sys") == cores
+
+
+def test_one_rank_per_gpu_and_the_mask_stays(gpus):
+    job = gpus.run("hello.py", env={"CUDA_VISIBLE_DEVICES": "2,GPU-aa11"})
+    variables = [json.loads(line)["env"] for line in job.out.splitlines()]
+    seen = sorted((env["LOCAL_RANK"], env["CUDA_VISIBLE_DEVICES"]) for env in variables)
+    assert seen == [("0", "2,GPU-aa11"), ("1", "2,GPU-aa11")]
+
+
+@pytest.mark.parametrize(("asked", "ranks"), [({}, 4), ({"SLURM_NTASKS": "32"}, 32)])
+def test_an_allocation_of_whole_nodes_gets_one_rank_per_gpu(gpus, asked, ranks):
+    slurm = {"SLURM_JOB_NODELIST": "a,b", "SLURM_TASKS_PER_NODE": "16(x2)"}
+    job = gpus.run("--dry-run", "hello.py", env=slurm | asked | {"CUDA_VISIBLE_DEVICES": "0,1"})
+    assert f"Ranks: {ranks}\n" in job.out
+
+
+def test_more_ranks_than_gpus_are_refused_with_the_way_out(gpus):
+    job = gpus.run("-np", 4, "true", status=2)
+    assert f"4 ranks on {gpus.host_of(0)}, but only 3 GPUs" in job.err
+    assert "--cpu" in job.err
+    assert gpus.run("-np", 4, "--cpu", "printenv", "CUDA_VISIBLE_DEVICES").out == "\n" * 4

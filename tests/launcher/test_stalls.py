@@ -1,0 +1,38 @@
+import pytest
+
+WAITING_SCRIPT = """
+    import os, time
+    from dpl_launcher import reporting
+
+    def evaluate():
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+
+    if os.environ["RANK"] != "2":
+        time.sleep(0.3)
+        reporting.stalled([2], "allreduce at train.py:9", 60)
+    evaluate()
+"""
+
+
+def test_one_warning_with_the_late_ranks_stack(anywhere):
+    anywhere.write("wait.py", WAITING_SCRIPT)
+    job = anywhere.start(*anywhere.ranks(3), "wait.py").wait_for("warning")
+    (anywhere.folder / "go").touch()
+    job.finish()
+    assert job.err.count("warning:") == 1
+    assert f"waiting for rank 2 on {anywhere.host_of(2)} for 60 s" in job.err
+    assert "waiting in allreduce at train.py:9" in job.err
+    assert "in evaluate" in job.err
+
+
+@pytest.mark.parametrize(
+    ("fault", "state"), [("sleep-early", "running"), ("stop", "stopped by a signal (SIGSTOP)")]
+)
+def test_stalls_that_the_engine_cannot_see_end_the_job(local, fault, state):
+    limits = ["--stall-warning", 0.2, "--stall-timeout", 1.5]
+    job = local.run("-np", 2, *limits, "faults.py", fault, status=1)
+    assert "dpl-run: warning: waiting for rank 1" in job.err
+    assert f"dpl-run: rank 1 on {local.host_of(1)} stalled the job" in job.err
+    assert f"{state} at {local.line_of('faults.py', fault)}" in job.err
+    assert local.leftovers() == []
