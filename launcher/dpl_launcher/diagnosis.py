@@ -47,6 +47,8 @@ def diagnose(ranks: Sequence[RankState], mpiexec_status: int | None = None) -> V
         groups.setdefault(_identity(rank), []).append(rank)
     main, *others = groups.values()
     _, status, detail = _cause(first)
+    if first.raised and first.raised["blames"]:  # the message holds the call sites
+        detail = _indent(first.raised["summary"])
     lines = [_headline(ranks, main), *([detail] if detail else [])]
     lines += [f"  Also, {_headline(ranks, group)}" for group in others[:_MOST_OTHER_FAULTS]]
     if rest := [rank for group in others[_MOST_OTHER_FAULTS:] for rank in group]:
@@ -80,6 +82,8 @@ def late_ranks(ranks: Sequence[RankState]) -> list[RankState]:
     """Those that a StallError names, less those that are themselves waiting, if any remain."""
     waiting = {r.number: r.raised for r in ranks if r.raised and _raised(r, "StallError")}
     named = {late for error in waiting.values() for late in error["blames"]}
+    if waiting and not named:  # a transfer broke off, so anybody may be the cause
+        named = {rank.number for rank in ranks}
     return _select(ranks, named - waiting.keys() or named)
 
 
@@ -98,13 +102,21 @@ def _identity(rank: RankState) -> tuple[str, str]:
     return cause, detail if rank.raised else ""
 
 
+def _witness(group: list[RankState]) -> RankState:
+    """Of ranks with the same error, one that the error blames, if there is one."""
+    return next((r for r in group if r.raised and r.number in r.raised["blames"]), group[0])
+
+
 def _headline(ranks: Sequence[RankState], group: list[RankState]) -> str:
-    error = group[0].raised
+    witness = _witness(group)
+    error = witness.raised
     blamed = _select(ranks, set(error["blames"])) if error else []
     if error and blamed:
-        witness = next((rank.raised for rank in blamed if rank in group and rank.raised), None)
-        where = users_line(witness["frames"]) if witness else ""
-        return f"{name_ranks(blamed)} caused a {error['dpl_classes'][0]}{where}"
+        where = users_line(error["frames"]) if witness.number in error["blames"] else ""
+        # Of two ranks that differ, nobody can tell which one is right.
+        differs = "MismatchError" in error["dpl_classes"] and len(blamed) < len(ranks)
+        verb = "disagreed with the rest" if differs else f"caused a {error['dpl_classes'][0]}"
+        return f"{name_ranks(blamed)} {verb}{where}"
     return f"{name_ranks(group)} {_cause(group[0])[0]}"
 
 
@@ -151,10 +163,7 @@ def _death_by_signal(number: int, exited: Message) -> tuple[str, int, str]:
 def _diagnose_stall(ranks: Sequence[RankState], first: RankState) -> Verdict:
     assert first.raised
     late = late_ranks(ranks)
-    waiting = [rank for rank in ranks if _raised(rank, "StallError")]
-    if not late:
-        return Verdict(1, f"{_headline(ranks, [first])}\n{_cause(first)[2]}")
-    if all(rank in waiting for rank in late):
+    if all(_raised(rank, "StallError") for rank in late):
         hosts = {rank.host for rank in late}
         reason = ": the link between their hosts may be cut" if len(hosts) > 1 else ""
         lines = [f"{name_ranks(late)} wait for each other{reason}"]

@@ -111,8 +111,10 @@ def _finalise(owner: int) -> None:
     from mpi4py import MPI
 
     # After a failure the peers never arrive, and finalising would wait for them.
-    if os.getpid() == owner and reporting.finalising() and not MPI.Is_finalized():
-        MPI.Finalize()
+    if os.getpid() == owner and not reporting.has_failed():
+        if not MPI.Is_finalized():
+            MPI.Finalize()
+        reporting.send("finalised")
 
 
 def _abort_on_uncaught_exception() -> None:

@@ -16,6 +16,7 @@ class RankState:
     ready: Message | None = None  # the keeper has checked the host
     joining_since: float | None = None  # set while the rank is inside MPI_Init
     joined: bool = False
+    must_finalise: bool = False  # from our MPI_Init to our MPI_Finalize
     finalising: bool = False  # the script is over, and the interpreter shuts down in order
     raised: Message | None = None
     exited: Message | None = None
@@ -35,7 +36,10 @@ class RankState:
             setattr(self, kind, True)
         elif kind in ("joining", "joined"):
             self.joined = kind == "joined"
+            self.must_finalise |= kind == "joining"
             self.joining_since = None if self.joined else now
+        elif kind == "finalised":
+            self.must_finalise = False
         elif kind == "stopped":
             self.stopped_since = now if message["stopped"] else None
         elif kind == "profile":
@@ -54,7 +58,9 @@ class RankState:
     @property
     def vanished(self) -> bool:
         """It exited with status 0 but without finalising MPI, for which the others would wait."""
-        return self.joined and not self.finalising and bool(self.exited) and not self.raised
+        if not self.exited or self.exited["code"] or (self.raised and self.raised["status"]):
+            return False
+        return self.must_finalise or (self.joined and not self.finalising)
 
     def send(self, kind: str, data: bytes = b"", **fields: object) -> None:
         if self.link:
@@ -81,7 +87,7 @@ def spans(numbers: Iterable[int]) -> str:
 
 def name_ranks(ranks: Iterable[RankState], hosts: bool = True) -> str:
     """ranks 0-2, 5 on a, b"""
-    ranks = list(ranks)
+    ranks = sorted(ranks, key=lambda rank: rank.number)
     text = f"{'rank' if len(ranks) == 1 else 'ranks'} {spans(rank.number for rank in ranks)}"
     return f"{text} on {name_hosts(rank.host for rank in ranks)}" if hosts else text
 

@@ -62,16 +62,9 @@ def send(kind: str, data: bytes = b"", **fields: Any) -> None:
             _link.send(kind, data, **fields)
 
 
-def finalising() -> bool:
-    """Report that the script is over. Returns whether it ended well."""
-    global _last_exit
-    exit_call, _last_exit = _last_exit, None
-    # If the outermost frame never got past the call, nothing has caught the SystemExit.
-    if exit_call and exit_call[1].tb_frame.f_lasti == exit_call[1].tb_lasti:
-        error, trace = exit_call
-        report_exception(error.with_traceback(trace), exit_status(error))
-    send("finalising")
-    return not _failed
+def has_failed() -> bool:
+    """Is this rank ending with an error? Then its exit hooks should wait for nobody."""
+    return _failed
 
 
 def exit_status(error: BaseException) -> int:
@@ -132,7 +125,8 @@ def attach(by_runner: bool = False) -> None:
     if not by_runner:  # below a wrapper script, or in another interpreter
         sys.excepthook = _report_uncaught
         sys.exit = _remember_exit
-    atexit.register(finalising)
+    # Registered as shutdown begins, the hook runs before all others, which may wait for peers.
+    vars(threading)["_register_atexit"](atexit.register, _report_end)
     send("attached", pid=os.getpid())
 
 
@@ -143,6 +137,14 @@ def _report_uncaught(
         sys.__excepthook__(kind, error, trace)
     elif not _failed:
         report_exception(error, exit_status(error))
+
+
+def _report_end() -> None:
+    # If the outermost frame never got past the call, nothing has caught the SystemExit.
+    if _last_exit and _last_exit[1].tb_frame.f_lasti == _last_exit[1].tb_lasti:
+        error, trace = _last_exit
+        report_exception(error.with_traceback(trace), exit_status(error))
+    send("finalising")
 
 
 def _remember_exit(code: str | int | None = None, /) -> NoReturn:

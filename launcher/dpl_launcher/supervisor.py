@@ -175,7 +175,7 @@ class Supervisor:
 
         self._wait(self._all_gone, _SETTLING_TIME)
         self._wait(lambda: self._all_gone() or cause_is_known(), _EXIT_HOOK_TIME - _SETTLING_TIME)
-        if all(r.has_returned or (r.vanished and not (r.exited or {})["code"]) for r in self.ranks):
+        if all(rank.has_returned or rank.vanished for rank in self.ranks):
             return Verdict(0)  # os._exit(0) at the very end has cut nobody short
         if any(rank.abandoned for rank in self.ranks):
             self._wait(lambda: self._mpiexec.status is not None, 1)

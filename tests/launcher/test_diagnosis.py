@@ -130,7 +130,7 @@ def test_equal_faults_are_grouped_and_others_get_a_line():
         (2, raised("KeyError")), (1, raised("OSError")), (0, raised("KeyError"))
     )
     assert verdict.report.splitlines() == [
-        "ranks 0, 2 on h2, h0 raised KeyError at /home/train.py:7",
+        "ranks 0, 2 on h0, h2 raised KeyError at /home/train.py:7",
         "  Traceback of KeyError",
         "  Also, rank 1 on h1 raised OSError at /home/train.py:7",
     ]

@@ -1,0 +1,26 @@
+"""Like faults.py, but with the real engine, and with a loader's workers as the children."""
+
+import os
+import signal
+import sys
+import time
+
+import torch
+
+import dpl
+
+fault = sys.argv[1]
+dpl.init()
+batches = iter(torch.utils.data.DataLoader(torch.ones(100_000, 4), num_workers=1))
+dpl.allreduce(next(batches))
+print("running")
+if dpl.rank() == 1 and fault == "kill":
+    os.kill(os.getpid(), signal.SIGKILL)
+elif dpl.rank() == 1 and fault == "mismatch":
+    dpl.allreduce(torch.ones(5))  # mismatch
+elif dpl.rank() == 1 and fault == "stall":
+    time.sleep(600)  # stall
+elif dpl.size() > 1 and (dpl.rank(), fault) != (1, "return"):
+    while True:
+        dpl.allreduce(next(batches))  # wait
+        time.sleep(0.01)
