@@ -26,9 +26,11 @@ from dpl.comm.world import (
     stats,
 )
 from dpl.train.clipping import clip_grad_norm_
+from dpl.train.loader import DataLoader
 from dpl.train.weights import average, set_weight
 
 __all__ = [
+    "DataLoader",
     "DplError",
     "MismatchError",
     "PeerError",
