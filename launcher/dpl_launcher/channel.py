@@ -120,7 +120,7 @@ def _open(host: str, port: str, patience: float) -> socket.socket:
     else:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect("\0" + host[1:])
-    connection.settimeout(patience * 3)
+    connection.settimeout(60)  # the supervisor may be busy with thousands of others
     return connection
 
 

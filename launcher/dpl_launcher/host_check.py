@@ -9,9 +9,21 @@ from functools import partial
 
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.mpi_library import Mpi
+from dpl_launcher.rank_state import name_hosts
 
 _AT_ONCE = 32
+_MOST_LINES = 8
 _MARK = "dpl-run: "
+
+
+def describe_problems(problems: dict[str, str]) -> str:
+    groups: dict[str, list[str]] = {}
+    for host, problem in problems.items():
+        groups.setdefault(problem, []).append(host)
+    lines = [f"host {name_hosts(hosts)} {problem}" for problem, hosts in groups.items()]
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
+    return "\n  ".join(lines)
 
 
 class HostCheck:
@@ -21,10 +33,10 @@ class HostCheck:
         self, loop: EventLoop, shell: Sequence[str], mpi: Mpi, hosts: Iterable[str]
     ) -> None:
         self.problems: dict[str, str] = {}
-        self.passed: set[str] = set()
         self._loop = loop
         self._shell = shell
         self._queue = list(hosts)[::-1]
+        self._unanswered = dict.fromkeys(reversed(self._queue))
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self._script = "; ".join(
             f"test -x {shlex.quote(path)} || echo {shlex.quote(f'{_MARK}lacks {what} {path}')}"
@@ -35,6 +47,10 @@ class HostCheck:
     @property
     def finished(self) -> bool:
         return not self._running
+
+    def findings(self, silence: str | None) -> dict[str, str]:
+        """What is wrong with which host. `silence` is said of those that have yet to answer."""
+        return (dict.fromkeys(self._unanswered, silence) if silence else {}) | self.problems
 
     def close(self) -> None:
         for fd, process in self._running.items():
@@ -73,6 +89,5 @@ class HostCheck:
             )
         elif lacks:
             self.problems[host] = lacks[0]
-        else:
-            self.passed.add(host)
+        del self._unanswered[host]
         self._start_more()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from dpl_launcher.errors import LaunchError
 
 MAX_HOSTFILE_BYTES = 64 << 20
+LOOPBACK = ("localhost", "127.0.0.1")
 
 # No leading dash and nothing that a shell reads, since names end up on ssh's command line.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
@@ -94,7 +95,7 @@ def is_local(name: str) -> bool:
 @functools.cache
 def _local_names() -> frozenset[str]:
     own = socket.gethostname().lower()
-    return frozenset({"localhost", "127.0.0.1", own, own.partition(".")[0]})
+    return frozenset({*LOOPBACK, own, own.partition(".")[0]})
 
 
 def _parse_entry(entry: str) -> Host:

@@ -13,7 +13,10 @@ from dpl_launcher.settings import Settings
 from dpl_launcher.stacks import users_line
 
 TIMEOUT_STATUS = 124  # as timeout(1)
+_DEFAULT_GRACE = 30.0
 _CTRL_C_GRACE = 3.0
+# A script that has never asked whether to stop probably never will, unless the user says so.
+_DEFAULT_HOLD = 1.0
 
 
 class Interrupts:
@@ -65,7 +68,8 @@ class Interrupts:
 
     def _stop(self, number: int) -> None:
         received, now = signal.Signals(number), time.monotonic()
-        grace = self._settings.grace_period
+        asked = self._settings.grace_period
+        grace = _DEFAULT_GRACE if asked is None else asked
         if received == signal.SIGINT:
             grace = min(grace, _CTRL_C_GRACE)
         if self.received is None:
@@ -74,7 +78,11 @@ class Interrupts:
                 self._output.say(f"got {received.name}; the ranks have {grace:g} s to stop")
         elif received == signal.SIGINT:
             self._grace_ends = now
-        self._tell_ranks(signal.SIGTERM if received == signal.SIGHUP else received)
+        if received in (signal.SIGINT, signal.SIGUSR1):
+            self._tell_ranks(received)
+        else:
+            for rank in self.ranks:
+                rank.send("terminate", hold=_DEFAULT_HOLD if asked is None else asked)
 
     def _suspend(self, _: int) -> None:
         self._tell_ranks(signal.SIGSTOP)

@@ -64,7 +64,8 @@ def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job
     if len(programs) > 1 and settings.min_ranks:
         raise LaunchError("--min-np cannot shrink a job of several programs")
     allocation = read_allocation(environ)
-    listed = merge(read_hostfile(settings.hostfile)) if settings.hostfile else None
+    hostfile = settings.hostfile or environ.get("HYDRA_HOST_FILE")
+    listed = merge(read_hostfile(hostfile)) if hostfile else None
     known = allocation.hosts if listed is None and allocation else listed
     slots_are_cores = bool(allocation and listed is None and not allocation.slots_are_ranks)
 

@@ -1,6 +1,6 @@
 """The parent of one rank: starts it, relays for it, sees how it ends and cleans up after it.
 
-    supervisor -> keeper    prepare, start, stdin, signal, stack, end
+    supervisor -> keeper    prepare, start, stdin, signal, terminate, stack, end
     keeper -> supervisor    ready, output, stdin (wants more), stopped, stack, exited, abandoned,
                             and whatever the rank itself reports
 
@@ -53,6 +53,7 @@ class Keeper:
         self._ending = False
         self._cut_off = False
         self._input = b""
+        self._terminate_by: float | None = None
 
     def serve(self, lifeline: int) -> None:
         self._loop.watch(self._supervisor.socket.fileno(), self._obey)
@@ -61,17 +62,23 @@ class Keeper:
         # A program that starts MPI by itself does not tell us, so look a few times.
         next_look, interval = time.monotonic(), 0.25
         while not self._ending:
-            self._loop.run_once(max(0, next_look - time.monotonic()))
+            self._loop.run_once(
+                0.05 if self._terminate_by else max(0, next_look - time.monotonic())
+            )
+            self._terminate_when_due()
             if time.monotonic() >= next_look:
                 self._note_leftovers()
                 next_look, interval = time.monotonic() + interval, min(interval * 1.5, 60)
 
     def clean_up(self) -> None:
-        if self._rank and self._running:
-            self._rank.freeze()  # or it could make a file between our last look and its death
+        doomed = self._rank if self._running else None
+        if doomed:
+            doomed.freeze()  # or it could make a file between our last look and its death
         self._note_leftovers()
-        if self._rank and self._running:
-            os.kill(self._rank.pid, signal.SIGKILL)
+        if doomed:
+            self._relay_all_output()
+            doomed.outputs.clear()  # what its children say of its death is only noise
+            os.kill(doomed.pid, signal.SIGKILL)
         process_tree.end_descendants(patience=0.02)
         leftovers.remove(self._leftovers)
         if self._cut_off:  # the daemon would wait for mpiexec, which it cannot reach either
@@ -135,6 +142,9 @@ class Keeper:
     def _pass_on(self, order: Message, rank: RankProcess) -> None:
         if order["kind"] == "signal" and self._running:
             rank.signal(signal.Signals[order["name"]], order["whole_group"])
+        elif order["kind"] == "terminate":
+            rank.link.send("stop")
+            self._terminate_by = self._terminate_by or time.monotonic() + order["hold"]
         elif order["kind"] == "stack":
             stopped = rank.stopped
             stack = rank.python_stack(order["wake"]) if self._running else ""
@@ -145,6 +155,14 @@ class Keeper:
                 self._loop.watch(rank.stdin, partial(self._feed, rank.stdin), write=True)
             else:
                 os.close(rank.stdin)
+
+    def _terminate_when_due(self) -> None:
+        """SIGTERM is held back from a script that it would kill before its first should_stop()."""
+        rank, deadline = self._rank, self._terminate_by
+        if rank and deadline and (time.monotonic() > deadline or not rank.may_yet_catch_sigterm()):
+            self._terminate_by = None
+            if self._running:
+                rank.signal(signal.SIGTERM, whole_group=False)
 
     def _feed(self, stdin: int) -> None:
         try:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from dpl_launcher.channel import ADDRESS_VARIABLE, SECRET_VARIABLE
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.hostlist import is_local
+from dpl_launcher.hostlist import LOOPBACK
 from dpl_launcher.job import Job
 from dpl_launcher.mpi_library import Mpi
 from dpl_launcher.rank_variables import hide_launch
@@ -33,7 +33,7 @@ class Command(NamedTuple):
 def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
     own = socket.gethostname()
     # Remote daemons call back to the local host's name, which "localhost" would not give them.
-    shares = [(own if is_local(host) else host, len(ranks)) for host, ranks in job.blocks]
+    shares = [(own if host.lower() in LOOPBACK else host, len(ranks)) for host, ranks in job.blocks]
     build = _hydra if mpi.family == "MPICH" else _open_mpi
     arguments, variables, hostfile = build(job, shares, hostfile_path)
     notes = []
@@ -50,6 +50,8 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
             variables["SLURM_CPU_BIND"] = "none"  # the daemon's cores are divided among its ranks
     if remote_shell(job) is None and (job.settings.remote_shell or job.settings.ssh_arguments):
         notes.append("the options for ssh have no effect: no host is reached by a remote shell")
+    if os.environ.get("MPI4PY_LIBMPI", mpi.library) != mpi.library:
+        notes.append("MPI4PY_LIBMPI has no effect: the library follows mpiexec (see --mpi)")
     argv = [mpi.mpiexec, *arguments, "-n", str(job.size), *_SHIM]
     return Command(argv, variables, hostfile, notes)
 
@@ -57,7 +59,8 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
 def mpiexec_environment(job: Job, command: Command, environ: Mapping[str, str]) -> dict[str, str]:
     result = dict(environ)
     hide_launch(result)
-    result.pop("MPIEXEC_TIMEOUT", None)  # dpl-run keeps the time itself
+    for name in ("MPIEXEC_TIMEOUT", "HYDRA_HOST_FILE"):  # dpl-run has read these itself
+        result.pop(name, None)
     if job.scheduler and not job.is_local:
         result.pop("CUDA_VISIBLE_DEVICES", None)  # the scheduler sets it for each host
     return result | command.variables
@@ -66,7 +69,9 @@ def mpiexec_environment(job: Job, command: Command, environ: Mapping[str, str]) 
 def remote_shell(job: Job) -> list[str] | None:
     """The command that reaches other hosts. None where there are none, or the scheduler does it."""
     settings = job.settings
-    if job.is_local or (job.scheduler and not settings.remote_shell):
+    # Under the other schedulers an MPI may well use ssh, so a port or a key must not get lost.
+    asked_for = settings.remote_shell or (settings.ssh_arguments and job.scheduler != "Slurm")
+    if job.is_local or (job.scheduler and not asked_for):
         return None
     program, *arguments = settings.remote_shell or _site_remote_shell() or ["ssh"]
     path = shutil.which(program)
@@ -112,6 +117,7 @@ def _open_mpi(job: Job, shares: list[tuple[str, int]], hostfile_path: str) -> _P
     if job.is_local:
         return [*arguments, "-H", f"localhost:{job.size}"], variables, ""
     if shell := remote_shell(job):
+        variables |= {"OMPI_MCA_plm": "rsh", "PRTE_MCA_plm": "ssh"}
         for prefix in ("OMPI_MCA_plm_rsh", "PRTE_MCA_plm_ssh"):
             variables[f"{prefix}_agent"] = shell[0]
             variables[f"{prefix}_no_tree_spawn"] = "1"  # only this host may hold the key

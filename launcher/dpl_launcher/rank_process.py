@@ -58,11 +58,15 @@ class RankProcess:
                 os.set_blocking(fd, False)
 
     def signal(self, number: int, whole_group: bool) -> None:
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(OSError):
             if whole_group or self.python_pid is None:
                 os.killpg(self.pid, number)
             else:
                 os.kill(self.python_pid, number)
+
+    def may_yet_catch_sigterm(self) -> bool:
+        """Is this a Python script that has no handler for it so far?"""
+        return self.python_pid is not None and not self._catches(signal.SIGTERM)
 
     def freeze(self) -> None:
         self.signal(signal.SIGSTOP, whole_group=True)
@@ -92,7 +96,8 @@ class RankProcess:
 
     def python_stack(self, wake: bool) -> str:
         """Empty if the rank cannot tell. A stopped rank answers only if we may `wake` it."""
-        if self.python_pid is None or (self.stopped and not wake):
+        # After an exec, or late in its shutdown, the signal would kill it.
+        if not self._catches(reporting.STACK_SIGNAL) or (self.stopped and not wake):
             return ""
         self._read_stacks()
         self.signal(reporting.STACK_SIGNAL, whole_group=False)
@@ -106,6 +111,12 @@ class RankProcess:
                 break
             text += more
         return text
+
+    def _catches(self, number: int) -> bool:
+        with contextlib.suppress(OSError), open(f"/proc/{self.python_pid}/status", "rb") as status:
+            caught = int(status.read().partition(b"SigCgt:")[2].split()[0], 16)
+            return bool(caught >> (number - 1) & 1)
+        return False
 
     def _read_stacks(self) -> str:
         data = os.pread(self._stacks, 1 << 20, self._stacks_read)

@@ -32,8 +32,7 @@ def read_launch(environ: Mapping[str, str]) -> Launch | None:
     if "PMI_SIZE" in environ and "PMI_RANK" in environ:
         starter = "MPICH's mpiexec" if "MPI_LOCALRANKID" in environ else "srun"
         return Launch(starter, int(environ["PMI_RANK"]), int(environ["PMI_SIZE"]), "MPICH")
-    # Last, since under mpiexec these describe its daemon. A batch script has no step, and the
-    # shell of salloc has one with no task count.
+    # Last, since under mpiexec these describe its daemon. A batch script has no step.
     if "SLURM_STEP_NUM_TASKS" in environ and environ.get(_STEP_TAKEN) != _step(environ):
         rank, size = environ.get("SLURM_PROCID", "0"), environ["SLURM_STEP_NUM_TASKS"]
         return Launch("srun", int(rank), int(size), "Open MPI" if "PMIX_RANK" in environ else None)

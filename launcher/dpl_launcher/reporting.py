@@ -42,10 +42,15 @@ def stalled(late_ranks: list[int], waiting_in: str, seconds: float) -> None:
 
 
 def stop_requested() -> bool:
-    """Has this rank had SIGTERM or SIGUSR1? Until the first call, SIGTERM ends the process."""
+    """Has this rank had SIGTERM or SIGUSR1? SIGTERM is caught from the first call on."""
+    global _stop
     if signal.SIGTERM not in _replaced_handlers:
         _catch_stop_signal(signal.SIGTERM)
         _catch_stop_signal(signal.SIGUSR1)
+        # All that the keeper ever sends is word of a SIGTERM that it has held back for us.
+        with contextlib.suppress(BlockingIOError):
+            if _link and _link.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+                _stop = True
     return _stop
 
 

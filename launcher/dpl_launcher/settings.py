@@ -47,7 +47,7 @@ class Settings:
     start_timeout: float = 60
     stall_timeout: float = 1800
     stall_warning: float = 60
-    grace_period: float = 30
+    grace_period: float | None = None
     max_restarts: int = 0
     min_ranks: int | None = None
 

@@ -1,6 +1,5 @@
 """One attempt at a job: start the ranks, watch them, end them all, and give the verdict."""
 
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from dpl_launcher.connections import Connections
 from dpl_launcher.diagnosis import Verdict, diagnose, find_abort, is_follow_on, late_ranks
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.event_loop import EventLoop
-from dpl_launcher.host_check import HostCheck
+from dpl_launcher.host_check import HostCheck, describe_problems
 from dpl_launcher.hostlist import is_local
 from dpl_launcher.interrupts import TIMEOUT_STATUS, Interrupts
 from dpl_launcher.job import Job
@@ -19,9 +18,10 @@ from dpl_launcher.mpiexec import remote_shell
 from dpl_launcher.mpiexec_process import MpiexecProcess
 from dpl_launcher.orders import prepare_orders, start_orders
 from dpl_launcher.output import Output
-from dpl_launcher.rank_state import RankState, name_hosts, name_ranks, spans
+from dpl_launcher.rank_state import RankState, name_ranks, spans
 from dpl_launcher.stacks import describe_late
 from dpl_launcher.stalls import ANSWER_TIME, StallWatch, ask_for_stacks, have_answered
+from dpl_launcher.stdin import StdinForwarder
 from dpl_launcher.wire import Message
 
 START_FAILURE_STATUS = 2
@@ -55,7 +55,7 @@ class Supervisor:
         self._interrupts = interrupts
         self._stalls = StallWatch(self.ranks, job.settings, output.say)
         self._orders = prepare_orders(job, mpi, restart_count)
-        self._stdin_reader: RankState | None = None  # set while that rank wants more
+        self._stdin = StdinForwarder(loop)
         self._abort: tuple[int, int, float] | None = None  # rank, code, time
         self._ending = False
         self._news = False
@@ -125,31 +125,22 @@ class Supervisor:
     ) -> Verdict:
         self._loop.run_once(0)  # mpiexec's last words
         silence = f"did not answer within {self._job.settings.start_timeout:g} s (--start-timeout)"
-        hosts = list(dict.fromkeys(rank.host for rank in missing))
-        problems = dict(check.problems) if check else {}
-        if check and timed_out:
-            unanswered = (host for host in hosts if host not in check.passed and not is_local(host))
-            problems = dict.fromkeys(unanswered, silence) | problems
-        if not problems:
-            self._output.from_mpiexec(self._early_words)
-            why = silence if timed_out else f"did not start under {self._mpi.mpiexec}"
-            return Verdict(START_FAILURE_STATUS, f"{name_ranks(missing)} {why}")
-        groups: dict[str, list[str]] = {}
-        for host, problem in problems.items():
-            groups.setdefault(problem, []).append(host)
-        lines = [f"host {name_hosts(names)} {problem}" for problem, names in groups.items()]
-        lines[8:] = [f"and {len(lines) - 8} more"] if len(lines) > 8 else []
-        return Verdict(START_FAILURE_STATUS, "\n  ".join(lines), frozenset(problems))
+        problems = check.findings(silence if timed_out else None) if check else {}
+        if problems:
+            return Verdict(START_FAILURE_STATUS, describe_problems(problems), frozenset(problems))
+        self._output.from_mpiexec(self._early_words)
+        why = silence if timed_out else f"did not start under {self._mpi.mpiexec}"
+        return Verdict(START_FAILURE_STATUS, f"{name_ranks(missing)} {why}")
 
     def _watch(self) -> Verdict:
         next_tick = 0.0
         while True:
-            self._offer_stdin()
             self._loop.run_once(_TICK)
             if not self._news and time.monotonic() < next_tick:
                 continue  # mere output; the checks below look at every rank
             self._news, next_tick = False, time.monotonic() + _TICK
             self._output.show_prompts()
+            self._stdin.refresh()
             if verdict := self._interrupts.verdict():
                 if verdict.status == TIMEOUT_STATUS:
                     return self._with_stacks(verdict, [r for r in self.ranks if not r.is_gone])
@@ -198,7 +189,7 @@ class Supervisor:
     def _end(self, verdict: Verdict) -> None:
         self._ending = True
         self._interrupts.ranks = ()
-        self._loop.forget(0)
+        self._stdin.wanted_by(None)
         self._connections.stop_listening()
         for rank in self.ranks:
             rank.send("end")
@@ -231,7 +222,7 @@ class Supervisor:
         elif kind == "connected":
             rank.send("prepare", **self._orders[rank.number])
         elif kind == "stdin":
-            self._stdin_reader = rank
+            self._stdin.wanted_by(None if self._ending else rank)
         elif kind == "stalled":
             self._stalls.report(rank.number, message)
         elif not self._ending:
@@ -248,31 +239,3 @@ class Supervisor:
             self._early_words += data
         elif not self._ending and not any(rank.failed_at for rank in self.ranks):
             self._output.from_mpiexec(data)
-
-    def _offer_stdin(self) -> None:
-        if self._stdin_reader and not _in_background():
-            self._loop.watch(0, self._forward_stdin)
-        else:
-            self._loop.forget(0)
-
-    def _forward_stdin(self) -> None:
-        """One chunk at a time, so that a rank that does not read costs no memory."""
-        reader, self._stdin_reader = self._stdin_reader, None
-        self._loop.forget(0)
-        try:
-            data = os.read(0, 1 << 16)
-        except BlockingIOError:
-            self._stdin_reader = reader
-            return
-        except OSError:
-            data = b""
-        if reader:
-            reader.send("stdin", data)
-
-
-def _in_background() -> bool:
-    """Reading the terminal from the background would suspend dpl-run."""
-    try:
-        return os.tcgetpgrp(0) != os.getpgrp()
-    except OSError:
-        return False

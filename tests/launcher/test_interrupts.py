@@ -33,6 +33,24 @@ def test_the_grace_period_lets_all_ranks_save_at_one_step(anywhere, number):
     assert saved[0] == saved[1]
 
 
+def test_sigterm_waits_for_the_first_question_if_a_grace_period_is_given(local):
+    script = """
+        import os, time
+        from dpl_launcher.reporting import stop_requested
+        print("running")
+        while not os.path.exists("epoch-over"):
+            time.sleep(0.01)
+        time.sleep(0.3)
+        print(stop_requested())
+        time.sleep(0.2)
+    """
+    job = local.start("--grace-period", 60, local.write("epoch.py", script)).wait_for("running")
+    job.send_signal(signal.SIGTERM)
+    job.wait_for("got SIGTERM")
+    local.write("epoch-over", "")
+    assert job.finish().out == "running\nTrue\n"
+
+
 def test_the_grace_period_ends(local):
     job = local.start("-np", 2, "--grace-period", 0.3, "faults.py", "sleep").wait_for("running", 2)
     job.send_signal(signal.SIGUSR1)

@@ -26,6 +26,21 @@ def test_one_warning_with_the_late_ranks_stack(anywhere):
     assert "in evaluate" in job.err
 
 
+def test_asking_for_a_stack_harms_no_rank_that_cannot_give_one(local):
+    script = """
+        import os, time
+        from dpl_launcher import reporting
+        if os.environ["RANK"] == "1":
+            os.execlp("sh", "sh", "-c", "touch replaced; until [ -e go ]; do sleep 0.05; done")
+        while not os.path.exists("replaced"):
+            time.sleep(0.01)
+        reporting.stalled([1], "barrier", 60)
+    """
+    job = local.start("-np", 2, local.write("replace.py", script)).wait_for("no Python stack")
+    local.write("go", "")
+    job.finish()
+
+
 @pytest.mark.parametrize(
     ("fault", "state"), [("sleep-early", "running"), ("stop", "stopped by a signal (SIGSTOP)")]
 )

@@ -31,7 +31,6 @@ def test_a_mismatch_shows_both_sides_once(cluster):
 
 
 def test_a_stall_warns_and_then_ends_the_job(local):
-    # Shorter limits would also hit the time by which the ranks' imports differ.
     job = local.start("-np", 2, "--stall-warning", 1, "--stall-timeout", 4, PROGRAM, "stall")
     warning, _, report = job.finish(1).err.rpartition("dpl-run: ")
     assert report.startswith(f"rank 1 on {local.host_of(1)} stalled the job")

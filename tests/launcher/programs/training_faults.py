@@ -4,12 +4,16 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch
 
 import dpl
 
 fault = sys.argv[1]
+Path(f"imported-{os.environ['RANK']}").touch()
+while len(list(Path().glob("imported-*"))) < int(os.environ["WORLD_SIZE"]):
+    time.sleep(0.01)  # on a loaded machine, a slow import would count as a stall
 dpl.init()
 batches = iter(torch.utils.data.DataLoader(torch.ones(100_000, 4), num_workers=1))
 dpl.allreduce(next(batches))
