@@ -25,6 +25,7 @@ from dpl.comm.world import (
     size,
     stats,
 )
+from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.clipping import clip_grad_norm_
 from dpl.train.loader import DataLoader
 from dpl.train.weights import average, set_weight
@@ -35,6 +36,7 @@ __all__ = [
     "MismatchError",
     "PeerError",
     "StallError",
+    "SyncBatchNorm",
     "allgather",
     "allgather_object",
     "allreduce",
@@ -44,6 +46,7 @@ __all__ = [
     "broadcast",
     "broadcast_object",
     "clip_grad_norm_",
+    "convert_sync_batchnorm",
     "device",
     "init",
     "local_rank",
