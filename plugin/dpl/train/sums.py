@@ -9,11 +9,13 @@ from dpl.comm import world
 from dpl.comm.lane import Lane
 from dpl.comm.operation import Header, Operation
 from dpl.comm.operations import Allreduce
+from dpl.comm.uncompiled import uncompiled
 
 # Each kind has its own channel. All ranks must make one kind's calls in the same order.
 Kind = Literal["set_weight", "average", "should_stop", "batch_norm"]
 
 
+@uncompiled
 def sum_over_ranks(tensor: Tensor, kind: Kind, group: world.Group | None) -> Tensor:
     """In place."""
     lane = world.lane_of(group)

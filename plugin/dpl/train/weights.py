@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dpl.comm.lane import Lane
+from dpl.comm.uncompiled import uncompiled
 from dpl.comm.world import Group, lane_of
 from dpl.train.sums import sum_over_ranks
 
@@ -17,12 +18,22 @@ from dpl.train.sums import sum_over_ranks
 class Weight(NamedTuple):
     own: float
     total: float  # over the ranks of the group
+    batch: str = ""  # names the loader's whole batch, so that ranks can tell that they share one
+    filler: bool = False  # this rank holds no sample of that batch
+
+
+DIFFERENT_BATCHES = (
+    "Every rank needs the same dataset, sampler, seed and epoch in its dpl.DataLoader. If some "
+    "ranks iterate over it alone, if only for a peek, call loader.set_epoch(epoch) before each "
+    "epoch."
+)
 
 
 _weights: "weakref.WeakKeyDictionary[Lane, Weight]" = weakref.WeakKeyDictionary()
 listeners: list[Callable[[Group | None], None]] = []  # called after each change
 
 
+@uncompiled
 def current(group: Group | None) -> Weight:
     lane = lane_of(group)
     return _weights.get(lane) or Weight(1, lane.size)
@@ -35,6 +46,7 @@ def assign(weight: Weight, group: Group | None) -> None:
         listener(group)
 
 
+@uncompiled
 def set_weight(n: float | Tensor, *, group: Group | None = None) -> float:
     """Collective: this rank's loss is a mean over `n` samples or tokens. Returns their sum.
 
@@ -43,9 +55,10 @@ def set_weight(n: float | Tensor, *, group: Group | None = None) -> float:
     own = n.item() if isinstance(n, Tensor) else n
     if not (math.isfinite(own) and own >= 0):
         raise ValueError(f"a weight must be a finite number, 0 or more, not {own}")
-    summed = torch.tensor([float(own)], dtype=torch.float64, device="cpu")
+    counted = 0.0 if current(group).filler else float(own)
+    summed = torch.tensor([counted], dtype=torch.float64, device="cpu")
     total = sum_over_ranks(summed, "set_weight", group).item()
-    assign(Weight(float(own), total), group)
+    assign(current(group)._replace(own=counted, total=total), group)
     return int(total) if isinstance(own, Integral) and float(total).is_integer() else total
 
 
@@ -53,6 +66,7 @@ def set_weight(n: float | Tensor, *, group: Group | None = None) -> float:
 def average(value: Tensor, *, group: Group | None = None) -> Tensor: ...
 @overload
 def average(value: float, *, group: Group | None = None) -> float: ...
+@uncompiled
 def average(value: float | Tensor, *, group: Group | None = None) -> float | Tensor:
     """Collective: the mean of `value` over the ranks, under the current weights.
 

@@ -1,0 +1,69 @@
+"""Loops whose length differs between ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dpl.comm.communicator import Communicator
+from dpl.comm.errors import DplError
+from dpl.comm.operation import Header, Notes, Operation
+from dpl.comm.world import Group
+from dpl.train import replicas
+from dpl.train.reducer import Reducer, reducer_for
+
+
+@contextmanager
+def join(*objects: Any, group: Group | None = None) -> Iterator[None]:
+    """All ranks enter. One that reaches the end serves the others, at weight 0, until all have.
+
+    The last to finish then hands out parameters, buffers, gradients, optimizer state and the state
+    of `objects`, such as a scheduler or a GradScaler.
+    """
+    for each in objects:
+        if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+            raise TypeError(
+                f"join() needs state_dict and load_state_dict of a {type(each).__name__}"
+            )
+    reducer = reducer_for(group)
+    if reducer.joining:
+        raise DplError("join() cannot be nested")
+    for stepper in list(reducer.steppers.values()):
+        stepper.check_can_join()
+    reducer.joining, reducer.served_operations = True, 0
+    try:
+        yield
+        if reducer.lane.size > 1:
+            _finish(reducer, objects)
+    finally:
+        reducer.joining, reducer.waiting_in = False, None
+
+
+def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
+    def compare(comm: Communicator, notes: Notes) -> list[tuple[int, list[Any]]]:
+        return comm.compare((reducer.served_operations, list(steppers)))
+
+    steppers = dict(reducer.steppers)
+    header = Header("join", "join", (("objects", tuple(type(o).__name__ for o in objects)),))
+    operation = Operation(header, compare)
+    operation.advice = (
+        "A rank that has finished its join() block takes part in backward, step(), set_weight(), "
+        "average(), should_stop() and SyncBatchNorm. Move other collectives out of the block."
+    )
+    reducer.waiting_in = "join"
+    served, alive = zip(*reducer.lane.run(operation), strict=True)
+    reducer.waiting_in = None
+    if not any(served):
+        return
+    last = served.index(min(served))
+    for channel, stepper in steppers.items():
+        if all(channel in channels for channels in alive):
+            stepper.hand_out(last)
+    # Wrapped optimizers have just been handed out, in place.
+    others = [each for each in objects if not hasattr(each, "_dpl_stepper")]
+    is_last = reducer.lane.rank == last
+    states = [each.state_dict() for each in others] if is_last else None
+    for each, state in zip(
+        others, replicas.copy_of(reducer.lane, header, states, last), strict=True
+    ):
+        if not is_last:
+            each.load_state_dict(state)

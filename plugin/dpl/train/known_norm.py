@@ -1,0 +1,42 @@
+"""Keeps the norm that a reduction gave for free, for as long as it is sure to be right.
+
+Scripts change gradients between backward and step, often through `.data`, which no version counter
+sees. So each gradient's memory is marked copy-on-write with no second owner: the first write by any
+route then drops the mark, and copies nothing.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# Below this, measuring a gradient again is quicker than marking it.
+LEAST_BYTES = 256 << 10
+
+
+class KnownNorm:
+    def __init__(self) -> None:
+        self.parameters: list[Tensor] = []
+        self.squares = 0.0
+
+    def add(self, parameters: Sequence[Tensor], squares: float) -> None:
+        for parameter in parameters:
+            assert parameter.grad is not None
+            if not parameter.grad.untyped_storage().resizable() or parameter.grad.is_shared():
+                continue  # memory that torch does not own stays unmarked, and is measured again
+            torch._lazy_clone(parameter.grad.detach())
+        self.parameters += parameters
+        self.squares += squares
+
+    def release(self) -> bool:
+        """Takes the marks off. Were they all still there?"""
+        gradients = [p.grad for p in self.parameters]
+        intact = all(g is not None and not g.is_sparse and _is_marked(g) for g in gradients)
+        for gradient in gradients:
+            if gradient is not None and not gradient.is_sparse:
+                gradient.data_ptr()
+        return intact
+
+
+def _is_marked(gradient: Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(gradient))  # type: ignore[attr-defined]

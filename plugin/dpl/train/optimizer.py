@@ -1,0 +1,113 @@
+"""DistributedOptimizer: hooks the user's own optimizer, in place."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Literal, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from dpl.comm.operation import Header
+from dpl.comm.world import Group
+from dpl.train import mode_changes
+from dpl.train.fusion import COMPRESSIONS
+from dpl.train.reducer import SetHolder, reducer_for
+from dpl.train.split_model import SplitModel
+from dpl.train.stepper import Stepper
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
+
+
+def DistributedOptimizer(
+    optimizer: AnyOptimizer,
+    model: nn.Module,
+    *,
+    max_grad_norm: float | None = None,
+    shard: bool | Literal["tensors"] = False,
+    compression: Literal["bf16", "fp16"] | None = None,
+    buffers: Literal["broadcast", "local"] = "broadcast",
+    reset_on_mode_change: bool = False,
+    group: Group | None = None,
+) -> AnyOptimizer:
+    """Collective: makes all ranks train as one, and returns `optimizer` itself.
+
+    Every rank gets rank 0's parameters, buffers, optimizer state and options. From then on, when
+    `backward()` returns, `p.grad` is the gradient of the whole batch. The optimizer gains
+    `no_sync()`, and `grad_norm`: the last norm before clipping, or None without `max_grad_norm`.
+    """
+    _check(optimizer, model, max_grad_norm, shard, compression, buffers)
+    if isinstance(model, SplitModel) and group is None:
+        group = model.data_group
+    reducer = reducer_for(group)
+    settings = (
+        ("optimizer", type(optimizer).__name__),
+        ("group sizes", tuple(len(each["params"]) for each in optimizer.param_groups)),
+        ("max_grad_norm", max_grad_norm),
+        ("shard", shard),
+        ("compression", compression),
+        ("buffers", buffers),
+    )
+    holder = SetHolder(reducer, COMPRESSIONS[compression])
+    stepper = Stepper(optimizer, model, reducer, holder, max_grad_norm, buffers == "broadcast")
+    try:
+        stepper.start(Header("wrap", "DistributedOptimizer"), settings)
+    except BaseException:
+        holder.release()
+        raise
+    weakref.finalize(optimizer, holder.release).atexit = False
+    if reset_on_mode_change:
+        mode_changes.watch(model, stepper)
+
+    def add_param_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        stepper.adopt_new_parameters()
+
+    replace_method(optimizer, "step", stepper.step)
+    replace_method(optimizer, "add_param_group", add_param_group)
+    vars(optimizer).update(
+        no_sync=stepper.no_sync, grad_norm=None, _dpl_verify=stepper.verify, _dpl_stepper=stepper
+    )
+    return optimizer
+
+
+def replace_method(optimizer: Optimizer, name: str, replacement: Callable[..., Any]) -> None:
+    """On the instance alone. `replacement` gets the earlier method as its first argument."""
+    reference = weakref.ref(optimizer)
+    earlier = vars(optimizer).get(name)  # a scheduler puts its own `step` here
+    function = getattr(type(optimizer), name)
+
+    @functools.wraps(getattr(earlier, "__func__", earlier) or function)
+    def method(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if (alive := reference()) is None:
+            raise ReferenceError(f"keep a reference to the optimizer, not just to its {name}")
+        return replacement(earlier or getattr(type(alive), name).__get__(alive), *args, **kwargs)
+
+    # Schedulers expect a bound method. Bound to the optimizer itself, it would form a cycle.
+    setattr(optimizer, name, MethodType(method, weakref.proxy(optimizer)))
+
+
+def _check(
+    optimizer: Optimizer,
+    model: nn.Module,
+    max_grad_norm: float | None,
+    shard: bool | str,
+    compression: str | None,
+    buffers: str,
+) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected a torch optimizer, not a {type(optimizer).__name__}")
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    if "_dpl_stepper" in vars(optimizer):
+        raise ValueError("this optimizer is already wrapped by DistributedOptimizer")
+    if max_grad_norm is not None and not max_grad_norm > 0:
+        raise ValueError(f"max_grad_norm must be above 0, or None, not {max_grad_norm}")
+    for name, value, choices in (
+        ("shard", shard, (False,)),
+        ("compression", compression, tuple(COMPRESSIONS)),
+        ("buffers", buffers, ("broadcast", "local")),
+    ):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {value!r}")

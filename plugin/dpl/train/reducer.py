@@ -1,0 +1,268 @@
+"""Ends each backward pass by reducing the gradients of all the optimizers that it reached.
+
+There is one reducer per group, not per optimizer, because on some ranks a pass may reach none of
+an optimizer's parameters.
+"""
+
+import gc
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from dpl.comm.backend import Reduction
+from dpl.comm.communicator import Communicator
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Header, Notes, Operation
+from dpl.comm.uncompiled import uncompiled
+from dpl.comm.world import Group, lane_of
+from dpl.train import agreement, sums, weights
+from dpl.train.agreement import Decision, Holding, Stake
+from dpl.train.buckets import Bucket
+from dpl.train.gradient_set import GradientSet
+
+_PASS = Header("backward", "backward")
+_SERVED_WITH_NO_DATA = frozenset({"backward", "batch_norm"})
+_SERVED_AT_A_JOINING_STEP = _SERVED_WITH_NO_DATA | {"set_weight", "average"}
+_SERVED_WHEN_FINISHED = _SERVED_AT_A_JOINING_STEP | {"step", "should_stop"}
+
+
+class Stepping(Protocol):
+    """A wrapped optimizer, as join() needs it. Filed under the channel of its steps."""
+
+    def mirror(self) -> Operation: ...
+    def hand_out(self, root: int) -> None: ...
+    def check_can_join(self) -> None: ...
+
+
+class PassNote(NamedTuple):
+    """Equal on all ranks in an ordinary pass, which then needs no further negotiation."""
+
+    holdings: tuple[tuple[int, Holding], ...]
+    total: float | None
+    batch: str
+    even: bool
+    counts: bool  # the rank's weight is not 0
+
+
+class Reducer:
+    def __init__(self, group: Group | None) -> None:
+        self.group = group
+        self.sets: dict[int, GradientSet] = {}
+        self.joining = False
+        self.waiting_in: str | None = None  # "step" or "join"
+        self.served_operations = 0
+        self.steppers: weakref.WeakValueDictionary[Any, Stepping] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._in_pass = False
+        self._had_no_weight = weights.current(group).own == 0
+        self.lane.stand_ins.append(self)
+
+    @property
+    def lane(self) -> Lane:
+        return lane_of(self.group)
+
+    def next_number(self) -> int:
+        return next(self._numbers)
+
+    def share(self) -> float:
+        weight = weights.current(self.group)
+        return agreement.share_of(weight.own, weight.total, self.lane.size)
+
+    def stake(self, absent: bool = False) -> Stake:
+        weight = weights.current(self.group)
+        if self.joining:  # each rank may have data of its own, and some have finished
+            return Stake(weight.own, None, absent)
+        return Stake(weight.own, weight.total, absent, weight.batch)
+
+    # Which optimizers there are.
+
+    def sets_sharing(self, parameters: Sequence[Tensor]) -> list[GradientSet]:
+        def sharing() -> list[GradientSet]:
+            return [
+                s for s in list(self.sets.values()) if not s.ids.isdisjoint(map(id, parameters))
+            ]
+
+        if sharing():
+            gc.collect()  # a dropped optimizer must be gone on all ranks, or on none
+        return sharing()
+
+    def weights_changed(self) -> None:
+        self._had_no_weight |= weights.current(self.group).own == 0
+        for gradients in list(self.sets.values()):
+            gradients.follow_weights()
+
+    # The pass.
+
+    def notice_task(self) -> None:
+        self._in_pass = True
+        torch.autograd.Variable._execution_engine.queue_callback(self._task_ended)
+
+    @uncompiled
+    def _task_ended(self) -> None:
+        node = torch._C._current_autograd_node()
+        if node is not None:
+            # A nested task, as under reentrant checkpointing. The pass ends with the outermost.
+            @uncompiled
+            def back_in_outer_task(*_: Any) -> None:
+                handle.remove()
+                self.notice_task()
+
+            handle = node.register_hook(back_in_outer_task)
+        elif self._in_pass:
+            try:
+                self._end_pass()
+            finally:
+                self._in_pass = False
+
+    def _end_pass(self) -> None:
+        holdings = []
+        for gradients in list(self.sets.values()):
+            if gradients.touched and gradients.syncing:
+                holdings.append((gradients.number, gradients.holding()))
+            elif gradients.touched:
+                gradients.end_local_pass()
+        if holdings:
+            stake, lane = self.stake(), self.lane
+            even = stake.total == stake.weight * lane.size
+            note = PassNote(tuple(holdings), stake.total, stake.batch, even, stake.weight != 0)
+            operation = Operation(_PASS, partial(self._reduce_pass, stake), note)
+            operation.advice = agreement.SKIPPED_PASS
+            for bucket in lane.run(operation):
+                bucket.deliver(lane)
+
+    def _reduce_pass(self, stake: Stake, comm: Communicator, notes: Notes) -> list[Bucket]:
+        note: PassNote = next(iter(notes))
+        share = self._common_share(comm, stake, note) if len(notes) == 1 else None
+        if share is None:
+            reached = {number for each in notes if each for number, _ in each.holdings}
+            return self.reduce_unlike(comm, stake, sorted(reached))
+        buckets = []
+        for number, held in note.holdings:
+            decision = Decision(
+                held.layout, 1 / comm.size if held.local else share, frozenset(held.spoilt)
+            )
+            buckets += self._reduce_set(comm, self.sets[number], held, decision, stake)
+        return buckets
+
+    def _common_share(self, comm: Communicator, stake: Stake, note: PassNote) -> float | None:
+        """This rank's share, or None on all ranks if their weights need a closer look."""
+        total = stake.total
+        if total is None or not note.even:
+            summed = torch.tensor(stake.weight, dtype=torch.float64, device="cpu")
+            comm.host.allreduce([summed], Reduction())
+            if total is not None and total != summed.item():
+                return None
+            total = summed.item()
+        return agreement.share_of(stake.weight, total, comm.size)
+
+    def reduce_unlike(
+        self, comm: Communicator, stake: Stake, numbers: Iterable[int]
+    ) -> list[Bucket]:
+        """Inside an operation, for ranks that may differ in any way."""
+        sets = {number: found for number in numbers if (found := self.sets.get(number))}
+        mine = {number: gradients.holding() for number, gradients in sets.items()}
+        stakes, holdings = zip(*comm.compare((stake, mine)), strict=True)
+        ranks = self.lane.ranks
+        shares = agreement.shares(stakes, ranks)
+        buckets = []
+        for number, gradients in sets.items():
+            if all(number in held for held in holdings):
+                alike = [held[number] for held in holdings]
+                decision = agreement.decide(alike, shares, ranks, comm.rank)
+                buckets += self._reduce_set(comm, gradients, mine[number], decision, stake)
+            else:  # its optimizer is garbage, which some rank has already collected
+                gradients.buckets.settle(self.lane, None)
+                gradients.touched = False
+        return buckets
+
+    def _reduce_set(
+        self,
+        comm: Communicator,
+        gradients: GradientSet,
+        held: Holding,
+        decision: Decision,
+        stake: Stake,
+    ) -> list[Bucket]:
+        gradients.served = stake.absent
+        if not stake.absent:
+            self.forget_idleness()
+        return gradients.reduce(comm, held, decision)
+
+    def forget_idleness(self) -> None:
+        self._had_no_weight = weights.current(self.group).own == 0
+
+    # Standing in: see `StandIn` in comm/lane.py.
+
+    def kinds(self) -> frozenset[str]:
+        if self.waiting_in == "join":
+            return _SERVED_WHEN_FINISHED
+        if self.waiting_in == "step" and self.joining:
+            return _SERVED_AT_A_JOINING_STEP
+        # A loader may have set the next batch's weight since the skipped one. If the rank then
+        # serves a pass that it owed, the weights do not add up, and all ranks raise.
+        if self.sets and not self._in_pass and (self.joining or self._had_no_weight):
+            return _SERVED_WITH_NO_DATA
+        return frozenset()
+
+    def mirror(self, header: Header) -> Operation:
+        self.served_operations += self.waiting_in == "join"
+        if header.kind == "backward":
+            return Operation(_PASS, partial(self._reduce_pass, self.stake(absent=True)))
+        if header.kind == "step":
+            return self.steppers[header.channel].mirror()
+        return sums.add_zeros(self.lane, header)
+
+
+class SetHolder:
+    """An optimizer's link to its set, which changes when sets are merged."""
+
+    def __init__(self, reducer: Reducer, compression: torch.dtype | None) -> None:
+        self._reducer = reducer
+        self.gradients = GradientSet(reducer.next_number(), reducer, compression)
+        self.gradients.holders.append(self)
+        reducer.sets[self.gradients.number] = self.gradients
+
+    def add(self, parameters: Sequence[Tensor], sharing: Iterable[GradientSet]) -> None:
+        """Optimizers that share a parameter share one set, so that it is reduced once."""
+        own = self.gradients
+        for other in sharing:
+            if other is not own:
+                other.unhook()
+                del self._reducer.sets[other.number]
+                own.add(other.parameters)
+                own.wants_norm |= other.wants_norm
+                own.holders += other.holders
+                for holder in other.holders:
+                    holder.gradients = own
+        own.add(parameters)
+
+    def release(self) -> None:
+        """The optimizer has been dropped."""
+        self.gradients.holders.remove(self)
+        if not self.gradients.holders:
+            self.gradients.unhook()
+            self._reducer.sets.pop(self.gradients.number, None)
+
+
+_reducers: dict[Group | None, Reducer] = {}
+
+
+def reducer_for(group: Group | None) -> Reducer:
+    for ended in [g for g, r in _reducers.items() if g and not r.sets and r.lane.broken]:
+        del _reducers[ended]
+    if group not in _reducers:
+        _reducers[group] = Reducer(group)
+    return _reducers[group]
+
+
+def _weights_changed(group: Group | None) -> None:
+    if reducer := _reducers.get(group):
+        reducer.weights_changed()
+
+
+weights.listeners.append(_weights_changed)

@@ -1,0 +1,154 @@
+"""Runs one training script twice, as a plain single process and through dpl, and compares.
+
+A script takes a `run`, which is all that differs between the two, and returns the modules and
+tensors to compare. The plain run uses nothing of dpl.
+"""
+
+import contextlib
+import warnings
+from unittest import mock
+
+import torch
+from torch import nn
+
+import dpl
+from dpl.train import buckets, known_norm
+
+
+def mlp(*widths, dtype=torch.float64):
+    widths = widths or (6, 9, 7, 3)
+    layers = []
+    for inputs, outputs in zip(widths, widths[1:], strict=False):  # noqa: RUF007
+        layers += [nn.Linear(inputs, outputs, dtype=dtype), nn.Tanh()]
+    return nn.Sequential(*layers[:-1])
+
+
+def mean_loss(model, x):
+    """A mean of per-sample terms."""
+    return (model(x) - x[:, :1].sin()).square().mean()
+
+
+class Alone:
+    """One process, on whole batches."""
+
+    alone = is_first = True
+
+    def __init__(self, ranks):
+        self.ranks = ranks
+        self._data = torch.Generator().manual_seed(7)
+        self._builds = 0
+
+    def build(self, make):
+        self._builds += 1
+        torch.manual_seed(self._builds + self._seed_offset())
+        return make()
+
+    def _seed_offset(self):
+        return 0
+
+    def wrap(self, optimizer, model, max_grad_norm=None, **_):
+        @torch.no_grad()
+        def clip(optimizer, args, kwargs):
+            parameters = [p for group in optimizer.param_groups for p in group["params"]]
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            norm = sum((g.to_dense().abs().double().square().sum() for g in gradients), 0.0) ** 0.5
+            optimizer.grad_norm = torch.as_tensor(norm).detach()
+            for gradient in gradients:
+                gradient.mul_(min(1.0, max_grad_norm / (float(norm) + 1e-6)))
+
+        if max_grad_norm is not None:
+            optimizer.register_step_pre_hook(torch.compiler.disable(clip))
+        return optimizer
+
+    def whole(self, *shape, dtype=torch.float64):
+        return torch.randn(*shape, generator=self._data, dtype=torch.float64).to(dtype)
+
+    def counts(self, rows):
+        """An uneven split, unless `rows` is a list of each rank's count already."""
+        if isinstance(rows, int):
+            return [len(part) for part in torch.arange(rows).tensor_split(self.ranks)]
+        return list(rows[: self.ranks])
+
+    def batch(self, rows=11, *row_shape, dtype=torch.float64):
+        counts = self.counts(rows)
+        return self.take(self.whole(sum(counts), *(row_shape or [6]), dtype=dtype), counts)
+
+    def take(self, whole, counts):
+        return whole
+
+    def no_sync(self, optimizer):
+        return contextlib.nullcontext()
+
+    def average(self, value):
+        return value.detach()
+
+    def join(self, *objects):
+        return contextlib.nullcontext()
+
+    def takes_part(self, counts):
+        return True
+
+
+class Together(Alone):
+    """This rank of the job. Each builds other weights, which wrapping must overwrite."""
+
+    def __init__(self, options):
+        super().__init__(dpl.size())
+        self.alone, self.is_first = False, dpl.rank() == 0
+        self._options = options
+
+    def _seed_offset(self):
+        return 1000 * dpl.rank()
+
+    def wrap(self, optimizer, model, **options):
+        return dpl.DistributedOptimizer(optimizer, model, **self._options | options)
+
+    def take(self, whole, counts):
+        dpl.set_weight(counts[dpl.rank()])
+        return whole.split(counts)[dpl.rank()]
+
+    def no_sync(self, optimizer):
+        return optimizer.no_sync()
+
+    def average(self, value):
+        return dpl.average(value)
+
+    def join(self, *objects):
+        return dpl.join(*objects)
+
+    def takes_part(self, counts):
+        return counts[dpl.rank()] > 0
+
+
+def _tensors(results):
+    found = []
+    for result in results if isinstance(results, list | tuple) else [results]:
+        if isinstance(result, nn.Module):
+            found += result.state_dict().values()
+        else:
+            found.append(result)
+    return [t if t is None else torch.as_tensor(t).detach().to_dense().clone() for t in found]
+
+
+@contextlib.contextmanager
+def small_thresholds():
+    """Lets tiny models fill several buckets, and have tensors whose norm is kept."""
+    with (
+        mock.patch.object(buckets, "_LEAST_BYTES", 100),
+        mock.patch.object(known_norm, "LEAST_BYTES", 200),
+    ):
+        yield
+
+
+def assert_trains_as_one(script, tolerance=1e-9, **options):
+    """`options` go to every DistributedOptimizer. Returns what the script gave under dpl."""
+    expected = _tensors(script(Alone(dpl.size())))
+    with small_thresholds(), warnings.catch_warnings():
+        warnings.filterwarnings("error", module="torch.optim")
+        actual = _tensors(script(Together(options)))
+    torch.testing.assert_close(
+        actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False, equal_nan=False
+    )
+    for theirs in dpl.allgather_object(actual):
+        torch.testing.assert_close(theirs, actual, rtol=0, atol=0)
+    return actual
