@@ -27,12 +27,17 @@ from dpl.comm.world import (
 )
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.clipping import clip_grad_norm_
+from dpl.train.join import join
+from dpl.train.lamb import Lamb
 from dpl.train.loader import DataLoader
+from dpl.train.optimizer import DistributedOptimizer
 from dpl.train.weights import average, set_weight
 
 __all__ = [
     "DataLoader",
+    "DistributedOptimizer",
     "DplError",
+    "Lamb",
     "MismatchError",
     "PeerError",
     "StallError",
@@ -49,6 +54,7 @@ __all__ = [
     "convert_sync_batchnorm",
     "device",
     "init",
+    "join",
     "local_rank",
     "local_size",
     "new_group",

@@ -1,0 +1,124 @@
+"""LAMB (You et al., 2019, algorithm 2), with norms that are summed in a fixed order."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from dpl.comm import kernels, tensors
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _norms(values: Sequence[Tensor]) -> list[float]:
+    return [math.sqrt(squares) for squares in kernels.squared_norms(values)]
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    """In half precision the second moment would underflow, or not decay."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Lamb(Optimizer):
+    """Adam's update plus weight decay, rescaled for each tensor to `lr` times the tensor's norm.
+
+    Where either norm is 0, the update is not rescaled. No tensor affects another's update.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+    ) -> None:
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        options = self.defaults | param_group
+        for name in "lr", "eps", "weight_decay":
+            if not options[name] >= 0:
+                raise ValueError(f"{name} must be 0 or more, not {options[name]}")
+        if len(betas := options["betas"]) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, not {betas}")
+        super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        # That has rounded the moments to their parameter's precision.
+        keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
+        for key, parameter in zip(keys, parameters, strict=True):
+            if saved := state_dict["state"].get(key):
+                for name in _MOMENTS:
+                    self.state[parameter][name] = _new_moment(parameter).copy_(saved[name])
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        used = [[p for p in group["params"] if p.grad is not None] for group in self.param_groups]
+        for parameter in chain.from_iterable(used):
+            if parameter.grad.is_sparse or parameter.is_complex():
+                raise TypeError("Lamb takes neither sparse gradients nor complex parameters")
+        with torch.no_grad():
+            for group, parameters in zip(self.param_groups, used, strict=True):
+                for (device, _), alike in tensors.by_device_and_dtype(parameters).items():
+                    # A CPU finds one tensor still in its cache; a GPU gains from few launches.
+                    for batch in [[p] for p in alike] if device.type == "cpu" else [alike]:
+                        self._update(batch, group)
+        return loss
+
+    def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        dtype, rate = _wide(parameters[0].dtype), float(group["lr"])
+        values = [parameter.to(dtype) for parameter in parameters]
+        updates = self._adam_updates(parameters, [p.grad.to(dtype) for p in parameters], group)
+        if group["weight_decay"]:
+            torch._foreach_add_(updates, values, alpha=group["weight_decay"])
+        if values[0].is_cpu:
+            size, length = _norms([tensors.dense(values[0]), updates[0]])
+            values[0].sub_(updates[0], alpha=rate * (size / length if size and length else 1))
+        else:
+            sizes, lengths = (torch.stack(torch._foreach_norm(x)) for x in (values, updates))
+            trust = torch.where((sizes == 0) | (lengths == 0), 1, sizes / lengths)
+            torch._foreach_mul_(updates, trust.unbind())
+            torch._foreach_sub_(values, updates, alpha=rate)
+        if dtype != parameters[0].dtype:
+            torch._foreach_copy_(parameters, list(values))
+
+    def _adam_updates(
+        self, parameters: list[Tensor], gradients: list[Tensor], group: dict[str, Any]
+    ) -> list[Tensor]:
+        beta1, beta2 = group["betas"]
+        states = [self.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state.update({name: _new_moment(parameter) for name in _MOMENTS}, step=0)
+            state["step"] += 1
+        means, squares = ([state[name] for state in states] for name in _MOMENTS)
+        torch._foreach_lerp_(means, gradients, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+        # (m / c1) / (sqrt(v / c2) + eps), arranged to need one temporary and few passes.
+        roots = [math.sqrt(1 - beta2 ** state["step"]) for state in states]
+        updates = list(torch._foreach_sqrt(squares))
+        torch._foreach_add_(updates, [group["eps"] * root for root in roots])
+        torch._foreach_mul_(
+            updates, [(1 - beta1 ** s["step"]) / r for s, r in zip(states, roots, strict=True)]
+        )
+        for mean, update in zip(means, updates, strict=True):
+            torch.div(mean, update, out=update)
+        return updates
+
+
+def _new_moment(parameter: Tensor) -> Tensor:
+    return torch.zeros_like(parameter, dtype=_wide(parameter.dtype))
