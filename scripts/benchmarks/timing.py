@@ -1,0 +1,62 @@
+"""Times contenders side by side. Machines are noisy, so only ratios within one run mean anything."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed
+
+import dpl
+
+
+def _wait_for_device() -> None:
+    if dpl.device().type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _seconds_per_call(work: Callable[[], object], calls: int) -> float:
+    """Of the slowest rank."""
+    _wait_for_device()
+    dpl.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    _wait_for_device()
+    elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
+    return dpl.allreduce(elapsed, "max").item() / calls
+
+
+def medians(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 15, seconds: float = 0.15
+) -> dict[str, float]:
+    """Collective: seconds per call. In each round every contender runs for about `seconds`."""
+    calls = {}
+    for name, work in contenders.items():
+        _seconds_per_call(work, 3)
+        calls[name] = max(1, round(seconds / _seconds_per_call(work, 2)))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        # Back and forth, so that no contender always inherits the same one's caches.
+        for name in reversed(samples) if number % 2 else samples:
+            samples[name].append(_seconds_per_call(contenders[name], calls[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def start_torch_distributed(interface: str = "lo") -> None:
+    """The peer's default group: Gloo on CPUs, NCCL on GPUs. dpl-run has set its variables."""
+    if not torch.distributed.is_initialized():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        torch.distributed.init_process_group("gloo" if dpl.device().type == "cpu" else "nccl")
+
+
+def publish(result: Mapping[str, Any]) -> None:
+    """One JSON line, from rank 0."""
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+    if dpl.rank() == 0:
+        print(json.dumps(result), flush=True)
