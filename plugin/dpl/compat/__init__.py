@@ -1,0 +1,1 @@
+"""Other libraries' interfaces on top of dpl: Horovod and torch.distributed."""
