@@ -1,4 +1,4 @@
-"""One suite for every backend. Each rank makes all ranks' inputs, and works out the answer alone."""
+"""One suite for every backend. Each rank makes all inputs, and works out the answer alone."""
 
 import functools
 

@@ -10,6 +10,7 @@ from dpl.comm import operations
 from dpl.comm.errors import name_ranks
 from dpl.comm.lane import Lane
 from dpl.comm.operation import Header
+from dpl.comm.uncompiled import uncompiled
 from dpl.comm.world import USER, Group, engine, lane_of
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ def index_in(lane: Lane, rank: int, role: str) -> int:
     return lane.ranks.index(index(rank))
 
 
+@uncompiled
 def allreduce(tensor: Tensor, op: str = "sum", *, group: Group | None = None) -> Tensor:
     """Combines `tensor` over the ranks, in place. Ops: sum, mean, min, max, prod."""
     lane = lane_of(group)
@@ -29,6 +31,7 @@ def allreduce(tensor: Tensor, op: str = "sum", *, group: Group | None = None) ->
     return tensor
 
 
+@uncompiled
 def broadcast(tensor: Tensor, root: int = 0, *, group: Group | None = None) -> Tensor:
     """Overwrites `tensor` with the root's."""
     lane = lane_of(group)
@@ -36,18 +39,21 @@ def broadcast(tensor: Tensor, root: int = 0, *, group: Group | None = None) -> T
     return tensor
 
 
+@uncompiled
 def allgather(tensor: Tensor, *, group: Group | None = None) -> Tensor:
     """All ranks' tensors, joined along dim 0. Their lengths may differ."""
     lane = lane_of(group)
     return cast(Tensor, lane.run(operations.allgather(lane, USER, tensor)))
 
 
+@uncompiled
 def reduce_scatter(tensor: Tensor, op: str = "sum", *, group: Group | None = None) -> Tensor:
     """This rank's rows of the combined tensor. The first ranks get any rows left over."""
     lane = lane_of(group)
     return cast(Tensor, lane.run(operations.reduce_scatter(lane, USER, tensor, op)))
 
 
+@uncompiled
 def alltoall(
     tensor: Tensor, splits: Sequence[int] | Tensor | None = None, *, group: Group | None = None
 ) -> Tensor:
@@ -56,12 +62,14 @@ def alltoall(
     return cast(Tensor, lane.run(operations.alltoall(lane, USER, tensor, splits))[0])
 
 
+@uncompiled
 def send(tensor: Tensor, dst: int, *, group: Group | None = None) -> None:
     """Returns once `dst` has received the tensor."""
     pair = _pair_with(dst, "dst", group)
     pair.run(operations.transfer(pair, (USER, lane_of(group).key), tensor, pair.rank))
 
 
+@uncompiled
 def recv(tensor: Tensor, src: int, *, group: Group | None = None) -> Tensor:
     """Overwrites `tensor` with the next one that `src` sends to this rank."""
     pair = _pair_with(src, "src", group)
@@ -76,11 +84,13 @@ def _pair_with(peer: int, role: str, group: Group | None) -> Lane:
     return engine().pair(index(peer))
 
 
+@uncompiled
 def barrier(*, group: Group | None = None) -> None:
     """Returns once all ranks have called it."""
     lane_of(group).run(operations.barrier(USER))
 
 
+@uncompiled
 def broadcast_object(obj: T, root: int = 0, *, group: Group | None = None) -> T:
     """The root's object, by pickling."""
     lane = lane_of(group)
@@ -89,6 +99,7 @@ def broadcast_object(obj: T, root: int = 0, *, group: Group | None = None) -> T:
     return cast(T, operations.gather_objects(lane, header, obj, lane.rank == source)[source])
 
 
+@uncompiled
 def allgather_object(obj: Any, *, group: Group | None = None) -> list[Any]:
     """All ranks' objects in rank order, by pickling."""
     return operations.gather_objects(lane_of(group), Header(USER, "allgather_object"), obj)

@@ -1,7 +1,7 @@
 """A group's backends, one for each kind of device, as a running operation sees them."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -22,14 +22,20 @@ class Counters:
 class Communicator:
     """Has the methods of Backend. The tensors of one call lie on one device."""
 
-    def __init__(self, host: HostBackend, counters: Counters) -> None:
+    def __init__(
+        self, host: HostBackend, counters: Counters, backend_on: Callable[[torch.device], Backend]
+    ) -> None:
+        """`backend_on` makes the backend for a GPU, and does not communicate."""
         self.host, self.rank, self.size = host, host.rank, host.size
-        self._counters = counters
+        self._counters, self._backend_on = counters, backend_on
+        self._on_gpu: dict[torch.device, Backend] = {}
 
     def backend_for(self, device: torch.device) -> Backend:
         if device.type == "cpu" or self.size == 1:
             return self.host
-        raise TypeError(f"dpl cannot communicate tensors on {device}")
+        if device not in self._on_gpu:
+            self._on_gpu[device] = self._backend_on(device)
+        return self._on_gpu[device]
 
     def count(self, bytes_sent: int) -> None:
         self._counters.collectives += 1
@@ -67,5 +73,10 @@ class Communicator:
         begin, end = ranges[self.rank]
         return end - begin
 
-    def close(self) -> None:
-        self.host.close()
+    def close(self, together: bool) -> None:
+        """Unless all ranks are here together, NCCL's part is left for the end of shutdown()."""
+        try:
+            for backend in self._on_gpu.values() if together else ():
+                backend.close()
+        finally:
+            self.host.close()

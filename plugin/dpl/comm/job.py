@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from dpl.comm.errors import DplError
+from dpl_launcher import reporting
 from dpl_launcher.mpi_start import LaunchError, start_mpi
 
 if TYPE_CHECKING:
@@ -101,6 +102,8 @@ class Job:
         if os.getpid() != self.pid or self.finalized:
             return
         self.tell_all(_FAREWELL)
+        if reporting.has_failed():  # dpl-run ends the others, and soon this rank
+            return
         nap = 0.0005
         while len(self.exited) < self.size - 1 or self._sending:
             if self.dead_neighbours():

@@ -10,15 +10,17 @@ progress thread. A rank with nothing pending stays out, since nothing can match 
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
-from dpl.comm import _native
-from dpl.comm.backend import Waiter
+from dpl.comm import _native, cuda
 from dpl.comm.communicator import Communicator
 from dpl.comm.errors import DplError, MismatchError
 from dpl.comm.matching import REFUSAL, Declaration, Failure, Offer, Verdict, judge
 from dpl.comm.operation import Header, Notes, Operation, call_site
+from dpl.comm.streams import Streams
+from dpl.comm.uncompiled import uncompiled
 
 
 class StandIn(Protocol):
@@ -44,7 +46,7 @@ class Lane:
         key: Hashable,
         ranks: tuple[int, ...],
         rank: int,
-        connect: Callable[[Waiter], Communicator],
+        connect: Callable[["Lane"], Communicator],
         overseer: Overseer,
     ) -> None:
         """`ranks` are global, and `rank` is this process's index among them."""
@@ -55,6 +57,9 @@ class Lane:
         self.rounds_entered = self.rounds_finished = 0
         self.lacking: dict[Hashable, list[int]] = {}  # by channel, as of the last verdict
         self.broken: BaseException | None = None
+        self.script_knows = False  # that the lane is broken
+        self.streams: Streams | None = None  # on a rank with a GPU
+        self.on_gpu: Operation | None = None  # what is running there
         self._connect, self._overseer = connect, overseer
         self._comm: Communicator | None = None
         self._pending: list[Operation] = []
@@ -65,6 +70,7 @@ class Lane:
         self._changed = threading.Condition(self._lock)
         self._progress: threading.Thread | None = None
 
+    @uncompiled
     def run(self, operation: Operation) -> Any:
         """Blocks for the result. On an idle lane no other thread is involved."""
         with self._lock:
@@ -73,6 +79,7 @@ class Lane:
             if idle and comm is not None:
                 self._driver, self._direct = threading.get_ident(), operation
         if not idle or comm is None:
+            self._refuse_reentry()
             return self.wait(self._enqueue(operation))
         try:
             self.rounds_entered += 1
@@ -82,7 +89,8 @@ class Lane:
                 self._negotiate(comm)
             self.rounds_finished += 1
         except BaseException as error:
-            self._break(error)
+            self.script_knows = True
+            self.fail(error)
             raise
         finally:
             self._direct = None
@@ -91,10 +99,11 @@ class Lane:
             return operation.result
         return self.wait(operation)
 
+    @uncompiled
     def submit(self, operation: Operation) -> Operation:
         """Returns at once; the operation goes on with no further call."""
         self._overseer.note_caller()
-        self._enqueue(operation)
+        self._enqueue(operation, in_background=True)
         with self._lock:
             if self._progress is None and not self.broken:
                 self._progress = threading.Thread(
@@ -104,7 +113,10 @@ class Lane:
             self._changed.notify_all()
         return operation
 
+    @uncompiled
     def wait(self, operation: Operation) -> Any:
+        if not operation.done:
+            self._refuse_reentry()
         try:
             self._mark_awaited(operation)
             while self._take_over(operation):
@@ -113,29 +125,47 @@ class Lane:
                 finally:
                     self._release()
         except BaseException as error:
-            self._break(error)
+            self.script_knows = True
+            self.fail(error)
             raise
         finally:
             with self._lock:
                 self._waiters.pop(operation, None)
                 if self._pending:
                     self._changed.notify_all()
+        if self.streams is not None:
+            self.streams.hand_over(operation)
         if operation.error is not None:
+            self.script_knows |= operation.error is self.broken
             raise operation.error
         return operation.result
+
+    def _refuse_reentry(self) -> None:
+        if self._driver == threading.get_ident():
+            raise DplError(
+                "a collective was called while this thread was inside another one, as from a "
+                "signal handler. Set a flag there, or use dpl.should_stop()."
+            )
 
     def withdraw(self, operation: Operation) -> None:
         """Takes back an operation that has not matched. Only for use inside another one's `run`."""
         with self._lock:
             if operation in self._pending:
                 self._pending.remove(operation)
+                operation.error = DplError(f"this {operation.header.kind} was withdrawn")
+                operation.done = True
+                self._changed.notify_all()
 
-    def disconnect(self) -> None:
+    @property
+    def connected(self) -> bool:
+        return self._comm is not None
+
+    def disconnect(self, together: bool = True) -> None:
         """Frees the backends; the next round builds new ones. For `run`, on all ranks alike."""
         with self._lock:
             comm, self._comm = self._comm, None
         if comm is not None:
-            comm.close()
+            comm.close(together)
 
     def close(self, reason: DplError) -> None:
         """Fails what is pending and frees everything, without waiting for other ranks."""
@@ -146,11 +176,13 @@ class Lane:
         if self._progress is not None:
             self._progress.join()
         self._fail_pending()
-        self.disconnect()
+        self.disconnect(together=False)
+        if self.streams is not None:
+            self.streams.close()
 
     def disown(self, reason: DplError) -> None:
         """In a forked child, where the lock may be held by a thread that no longer exists."""
-        self.broken, self._driver = reason, None
+        self.broken, self._driver, self.streams = reason, None, None
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
 
@@ -190,8 +222,12 @@ class Lane:
 
     # Queueing, and taking turns at driving.
 
-    def _enqueue(self, operation: Operation, first: bool = False) -> Operation:
+    def _enqueue(
+        self, operation: Operation, first: bool = False, in_background: bool = False
+    ) -> Operation:
         operation.site = operation.site or call_site()
+        if self.streams is not None and not operation.on_host:
+            self.streams.accept(operation, in_background)
         with self._lock:
             self._pending.insert(0 if first else len(self._pending), operation)
             if self._comm is not None:
@@ -225,6 +261,8 @@ class Lane:
 
     def _make_progress(self) -> None:
         _native.mark_background_thread()
+        if self.streams is not None:
+            cuda.api.set_device(self.streams.device)  # a new thread starts on GPU 0
         while True:
             with self._lock:
                 self._changed.wait_for(
@@ -238,15 +276,17 @@ class Lane:
             try:
                 self._round()
             except BaseException as error:
-                self._break(error)
+                self.fail(error)
             finally:
                 self._release()
 
     # Rounds.
 
     def _round(self) -> None:
-        if self.broken:
-            raise self.broken
+        with self._lock:  # another thread may break the lane, which empties the queue
+            if self.broken:
+                raise self.broken
+            oldest = self._pending[0]
         self.rounds_entered += 1
         if (comm := self._comm) is None:
             comm = self._comm = self._connect(self)
@@ -254,18 +294,36 @@ class Lane:
         if self.wants_reset:
             comm.host.agree(2 * self.rank)  # no other rank gives this, so all go on to negotiate
             self._negotiate(comm)
-        elif not self._attempt(self._pending[0], comm):
+        elif not self._attempt(oldest, comm):
             self._negotiate(comm)
         self.rounds_finished += 1
 
     def _attempt(self, operation: Operation, comm: Communicator) -> bool:
         try:
-            if not operation.attempt(comm):
+            if self.streams is None:
+                agreed = operation.attempt(comm)
+            else:
+                with self._in_stream_order(operation):
+                    agreed = operation.attempt(comm)
+            if not agreed:
                 return False
         except MismatchError as error:
             operation.error = error
         self._finish(operation)
         return True
+
+    @contextmanager
+    def _in_stream_order(self, operation: Operation) -> Iterator[None]:
+        if self.streams is None or operation.on_host:
+            yield
+            return
+        operation.site = operation.site or call_site()
+        self.on_gpu = operation
+        try:
+            with self.streams.running(operation):
+                yield
+        finally:
+            self.on_gpu = None
 
     def _negotiate(self, comm: Communicator) -> None:
         comm.host.listen_for_news()
@@ -309,7 +367,8 @@ class Lane:
             # An earlier one may have withdrawn this, or disconnected; on all ranks alike.
             if (operation := heads[channel]) in self._pending and self._comm is comm:
                 try:
-                    operation.result = operation.run(comm, notes)
+                    with self._in_stream_order(operation):
+                        operation.result = operation.run(comm, notes)
                 except MismatchError as error:
                     operation.error = error
                 self._finish(operation)
@@ -329,7 +388,7 @@ class Lane:
             if operation in self._waiters:
                 self._changed.notify_all()
 
-    def _break(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         """The other ranks are now somewhere inside a round, so there is no way back."""
         if self.broken is None:
             self.broken = error if isinstance(error, DplError) else _interrupted_by(error)

@@ -13,6 +13,7 @@ import torch
 
 if TYPE_CHECKING:
     from dpl.comm.communicator import Communicator
+    from dpl.comm.streams import Mark
 
 # Each distinct note, with the ranks (counted within the group) that gave it.
 Notes = Mapping[Any, Sequence[int]]
@@ -41,6 +42,9 @@ class Operation:
 
     A `note` is a small value that may differ between ranks; `run` gets all of them. If `run` raises
     MismatchError it must do so on all ranks. Any other error ends the group's communication.
+
+    On a GPU, `run` sees all that its caller's stream had queued, and a stream sees its results once
+    `Lane.run` or `Lane.wait` has returned there. `done` alone does not say so. See streams.py.
     """
 
     advice = ""  # added to the error if other ranks never come to this operation
@@ -51,6 +55,10 @@ class Operation:
     warned = False
     result: Any = None
     error: BaseException | None = None
+    on_host = False  # sure to touch no GPU, so it can do without events
+    stream: torch.cuda.Stream | None = None
+    ready: "Mark | None" = None
+    finished: "Mark | None" = None
 
     def __init__(
         self, header: Header, run: Callable[["Communicator", Notes], Any], note: Hashable = None

@@ -55,8 +55,9 @@ class Allreduce(Operation):
         self, lane: Lane, channel: Hashable, tensor: Tensor, op: str, kind: str = "allreduce"
     ) -> None:
         tensors.check(tensor, written=True)
+        self.on_host = tensor.is_cpu
         self.header, self._digest, self._how = _allreduce_plan(
-            channel, kind, op, lane.size, tensor.shape, tensor.dtype, tensor.is_cpu
+            channel, kind, op, lane.size, tensor.shape, tensor.dtype, self.on_host
         )
         self._tensor, self._values = tensor, tensors.plain(tensor)
 
@@ -66,7 +67,7 @@ class Allreduce(Operation):
 
     def attempt(self, comm: Communicator) -> bool:
         values = self._values
-        if not values.is_cpu:
+        if not self.on_host:
             return super().attempt(comm)
         if not comm.host.agree_and_allreduce(self._digest, values, self._how):
             return False

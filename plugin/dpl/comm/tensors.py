@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from dpl.comm import kernels
+from dpl.comm import cuda, kernels
 from dpl.comm.backend import Reduction
 
 OPS = ("sum", "mean", "min", "max", "prod")
@@ -27,7 +27,7 @@ def check(tensor: Tensor, written: bool = False) -> None:
         raise TypeError(f"dpl communicates dense tensors, not {kind} ones; convert it first")
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"dpl needs plain memory, which a {type(tensor).__name__} does not expose")
-    if not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.device.type == cuda.DEVICE_TYPE):
         raise TypeError(f"dpl communicates tensors on the CPU and on CUDA, not on {tensor.device}")
     if written and not tensor.is_contiguous() and torch._debug_has_internal_overlap(tensor) == 1:
         raise ValueError("the result cannot be written to an expanded tensor; clone it first")

@@ -5,6 +5,7 @@ waits for. From these notices any waiting rank can tell who is late, and whether
 in turn waiting for it. A steady job sends none.
 """
 
+import copy
 import math
 import os
 import sys
@@ -14,11 +15,11 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from dpl.comm.errors import PeerError, StallError, name_ranks
+from dpl.comm.errors import DplError, PeerError, StallError, name_ranks
 from dpl.comm.job import Job
 from dpl.comm.lane import Lane
 from dpl.comm.matching import Failure, describe, never_matching
-from dpl.comm.operation import Operation
+from dpl.comm.operation import Header, Operation
 from dpl_launcher import reporting
 
 _SECONDS_BETWEEN_PULSE_CHECKS = 0.1
@@ -34,6 +35,25 @@ class Wait(NamedTuple):
     blocks_rank: bool
 
 
+class Transfer(NamedTuple):
+    """Work that all ranks of a lane have agreed to queue on their GPUs."""
+
+    lane: Lane
+    round: int
+    header: Header
+    site: str
+
+    @classmethod
+    def under_way_on(cls, lane: Lane) -> "Transfer":
+        if (operation := lane.on_gpu) is None:
+            return cls(lane, lane.rounds_entered, Header(None, "reset"), "a change of mode")
+        return cls(lane, lane.rounds_entered, operation.header, operation.site)
+
+    @property
+    def text(self) -> str:
+        return f"{describe(self.header)} at {self.site}"
+
+
 class Notice(NamedTuple):
     session: int  # counts the calls of init()
     entered: dict[Hashable, int]  # rounds, by lane
@@ -41,6 +61,7 @@ class Notice(NamedTuple):
     busy: frozenset[Hashable] = frozenset()  # lanes whose progress thread may yet come
     wait: Wait | None = None
     left: bool = False
+    fault: DplError | None = None  # for which it has given up all its GPU work
 
     def holds_up(self, wait: Wait) -> bool:
         return self.entered.get(wait.lane, 0) < wait.round
@@ -106,6 +127,8 @@ class Watch:
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._round_seen: dict[Hashable, tuple[int, float]] = {}
         self._told: Notice | None = None
+        self._left = False
+        self._fault: DplError | None = None
         self._pulse_checked = 0.0
         self._lock = threading.RLock()
         for earlier in [each for each in _notices if each < session]:
@@ -125,15 +148,12 @@ class Watch:
 
     def check(self, lane: Lane) -> None:
         with self._lock:
-            for rank, notice in self._job.take_messages():
-                if notice.session >= self._session:
-                    _notices.setdefault(notice.session, {})[rank] = notice
-            awaited = lane.awaited()
-            self._check_peers(lane, awaited[0] if awaited else None)
-            if awaited is None:
+            if (awaited := lane.awaited()) is None:
+                self._check_peers(lane, lane.rounds_entered, "had an operation under way")
                 return
             operation, blocks_rank = awaited
             text = f"{describe(operation.header)} at {operation.site}"
+            self._check_peers(lane, lane.rounds_entered, f"waited in {text}")
             channel, advice = operation.header.channel, operation.advice
             wait = Wait(
                 lane.key, lane.rounds_entered, lane.ranks, channel, text, advice, blocks_rank
@@ -144,7 +164,17 @@ class Watch:
                 late = [rank for rank in lane.ranks if self._holds_up(rank, wait)] or late
             self._check_deadline(operation, text, late)
 
-    def _check_peers(self, lane: Lane, operation: Operation | None) -> None:
+    def check_transfer(self, transfer: Transfer, seconds: float) -> None:
+        """Raises if work that has held up the GPU for so long must be given up."""
+        with self._lock:
+            self._check_peers(transfer.lane, transfer.round, f"waited in {transfer.text}")
+        if seconds > self._give_up_after:
+            raise self._stall(transfer.text, [])
+
+    def _check_peers(self, lane: Lane, round: int, doing: str) -> None:
+        for rank, news in self._job.take_messages():
+            if news.session >= self._session:
+                _notices.setdefault(news.session, {})[rank] = news
         dead: list[int] = []
         if time.monotonic() - self._pulse_checked > _SECONDS_BETWEEN_PULSE_CHECKS:
             dead, self._pulse_checked = self._job.dead_neighbours(), time.monotonic()
@@ -152,7 +182,9 @@ class Watch:
         for rank in lane.ranks:
             notice = self._notices.get(rank)
             left = notice is not None and notice.left
-            if notice is not None and notice.has_abandoned(lane.key, lane.rounds_entered):
+            if notice is not None and notice.fault is not None:
+                raise copy.copy(notice.fault)
+            if notice is not None and notice.has_abandoned(lane.key, round):
                 fate = "ended or called dpl.shutdown()" if left else "was interrupted"
             elif not left and rank in self._job.exited:
                 fate = "ended"
@@ -163,9 +195,6 @@ class Watch:
             fates.setdefault(fate, []).append(rank)
         if fates:
             fate, ranks = next(iter(fates.items()))
-            doing = "had an operation under way"
-            if operation is not None:
-                doing = f"waited in {describe(operation.header)} at {operation.site}"
             raise PeerError(f"{self._name(ranks)} {fate} while others {doing}", ranks)
 
     def _seconds_in_round(self, lane: Lane) -> float:
@@ -202,12 +231,7 @@ class Watch:
         assert operation.awaited_since is not None
         waited = time.monotonic() - operation.awaited_since
         if waited > self._give_up_after:
-            cause = f"{self._name(late)} did not come" if late else "the transfer did not end"
-            raise StallError(
-                f"{cause} within {self._give_up_after:g} s, while others waited in {text}. If that "
-                "much time is needed, raise --stall-timeout (DPL_STALL_TIMEOUT; 0 means never).",
-                late,
-            )
+            raise self._stall(text, late)
         if waited > self._warn_after and late and not operation.warned:
             operation.warned = True
             if reporting.supervised():
@@ -220,28 +244,53 @@ class Watch:
                     flush=True,
                 )
 
+    def _stall(self, text: str, late: list[int]) -> StallError:
+        cause = f"{self._name(late)} did not come" if late else "the transfer did not end"
+        return StallError(
+            f"{cause} within {self._give_up_after:g} s, while others waited in {text}. If that "
+            "much time is needed, raise --stall-timeout (DPL_STALL_TIMEOUT; 0 means never).",
+            late,
+        )
+
+    def report_fault(self, fault: DplError) -> None:
+        """Ends every lane, since whatever the GPU does next may build on an aborted transfer."""
+        self._fault = fault
+        for lane in self._lanes():
+            lane.fail(fault)
+        self._tell(None)
+
     def report_broken(self, lane: Lane) -> None:
         # A rank that gave up on another one must not be blamed in its place.
         if not isinstance(lane.broken, PeerError | StallError):
             self._tell(None)
 
     def report_leaving(self) -> None:
-        self._tell(None, left=True)
+        self._left = True
+        self._tell(None)
 
-    def _tell(self, wait: Wait | None, left: bool = False) -> Notice:
+    def _tell(self, wait: Wait | None) -> Notice:
+        with self._lock:  # or an older notice could overtake a newer one
+            notice = self._notice(wait)
+            if notice != self._told and self._job.size > 1:
+                self._job.tell_all(notice)
+                self._told = notice
+        return notice
+
+    def _notice(self, wait: Wait | None) -> Notice:
         lanes = list(self._lanes())
-        notice = Notice(
+        return Notice(
             self._session,
             entered={lane.key: lane.rounds_entered for lane in lanes},
             given_up={lane.key: lane.rounds_finished for lane in lanes if lane.broken},
             busy=frozenset(lane.key for lane in lanes if lane.busy),
             wait=wait,
-            left=left,
+            left=self._left,
+            fault=self._fault,
         )
-        if notice != self._told and self._job.size > 1:
-            self._job.tell_all(notice)
-            self._told = notice
-        return notice
+
+    @property
+    def own_name(self) -> str:
+        return self._name([self._job.rank])
 
     def _name(self, ranks: list[int]) -> str:
         hosts = dict.fromkeys(self._job.host_names[rank] for rank in ranks)

@@ -11,14 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dpl.comm.backend import Waiter
+from dpl.comm import placement
+from dpl.comm.backend import Backend, HostBackend
 from dpl.comm.communicator import Communicator, Counters
 from dpl.comm.errors import DplError, name_ranks
+from dpl.comm.gpu import Gpu, take_gpu, wants_nccl
 from dpl.comm.job import Job, this_job
 from dpl.comm.lane import Lane, StandIn
 from dpl.comm.operation import Header, Notes, Operation
+from dpl.comm.operations import by_rank
 from dpl.comm.solo import SoloBackend
+from dpl.comm.streams import Streams
+from dpl.comm.uncompiled import uncompiled
 from dpl.comm.watch import Watch
+from dpl.comm.watchdog import end_process
 
 if TYPE_CHECKING:
     from dpl.comm.connect import Connector
@@ -45,6 +51,8 @@ class Engine:
     def __init__(self, job: Job, choice: str, session: int) -> None:
         self.job, self.choice, self.counters = job, choice, Counters()
         self.lanes: dict[Hashable, Lane] = {}
+        self.gpu: Gpu | None = None
+        self.forked = False
         self._watch = Watch(job, session, lambda: list(self.lanes.values()), self._lane_for)
         self._group_numbers = itertools.count()
         self._lock = threading.Lock()
@@ -58,8 +66,17 @@ class Engine:
         self.lane = self.world._lane
         self.lane.stand_ins = _world_stand_ins
 
+    def meet(self) -> None:
+        """The first operation: the ranks compare their GPUs, and each takes its own."""
+        seat = placement.find_seat(self.job, wants_nccl(self.choice, self.job))
+        seats = self.lane.run(Operation(Header(USER, "init"), _all_notes, seat))
+        self.gpu = take_gpu(seats, self.choice, self.job, self._watch)
+        self._give_streams(self.lane)
+
     @property
     def backend_name(self) -> str:
+        if self.gpu is not None and self.gpu.watchdog is not None:
+            return "nccl"
         choice = self._connector.choice if self._connector else self.choice
         return "shm" if choice == "auto" else choice
 
@@ -72,6 +89,8 @@ class Engine:
 
     def pair(self, peer: int) -> Lane:
         """The lane between this rank and one other, which needs no call from the rest."""
+        if self.forked:
+            raise DplError(_FORKED)
         return self._lane_for(tuple(sorted((self.job.rank, peer))))
 
     def _lane_for(self, key: Hashable) -> Lane:
@@ -82,14 +101,33 @@ class Engine:
             return self.lanes[key]
 
     def _add_lane(self, key: Hashable, ranks: tuple[int, ...], tag: int) -> Lane:
-        connect = partial(self._connect, ranks, tag)
-        self.lanes[key] = Lane(key, ranks, ranks.index(self.job.rank), connect, self._watch)
-        return self.lanes[key]
+        lane = Lane(
+            key, ranks, ranks.index(self.job.rank), partial(self._connect, tag), self._watch
+        )
+        self._give_streams(lane)
+        self.lanes[key] = lane
+        return lane
 
-    def _connect(self, ranks: tuple[int, ...], tag: int, waiter: Waiter) -> Communicator:
-        if self._connector is None or len(ranks) == 1:
-            return Communicator(SoloBackend(), self.counters)
-        return Communicator(self._connector.connect(ranks, tag, waiter), self.counters)
+    def _give_streams(self, lane: Lane) -> None:
+        if self.gpu is not None:
+            lane.streams = Streams(self.gpu.device)
+
+    def _connect(self, tag: int, lane: Lane) -> Communicator:
+        host: HostBackend
+        if self._connector is None or lane.size == 1:
+            host = SoloBackend()
+        else:
+            host = self._connector.connect(lane.ranks, tag, lane)
+        return Communicator(host, self.counters, partial(self._backend_on, host, lane))
+
+    def _backend_on(self, host: HostBackend, lane: Lane, device: torch.device) -> Backend:
+        if self.gpu is None or device != self.gpu.device:
+            own = "the CPU" if self.gpu is None else self.gpu.device
+            raise ValueError(
+                f"rank {self.job.rank} has a tensor on {device}, but its device is {own}; "
+                "move tensors with .to(dpl.device())"
+            )
+        return self.gpu.backend(host, lane)
 
     def close(self) -> None:
         for lane in list(self.lanes.values()):
@@ -97,6 +135,10 @@ class Engine:
         self._watch.report_leaving()
         if self._connector is not None:
             self._connector.close()
+        if self.gpu is not None and (watchdog := self.gpu.watchdog) is not None:
+            watchdog.close()
+            if watchdog.fault and not any(lane.script_knows for lane in self.lanes.values()):
+                raise watchdog.fault
 
 
 _engine: Engine | None = None
@@ -136,15 +178,13 @@ def init(backend: str = "auto") -> None:
         if backend != "auto" and choice not in (_engine.choice, _engine.backend_name):
             raise DplError(f"dpl runs on {_engine.backend_name!r}; call dpl.shutdown() first")
         return
-    if choice == "nccl":
-        raise DplError("the backend 'nccl' is not available")
     job = this_job()
     if job.size > 1 and job.pid != os.getpid():
         raise DplError(_FORKED)
     _engine = Engine(job, choice, next(_sessions))
-    atexit.register(shutdown)
+    atexit.register(_shut_down_at_exit)
     try:
-        _engine.lane.run(Operation(Header(USER, "init"), _do_nothing))
+        _engine.meet()
     except BaseException:
         shutdown()
         raise
@@ -154,9 +194,16 @@ def shutdown() -> None:
     """Leaves the job, without waiting for the other ranks. init() may follow."""
     global _engine
     ending, _engine = _engine, None
-    atexit.unregister(shutdown)
+    atexit.unregister(_shut_down_at_exit)
     if ending is not None and ending.job.pid == os.getpid() and not ending.job.finalized:
         ending.close()
+
+
+def _shut_down_at_exit() -> None:
+    try:
+        shutdown()
+    except DplError as fault:  # Python would print it, and exit with status 0
+        end_process(fault)
 
 
 def rank(group: Group | None = None) -> int:
@@ -181,10 +228,11 @@ def local_size() -> int:
 
 def device() -> torch.device:
     """This rank's GPU, else the CPU."""
-    engine()
-    return torch.device("cpu")
+    gpu = engine().gpu
+    return torch.device("cpu") if gpu is None else gpu.device
 
 
+@uncompiled
 def new_group(ranks: Iterable[int]) -> Group:
     """Every rank calls this with the same ranks, whether or not it is one of them."""
     members = tuple(sorted(map(index, ranks)))
@@ -197,13 +245,22 @@ def new_group(ranks: Iterable[int]) -> Group:
     return group
 
 
+@uncompiled
 def reset() -> None:
     """Collective: frees all communicators. The next use builds them again."""
-    for key, lane in list(engine().lanes.items()):
-        if isinstance(key, int):
-            lane.run(Operation(Header(USER, "reset"), partial(_disconnect, lane)))
-        else:
-            lane.wants_reset = True  # a pair may exist on one side only, so far
+    current = engine()
+    lanes = list(current.lanes.values())
+    pairs = [lane for lane in lanes if isinstance(lane.key, tuple)]
+    connected = tuple(pair.ranks for pair in pairs if pair.connected)
+    theirs = _disconnect_together(current.lane, connected)
+    for lane in lanes:
+        if lane is not current.lane and lane not in pairs:
+            _disconnect_together(lane)
+    for pair in sorted(pairs, key=lambda pair: pair.ranks):
+        if all(pair.ranks in theirs[rank] for rank in pair.ranks):
+            _disconnect_together(pair)
+        elif pair.connected:
+            pair.wants_reset = True  # the other side is still connecting
 
 
 def stats() -> dict[str, Any]:
@@ -217,12 +274,17 @@ def stats() -> dict[str, Any]:
     }
 
 
-def _do_nothing(comm: Communicator, notes: Notes) -> None:
-    pass
+def _all_notes(comm: Communicator, notes: Notes) -> list[Any]:
+    return by_rank(notes)
 
 
-def _disconnect(lane: Lane, comm: Communicator, notes: Notes) -> None:
-    lane.disconnect()
+def _disconnect_together(lane: Lane, note: Hashable = None) -> list[Any]:
+    def run(comm: Communicator, notes: Notes) -> list[Any]:
+        lane.disconnect()
+        return by_rank(notes)
+
+    notes: list[Any] = lane.run(Operation(Header(USER, "reset"), run, note))
+    return notes
 
 
 _FORKED = "a forked child of a rank, such as a loader worker, cannot communicate"
@@ -230,6 +292,7 @@ _FORKED = "a forked child of a rank, such as a loader worker, cannot communicate
 
 def _disown_after_fork() -> None:
     if _engine is not None and _engine.job.size > 1:
+        _engine.forked = True
         for lane in _engine.lanes.values():
             lane.disown(DplError(_FORKED))
 

@@ -1,0 +1,53 @@
+"""Which GPU each rank takes, and whether the ranks can use NCCL together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dpl.comm import cuda, nccl_library
+from dpl.comm.errors import DplError, camps, list_sides, name_ranks
+from dpl.comm.job import Job
+
+
+class Seat(NamedTuple):
+    """What a rank tells the others at init()."""
+
+    number: int | None = None  # of its GPU, among those that it sees
+    uuid: str = ""
+    visible: int = 0
+    nccl: str = ""  # the version
+    problem: str = "torch sees no GPU"  # why it has no NCCL
+
+
+def find_seat(job: Job, wants_nccl: bool) -> Seat:
+    if not cuda.api.is_available():
+        return Seat()
+    visible = cuda.api.device_count()
+    number = job.local_rank % visible  # with too few, `refuse_sharing` names the ranks
+    seat = Seat(number, str(cuda.api.get_device_properties(number).uuid), visible, problem="")
+    try:
+        return seat._replace(nccl=nccl_library.version()) if wants_nccl else seat
+    except nccl_library.NcclUnavailable as problem:
+        return seat._replace(problem=str(problem))
+
+
+def refuse_sharing(seats: Sequence[Seat], job: Job) -> None:
+    taken = ((rank, (job.hosts[rank], seat.uuid)) for rank, seat in enumerate(seats) if seat.uuid)
+    for (host, uuid), ranks in camps(taken).items():
+        if len(ranks) > 1:
+            visible = seats[ranks[0]].visible
+            raise DplError(
+                f"{name_ranks(ranks)} would share GPU {uuid} on {job.host_names[host]}, which has "
+                f"{job.hosts.count(host)} ranks and shows rank {ranks[0]} {visible} "
+                f"GPU{'s' * (visible > 1)}. Start one rank per GPU, or train on CPUs: "
+                'dpl-run --cpu, or CUDA_VISIBLE_DEVICES="".',
+                ranks[1:],
+            )
+
+
+def obstacle_to_nccl(seats: Sequence[Seat]) -> str | None:
+    if problems := {rank: seat.problem for rank, seat in enumerate(seats) if seat.problem}:
+        return list_sides(problems)
+    if len({seat.nccl for seat in seats}) > 1:
+        versions = list_sides({rank: f"NCCL {seat.nccl}" for rank, seat in enumerate(seats)})
+        return f"{versions}\n  Install the same version on all hosts."
+    return None

@@ -1,0 +1,207 @@
+"""Owns a process's NCCL communicators, and ends GPU work that would never end.
+
+NCCL's calls return before their work is done, and a kernel whose peer is lost waits for ever. So a
+thread looks at the oldest unfinished work. On a fault it breaks all lanes, which makes the script's
+next call raise, and aborts all communicators, which frees a script that waits for the GPU.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from dpl.comm import cuda, nccl_library
+from dpl.comm.errors import DplError, PeerError
+from dpl.comm.lane import Lane
+from dpl.comm.watch import Transfer, Watch
+from dpl_launcher import reporting
+
+POLL_SECONDS = 0.1
+PATIENCE_SECONDS = 10.0  # with an abort or a destruction, either of which can hang
+_REMOTE_ERROR = 6
+
+
+@dataclass(eq=False)
+class Work:
+    transfer: Transfer
+    comm: Any
+    in_call: bool = True
+    event: torch.cuda.Event | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not self.in_call and (self.event is None or self.event.query())
+
+
+class Watchdog:
+    def __init__(self, device: torch.device, watch: Watch) -> None:
+        self.fault: DplError | None = None
+        self._device, self._watch = device, watch
+        self._nccl_error = nccl_library.load().NcclError
+        self._comms: dict[Any, Lane] = {}
+        self._work: deque[Work] = deque()
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._keep_watch, name="dpl-watchdog", daemon=True)
+        self._thread.start()
+
+    def adopt(self, comm: Any, lane: Lane) -> None:
+        # Collecting it would destroy it: out of order, or in a forked child, and that can hang.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(comm))
+        with self._lock:
+            self._comms[comm] = lane
+
+    @contextmanager
+    def calling(self, comm: Any, lane: Lane) -> Iterator[Work]:
+        """Around calls into NCCL. The caller gives the work the event that follows it."""
+        work = Work(Transfer.under_way_on(lane), comm)
+        with self._lock:
+            self._raise_fault()
+            self._work.append(work)
+        try:
+            yield work
+        except self._nccl_error as error:
+            self._give_up(self._explain(error, work))
+        finally:
+            work.in_call = False
+        self._raise_fault()
+
+    def destroy(self, comm: Any, lane: Lane) -> None:
+        self._drain(comm)
+        with self.calling(None, lane):
+            with self._lock:
+                owned = self._comms.pop(comm, None)
+            if owned:
+                _release(comm, comm.destroy)
+
+    def close(self) -> None:
+        """Waits for the queued work. Destroying waits for the other ranks, so it has a limit."""
+        self._drain()
+        self._stopping.set()
+        self._thread.join()
+        # Groups have numbers, and pairs their ranks. This order is the same on all ranks.
+        comms = sorted(self._comms, key=lambda comm: repr(self._comms[comm].key))
+
+        def destroy_all() -> None:
+            for comm in comms:
+                _release(comm, comm.destroy)
+
+        self._ends_in_time([destroy_all])
+
+    def _drain(self, comm: Any = None) -> None:
+        nap = 0.0001
+        while self.fault is None:
+            with self._lock:
+                self._retire()
+                if not any(comm is None or work.comm is comm for work in self._work):
+                    return
+            time.sleep(nap := min(2 * nap, 0.01))
+
+    def _retire(self) -> None:
+        while self._work and self._work[0].finished:
+            self._work.popleft()
+
+    def _raise_fault(self) -> None:
+        if self.fault is not None:
+            raise self.fault
+
+    # The thread.
+
+    def _keep_watch(self) -> None:
+        cuda.api.set_device(self._device)
+        oldest, since = None, 0.0
+        while not self._stopping.wait(POLL_SECONDS) and self.fault is None:
+            try:
+                with self._lock:
+                    self._retire()
+                    previous, oldest = oldest, self._work[0] if self._work else None
+                    if oldest is not previous:
+                        since = time.monotonic()
+                    elif oldest is not None:
+                        self._examine(oldest, time.monotonic() - since)
+            except Exception as error:  # once a kernel has crashed, every call of CUDA raises
+                known = isinstance(error, DplError)
+                fault = (
+                    error if known else DplError(f"{self._watch.own_name} lost its GPU: {error}")
+                )
+                assert isinstance(fault, DplError)
+                self._give_up(fault.with_traceback(None))
+        if self.fault is not None:
+            self._abort(self.fault)
+
+    def _examine(self, work: Work, seconds: float) -> None:
+        self._watch.check_transfer(work.transfer, seconds)
+        if work.comm is not None:
+            try:
+                work.comm.check_async_error()
+            except self._nccl_error as error:
+                raise self._explain(error, work) from None
+
+    def _explain(self, error: Any, work: Work) -> DplError:
+        where = f"on {self._watch.own_name} in {work.transfer.text} ({error})"
+        if error.status == _REMOTE_ERROR:
+            return PeerError(f"NCCL lost its connection to another rank {where}")
+        return DplError(
+            f"NCCL failed {where}. NCCL_DEBUG=WARN shows why; DPL_BACKEND=mpi does without NCCL."
+        )
+
+    def _give_up(self, fault: DplError) -> None:
+        with self._lock:
+            if self.fault is None:
+                self._watch.report_fault(fault)
+                self.fault = fault
+
+    def _abort(self, fault: DplError) -> None:
+        print(f"dpl: GPU results are not valid from here on: {fault}", file=sys.stderr, flush=True)
+        # Aborting is unsafe during a call, but nothing else ends one that is stuck.
+        self._calls_end_within(PATIENCE_SECONDS / 10)
+        with self._lock:
+            comms, self._comms = self._comms, {}
+        # All at once, since one abort waits for the kernels of the other communicators.
+        aborts = [lambda comm=comm: _release(comm, comm.abort) for comm in comms]
+        if not (self._ends_in_time(aborts) and self._calls_end_within(PATIENCE_SECONDS)):
+            end_process(fault)
+
+    def _calls_end_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while (calling := any(work.in_call for work in list(self._work))) and (
+            time.monotonic() < deadline
+        ):
+            time.sleep(0.01)
+        return not calling
+
+    def _ends_in_time(self, tasks: Iterable[Callable[[], None]]) -> bool:
+        def run(task: Callable[[], None]) -> None:
+            cuda.api.set_device(self._device)
+            task()
+
+        threads = [threading.Thread(target=run, args=[task], daemon=True) for task in tasks]
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
+        return not any(thread.is_alive() for thread in threads)
+
+
+def _release(comm: Any, end: Callable[[], None]) -> None:
+    end()
+    ctypes.pythonapi.Py_DecRef(ctypes.py_object(comm))
+
+
+def end_process(fault: DplError) -> NoReturn:
+    """For a fault that cannot be raised in the script. The launcher then ends the other ranks."""
+    if reporting.supervised():
+        reporting.report_exception(fault, 1)
+    else:
+        print(f"dpl.{type(fault).__name__}: {fault}", file=sys.stderr)
+    reporting.flush_output()
+    os._exit(1)
