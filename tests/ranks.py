@@ -5,6 +5,9 @@
         assert dpl.allreduce(torch.ones(1)) == dpl.size()
 
 A set-up is a layout and, after a dash, a backend. "2+1" is two hosts with that many ranks.
+These run on CPUs. Three more backends put dpl.device() on a GPU: "sim" and "staged" on a simulated
+one (tests/gpu/double) with and without NCCL, and "gpu" on real ones, where there are enough.
+
 Each layout is launched once, by dpl-run. Each test gets a fresh dpl.init() and the seed 0, and its
 arguments by pickling. Run as a program, this file is one rank of such a job.
 """
@@ -18,6 +21,7 @@ import subprocess
 import sys
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -25,10 +29,15 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
+from gpu import double
 from hosts import DPL_RUN, TwoHosts, needs_hosts
 
 ONE_HOST = ("2-shm", "2-mpi", "3-shm", "3-mpi")
 TWO_HOSTS = ("1+1", "2+2", "2+1")
+SIMULATED = ("3-sim", "3-staged")
+ON_GPUS = (*SIMULATED, "2-gpu")
+# For each of those three: the hardware, and what dpl.init() is asked for.
+_GPU_BACKENDS = {"sim": ("sim", "nccl"), "staged": ("sim", "shm"), "gpu": ("gpu", "nccl")}
 START_SECONDS = 180
 TEST_SECONDS = 120
 
@@ -40,19 +49,25 @@ def on_ranks(*setups):
 class Job:
     """The ranks of one layout, waiting for tests."""
 
-    def __init__(self, layout, folder):
+    def __init__(self, layout, hardware, folder):
         self._cleanup = contextlib.ExitStack()
         self._log = folder / "output"
         self._log_read = 0
         try:
-            self._start(layout, folder)
+            self._start(layout, hardware, folder)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, layout, folder):
+    def _start(self, layout, hardware, folder):
         counts = [int(count) for count in layout.split("+")]
-        program = [__file__, str(folder)]
+        program = [__file__, str(folder), hardware]
+        if hardware == "gpu":
+            _needs_gpus(sum(counts))
+        else:
+            program.insert(0, "--cpu")
+        if hardware == "sim":
+            double.build(folder)
         if len(counts) == 1:
             command = [DPL_RUN, "-np", layout, *program]
         else:
@@ -108,18 +123,26 @@ class Job:
         self._cleanup.close()
 
 
+def _needs_gpus(count):
+    import torch
+
+    if (found := torch.cuda.device_count()) < count:
+        pytest.skip(f"needs {count} GPUs, and torch sees {found}")
+
+
 class Jobs:
     def __init__(self, tmp_path_factory):
         self._folders, self._jobs = tmp_path_factory, {}
 
     def run(self, setup, path, name, arguments):
         layout, _, backend = setup.partition("-")
-        if layout not in self._jobs:
-            self._jobs[layout] = Job(layout, self._folders.mktemp("job"))
-        job = self._jobs[layout]
-        outcomes = job.run(path, name, backend or "auto", arguments)
+        hardware, backend = _GPU_BACKENDS.get(backend, ("cpu", backend or "auto"))
+        if (key := (layout, hardware)) not in self._jobs:
+            self._jobs[key] = Job(*key, self._folders.mktemp("job"))
+        job = self._jobs[key]
+        outcomes = job.run(path, name, backend, arguments)
         if outcomes is None:
-            self._jobs.pop(layout).close()
+            self._jobs.pop(key).close()
             pytest.fail(f"the job died or hung:\n{job.new_output()}", pytrace=False)
         print(job.new_output(), end="")
         for outcome in ("failed", "follows"):  # a PeerError is shown only if nothing explains it
@@ -130,8 +153,8 @@ class Jobs:
                 pytest.skip(text)
 
     def close(self):
-        for job in self._jobs.values():
-            job.close()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(Job.close, self._jobs.values()))
 
 
 @cache
@@ -166,9 +189,11 @@ def _run_test(path, name, backend, arguments):
     return "passed", ""
 
 
-def _serve(folder):
+def _serve(folder, hardware):
     import dpl
 
+    if hardware == "sim":
+        double.install(folder)
     dpl.init()
     rank = dpl.rank()
     dpl.shutdown()
@@ -178,9 +203,12 @@ def _serve(folder):
         tester = Connection(client.detach())
     with contextlib.suppress(EOFError):
         while True:
-            tester.send((rank, *_run_test(*cloudpickle.loads(tester.recv_bytes()))))
+            outcome, text = _run_test(*cloudpickle.loads(tester.recv_bytes()))
+            if hardware == "sim" and (faults := double.take_faults()):
+                outcome, text = "failed", "\n".join([text, *faults])
+            tester.send((rank, outcome, text))
             gc.collect()
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(*sys.argv[1:])

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import dpl
-from ranks import ONE_HOST, TWO_HOSTS, on_ranks
+from ranks import ON_GPUS, ONE_HOST, SIMULATED, TWO_HOSTS, on_ranks
 
-every_backend = on_ranks("1", *ONE_HOST, "8-shm", *TWO_HOSTS)
-some_backends = on_ranks("1", "3-shm", "3-mpi", "2+1")
+every_backend = on_ranks("1", *ONE_HOST, "8-shm", *TWO_HOSTS, *ON_GPUS)
+some_backends = on_ranks("1", "3-shm", "3-mpi", "2+1", *ON_GPUS)
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
@@ -21,8 +21,7 @@ FOLDS = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum, "prod": t
 def inputs(shape, dtype=torch.float32):
     """Small whole numbers, so that every order of folding gives the same answer."""
     generator = torch.Generator().manual_seed(1)
-    low = 0 if dtype == torch.uint8 else -2
-    values = torch.randint(low, 3, (dpl.size(), *shape), generator=generator)
+    values = torch.randint(-2, 3, (dpl.size(), *shape), generator=generator, dtype=torch.int8)
     return list(values.to(dtype).to(dpl.device()))
 
 
@@ -31,14 +30,18 @@ def own(tensors):
 
 
 def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert (actual.device, actual.dtype) == (expected.device, expected.dtype)
+    if not torch.equal(actual, expected):  # much quicker than the call that explains
+        torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
 @every_backend
 def test_allreduce_every_dtype_op_and_length():
-    for dtype in FLOATS + INTEGERS:
-        for length in LENGTHS:
-            values = inputs([length], dtype)
+    # Only the CPU's own kernels and stages care about lengths.
+    for length in LENGTHS if dpl.device().type == "cpu" else LENGTHS[::4]:
+        whole_numbers = inputs([length], torch.int8)
+        for dtype in FLOATS + INTEGERS:
+            values = [(v.abs() if dtype == torch.uint8 else v).to(dtype) for v in whole_numbers]
             for op, fold in FOLDS.items():
                 tensor = own(values)
                 assert dpl.allreduce(tensor, op) is tensor
@@ -57,7 +60,7 @@ def test_mean_divides_the_exact_sum():
 def test_all_ranks_and_runs_get_the_same_bits():
     values = torch.randn(dpl.size(), 2_200_001).to(dpl.device())  # past MPI's window
     result = dpl.allreduce(own(values))
-    torch.testing.assert_close(result, values.double().sum(0).float())
+    torch.testing.assert_close(result.cpu(), values.cpu().sum(0))
     assert_equal(dpl.allreduce(own(values)), result)
     assert_equal(dpl.broadcast(result.clone(), dpl.size() - 1), result)
 
@@ -117,7 +120,7 @@ def test_views_scalars_and_parameters():
         assert_equal(dpl.allreduce(own(values).t()), sum(values).t())
 
 
-@on_ranks("2-shm")
+@on_ranks("2-shm", *ON_GPUS)
 def test_autograd_notices_a_change_in_place():
     saved = torch.ones(3, device=dpl.device())
     loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
@@ -167,7 +170,7 @@ def test_alltoall():
     assert_equal(dpl.alltoall(own(values), torch.tensor(splits[rank])), expected)
 
 
-@on_ranks(*ONE_HOST, "8-shm", "2+1")
+@on_ranks(*ONE_HOST, "8-shm", "2+1", *ON_GPUS)
 def test_send_and_recv_round_a_ring():
     size, rank = dpl.size(), dpl.rank()
     for shape in ([], [0], [400, 500]):
@@ -192,7 +195,7 @@ def test_objects():
         dpl.broadcast_object(x for x in "generators")
 
 
-@on_ranks("3-shm", "3-mpi", "2+1", "2+2")
+@on_ranks("3-shm", "3-mpi", "2+1", "2+2", *SIMULATED, "3-gpu")
 def test_overlapping_groups():
     values = inputs([70_000])
     for members in ([2, 0], [1, 2], [1]):

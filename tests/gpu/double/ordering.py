@@ -1,0 +1,137 @@
+"""Streams, events and device memory, with a vector clock for what surely runs before what.
+
+torch's operations run at once, but are checked as if they had only been queued. NCCL's are really
+put off, until an operation that follows them runs or the host waits for them.
+"""
+
+import itertools
+import sys
+import threading
+import weakref
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+faults = []
+host_waits = []  # the line of each wait of the host for the device
+deferred = []  # NCCL's work, with .stream, .time, .possible() and .complete()
+busy = False  # while set, no event is found to be over
+
+_lock = threading.RLock()
+_synchronized = Counter()  # by stream: what the host has waited for
+_polled = Counter()  # what it has seen to be over, which must not excuse a race
+_NOT_CALLERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+
+
+def caller():
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
+        frame = frame.f_back
+    return f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno} ({frame.f_code.co_name})"
+
+
+def _deferred_before(clock):
+    return [work for work in list(deferred) if work.time <= clock[work.stream]]
+
+
+def is_over(stream, time):
+    return time <= max(_synchronized[stream], _polled[stream])
+
+
+class Event:
+    def __init__(self, clock):
+        self.clock = clock
+
+    def query(self):
+        if busy or not all(work.possible() for work in _deferred_before(self.clock)):
+            return False
+        with _lock:
+            _polled.__ior__(self.clock)
+        return True
+
+
+class Stream:
+    def __init__(self, number):
+        self.cuda_stream = number
+        self.clock = Counter()
+
+    def __repr__(self):
+        return f"stream {self.cuda_stream}"
+
+    def record_event(self):
+        with _lock:
+            return Event(self.clock.copy())
+
+    def wait_event(self, event):
+        with _lock:
+            self.clock |= event.clock
+
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
+
+    def catch_up(self):
+        for work in _deferred_before(self.clock):
+            work.complete()
+
+    def synchronize(self):
+        host_waits.append(caller())
+        clock = self.record_event().clock
+        self.catch_up()
+        with _lock:
+            _synchronized.__ior__(clock)
+
+    def queue(self, name, accesses):
+        """`accesses` are (block, begin, end, writes). Returns the work's time on this stream."""
+        with _lock:
+            self.clock[self] += 1
+            for block, *access in accesses:
+                block.access(self, name, *access)
+            return self.clock[self]
+
+    def follows(self, stream, time):
+        return time <= max(self.clock[stream], _synchronized[stream])
+
+
+streams = [Stream(number) for number in range(33)]  # the default one, and a pool as torch has
+pool = itertools.cycle(streams[1:])
+
+
+class _Current(threading.local):
+    stream = streams[0]
+
+
+current = _Current()
+
+
+class Block:
+    """One allocation. Once freed, it would go to the next tensor made on its own stream."""
+
+    alive = weakref.WeakValueDictionary()
+
+    def __init__(self, memory):
+        self.memory, self.stream = memory, current.stream
+        self.address, self.length = memory.data_ptr(), memory.nbytes()
+        self.recorded = {self.stream}
+        self._accesses = {}
+        with _lock:
+            Block.alive[self.address] = self
+
+    @classmethod
+    def holding(cls, address, length):
+        with _lock:
+            blocks = [cls.alive[address]] if address in cls.alive else list(cls.alive.values())
+        return next((b for b in blocks if 0 <= address - b.address <= b.length - length), None)
+
+    def access(self, stream, name, begin, end, writes):
+        for (other, low, high, wrote), (time, earlier) in self._accesses.items():
+            clash = other is not stream and (writes or wrote) and low < end and begin < high
+            if clash and not stream.follows(other, time):
+                faults.append(f"race: {name} on {stream} with {earlier} on {other}, at {caller()}")
+        self._accesses[stream, begin, end, writes] = stream.clock[stream], name
+
+    def __del__(self):
+        for (other, *_), (time, name) in self._accesses.items():
+            if not (other in self.recorded or time <= self.stream.clock[other]):
+                if not is_over(other, time):
+                    faults.append(f"freed too early: memory of {self.stream} in {name} on {other}")
