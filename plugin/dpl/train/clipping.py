@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from dpl.comm import kernels, tensors
+from dpl.comm import kernels, tensors, world
 from dpl.comm.operations import Allreduce
+from dpl.comm.uncompiled import uncompiled
 from dpl.comm.world import Group, lane_of
 
 _EPSILON = 1e-6  # torch's, so that both clip alike
@@ -22,7 +23,7 @@ def _values(gradient: Tensor) -> Tensor:
 def _power_sum(gradients: list[Tensor], norm_type: float) -> Tensor:
     """The sum of |x|^p, or the extreme for an infinite p, in float64 on the gradients' device."""
     first = gradients[0]
-    if norm_type == 2 and first.is_cpu and first.dtype in kernels.TYPE_CODES:
+    if norm_type == 2 and first.is_cpu:
         squares = sum(kernels.squared_norms([tensors.dense(g) for g in gradients]))
         return torch.scalar_tensor(squares, dtype=torch.float64, device="cpu")
     wide = torch.promote_types(first.dtype, torch.float32)
@@ -34,6 +35,15 @@ def _combine(parts: Tensor, norm_type: float) -> Tensor:
     return (
         parts.sum() if math.isfinite(norm_type) else parts.max() if norm_type > 0 else parts.min()
     )
+
+
+def _combine_over_ranks(part: Tensor, norm_type: float, group: Group) -> Tensor:
+    """Always by a sum, each rank in its own slot: NCCL's min and max need not keep a NaN."""
+    lane = lane_of(group)
+    parts = part.new_zeros(lane.size)
+    parts[lane.rank] = part
+    lane.run(Allreduce(lane, "norm", parts, "sum", "clip_grad_norm_"))
+    return _combine(parts, norm_type)
 
 
 @torch.no_grad()
@@ -50,16 +60,16 @@ def total_norm(
         if alike := [gradient for gradient in alike if gradient.numel()]:
             sums.setdefault(device, []).append(_power_sum(alike, norm_type))
     home = next((device for device in sums if device.type != "cpu"), torch.device("cpu"))
+    if group is not None:
+        home = world.device()  # of one type on all ranks, even on one that has no gradient
     neutral = math.inf if norm_type == -math.inf else known_squares
     parts = [torch.full((), neutral, dtype=torch.float64, device=home)]
     for on_device in sums.values():
         part = on_device[0] if len(on_device) == 1 else _combine(torch.stack(on_device), norm_type)
-        parts.append(part.to(home, non_blocking=True))
+        parts.append(part.to(home, non_blocking=home.type != "cpu"))
     total = _combine(torch.stack(parts), norm_type)
     if group is not None:
-        op = "sum" if math.isfinite(norm_type) else "max" if norm_type > 0 else "min"
-        lane = lane_of(group)
-        lane.run(Allreduce(lane, "norm", total, op, "clip_grad_norm_"))
+        total = _combine_over_ranks(total, norm_type, group)
     return total if norm_type in (0, math.inf, -math.inf) else total ** (1 / norm_type)
 
 
@@ -73,21 +83,30 @@ def scale_gradients(gradients: Sequence[Tensor], factor: Tensor) -> None:
     if factor.is_cpu and factor.item() == 1:
         return
     stored = (gradient._values() if gradient.is_sparse else gradient for gradient in gradients)
-    for (device, dtype), alike in tensors.by_device_and_dtype(stored).items():
-        if not factor.is_cpu:
-            torch._foreach_mul_(
-                alike, factor.to(device, torch.promote_types(dtype.to_real(), torch.float32))
-            )
-            continue
-        if device.type == "cpu" and dtype in kernels.TYPE_CODES:
-            small = [g for g in alike if g.nbytes < _SMALL_BYTES and g.is_contiguous()]
-            if small:
-                kernels.scale(small, factor.item())
-                torch._C._increment_version(small)
-                scaled = set(map(id, small))
-                alike = [g for g in alike if id(g) not in scaled]
-        if alike:
-            torch._foreach_mul_(alike, factor.item())
+    grouped = tensors.by_device_and_dtype(stored)
+    on_device = {device: factor.to(device) for device in {device for device, _ in grouped}}
+    for (device, dtype), alike in grouped.items():
+        if device.type == "cpu":
+            _scale_on_cpu(alike, on_device[device].item())
+        elif dtype.to_real().itemsize >= 4:
+            torch._foreach_mul_(alike, on_device[device].to(dtype))
+        else:
+            # A factor with no dimensions would be rounded to half precision, perhaps to 0.
+            single = on_device[device].float()
+            for gradient in alike:
+                gradient.mul_(single.view((1,) * gradient.dim()))
+
+
+def _scale_on_cpu(gradients: list[Tensor], factor: float) -> None:
+    small = []
+    for gradient in reversed(gradients):  # the norm has left the last ones in the cache
+        if gradient.nbytes < _SMALL_BYTES and gradient.is_contiguous():
+            small.append(gradient)
+        else:
+            gradient.mul_(factor)
+    if small:
+        kernels.scale(small, factor)
+        torch._C._increment_version(small)
 
 
 def reported(norm: Tensor, gradients: Sequence[Tensor]) -> Tensor:
@@ -96,6 +115,7 @@ def reported(norm: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     return norm if wide else norm.float()
 
 
+@uncompiled
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -109,9 +129,11 @@ def clip_grad_norm_(
     """
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more, not {max_norm}")
+    if math.isnan(norm_type := float(norm_type)):
+        raise ValueError("norm_type must be a number or infinity, not nan")
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     gradients = [g for p in {id(p): p for p in listed}.values() if (g := p.grad) is not None]
-    norm = total_norm(gradients, float(norm_type), group=group)
+    norm = total_norm(gradients, norm_type, group=group)
     if max_norm != math.inf:
         scale_gradients(gradients, clip_factor(norm, float(max_norm)))
     return reported(norm, gradients)

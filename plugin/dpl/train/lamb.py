@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from dpl.comm import kernels, tensors
+from dpl.comm.uncompiled import uncompiled
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -78,6 +79,7 @@ class Lamb(Optimizer):
                         self._update(batch, group)
         return loss
 
+    @uncompiled
     def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
         dtype, rate = _wide(parameters[0].dtype), float(group["lr"])
         values = [parameter.to(dtype) for parameter in parameters]
