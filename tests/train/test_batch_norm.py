@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import math
 
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dpl
+from oracle import assert_trains_as_one
 from ranks import on_ranks
 
 
@@ -81,6 +83,31 @@ def test_groups_and_activation_checkpointing():
         for own in dpl.DataLoader(whole, 5, group=group):
             loss_of(checkpoint(synced, own, use_reentrant=False)).backward()
             assert_same_gradients(synced, plain, group)
+
+
+@on_ranks("3-shm", "3-mpi")
+@pytest.mark.parametrize("habit", ["filler", "skip", "join", "compile"])
+def test_trains_as_one(habit):
+    def script(run):
+        model = run.build(network)
+        if not run.alone:
+            dpl.convert_sync_batchnorm(model)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.2), model)
+        forward = torch.compile(model, backend="eager") if habit == "compile" else model
+        with run.join() if habit == "join" else contextlib.nullcontext():
+            for counts in (3, 1, 4), (0, 2, 3), (0, 4, 0):
+                if habit == "join" and not run.takes_part(counts):
+                    break
+                inputs = run.batch(counts, 2, 3, 3)
+                optimizer.zero_grad()
+                if len(inputs) or habit != "skip":
+                    loss_of(
+                        forward(inputs if len(inputs) else inputs.new_ones(1, 2, 3, 3))
+                    ).backward()
+                optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
 
 
 @on_ranks("2-shm")

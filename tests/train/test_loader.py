@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import itertools
 import os
 import random
@@ -9,6 +11,7 @@ from torch.utils import data
 
 import dpl
 from dpl.train import weights
+from oracle import assert_trains_as_one, mean_loss, mlp
 from ranks import on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -298,14 +301,15 @@ def test_state_after_a_break_and_under_weak_scaling():
         next(iter(stream))
 
 
-def loaders_out_of_step():
-    peeked = dpl.DataLoader(range(20), 4, shuffle=True)
+def loaders_out_of_step(**options):
+    loader = functools.partial(dpl.DataLoader, **options)
+    peeked = loader(range(20), 4, shuffle=True)
     if dpl.rank() == 0:
         next(iter(peeked))
     private = GlobalShuffle(random.Random(dpl.rank()).shuffle)
     split_already = Stream(20)
     split_already.values = split_already.values[dpl.rank() :: dpl.size()]
-    return peeked, dpl.DataLoader(range(20), 4, sampler=private), dpl.DataLoader(split_already, 4)
+    return peeked, loader(range(20), 4, sampler=private), loader(split_already, 4)
 
 
 @on_ranks("2-shm")
@@ -313,6 +317,61 @@ def test_gather_refuses_shares_of_different_batches():
     for loader in loaders_out_of_step():
         with pytest.raises(dpl.MismatchError, match="checksum"):
             whole_batches(loader)
+
+
+@on_ranks("2-shm")
+def test_training_refuses_shares_of_different_batches():
+    model = torch.nn.Linear(1, 1)
+    optimizer = dpl.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+
+    def train(loader):
+        for batch in loader:
+            optimizer.zero_grad()
+            model(batch.float()[:, None]).mean().backward()
+            optimizer.step()
+
+    for auto_weight in True, False:
+        loaders = loaders_out_of_step(auto_weight=auto_weight)
+        for loader in loaders:
+            with pytest.raises(dpl.MismatchError, match="set_epoch"):
+                train(loader)
+        loaders[0].set_epoch(1)
+        train(loaders[0])
+    in_order = dpl.DataLoader(range(20), 4)
+    if dpl.rank() == 0:
+        next(iter(in_order))
+    train(in_order)
+
+
+@on_ranks("3-shm")
+def test_training_on_means_over_tokens_accumulated_or_not():
+    def script(run, passes):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.5), model)
+        dataset = data.TensorDataset(run.whole(17, 4, 6), run.whole(17, 4) > 0)
+        if run.alone:
+            for x, mask in data.DataLoader(dataset, 4 * passes):
+                optimizer.zero_grad()
+                mean_loss(model, x[mask]).backward()
+                optimizer.step()
+            return model
+        loader, tokens = dpl.DataLoader(dataset, 4), 0
+        for number, (x, mask) in enumerate(loader, 1):  # as in docs/data.md
+            count = dpl.set_weight(mask.sum())
+            tokens += count
+            last = number % passes == 0 or number == len(loader)
+            with contextlib.nullcontext() if last else optimizer.no_sync():
+                (mean_loss(model, x[mask]) * count).backward()
+            if last:
+                for parameter in model.parameters():
+                    parameter.grad /= tokens
+                optimizer.step()
+                optimizer.zero_grad()
+                tokens = 0
+        return model
+
+    for passes in 1, 3:
+        assert_trains_as_one(functools.partial(script, passes=passes))
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from dpl.comm.errors import DplError
+from dpl.comm.uncompiled import uncompiled
 from dpl.comm.world import Group, lane_of
 from dpl.train import weights
 from dpl.train.sums import sum_over_ranks
@@ -85,6 +86,7 @@ class _Normalize(torch.autograd.Function):
         return _affine(input, scale, shift, moments, layer.eps)
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.counted != (weights.current(ctx.group).own > 0):
             raise DplError(
@@ -148,9 +150,9 @@ class SyncBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return super().forward(input)
-        return cast(Tensor, self._train(input))
+        return self._train(input)
 
-    @torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
+    @uncompiled
     def _train(self, input: Tensor) -> Tensor:
         if lane_of(self.group).size == 1:
             return super().forward(input)

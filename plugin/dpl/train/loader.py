@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.utils import data
 
 from dpl.comm import operations, tensors
-from dpl.comm.errors import DplError
+from dpl.comm.errors import DplError, MismatchError
+from dpl.comm.uncompiled import uncompiled
 from dpl.comm.world import USER, Group, lane_of
 from dpl.train import loader_fetch as fetch
 from dpl.train.loader_shares import Cut, Share, shuffled
 from dpl.train.loader_weights import WeightLoan
 from dpl.train.random_states import derive_seed, with_private_randomness
-from dpl.train.weights import Weight
+from dpl.train.weights import DIFFERENT_BATCHES, Weight
 
 T_co = TypeVar("T_co", covariant=True)
 _WORKER_OPTIONS = (
@@ -105,6 +106,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._seed, self._unused_epoch = state["seed"], state["next_epoch"]
         self._place, self._resumes = place, True
 
+    @uncompiled
     def gather(self, tensor: Tensor) -> Tensor:
         """Collective: all ranks' results for the batch last yielded, in order, without filler."""
         share, name = self._last_batch()
@@ -114,7 +116,12 @@ class DataLoader(data.DataLoader[T_co]):
         gathering = operations.allgather(lane, USER, rows if share.own else rows[:0], "gather")
         header = gathering.header
         gathering.header = header._replace(details=(*header.details, ("batch", name)))
-        return cast(Tensor, lane.run(gathering))
+        try:
+            return cast(Tensor, lane.run(gathering))
+        except MismatchError as error:
+            if "checksum" in str(error):
+                error.add_note(DIFFERENT_BATCHES)
+            raise
 
     def __len__(self) -> int:
         cut = self._cut()
@@ -137,11 +144,11 @@ class DataLoader(data.DataLoader[T_co]):
         position = start.position
         try:
             for share, batch in self._shares(inner, start, cut):
-                name = f"the batch at {position} with checksum {share.checksum:08x}"
+                name = f"the batch at position {position} (checksum {share.checksum:08x})"
                 position += share.drawn
                 self._place, self._last = _Place(start.epoch, position), (share, name)
                 if lends:
-                    loan.set(Weight(share.own, share.total))
+                    loan.set(Weight(share.own, share.total, name, filler=not share.own))
                 yield batch
             if not self._resumes:
                 self._place = _Place(self._unused_epoch)

@@ -42,7 +42,7 @@ class WeightLoan:
         self._whole |= below._whole
 
     def _over(self, base: Weight, weight: Weight) -> Weight:
-        return weight if self._whole else base
+        return weight if self._whole else base._replace(batch=weight.batch)
 
     def _assign(self, weight: Weight) -> None:
         weights.assign(self._over(weights.current(self._group), weight), self._group)
