@@ -26,11 +26,13 @@ from dpl.comm.world import (
     stats,
 )
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
+from dpl.train.checkpoint import load, save
 from dpl.train.clipping import clip_grad_norm_
 from dpl.train.join import join
 from dpl.train.lamb import Lamb
 from dpl.train.loader import DataLoader
 from dpl.train.optimizer import DistributedOptimizer
+from dpl.train.stopping import should_stop
 from dpl.train.weights import average, set_weight
 
 __all__ = [
@@ -55,6 +57,7 @@ __all__ = [
     "device",
     "init",
     "join",
+    "load",
     "local_rank",
     "local_size",
     "new_group",
@@ -62,8 +65,10 @@ __all__ = [
     "recv",
     "reduce_scatter",
     "reset",
+    "save",
     "send",
     "set_weight",
+    "should_stop",
     "shutdown",
     "size",
     "stats",

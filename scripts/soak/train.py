@@ -1,0 +1,65 @@
+"""The job that kills.py kills: dropout, batch norm, a schedule, and a loader worker that augments.
+
+Usage: train.py FOLDER EPOCHS. It tells its progress on stdout, and does not end before the file
+FOLDER/finish exists, so that it is still there for the last kill.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def tell(event: str, value: object) -> None:
+    print(event, os.environ["DPL_RESTART_COUNT"], value, flush=True)
+
+
+def main(folder: Path, epochs: int) -> None:
+    tell("started", os.getpid())  # before the slow imports, so that kills can hit them too
+    import torch
+    from torch import nn
+
+    import dpl
+
+    def augment(samples: list[torch.Tensor]) -> torch.Tensor:
+        return torch.stack(samples) + 0.1 * torch.randn(len(samples), 16)
+
+    dpl.init()
+    torch.manual_seed(0)
+    loader = dpl.DataLoader(
+        torch.randn(50, 16),
+        7,
+        shuffle=True,
+        drop_last=True,
+        collate_fn=augment,
+        num_workers=1,
+        multiprocessing_context="fork",
+    )
+    torch.manual_seed(1 + dpl.rank())
+    model = nn.Sequential(
+        nn.Linear(16, 512), dpl.SyncBatchNorm(512), nn.ReLU(), nn.Dropout(), nn.Linear(512, 16)
+    )
+    optimizer = dpl.DistributedOptimizer(dpl.Lamb(model.parameters()), model, max_grad_norm=1.0)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+    step = dpl.load(folder / "run.pt", missing_ok=True, **parts).get("step", 0)
+    tell("resumed", step)
+    for _ in range(loader.epoch, epochs):
+        for x in loader:
+            optimizer.zero_grad()
+            (model(x) - x.flip(1)).square().mean().backward()
+            optimizer.step()
+            step += 1
+            if dpl.rank() == 0:
+                tell("progress", step / (epochs * len(loader)))
+            if step % 3 == 0:
+                dpl.save(folder / "run.pt", step=step, **parts)
+        scheduler.step()
+    tell("progress", 1)
+    while not (folder / "finish").exists():
+        time.sleep(0.01)
+    dpl.save(folder / "result.pt", model=model)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
