@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from dpl.comm import cuda
 from dpl.comm.communicator import Communicator
 from dpl.comm.lane import Lane
 from dpl.comm.operation import Header, Operation
@@ -57,11 +58,20 @@ class Bucket:
         self._views: list[Tensor] = []
         self._copied: list[tuple[Tensor, int]] = []
         self._share = 0.0
+        self._writers: set[torch.cuda.Stream] = set()
+
+    def receive(self, parameter: Tensor) -> None:
+        """In the parameter's hook, which on a GPU runs on the stream that its forward used."""
+        self.missing.discard(id(parameter))
+        if not parameter.is_cpu:
+            self._writers.add(cuda.api.current_stream(self._device))
 
     def launch(self, lane: Lane, share: float, compression: torch.dtype | None) -> None:
         gradients = [g for parameter in self.parameters if (g := parameter.grad) is not None]
         if not self._fit(gradients):
             return
+        if len(self._writers) > 1:
+            self._follow_writers(gradients)
         flat = self._unshared_flat()
         self._views = [flat.as_strided(*geometry).detach() for geometry in self._geometry]
         torch._foreach_copy_(self._views, gradients)
@@ -72,6 +82,13 @@ class Bucket:
                 self._header, lambda comm, _: fusion.reduce_dense(comm, [flat], share, compression)
             )
         )
+
+    def _follow_writers(self, gradients: list[Tensor]) -> None:
+        stream = cuda.api.current_stream(self._device)
+        for writer in self._writers - {stream}:
+            stream.wait_stream(writer)
+        for gradient in gradients:
+            gradient.record_stream(stream)
 
     def _fit(self, gradients: list[Tensor]) -> bool:
         return len(gradients) == len(self._geometry) and all(
@@ -111,6 +128,7 @@ class Bucket:
 
     def clear(self) -> None:
         self.operation, self._views, self._copied = None, [], []
+        self._writers.clear()
         self.missing = set(map(id, self.parameters))
 
 

@@ -19,6 +19,7 @@ deferred = []  # NCCL's work, with .stream, .time, .possible() and .complete()
 busy = False  # while set, no event is found to be over
 
 _lock = threading.RLock()
+_blocks = weakref.WeakValueDictionary()  # by address
 _synchronized = Counter()  # by stream: what the host has waited for
 _polled = Counter()  # what it has seen to be over, which must not excuse a race
 _NOT_CALLERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
@@ -107,20 +108,18 @@ current = _Current()
 class Block:
     """One allocation. Once freed, it would go to the next tensor made on its own stream."""
 
-    alive = weakref.WeakValueDictionary()
-
     def __init__(self, memory):
         self.memory, self.stream = memory, current.stream
         self.address, self.length = memory.data_ptr(), memory.nbytes()
         self.recorded = {self.stream}
         self._accesses = {}
         with _lock:
-            Block.alive[self.address] = self
+            _blocks[self.address] = self
 
-    @classmethod
-    def holding(cls, address, length):
+    @staticmethod
+    def holding(address, length):
         with _lock:
-            blocks = [cls.alive[address]] if address in cls.alive else list(cls.alive.values())
+            blocks = [_blocks[address]] if address in _blocks else list(_blocks.values())
         return next((b for b in blocks if 0 <= address - b.address <= b.length - length), None)
 
     def access(self, stream, name, begin, end, writes):
@@ -132,6 +131,6 @@ class Block:
 
     def __del__(self):
         for (other, *_), (time, name) in self._accesses.items():
-            if not (other in self.recorded or time <= self.stream.clock[other]):
-                if not is_over(other, time):
-                    faults.append(f"freed too early: memory of {self.stream} in {name} on {other}")
+            safe = other in self.recorded or time <= self.stream.clock[other]
+            if not (safe or is_over(other, time)):
+                faults.append(f"freed too early: memory of {self.stream} in {name} on {other}")
