@@ -1,0 +1,1 @@
+"""Shows where the time goes. Nothing here is imported until a timeline or a summary is wanted."""

@@ -1,0 +1,146 @@
+"""Wraps a few functions of the engine and of torch while recording, so that otherwise none pays."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from dpl.comm.communicator import Communicator
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Notes, Operation
+from dpl.comm.operations import Allreduce
+from dpl.comm.shm import ShmBackend
+from dpl.comm.uncompiled import uncompiled
+from dpl.profiling.ledger import Activity, Entry, Kind
+from dpl.train import clipping
+
+Function = Callable[..., Any]
+now = time.monotonic_ns
+
+# Up to this size, shared memory may carry an all-reduce with its header. A larger one meets first,
+# so timing its two parts apart changes nothing for a peer that is not recording.
+_MAY_TRAVEL_WITH_HEADER = 64 << 10
+_PLAIN = (
+    (torch.autograd, "backward", Kind.BACKWARD),
+    (torch.nn.utils, "clip_grad_norm_", Kind.CLIPPING),
+    (clipping, "total_norm", Kind.CLIPPING),
+    (clipping, "scale_gradients", Kind.CLIPPING),
+)
+
+
+def _activity(kind: Kind, operation: Operation | None = None) -> Activity:
+    thread = threading.current_thread().name
+    if operation is None:
+        return Activity(kind, thread)
+    return Activity(kind, thread, operation.header, vars(operation).get("announced"))
+
+
+class Probes:
+    def __init__(self, log: Callable[[Entry], None]) -> None:
+        self._log = log
+        self._undo = ExitStack()
+        self._timed_classes: set[type] = set()
+        self._update: tuple[int, Activity] | None = None
+        for owner, name, kind in _PLAIN:
+            self._wrap(owner, name, functools.partial(self._plain, kind))
+        self._wrap(Lane, "run", self._block)
+        self._wrap(Lane, "wait", self._block)
+        self._wrap(Lane, "submit", self._submit)
+        self._wrap(Allreduce, "attempt", self._attempt_allreduce)
+        self._time_runs_of(Operation)
+        self._undo.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
+        self._undo.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
+
+    def remove(self) -> None:
+        self._undo.close()
+
+    def _wrap(self, owner: Any, name: str, probe: Function) -> None:
+        original = vars(owner)[name]
+
+        @uncompiled
+        @functools.wraps(original)
+        def probed(*args: Any, **kwargs: Any) -> Any:
+            return probe(original, *args, **kwargs)
+
+        setattr(owner, name, probed)
+        self._undo.callback(setattr, owner, name, original)
+
+    def _timed(self, activity: Activity, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        failed = True
+        self._log(Entry(now(), activity))
+        try:
+            result = function(*args, **kwargs)
+            failed = False
+            return result
+        finally:
+            self._log(Entry(now(), activity, True, failed))
+
+    def _plain(self, kind: Kind, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self._timed(_activity(kind), original, *args, **kwargs)
+
+    # The engine.
+
+    def _announce(self, operation: Operation) -> None:
+        vars(operation).setdefault("announced", now())
+        if type(operation) not in self._timed_classes:
+            self._time_runs_of(type(operation))
+
+    def _time_runs_of(self, subclass: type[Operation]) -> None:
+        for each in set(subclass.__mro__) - self._timed_classes:
+            self._timed_classes.add(each)
+            if "run" in vars(each):
+                self._wrap(each, "run", self._transfer)
+
+    def _block(self, original: Function, lane: Lane, operation: Operation) -> Any:
+        if operation.done:
+            return original(lane, operation)
+        self._announce(operation)
+        return self._timed(_activity(Kind.COLLECTIVE, operation), original, lane, operation)
+
+    def _submit(self, original: Function, lane: Lane, operation: Operation, **options: Any) -> Any:
+        self._announce(operation)
+        return original(lane, operation, **options)
+
+    def _transfer(
+        self, original: Function, operation: Operation, comm: Communicator, notes: Notes
+    ) -> Any:
+        activity, before = _activity(Kind.TRANSFER, operation), comm._counters.bytes_sent
+        self._log(Entry(now(), activity))
+        try:
+            return original(operation, comm, notes)
+        finally:
+            self._log(Entry(now(), activity, True, False, comm._counters.bytes_sent - before))
+
+    def _attempt_allreduce(
+        self, original: Function, operation: Allreduce, comm: Communicator
+    ) -> bool:
+        values = operation._values
+        small = values.is_cpu and values.nbytes <= _MAY_TRAVEL_WITH_HEADER
+        if not (small and isinstance(comm.host, ShmBackend)):
+            return Operation.attempt(operation, comm)
+        if not original(operation, comm):
+            return False
+        activity, ended = _activity(Kind.TRANSFER, operation), now()
+        self._log(Entry(ended, activity))
+        self._log(Entry(ended, activity, True, False, values.nbytes))
+        return True
+
+    # Any optimizer's update. One may call another, and one that raises calls no hook afterwards.
+
+    @uncompiled
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._update is None:
+            with_closure = any(map(callable, [*args[1:], *kwargs.values()]))
+            self._update = id(optimizer), _activity(Kind.STEP if with_closure else Kind.UPDATE)
+            self._log(Entry(now(), self._update[1]))
+
+    @uncompiled
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        if self._update is not None and self._update[0] == id(optimizer):
+            self._log(Entry(now(), self._update[1], True))
+            self._update = None
