@@ -13,6 +13,7 @@ from torch import nn
 
 import dpl
 from dpl.train import buckets, known_norm
+from dpl.train.sharding import slices
 
 
 def mlp(*widths, dtype=torch.float64):
@@ -132,10 +133,11 @@ def _tensors(results):
 
 @contextlib.contextmanager
 def small_thresholds():
-    """Lets tiny models fill several buckets, and have tensors whose norm is kept."""
+    """Lets tiny models fill several buckets, and have tensors that count as large."""
     with (
         mock.patch.object(buckets, "_LEAST_BYTES", 100),
         mock.patch.object(known_norm, "LEAST_BYTES", 200),
+        mock.patch.object(slices, "_SMALL_ELEMENTS", 25),
     ):
         yield
 

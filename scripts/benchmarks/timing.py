@@ -1,4 +1,4 @@
-"""Times contenders side by side. Machines are noisy, so only ratios within one run mean anything."""
+"""Times contenders side by side. Machines are noisy, so only ratios within one run count."""
 
 import json
 import os

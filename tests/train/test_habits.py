@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import dpl
 from habits import HABITS, train
 from oracle import assert_trains_as_one, mlp
 from ranks import ONE_HOST, TWO_HOSTS, on_ranks
@@ -12,12 +13,15 @@ TORCH_OPTIMIZERS = [
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")  # see HABITS
 ]
+REFUSED_WITH_SHARDS = ("closure_with_lbfgs", "ranks_that_run_out_of_data")
 
 
 @on_ranks(*ONE_HOST, "2+1")
 @pytest.mark.parametrize("name", HABITS)
 def test_habit(name):
     assert_trains_as_one(*HABITS[name])
+    if name not in REFUSED_WITH_SHARDS:
+        assert_trains_as_one(*HABITS[name], shard=True)
 
 
 @on_ranks("1", "8-shm", *TWO_HOSTS[:2])
@@ -25,18 +29,21 @@ def test_habit(name):
     "name", ["plain_loop_with_clipping", "parameters_that_some_ranks_or_none_use"]
 )
 def test_other_layouts(name):
-    assert_trains_as_one(*HABITS[name])
+    for shard in (False, True):
+        assert_trains_as_one(*HABITS[name], shard=shard)
 
 
 @on_ranks()
-def test_every_torch_optimizer():
-    for name in TORCH_OPTIMIZERS:
+@pytest.mark.parametrize("shard", [False, True, "tensors"])
+def test_every_optimizer(shard):
+    for name in [*TORCH_OPTIMIZERS, "Lamb"]:
 
         def script(run, name=name):
             model = run.build(mlp)
             # Muon takes matrices only.
             parameters = [p for p in model.parameters() if p.dim() == 2 or name != "Muon"]
-            optimizer = getattr(torch.optim, name)(parameters, lr=0.02)
+            optimizer = getattr(torch.optim, name, dpl.Lamb)(parameters, lr=0.02)
             return train(run, model, run.wrap(optimizer, model, max_grad_norm=0.2))
 
-        assert_trains_as_one(script, 1e-3 if name == "Muon" else 1e-9)  # it rounds to bfloat16
+        # Muon rounds to bfloat16.
+        assert_trains_as_one(script, 1e-3 if name == "Muon" else 1e-9, shard=shard)

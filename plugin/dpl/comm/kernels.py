@@ -41,6 +41,15 @@ def scale(
     _native.scale(TYPE_CODES[tensors[0].dtype], *stream(tensors), factor, divisor, address)
 
 
+def pack(addresses: list[int], lengths: list[int], flat: Tensor) -> None:
+    """Copies runs of bytes end to end into `flat`, which they must fill."""
+    _native.pack(addresses, lengths, 0, flat.nbytes, flat.data_ptr())
+
+
+def unpack(flat: Tensor, addresses: list[int], lengths: list[int]) -> None:
+    _native.unpack(addresses, lengths, 0, flat.nbytes, flat.data_ptr())
+
+
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """A 64-bit checksum of each tensor's bytes."""
     return _native.checksums(*stream(tensors))

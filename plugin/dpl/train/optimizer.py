@@ -14,6 +14,8 @@ from dpl.comm.world import Group
 from dpl.train import mode_changes
 from dpl.train.fusion import COMPRESSIONS
 from dpl.train.reducer import SetHolder, reducer_for
+from dpl.train.sharding.sharded_step import ShardedStep
+from dpl.train.sharding.shards import can_use_slices
 from dpl.train.split_model import SplitModel
 from dpl.train.stepper import Stepper
 
@@ -38,6 +40,7 @@ def DistributedOptimizer(
     `no_sync()`, and `grad_norm`: the last norm before clipping, or None without `max_grad_norm`.
     """
     _check(optimizer, model, max_grad_norm, shard, compression, buffers)
+    use_slices = bool(shard) and can_use_slices(optimizer, shard)
     if isinstance(model, SplitModel) and group is None:
         group = model.data_group
     reducer = reducer_for(group)
@@ -64,7 +67,12 @@ def DistributedOptimizer(
         original(*args, **kwargs)
         stepper.adopt_new_parameters()
 
-    replace_method(optimizer, "step", stepper.step)
+    if shard:
+        sharded = ShardedStep(stepper, use_slices)
+        replace_method(optimizer, "step", sharded.step)
+        replace_method(optimizer, "load_state_dict", sharded.load_state_dict)
+    else:
+        replace_method(optimizer, "step", stepper.step)
     replace_method(optimizer, "add_param_group", add_param_group)
     vars(optimizer).update(
         no_sync=stepper.no_sync, grad_norm=None, _dpl_verify=stepper.verify, _dpl_stepper=stepper
@@ -105,7 +113,7 @@ def _check(
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be above 0, or None, not {max_grad_norm}")
     for name, value, choices in (
-        ("shard", shard, (False,)),
+        ("shard", shard, (False, True, "tensors")),
         ("compression", compression, tuple(COMPRESSIONS)),
         ("buffers", buffers, ("broadcast", "local")),
     ):

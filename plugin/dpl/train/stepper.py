@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from dpl.comm.communicator import Communicator
 from dpl.comm.errors import DplError, MismatchError, name_ranks
+from dpl.comm.lane import Lane
 from dpl.comm.operation import Header, Notes, Operation, call_site
 from dpl.comm.uncompiled import uncompiled
 from dpl.train import clipping, drift, replicas, weights
@@ -50,17 +51,22 @@ class Stepper:
         self._model, self._reducer, self._holder = model, reducer, holder
         self._max_grad_norm = max_grad_norm
         self._buffers = replicas.PersistentBuffers(model) if share_buffers else None
-        self._channel = "step", holder.gradients.number
+        self.channel = "step", holder.gradients.number
         self._adopted: set[int] = set()
         self._listed = 0
         self._steps = 0
-        reducer.steppers[self._channel] = self
+        self.refuses_join = ""
+        reducer.steppers[self.channel] = self
 
     @property
     def optimizer(self) -> Optimizer:
         optimizer = self._optimizer()
         assert optimizer is not None
         return optimizer
+
+    @property
+    def lane(self) -> Lane:
+        return self._reducer.lane
 
     @property
     def gradients(self) -> GradientSet:
@@ -75,7 +81,7 @@ class Stepper:
         return named + [(f"number {index} of the optimizer", p) for index, p in own.values()]
 
     def start(self, header: Header, settings: tuple[tuple[str, Any], ...]) -> None:
-        lane = self._reducer.lane
+        lane = self.lane
         # The models first: a difference there explains most differences in the settings.
         self._copy_tensors(0, header)
         if lane.size > 1:
@@ -86,8 +92,8 @@ class Stepper:
         named = {id(p): (name, p) for name, p in self._model.named_parameters()}
         tensors = [*named.values(), *(n for n in self.named_parameters() if id(n[1]) not in named)]
         tensors += [n for n in self._model.named_buffers() if replicas.is_writable(n[1])]
-        if self._reducer.lane.size > 1:
-            replicas.copy_tensors(self._reducer.lane, header, tensors, root)
+        if self.lane.size > 1:
+            replicas.copy_tensors(self.lane, header, tensors, root)
 
     def adopt_new_parameters(self, copy: bool = True) -> None:
         """Collective where there are any: they get rank 0's values, and their hooks."""
@@ -96,10 +102,10 @@ class Stepper:
             return
         new = [(name, p) for name, p in self.named_parameters() if id(p) not in self._adopted]
         parameters = [parameter for _, parameter in new]
-        if new and self._reducer.lane.size > 1:
+        if new and self.lane.size > 1:
             if copy:
-                header = Header(self._channel, "add_param_group")
-                replicas.copy_tensors(self._reducer.lane, header, new, root=0)
+                header = Header(self.channel, "add_param_group")
+                replicas.copy_tensors(self.lane, header, new, root=0)
             # Gradients that they got before they had hooks are still local.
             self.gradients.reduced_since_step &= all(p.grad is None for p in parameters)
             self._holder.add(parameters, self._reducer.sets_sharing(parameters))
@@ -129,17 +135,18 @@ class Stepper:
         def whole_batch_closure() -> Any:
             loss = closure()
             self.prepare()
-            return loss if loss is None else weights.average(loss, group=self._reducer.group)
+            return self.whole_batch_loss(loss)
 
         return update(whole_batch_closure, *args, **kwargs)
 
+    def whole_batch_loss(self, loss: Any) -> Any:
+        return loss if loss is None else weights.average(loss, group=self._reducer.group)
+
     @uncompiled
     def prepare(self) -> None:
-        known = self.agree()
-        if self._max_grad_norm is not None:
-            gradients, factor = self.measure(known)
-            if factor is not None:
-                clipping.scale_gradients(gradients, factor)
+        gradients, factor = self.measure(self.agree())
+        if factor is not None:
+            clipping.scale_gradients(gradients, factor)
 
     def agree(self) -> KnownNorm | None:
         """Leaves the whole batch's gradients on every rank. Returns what is known of their norm."""
@@ -183,7 +190,7 @@ class Stepper:
         buffers = self._buffers() if self._buffers else []
         size = ("buffers", len(buffers)), ("buffer bytes", sum([b.nbytes for b in buffers]))
         run = partial(self._settle, buffers, call_site())
-        return _StepOperation(Header(self._channel, "step", size), run, note, self.gradients)
+        return _StepOperation(Header(self.channel, "step", size), run, note, self.gradients)
 
     def _settle(self, buffers: list[Tensor], site: str, comm: Communicator, notes: Notes) -> bool:
         """Decides from the notes alone, so that all ranks do the same. Is the known norm good?"""
@@ -193,14 +200,14 @@ class Stepper:
         try:
             self._check_replicas(comm, active, joined, f"before step {self._steps} at {site}")
             if culprits := _ranks(active, lambda note: note.tampered):
-                raise _tampered([self._reducer.lane.ranks[rank] for rank in culprits], site)
+                raise _tampered([self.lane.ranks[rank] for rank in culprits], site)
             late = any(note.local or note.unreduced for note in active)
             if late:
                 by_local = any(note.local for note in active)
                 absent = joined or (by_local and not gradients.local.pending)
                 stake = Stake(self._reducer.stake().weight, None, absent)
                 # No bucket is launched for such gradients, so none is left to deliver.
-                gradients.buckets.settle(self._reducer.lane, None)
+                gradients.buckets.settle(self.lane, None)
                 self._reducer.reduce_unlike(comm, stake, [gradients.number])
             elif any(note.served for note in active):
                 # The script may have changed the gradients, but only where it made the pass.
@@ -217,7 +224,7 @@ class Stepper:
             gradients.reduced_since_step = gradients.served = False
 
     def _check_replicas(self, comm: Communicator, active: Notes, joined: bool, when: str) -> None:
-        ranks = self._reducer.lane.ranks
+        ranks = self.lane.ranks
         if len({note.options for note in active}) > 1:
             held = {ranks[r]: note.options for note, members in active.items() for r in members}
             raise drift.options_differ(held, _agreed(comm, when, joined))
@@ -229,8 +236,8 @@ class Stepper:
         """Collective: raises MismatchError if the replicas have drifted apart."""
         note = StepNote(drift.options(self.optimizer, everything=True), self._checksum())
         when = f"at {call_site()}"
-        header = Header(self._channel, "verify replicas")
-        self._reducer.lane.run(
+        header = Header(self.channel, "verify replicas")
+        self.lane.run(
             Operation(
                 header, lambda comm, notes: self._check_replicas(comm, notes, False, when), note
             )
@@ -238,7 +245,8 @@ class Stepper:
 
     def measure(self, known: KnownNorm | None) -> tuple[list[Tensor], Tensor | None]:
         """Sets `grad_norm`. Returns the gradients and the factor that clips them."""
-        assert self._max_grad_norm is not None
+        if self._max_grad_norm is None:
+            return [], None
         optimizer, model = self.optimizer, self._model
         parameters = replicas.parameters_of(optimizer)
         gradients = [g for p in parameters if (g := p.grad) is not None]
@@ -264,6 +272,8 @@ class Stepper:
     # For join(): see `Stepping` in reducer.py.
 
     def check_can_join(self) -> None:
+        if self.refuses_join:
+            raise DplError(self.refuses_join)
         if self.gradients.local.pending:
             raise DplError("join() cannot begin between passes under no_sync() and their step")
 
@@ -272,7 +282,7 @@ class Stepper:
         return self._round(StepNote(joined=True))
 
     def hand_out(self, root: int) -> None:
-        lane, header = self._reducer.lane, Header(self._channel, "join")
+        lane, header = self.lane, Header(self.channel, "join")
         self._copy_tensors(root, header)
         replicas.copy_optimizer(lane, header, self.optimizer, root)
         lane.run(Operation(header, partial(self._hand_out_gradients, root)))

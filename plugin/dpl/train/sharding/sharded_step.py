@@ -1,0 +1,92 @@
+"""Replaces a wrapped optimizer's update by the sharded one, and guards its partial state."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+from dpl.comm.errors import DplError
+from dpl.comm.operation import Header
+from dpl.comm.uncompiled import uncompiled
+from dpl.train import clipping
+from dpl.train.sharding import whole_state
+from dpl.train.sharding.shards import Shards, attributes_set
+from dpl.train.stepper import Stepper
+
+
+class ShardedStep:
+    def __init__(self, stepper: Stepper, use_slices: bool) -> None:
+        self._stepper, self._use_slices = stepper, use_slices
+        self._holds_whole_state = False
+        stepper.refuses_join = "join() cannot be used with shard=True, as every rank must update"
+        optimizer = stepper.optimizer
+        self._keep_own_part(optimizer)
+        optimizer.register_state_dict_pre_hook(self._refuse_part, prepend=True)
+        vars(optimizer).update(_dpl_gather_state=self.gather_state, __getstate__=_refuse_copy)
+
+    def _keep_own_part(self, optimizer: Optimizer) -> None:
+        lane = self._stepper.lane
+        self._shards = Shards(lane.rank, lane.size, self._use_slices)
+        self._shards.take_state(optimizer)
+
+    def load_state_dict(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Takes a whole state. It is cut after the class has done with it, not in a hook."""
+        original(*args, **kwargs)
+        self._keep_own_part(self._stepper.optimizer)
+
+    def _refuse_part(self, optimizer: Optimizer) -> None:
+        if not self._holds_whole_state:
+            _refuse_copy()
+
+    def gather_state(self) -> dict[str, Any] | None:
+        """Collective: the whole state dict, on the group's first rank."""
+        optimizer, lane = self._stepper.optimizer, self._stepper.lane
+        header = Header(self._stepper.channel, "gather state")
+        whole = whole_state.gather(lane, header, optimizer, self._shards)
+        if lane.rank != 0:
+            return None
+        self._holds_whole_state = True
+        try:
+            with attributes_set(optimizer, state=whole):
+                return optimizer.state_dict()
+        finally:
+            self._holds_whole_state = False
+
+    @uncompiled
+    def step(self, _: Callable[..., Any], closure: Callable[[], Any] | None = None) -> Any:
+        stepper, optimizer = self._stepper, self._stepper.optimizer
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        gradients, factor = stepper.measure(stepper.agree())
+        if closure is not None:
+            loss = stepper.whole_batch_loss(loss)
+        if factor is not None and (
+            optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+        ):
+            clipping.scale_gradients(gradients, factor)
+            factor = None
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            factor = (1 if factor is None else factor.to(scale.device)) / scale.reshape(())
+        vars(optimizer)["_opt_called"] = True  # as a scheduler's own wrapper of step() would
+        Optimizer.profile_hook_step(lambda _: self._update(factor))(optimizer)
+        return loss
+
+    @torch.no_grad()
+    def _update(self, factor: Tensor | None) -> None:
+        optimizer = self._stepper.optimizer
+        # On a GPU the fused kernels read this themselves, so that the host need not wait.
+        overflow = getattr(optimizer, "found_inf", None)
+        if overflow is not None and overflow.is_cpu and overflow.item():
+            return
+        self._shards.update(optimizer, factor)
+        self._stepper.lane.run(self._shards.gathering(self._stepper.channel))
+
+
+def _refuse_copy() -> NoReturn:
+    raise DplError(
+        "with shard=True this rank holds only a part of the optimizer's state. Call "
+        "dpl.save(path, optimizer=optimizer) on all ranks to store the whole."
+    )

@@ -1,0 +1,196 @@
+"""Flat slices that stand in for parameters before an element-wise optimizer.
+
+The parameters stay where they are. A large piece of one is updated in place through a view. Small
+pieces are copied into one slice and back, which costs far less than a call for each.
+"""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpl.comm import kernels, tensors
+from dpl.comm.errors import DplError
+from dpl.train import fusion
+from dpl.train.sharding import plan
+
+State = dict[str, Any]
+_SMALL_ELEMENTS = 16 << 10
+
+
+class Piece(NamedTuple):
+    parameter: Tensor
+    begin: int
+    end: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """The same elements of a tensor that is laid out like the parameter."""
+        return flat(tensor)[self.begin : self.end]
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A dense tensor's elements in memory order."""
+    return tensor.data.as_strided((tensor.numel(),), (1,))
+
+
+def is_per_element(value: Any, length: int) -> bool:
+    """Of a slice's state; step counts and the like have no dimension."""
+    return isinstance(value, Tensor) and value.shape == (length,)
+
+
+class Slice:
+    """`stand_in` is what the optimizer updates, and its key in `optimizer.state`."""
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        self.pieces = pieces
+        self.lengths = [piece.end - piece.begin for piece in pieces]
+        self.length = sum(self.lengths)
+        self.in_place = len(pieces) == 1
+        self._parameters = [piece.parameter for piece in pieces]
+        self.stand_in = pieces[0].parameter.data.new_empty(0)
+        size = self.stand_in.itemsize
+        self._offsets = [piece.begin * size for piece in pieces]
+        self._bytes = [length * size for length in self.lengths]
+
+    def load(self) -> None:
+        gradients: list[Any] = [parameter.grad for parameter in self._parameters]
+        self.stand_in.data = self._joined(self._parameters)
+        self.stand_in.grad = self._joined(gradients)
+
+    def store(self) -> None:
+        values = self.stand_in.data
+        if self.in_place:
+            pass
+        elif values.is_cpu:
+            kernels.unpack(values, self._addresses(self._parameters), self._bytes)
+        else:
+            views = [piece.of(piece.parameter) for piece in self.pieces]
+            torch._foreach_copy_(views, values.split(self.lengths))
+        self.stand_in.grad = None
+        self.stand_in.data = values.new_empty(0)
+
+    def _joined(self, sources: Sequence[Tensor]) -> Tensor:
+        if self.in_place:
+            return self.pieces[0].of(sources[0])
+        if not self.stand_in.is_cpu:
+            return torch.cat([p.of(source) for p, source in zip(self.pieces, sources, strict=True)])
+        joined = self.stand_in.new_empty(self.length)
+        kernels.pack(self._addresses(sources), self._bytes, joined)
+        return joined
+
+    def _addresses(self, sources: Sequence[Tensor]) -> list[int]:
+        return [s.data_ptr() + offset for s, offset in zip(sources, self._offsets, strict=True)]
+
+    def state_by_piece(self, state: State) -> list[State]:
+        parts = {
+            key: value.split(self.lengths)
+            for key, value in state.items()
+            if is_per_element(value, self.length)
+        }
+        return [
+            {key: parts[key][index] if key in parts else value for key, value in state.items()}
+            for index in range(len(self.pieces))
+        ]
+
+
+def joined_state(pieces: Sequence[Piece], states: Sequence[State]) -> State:
+    """The state of one slice, in memory of its own, from that of its pieces."""
+    length = pieces[0].end - pieces[0].begin
+    return {
+        key: torch.cat([state[key] for state in states])
+        if is_per_element(value, length)
+        else value.clone()
+        if isinstance(value, Tensor)
+        else value
+        for key, value in states[0].items()
+    }
+
+
+class Cohort:
+    """Parameters of one group, device and dtype, whose state began together.
+
+    They are cut evenly among the ranks. Parameters that are frozen or unused belong to no cohort,
+    so they do not upset the balance.
+    """
+
+    def __init__(self, group: int, parameters: list[Tensor], rank: int, size: int) -> None:
+        self.group, self.parameters = group, parameters
+        self.device, self.dtype = parameters[0].device, parameters[0].dtype
+        self._forms = [_form(parameter) for parameter in parameters]
+        self.fingerprint = zlib.crc32(repr([form[:3] for form in self._forms]).encode())
+        lengths = [parameter.numel() for parameter in parameters]
+        owned = plan.even_ranges(lengths, size)
+        self.owned_bytes = [(a * self.dtype.itemsize, b * self.dtype.itemsize) for a, b in owned]
+        pieces = [Piece(parameters[i], a, b) for i, a, b in plan.cuts_within(lengths, owned[rank])]
+        small = [piece for piece in pieces if piece.end - piece.begin < _SMALL_ELEMENTS]
+        self.slices = [Slice([p]) for p in pieces if p.end - p.begin >= _SMALL_ELEMENTS]
+        self.slices += [Slice(small)] if small else []
+
+    def is_as_cut(self) -> bool:
+        return self._forms == [_form(parameter) for parameter in self.parameters]
+
+    def active_slices(self, states: dict[Tensor, State]) -> list[Slice]:
+        """Those with gradients. A slice whose parameters part ways is split, with its state."""
+        if not self.is_as_cut():
+            raise DplError(
+                "with shard=True, a parameter's shape, dtype, device and memory format must not "
+                "change once it has optimizer state"
+            )
+        unused = set()
+        for parameter, (_, strides, _, _) in zip(self.parameters, self._forms, strict=True):
+            if (gradient := parameter.grad) is None:
+                unused.add(id(parameter))
+            elif gradient.is_sparse or gradient.stride() != strides:
+                fusion.conform(parameter, strides)
+        if not unused:
+            return self.slices
+        self.slices = [part for each in self.slices for part in _parted(each, unused, states)]
+        return [each for each in self.slices if id(each.pieces[0].parameter) not in unused]
+
+    def take_state(self, whole: dict[Tensor, State], states: dict[Tensor, State]) -> None:
+        """Keeps this rank's part of the parameters' whole state."""
+        for each in self.slices:
+            parts = [_cut_state(piece, whole[piece.parameter]) for piece in each.pieces]
+            states[each.stand_in] = joined_state(each.pieces, parts)
+
+
+def can_slice(parameter: Tensor) -> bool:
+    gradient = parameter.grad
+    if gradient is not None and (gradient.is_sparse or gradient.dtype != parameter.dtype):
+        return False
+    return tensors.is_dense(parameter)
+
+
+def _form(parameter: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, int]:
+    return parameter.shape, parameter.stride(), parameter.dtype, parameter.get_device()
+
+
+def _parted(whole: Slice, unused: set[int], states: dict[Tensor, State]) -> Iterable[Slice]:
+    flags = [id(piece.parameter) in unused for piece in whole.pieces]
+    if len(set(flags)) == 1:
+        return [whole]
+    by_piece = whole.state_by_piece(states.pop(whole.stand_in, {}))
+    halves = []
+    for side in (False, True):
+        members = [index for index, flag in enumerate(flags) if flag == side]
+        halves.append(half := Slice([whole.pieces[index] for index in members]))
+        states[half.stand_in] = joined_state(half.pieces, [by_piece[i] for i in members])
+    return halves
+
+
+# A 0-dim parameter's moments have no dimension either, so shape alone cannot tell these apart.
+SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
+
+
+def _cut_state(piece: Piece, state: State) -> State:
+    def cut(value: Tensor) -> Tensor:
+        if value.stride() != piece.parameter.stride():
+            value = torch.empty_like(piece.parameter, dtype=value.dtype).copy_(value)
+        return piece.of(value)
+
+    return {
+        key: cut(value) if isinstance(value, Tensor) and key not in SCALAR_STATE else value
+        for key, value in state.items()
+    }

@@ -1,0 +1,57 @@
+"""Puts the ranks' parts together into the state that the unsharded optimizer would have."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Header
+from dpl.train import replicas
+from dpl.train.sharding.shards import Shards
+from dpl.train.sharding.slices import Piece, State, is_per_element
+
+
+def gather(lane: Lane, header: Header, optimizer: Optimizer, shards: Shards) -> dict[Any, State]:
+    """Collective. The first rank gets it, in host memory; the others get nothing."""
+    parameters = replicas.parameters_of(optimizer)
+    places = {id(parameter): place for place, parameter in enumerate(parameters)}
+    pieces = [
+        (places[id(piece.parameter)], piece.begin, piece.end, state)
+        for cohort in shards.cohorts
+        for each in cohort.slices
+        if each.stand_in in optimizer.state
+        for piece, state in zip(
+            each.pieces, each.state_by_piece(optimizer.state[each.stand_in]), strict=True
+        )
+        if state
+    ]
+    whole = [(places[id(p)], optimizer.state[p]) for p in shards.owners if p in optimizer.state]
+    found: dict[int, State] = defaultdict(dict)
+    # One rank at a time, so that no device ever holds more than two parts.
+    for rank in range(lane.size):
+        their_pieces, their_whole = replicas.copy_of(lane, header, (pieces, whole), rank)
+        if lane.rank == 0:
+            for place, begin, end, state in their_pieces:
+                _fill_in(found[place], Piece(parameters[place], begin, end), state)
+            for place, state in their_whole:
+                found[place] = {key: _on_host(value) for key, value in state.items()}
+    shared = {key: state for key, state in optimizer.state.items() if not isinstance(key, Tensor)}
+    return {parameters[place]: found[place] for place in sorted(found)} | shared
+
+
+def _fill_in(whole: State, piece: Piece, state: State) -> None:
+    for key, value in state.items():
+        if not is_per_element(value, piece.end - piece.begin):
+            whole[key] = _on_host(value)
+            continue
+        if key not in whole:
+            whole[key] = torch.empty_like(piece.parameter, dtype=value.dtype, device="cpu")
+        piece.of(whole[key]).copy_(value)
+
+
+def _on_host(value: Any) -> Any:
+    """A copy, as each parameter needs a step count of its own."""
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
