@@ -1,6 +1,7 @@
 """Finds NCCL through CuPy, or says what to install."""
 
 import os
+import sys
 import warnings
 from typing import Any
 
@@ -39,3 +40,10 @@ def load() -> Any:
 def version() -> str:
     code: int = load().get_version()
     return f"{code // 10000}.{code // 100 % 100}.{code % 100}"
+
+
+def describe() -> str:
+    nccl = version()
+    with open("/proc/self/maps") as maps:
+        files = {line.split(maxsplit=5)[-1].strip() for line in maps if "/libnccl.so" in line}
+    return f"CuPy {sys.modules['cupy'].__version__}, NCCL {nccl} from {', '.join(sorted(files))}"

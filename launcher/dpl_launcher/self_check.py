@@ -1,0 +1,40 @@
+"""`dpl-run --check`: says how ranks will be started, then runs dpl's own test program on them."""
+
+import os
+
+from dpl_launcher import hardware
+from dpl_launcher.errors import LaunchError
+from dpl_launcher.job import plan_job
+from dpl_launcher.mpi_library import choose_mpi
+from dpl_launcher.mpiexec import build_command
+from dpl_launcher.rank_state import spans
+from dpl_launcher.restarts import run_job
+from dpl_launcher.settings import Settings
+
+_STALL_SECONDS = 120
+
+
+def run_check(settings: Settings) -> int:
+    if len(settings.programs) > 1 or settings.program.argv:
+        raise LaunchError("--check takes no program: it runs its own")
+    settings.program.argv = ["-m", "dpl.check"]
+    settings.stdin_rank = None
+    if settings.stall_timeout == Settings().stall_timeout:
+        settings.stall_timeout = _STALL_SECONDS
+    job = plan_job(settings)
+    asked = settings.program.count or settings.per_host
+    if job.size == 1 and not asked and not hardware.visible_gpus(os.environ | settings.environment):
+        settings.program.count = 2  # one rank would send nothing
+        job = plan_job(settings)
+
+    mpi = choose_mpi(os.environ, settings.mpi)
+    command = build_command(job, mpi, "HOSTFILE")
+    within = f", within the allocation of {job.scheduler}" if job.scheduler else ""
+    lines = [
+        f"MPI: {mpi.family}, {mpi.library} ({mpi.reason})",
+        f"Launcher: {command.argv[0]}{within}",
+        *(f"  {spans(ranks)} on {host}" for host, ranks in job.blocks),
+        *(f"Note: {note}" for note in dict.fromkeys(settings.notes + command.notes)),
+    ]
+    print("\n".join(lines), flush=True)
+    return run_job(job, mpi).status
