@@ -11,7 +11,8 @@ from pathlib import Path
 
 
 def tell(event: str, value: object) -> None:
-    print(event, os.environ["DPL_RESTART_COUNT"], value, flush=True)
+    line = f"{event} {os.environ['DPL_RESTART_COUNT']} {value}\n"
+    os.write(1, line.encode())  # at once, so that a kill cannot cut it
 
 
 def main(folder: Path, epochs: int) -> None:

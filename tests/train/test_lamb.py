@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +7,9 @@ import torch
 from torch.testing import assert_close
 
 import dpl
+from dpl.train import buckets
+from oracle import mean_loss, mlp
+from ranks import on_ranks
 
 
 def by_the_paper(x, gradients, lr, betas, eps, weight_decay):
@@ -97,3 +101,20 @@ def test_bad_input():
     with pytest.raises(TypeError, match="sparse"):
         dpl.Lamb([{"params": [dense]}, {"params": [sparse]}]).step()
     assert dense.tolist() == [1, 1]
+
+
+@on_ranks("3-shm")
+def test_same_bits_for_any_bucket_size():
+    results = []
+    for size in 100, 20_000, 1 << 24:
+        torch.manual_seed(0)
+        model = mlp(6, 90, 90, 90, 3, dtype=torch.float32)
+        with mock.patch.multiple(buckets, _LEAST_BYTES=size, _MOST_BYTES=size):
+            optimizer = dpl.Lamb(model.parameters(), lr=0.1)
+            dpl.DistributedOptimizer(optimizer, model, max_grad_norm=0.01)
+            for x in dpl.DataLoader(torch.randn(21, 6), 7):
+                optimizer.zero_grad()
+                mean_loss(model, x).backward()
+                optimizer.step()
+        results.append(model.state_dict())
+    assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)

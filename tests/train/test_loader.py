@@ -301,6 +301,16 @@ def test_state_after_a_break_and_under_weak_scaling():
         next(iter(stream))
 
 
+@on_ranks("2-shm")
+def test_an_epoch_chosen_during_an_iteration_is_the_next():
+    loader = dpl.DataLoader(range(12), 4, shuffle=True)
+    first = whole_batches(loader)
+    for number, _ in enumerate(loader):
+        if number == 0:
+            loader.set_epoch(0)
+    assert whole_batches(loader) == first
+
+
 def loaders_out_of_step(**options):
     loader = functools.partial(dpl.DataLoader, **options)
     peeked = loader(range(20), 4, shuffle=True)

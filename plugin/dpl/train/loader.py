@@ -146,7 +146,9 @@ class DataLoader(data.DataLoader[T_co]):
             for share, batch in self._shares(inner, start, cut):
                 name = f"the batch at position {position} (checksum {share.checksum:08x})"
                 position += share.drawn
-                self._place, self._last = _Place(start.epoch, position), (share, name)
+                self._last = share, name
+                if not self._resumes:
+                    self._place = _Place(start.epoch, position)
                 if lends:
                     loan.set(Weight(share.own, share.total, name, filler=not share.own))
                 yield batch
