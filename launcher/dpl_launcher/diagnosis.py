@@ -34,7 +34,9 @@ def diagnose(ranks: Sequence[RankState], mpiexec_status: int | None = None) -> V
     own = [rank for rank in failed if not is_follow_on(rank)]
     if not own:
         return _diagnose_follow_ons(ranks, failed, mpiexec_status)
-    first = own[0]
+    crashed = [rank for rank in own if _signal_of(rank) not in (None, signal.SIGABRT)]
+    first = crashed[0] if crashed and _library_may_have_quit(own[0]) else own[0]
+    own = [first, *(r for r in own if r is not first and not _library_may_have_quit(r))]
     if (
         first.abort_code is not None
     ):  # MPI is gone for everybody, so whatever came next followed from that
@@ -87,6 +89,18 @@ def late_ranks(ranks: Sequence[RankState]) -> list[RankState]:
     return _select(ranks, named - waiting.keys() or named)
 
 
+def _signal_of(rank: RankState) -> int | None:
+    if rank.raised or not rank.exited or rank.exited["code"] >= 0:
+        return None
+    return -int(rank.exited["code"])
+
+
+def _library_may_have_quit(rank: RankState) -> bool:
+    """On losing a peer, some MPIs exit or abort with no word to Python."""
+    silent = rank.joined and rank.exited and not rank.raised and rank.abort_code is None
+    return bool(silent) and _signal_of(rank) in (None, signal.SIGABRT)
+
+
 def _select(ranks: Sequence[RankState], numbers: set[int]) -> list[RankState]:
     return [rank for rank in ranks if rank.number in numbers]
 
@@ -117,7 +131,8 @@ def _headline(ranks: Sequence[RankState], group: list[RankState]) -> str:
         differs = "MismatchError" in error["dpl_classes"] and len(blamed) < len(ranks)
         verb = "disagreed with the rest" if differs else f"caused a {error['dpl_classes'][0]}"
         return f"{name_ranks(blamed)} {verb}{where}"
-    return f"{name_ranks(group)} {_cause(group[0])[0]}"
+    cause = _cause(group[0])[0]
+    return f"{name_ranks(group)} {re.sub('^was', 'were', cause) if len(group) > 1 else cause}"
 
 
 def _cause(rank: RankState) -> tuple[str, int, str]:

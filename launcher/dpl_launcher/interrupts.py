@@ -62,6 +62,8 @@ class Interrupts:
 
     def explains(self, rank: RankState) -> bool:
         """Did this rank end merely because we passed the signal on?"""
+        if self.received == signal.SIGINT:  # it can strike anywhere, and comes out in many forms
+            return True
         status = rank.raised["status"] if rank.raised else rank.exited and rank.exited["code"]
         passed_on = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
         return self.received is not None and any(status in (-n, 128 + n) for n in passed_on)

@@ -107,6 +107,13 @@ def test_the_first_to_complain_is_not_blamed(complaint):
     assert "rank 0" not in verdict.report
 
 
+def test_peers_that_their_mpi_ended_are_folded_away():
+    joined, quit = {"kind": "joined"}, killed() | {"code": 14}
+    verdict = verdict_after((0, joined), (1, joined), (0, quit), (2, killed()), (1, quit))
+    assert verdict.report.startswith("rank 2 on h2 was killed by SIGKILL")
+    assert "Also" not in verdict.report
+
+
 def test_a_chain_of_peer_errors_leads_to_the_rank_that_returned():
     verdict = verdict_after(
         (2, {"kind": "finalising"}), (0, raised("PeerError", [1])), (1, raised("PeerError", [2]))
