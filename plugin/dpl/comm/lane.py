@@ -147,12 +147,12 @@ class Lane:
                 "signal handler. Set a flag there, or use dpl.should_stop()."
             )
 
-    def withdraw(self, operation: Operation) -> None:
+    def withdraw(self, operation: Operation, error: DplError | None = None) -> None:
         """Takes back an operation that has not matched. Only for use inside another one's `run`."""
         with self._lock:
             if operation in self._pending:
                 self._pending.remove(operation)
-                operation.error = DplError(f"this {operation.header.kind} was withdrawn")
+                operation.error = error or DplError(f"this {operation.header.kind} was withdrawn")
                 operation.done = True
                 self._changed.notify_all()
 

@@ -168,7 +168,9 @@ def alltoall(
 
 
 def barrier(channel: Hashable) -> Operation:
-    return Operation(Header(channel, "barrier"), lambda comm, notes: comm.count(0))
+    operation = Operation(Header(channel, "barrier"), lambda comm, notes: comm.count(0))
+    operation.on_host = True
+    return operation
 
 
 def share_bytes(comm: Communicator, own: bytes, lengths: Sequence[int]) -> list[memoryview]:

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 BACKENDS = ("auto", "shm", "mpi", "nccl")
 USER = "user"  # the channel of the script's own calls
+_TAG_OF_LARGER_SETS = 32767  # they connect one at a time, so they can share the highest sure tag
 
 
 class Group:
@@ -93,11 +94,18 @@ class Engine:
             raise DplError(_FORKED)
         return self._lane_for(tuple(sorted((self.job.rank, peer))))
 
+    def among(self, ranks: tuple[int, ...]) -> Lane:
+        """As `pair`, for any ranks in rising order. Its first operation must be a blocking one."""
+        if self.forked:
+            raise DplError(_FORKED)
+        return self.lane if len(ranks) == self.job.size else self._lane_for(ranks)
+
     def _lane_for(self, key: Hashable) -> Lane:
         with self._lock:
             if key not in self.lanes:
                 assert isinstance(key, tuple)
-                self._add_lane(key, key, tag=sum(key) % self.job.size)
+                tag = sum(key) % self.job.size if len(key) == 2 else _TAG_OF_LARGER_SETS
+                self._add_lane(key, key, tag)
             return self.lanes[key]
 
     def _add_lane(self, key: Hashable, ranks: tuple[int, ...], tag: int) -> Lane:
@@ -185,6 +193,10 @@ def init(backend: str = "auto") -> None:
     atexit.register(_shut_down_at_exit)
     try:
         _engine.meet()
+        if "DPL_TIMELINE" in os.environ or "DPL_SUMMARY" in os.environ:
+            from dpl.profiling import switches  # only now, so that other jobs pay nothing
+
+            switches.start()
     except BaseException:
         shutdown()
         raise

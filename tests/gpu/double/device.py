@@ -1,6 +1,7 @@
 """Plain tensors on a device that is not the CPU. Each operation runs on a CPU view of their memory.
 
-This builds on torch's experimental hooks for backends written in Python.
+This builds on torch's experimental hooks for backends written in Python. They have no allocator,
+so the tensors cannot be sparse, pickled or deep-copied, and an error in backward ends the process.
 """
 
 from functools import cache, partial
@@ -66,56 +67,61 @@ def _parameters(op):
     return {a.name: bool(a.alias_info and a.alias_info.is_write) for a in op._schema.arguments}
 
 
-def _run(op, *args, **kwargs):
-    if op.is_view or op.overloadpacket is aten.set_:
-        return op.redispatch(_CPU_KERNEL, *args, **kwargs)
-    given, accesses, from_host = {}, [], {}
+class _Arguments:
+    """Takes one call's tensors to the host, and its results back."""
 
-    def lower(value, writes):
+    def __init__(self):
+        self.given, self.from_host, self.made = {}, {}, []
+
+    def lower(self, value, writes):
         if isinstance(value, list | tuple):
-            return [lower(item, writes) for item in value]
+            return [self.lower(item, writes) for item in value]
         if isinstance(value, torch.device):
             return torch.device("cpu")
         if not isinstance(value, torch.Tensor):
             return value
         if value.is_cpu:
-            from_host[id(value)] = value
+            self.from_host[id(value)] = value
             return value
         host = _on_host(value)
-        given[id(host)] = value, host, writes
+        self.given[id(host)] = value, host, writes
         return host
 
-    def lift(value):
+    def lift(self, value):
         if isinstance(value, list | tuple):
-            return type(value)(map(lift, value))
-        if not isinstance(value, torch.Tensor) or id(value) in from_host:
+            return type(value)(map(self.lift, value))
+        if not isinstance(value, torch.Tensor) or id(value) in self.from_host:
             return value
-        if id(value) in given:
-            return given[id(value)][0]
-        made = _point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value)
-        if op in _ALLOCATING:
-            value.untyped_storage().fill_(0xFF)  # NaN, for whoever reads before writing
-        else:
-            accesses.append(_access(made, True))
-        return made
+        if id(value) in self.given:
+            return self.given[id(value)][0]
+        self.made.append(_point_at(torch._C._acc.create_empty_tensor((0,), value.dtype), value))
+        return self.made[-1]
 
-    written = _parameters(op)
-    lowered = [lower(value, writes) for value, writes in zip(args, written.values(), strict=False)]
-    named = {name: lower(value, written[name]) for name, value in kwargs.items()}
-    if op.overloadpacket not in _MIXING_DEVICES and any(t.dim() for t in from_host.values()):
+    def accesses(self):
+        for tensor, host, writes in self.given.values():
+            if writes and (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
+                _point_at(tensor, host)
+            yield _access(tensor, writes)
+        yield from (_access(tensor, True) for tensor in self.made)
+
+
+def _run(op, *args, **kwargs):
+    if op.is_view or op.overloadpacket is aten.set_:
+        return op.redispatch(_CPU_KERNEL, *args, **kwargs)
+    call, written, stream = _Arguments(), _parameters(op), ordering.current.stream
+    lowered = list(map(call.lower, args, written.values()))
+    named = {name: call.lower(value, written[name]) for name, value in kwargs.items()}
+    if op in _ALLOCATING:
+        host = op(*lowered, **named)
+        host.untyped_storage().fill_(0xFF)  # NaN, for whoever reads before writing
+        return call.lift(host)
+    if op.overloadpacket not in _MIXING_DEVICES and any(t.dim() for t in call.from_host.values()):
         raise RuntimeError(f"{op} expected all tensors to be on the same device")
-    stream = ordering.current.stream
-    if op not in _ALLOCATING:
-        stream.catch_up()
-    result = lift(op(*lowered, **named))
-    for tensor, host, writes in given.values():
-        if writes and (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
-            _point_at(tensor, host)
-        accesses.append(_access(tensor, writes))
-    stream.queue(op, accesses)
-    blocking_copy = (
-        op is aten.copy_.default and from_host and not any([*args[2:], *kwargs.values()])
-    )
-    if blocking_copy or op.overloadpacket in _READ_BY_HOST:
+    stream.catch_up()
+    result = call.lift(op(*lowered, **named))
+    stream.queue(op, list(call.accesses()))
+    crosses = op is aten.copy_.default and call.from_host
+    non_blocking = any([*args[2:], *kwargs.values()]) if crosses else False
+    if (crosses and not non_blocking) or op.overloadpacket in _READ_BY_HOST:
         stream.synchronize()
     return result

@@ -25,7 +25,7 @@ VERSION = 29999
 SYSTEM_ERROR, INTERNAL_ERROR, INVALID_USAGE, REMOTE_ERROR = 2, 3, 5, 6
 # Numbered as in nccl.h.
 _NAMES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16"
-_TYPES = [getattr(torch, name) for name in _NAMES.split()]
+TYPES = [getattr(torch, name) for name in _NAMES.split()]
 _FLOAT_FOLDS = [torch.add, torch.mul, torch.fmax, torch.fmin]
 _INTEGER_FOLDS = [numpy.add, numpy.multiply, numpy.maximum, numpy.minimum]
 
@@ -100,7 +100,7 @@ class Work:
         self.comm, self.call, self.stream = comm, call, ordering.streams[call.stream]
         self._lock, self._output = threading.Lock(), None
         name, everyone, is_root = call.name, range(comm.size), call.root == comm.rank
-        length = call.count * _TYPES[call.type].itemsize
+        length = call.count * TYPES[call.type].itemsize
         reads = {"Recv": 0, "Broadcast": is_root, "ReduceScatter": comm.size}.get(name, 1) * length
         writes = {"Send": 0, "Reduce": is_root, "AllGather": comm.size}.get(name, 1) * length
         receivers = {"Send": [call.root], "Recv": []}.get(name, everyone)
@@ -164,7 +164,7 @@ class Work:
         self._output[:] = numpy.frombuffer(b"".join(parts), numpy.uint8)
 
     def _fold(self, parts):
-        values = [torch.frombuffer(bytearray(part), dtype=_TYPES[self.call.type]) for part in parts]
+        values = [torch.frombuffer(bytearray(part), dtype=TYPES[self.call.type]) for part in parts]
         if not values[0].is_floating_point():
             arrays = [value.numpy() for value in values]
             return functools.reduce(_INTEGER_FOLDS[self.call.op], arrays).tobytes()
@@ -189,6 +189,8 @@ def _end(name, handle):
             ordering.faults.append(f"destroyed with {work.call.name} still queued")
         work.complete()
     del comms[handle]
+    if not comms:
+        _links.accesses.clear()
     comm.meet("end")
 
 

@@ -112,7 +112,7 @@ class Block:
         self.memory, self.stream = memory, current.stream
         self.address, self.length = memory.data_ptr(), memory.nbytes()
         self.recorded = {self.stream}
-        self._accesses = {}
+        self.accesses = {}
         with _lock:
             _blocks[self.address] = self
 
@@ -123,14 +123,14 @@ class Block:
         return next((b for b in blocks if 0 <= address - b.address <= b.length - length), None)
 
     def access(self, stream, name, begin, end, writes):
-        for (other, low, high, wrote), (time, earlier) in self._accesses.items():
+        for (other, low, high, wrote), (time, earlier) in self.accesses.items():
             clash = other is not stream and (writes or wrote) and low < end and begin < high
             if clash and not stream.follows(other, time):
                 faults.append(f"race: {name} on {stream} with {earlier} on {other}, at {caller()}")
-        self._accesses[stream, begin, end, writes] = stream.clock[stream], name
+        self.accesses[stream, begin, end, writes] = stream.clock[stream], name
 
     def __del__(self):
-        for (other, *_), (time, name) in self._accesses.items():
+        for (other, *_), (time, name) in self.accesses.items():
             safe = other in self.recorded or time <= self.stream.clock[other]
             if not (safe or is_over(other, time)):
                 faults.append(f"freed too early: memory of {self.stream} in {name} on {other}")
