@@ -5,10 +5,10 @@ thread count, both where the gradients are over the limit and where they are und
 """
 
 import argparse
-import json
-import statistics
-import time
+from collections.abc import Callable
+from functools import partial
 
+import timing
 import torch
 from torch import nn
 
@@ -17,26 +17,26 @@ import dpl
 CONTENDERS = {"dpl": dpl.clip_grad_norm_, "torch": nn.utils.clip_grad_norm_}
 
 
-def measure(parameters: list[nn.Parameter], limit: float, repeats: int) -> dict[str, float]:
+def measure(parameters: list[nn.Parameter], limit: float, rounds: int) -> dict[str, float]:
     """`limit` is the allowed norm, as a multiple of the gradients' own."""
-    times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
     norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters]).item()
-    for repeat in range(repeats):
-        for name in sorted(CONTENDERS, reverse=repeat % 2 == 1):
-            began = time.perf_counter()
-            CONTENDERS[name](parameters, norm * limit)
-            times[name].append(time.perf_counter() - began)
-            norm *= min(limit, 1)
-    medians = {name: 1000 * statistics.median(each) for name, each in times.items()}
-    medians["ratio"] = medians["dpl"] / medians["torch"]
-    return {name: round(figure, 3) for name, figure in medians.items()}
+
+    def call(clip: Callable[..., torch.Tensor]) -> None:
+        nonlocal norm
+        norm = clip(parameters, norm * limit).item() * min(limit, 1)
+
+    calls = {name: partial(call, clip) for name, clip in CONTENDERS.items()}
+    seconds = timing.medians(calls, rounds, seconds=0.02)
+    milliseconds = {name: round(1000 * each, 2) for name, each in seconds.items()}
+    return {**milliseconds, "ratio": round(seconds["dpl"] / seconds["torch"], 3)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--repeats", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=40)
     options = parser.parse_args()
+    dpl.init()
     model = nn.ModuleList([nn.LSTM(1024, 1024), nn.LSTM(256, 256), nn.Linear(100, 10000)])
     parameters, results = list(model.parameters()), []
     for threads in options.threads:
@@ -44,9 +44,9 @@ def main() -> None:
         for case, limit in ("over", 0.99), ("under", 2):
             for parameter in parameters:
                 parameter.grad = torch.randn_like(parameter)
-            figures = measure(parameters, limit, options.repeats)
+            figures = measure(parameters, limit, options.rounds)
             results.append({"threads": threads, "limit": case, **figures})
-    print(json.dumps({"benchmark": "clipping", "results": results}))
+    timing.publish({"benchmark": "clipping", "results": results})
 
 
 if __name__ == "__main__":

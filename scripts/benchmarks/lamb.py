@@ -5,15 +5,17 @@ in the norms, as a share of the step with torch's norms; below 0, the fixed orde
 """
 
 import argparse
-import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from unittest import mock
 
+import timing
 import torch
 from torch import Tensor, nn
 
+import dpl
 from dpl.train import lamb
 
 Norms = Callable[[Sequence[Tensor]], list[float]]
@@ -26,32 +28,25 @@ def torch_norms(values: Sequence[Tensor]) -> list[float]:
 CONTENDERS: dict[str, Norms] = {"fixed": lamb._norms, "foreach": torch_norms}
 
 
-def time_step(optimizer: lamb.Lamb, norms: Norms) -> tuple[float, float]:
-    """The seconds of one step, and those of the norms within it."""
-    spent = []
-
+def step(optimizer: lamb.Lamb, norms: Norms, seconds_in_norms: list[float]) -> None:
     def timed(values: Sequence[Tensor]) -> list[float]:
         began = time.perf_counter()
         result = norms(values)
-        spent.append(time.perf_counter() - began)
+        seconds_in_norms[-1] += time.perf_counter() - began
         return result
 
+    seconds_in_norms.append(0)
     with mock.patch.object(lamb, "_norms", timed):
-        began = time.perf_counter()
         optimizer.step()
-        return time.perf_counter() - began, sum(spent)
 
 
-def measure(optimizer: lamb.Lamb, repeats: int) -> dict[str, float]:
-    times: dict[str, list[tuple[float, float]]] = {name: [] for name in CONTENDERS}
-    for repeat in range(repeats):
-        for name in sorted(CONTENDERS, reverse=repeat % 2 == 1):
-            times[name].append(time_step(optimizer, CONTENDERS[name]))
-    figures = {
-        f"{name}_{part}": 1000 * statistics.median(column)
-        for name, rows in times.items()
-        for part, column in zip(("step", "norms"), zip(*rows, strict=True), strict=True)
-    }
+def measure(optimizer: lamb.Lamb, rounds: int) -> dict[str, float]:
+    in_norms: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    steps = {name: partial(step, optimizer, CONTENDERS[name], in_norms[name]) for name in in_norms}
+    figures = {}
+    for name, seconds in timing.medians(steps, rounds, seconds=0.04).items():
+        figures[f"{name}_step"] = 1000 * seconds
+        figures[f"{name}_norms"] = 1000 * statistics.median(in_norms[name])
     figures["cost"] = (figures["fixed_norms"] - figures["foreach_norms"]) / figures["foreach_step"]
     return {name: round(figure, 3) for name, figure in figures.items()}
 
@@ -59,17 +54,17 @@ def measure(optimizer: lamb.Lamb, repeats: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--repeats", type=int, default=25)
+    parser.add_argument("--rounds", type=int, default=25)
     options = parser.parse_args()
+    dpl.init()
     model = nn.Sequential(*(nn.TransformerEncoderLayer(512, 8) for _ in range(4)))
     for parameter in model.parameters():
         parameter.grad = torch.randn_like(parameter)
     optimizer, results = lamb.Lamb(model.parameters()), []
-    optimizer.step()
     for threads in options.threads:
         torch.set_num_threads(threads)
-        results.append({"threads": threads, **measure(optimizer, options.repeats)})
-    print(json.dumps({"benchmark": "lamb", "results": results}))
+        results.append({"threads": threads, **measure(optimizer, options.rounds)})
+    timing.publish({"benchmark": "lamb", "results": results})
 
 
 if __name__ == "__main__":

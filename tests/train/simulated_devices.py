@@ -73,8 +73,9 @@ def check_clipping():
         for first in "sim:0", "cpu":
             parameters = parameters_on([first, *devices[1:]], gradients, gradients)
             norm = dpl.clip_grad_norm_(parameters, 1.0, norm_type)
-            # One number comes from each other device, and one goes back to it.
-            assert (moves, reads) == (([1, 1], []) if first != "cpu" else ([1, 1, 1], [1]))
+            # At most one number comes from each other device, and one goes back to it.
+            assert moves in ([1, 1], [1, 1, 1] if first == "cpu" else None)
+            assert reads == ([1] if first == "cpu" else [])
             assert norm.device == torch.device("sim:0")
             exact = torch.cat([gradient.double() for gradient in gradients]).norm(norm_type)
             assert_close(norm.cpu(), exact, rtol=1e-5, atol=0)

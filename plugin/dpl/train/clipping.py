@@ -20,13 +20,13 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
+def _on_cpu(number: float) -> Tensor:
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
+
+
 def _power_sum(gradients: list[Tensor], norm_type: float) -> Tensor:
     """The sum of |x|^p, or the extreme for an infinite p, in float64 on the gradients' device."""
-    first = gradients[0]
-    if norm_type == 2 and first.is_cpu:
-        squares = sum(kernels.squared_norms([tensors.dense(g) for g in gradients]))
-        return torch.scalar_tensor(squares, dtype=torch.float64, device="cpu")
-    wide = torch.promote_types(first.dtype, torch.float32)
+    wide = torch.promote_types(gradients[0].dtype, torch.float32)
     norms = torch.stack(torch._foreach_norm(gradients, norm_type, dtype=wide)).double()
     return _combine(norms if norm_type in (0, math.inf, -math.inf) else norms**norm_type, norm_type)
 
@@ -57,8 +57,12 @@ def total_norm(
     """In float64, on a GPU if any gradient is. `known_squares` stands for gradients not listed."""
     sums: dict[torch.device, list[Tensor]] = {}
     for (device, _), alike in tensors.by_device_and_dtype(map(_values, gradients)).items():
-        if alike := [gradient for gradient in alike if gradient.numel()]:
+        if norm_type == 2 and device.type == "cpu":
+            known_squares += sum(kernels.squared_norms([tensors.dense(g) for g in alike]))
+        elif alike := [gradient for gradient in alike if gradient.numel()]:
             sums.setdefault(device, []).append(_power_sum(alike, norm_type))
+    if norm_type == 2 and not sums and group is None:
+        return _on_cpu(math.sqrt(known_squares))
     home = next((device for device in sums if device.type != "cpu"), torch.device("cpu"))
     if group is not None:
         home = world.device()  # of one type on all ranks, even on one that has no gradient
@@ -75,6 +79,9 @@ def total_norm(
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     """At most 1. NaN for a NaN norm, as in torch, so that the fault shows in every gradient."""
+    if norm.is_cpu and norm.dtype == torch.float64:  # Python's arithmetic is quicker to start
+        factor = max_norm / (norm.item() + _EPSILON)
+        return _on_cpu(1.0 if factor > 1 else factor)
     return (max_norm / (norm + _EPSILON)).clamp_(max=1.0)
 
 
