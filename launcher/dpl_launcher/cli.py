@@ -12,6 +12,7 @@ from dpl_launcher.mpiexec import Command, build_command
 from dpl_launcher.options import help_text, parse_options
 from dpl_launcher.rank_state import spans
 from dpl_launcher.restarts import run_job
+from dpl_launcher.self_check import run_check
 from dpl_launcher.supervisor import START_FAILURE_STATUS
 
 
@@ -38,6 +39,8 @@ def _run(arguments: Sequence[str]) -> int:
 
         print(f"dpl-run {version('dpl')}")
         return 0
+    if settings.action == "check":
+        return run_check(settings)
 
     job = plan_job(settings)
     mpi = choose_mpi(os.environ, settings.mpi)

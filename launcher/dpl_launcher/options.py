@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 
-from dpl_launcher import command_line, hardware
+from dpl_launcher import command_line, hardware, profiles
 from dpl_launcher.command_line import (
     Option,
     no_effect,
@@ -249,6 +249,7 @@ SECTIONS: dict[str, list[Option]] = {
         Option("--min-np", "M", store("min_ranks", whole_number),
                "go on without lost hosts while M ranks remain"),
     ],
+    "Where the time goes": profiles.OPTIONS,
     "MPI and remote hosts": [
         Option("--mpi", "MPIEXEC", store("mpi"), "'bundled', or the path of an mpiexec"),
         Option("--mca -gmca --omca --prtemca --pmixmca", "NAME VALUE", _mca,
@@ -267,6 +268,7 @@ SECTIONS: dict[str, list[Option]] = {
         Option("--prefix", "FOLDER", _passed_to("Open MPI", "--prefix")),
     ],
     "Information": [
+        Option("--check", "", switch("action", "check"), "test this installation, with -np and -H"),
         Option("--dry-run", "", switch("action", "dry-run"), "print the placement and the command"),
         Option("-v --verbose --report-bindings --display-map --display-allocation", "",
                switch("verbose"), "print them, and each rank's cores, then run"),

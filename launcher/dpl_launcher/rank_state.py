@@ -25,7 +25,6 @@ class RankState:
     lost: bool = False  # its keeper's connection broke
     stopped_since: float | None = None
     stack: Message | None = None  # the answer to the last request
-    profile: bytes | None = None  # JSON: {"summary": ..., "events": ...}
     failed_at: float | None = None
 
     def record(self, message: Message) -> None:
@@ -42,8 +41,6 @@ class RankState:
             self.must_finalise = False
         elif kind == "stopped":
             self.stopped_since = now if message["stopped"] else None
-        elif kind == "profile":
-            self.profile = message["data"]
         if self.failed_at is None and self._has_failed():
             self.failed_at = now
 

@@ -12,13 +12,14 @@ from dpl_launcher.interrupts import Interrupts
 from dpl_launcher.job import Job
 from dpl_launcher.mpi_library import Mpi
 from dpl_launcher.output import Output
+from dpl_launcher.profiles import Profiles
 from dpl_launcher.rank_state import RankState, name_hosts
 from dpl_launcher.supervisor import Supervisor
 
 
 class Result(NamedTuple):
     status: int
-    ranks: list[RankState]  # of the last attempt, each with its host and its profile
+    ranks: list[RankState]  # of the last attempt
 
 
 def run_job(job: Job, mpi: Mpi) -> Result:
@@ -26,12 +27,18 @@ def run_job(job: Job, mpi: Mpi) -> Result:
     _make_room_for_descriptors(job.size)
     process_tree.adopt_orphans()
     output = Output(settings.tag_output, settings.output_folder, job.size)
+    with contextlib.closing(Profiles(settings, output.say)) as profiles:
+        return _run_attempts(job, mpi, output, profiles)
+
+
+def _run_attempts(job: Job, mpi: Mpi, output: Output, profiles: Profiles) -> Result:
+    settings = job.settings
     loop = EventLoop()
     loop.on_signal(signal.SIGCHLD, lambda _: None)  # wakes the loop when mpiexec ends
     interrupts = Interrupts(loop, settings, output)
     restarts = 0
     while True:
-        supervisor = Supervisor(job, mpi, restarts, loop, output, interrupts)
+        supervisor = Supervisor(job, mpi, restarts, loop, output, interrupts, profiles)
         verdict = supervisor.run()
         result = Result(verdict.status, supervisor.ranks)
         if verdict.report:

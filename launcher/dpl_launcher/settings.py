@@ -21,7 +21,7 @@ class Settings:
     programs: list[Program] = field(default_factory=lambda: [Program()])
     environment: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    action: str = "run"  # or "help", "version", "dry-run"
+    action: str = "run"  # or "help", "version", "dry-run", "check"
     verbose: bool = False
 
     hostfile: str | None = None

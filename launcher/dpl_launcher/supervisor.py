@@ -18,6 +18,7 @@ from dpl_launcher.mpiexec import remote_shell
 from dpl_launcher.mpiexec_process import MpiexecProcess
 from dpl_launcher.orders import prepare_orders, start_orders
 from dpl_launcher.output import Output
+from dpl_launcher.profiles import Profiles
 from dpl_launcher.rank_state import RankState, name_ranks, spans
 from dpl_launcher.stacks import describe_late
 from dpl_launcher.stalls import ANSWER_TIME, StallWatch, ask_for_stacks, have_answered
@@ -41,6 +42,7 @@ class Supervisor:
         loop: EventLoop,
         output: Output,
         interrupts: Interrupts,
+        profiles: Profiles,
     ) -> None:
         self.ranks = [
             RankState(number, socket.gethostname() if is_local(host) else host)
@@ -53,6 +55,7 @@ class Supervisor:
         self._loop = loop
         self._output = output
         self._interrupts = interrupts
+        self._profiles = profiles
         self._stalls = StallWatch(self.ranks, job.settings, output.say)
         self._orders = prepare_orders(job, mpi, restart_count)
         self._stdin = StdinForwarder(loop)
@@ -93,6 +96,7 @@ class Supervisor:
                 self._output.say(f"{name_ranks([rank])}: CPUs {spans(order['cpus']) or 'any'}")
             rank.send("start", terminals=terminals, **order)
         self.started = True
+        self._profiles.begin_attempt()
         self._interrupts.ranks = self.ranks
         return None
 
@@ -225,6 +229,8 @@ class Supervisor:
             self._stdin.wanted_by(None if self._ending else rank)
         elif kind == "stalled":
             self._stalls.report(rank.number, message)
+        elif kind == "profile":
+            self._profiles.receive(rank.number, message["data"])
         elif not self._ending:
             self._news = True
             rank.record(message)
