@@ -1,0 +1,47 @@
+"""Replicas that drift apart are noticed, and what differs is named."""
+
+import pytest
+import torch
+from torch.optim import SGD
+
+import dpl
+from habits import prepared, train
+from oracle import Together, mean_loss
+from ranks import on_ranks
+
+everywhere = on_ranks("3-shm", "2-mpi", "2+1")
+
+
+@everywhere
+def test_one_bit_changed_on_one_rank():
+    run = Together({})
+    model, optimizer = prepared(run, kind=SGD)
+    train(run, model, optimizer, 5)
+    optimizer.param_groups[0]["lr"] = 0
+    if dpl.rank() == 1:
+        model[2].bias.data.view(torch.int64)[3] ^= 1
+    with pytest.raises(dpl.MismatchError, match=r"parameter 2.bias differs.*habits.py") as caught:
+        train(run, model, optimizer, 64)
+    assert caught.value.ranks == (1,)
+
+
+@everywhere
+def test_a_local_loss_fed_to_a_scheduler_is_caught_before_it_does_harm():
+    run = Together({})
+    model, optimizer = prepared(run, kind=SGD)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    with pytest.raises(dpl.MismatchError, match=r"(?s)'lr' of parameter group 0.*dpl.average"):
+        for _ in range(30):
+            train(run, model, optimizer, 1)
+            scheduler.step(mean_loss(model, run.batch()).item())
+    weights = dpl.allgather(model[0].weight.detach()[None])
+    assert (weights == weights[0]).all()
+
+
+@everywhere
+def test_another_option_changed_on_one_rank():
+    run = Together({})
+    model, optimizer = prepared(run)
+    optimizer.param_groups[0]["betas"] = (0.5 if dpl.rank() == 1 else 0.9, 0.99)
+    with pytest.raises(dpl.MismatchError, match=r"(?s)'betas'.*0.9, 0.99.*rank 1: \(0.5, 0.99"):
+        train(run, model, optimizer, 1)

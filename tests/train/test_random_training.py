@@ -1,0 +1,101 @@
+"""Random models, batch splits and sequences of actions train as in one process."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import dpl
+from oracle import assert_trains_as_one, mean_loss
+from ranks import on_ranks
+
+OPTIMIZERS = [
+    lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.8, dampening=0.1),
+    lambda parameters: torch.optim.AdamW(parameters, lr=0.02, eps=1e-3, amsgrad=True),
+    lambda parameters: torch.optim.RMSprop(parameters, lr=0.01, eps=1e-3, weight_decay=0.1),
+    lambda parameters: torch.optim.Adagrad(parameters, lr=0.05, eps=1e-3),
+]
+
+
+class Block(nn.Module):
+    """Changes the samples above a threshold only, so some ranks may not use it."""
+
+    def __init__(self, draw):
+        super().__init__()
+        width = draw.randint(1, 12)
+        layers = nn.Linear(6, width, bias=draw.random() < 0.7), nn.Tanh(), nn.Linear(width, 6)
+        self.layers = nn.Sequential(*layers).double()
+        self.threshold = draw.choice([-99, -99, 0, 1.2, 99])
+        self.reentrant = draw.choice([None, None, True, False])
+
+    def forward(self, x):
+        chosen = (x[:, 0] > self.threshold).nonzero()[:, 0]
+        if not len(chosen):
+            return x
+        if self.reentrant is None:
+            return x.index_add(0, chosen, self.layers(x[chosen]))
+        change = checkpoint(self.layers, x[chosen], use_reentrant=self.reentrant)
+        return x.index_add(0, chosen, change)
+
+
+def random_script(seed):
+    def script(run):
+        draw = random.Random(seed)
+        model = run.build(lambda: nn.Sequential(nn.Linear(6, 6).double()))
+        model.extend(run.build(lambda: [Block(draw) for _ in range(draw.randint(1, 4))]))
+        if draw.random() < 0.3:
+            model.append(model[1])
+        parameters = list(model.parameters())
+        cut = draw.choice([2, len(parameters)])
+        optimizers = [
+            run.wrap(draw.choice(OPTIMIZERS)(part), model, max_grad_norm=draw.choice([None, 0.2]))
+            for part in (parameters[:cut], parameters[cut:])
+            if part
+        ]
+
+        def make_pass(last):
+            counts = [draw.choice([0, 0, 1, 2, 5]) for _ in range(run.ranks)]
+            counts[draw.randrange(run.ranks)] += 1
+            local, skips = draw.random() < (0.2 if last else 0.6), draw.random() < 0.5
+            x = run.batch(counts if draw.random() < 0.7 else [2] * run.ranks)
+            with contextlib.ExitStack() as stack:
+                for optimizer in optimizers if local else ():
+                    stack.enter_context(run.no_sync(optimizer))
+                if len(x) or not skips:
+                    mean_loss(model, x).backward()
+
+        for _ in range(6):
+            action = draw.choice(["toggle", "add", "reset", "evaluate", None, None])
+            if action == "toggle":
+                model[draw.randrange(1, len(model))].requires_grad_(draw.random() < 0.5)
+            elif action == "add":
+                model.append(run.build(lambda: Block(draw)))
+                optimizers[-1].add_param_group({"params": model[-1].parameters()})
+            elif action == "reset" and not run.alone:
+                dpl.reset()
+            elif action == "evaluate" and run.is_first:
+                model.eval().train()
+            model.zero_grad(set_to_none=draw.random() < 0.7)
+            passes = draw.randint(1, 3)
+            for number in range(passes):
+                make_pass(last=number == passes - 1)
+            for optimizer in optimizers:
+                optimizer.step()
+        return model, *(parameter.grad for parameter in model.parameters())
+
+    return script
+
+
+@on_ranks()
+@pytest.mark.parametrize("shard", [False, True])
+def test_random_training(shard):
+    first = 100 * dpl.size() + 50 * shard
+    for seed in range(first, first + 12):
+        try:
+            assert_trains_as_one(random_script(seed), 1e-8, shard=shard, reset_on_mode_change=True)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
