@@ -10,6 +10,7 @@
 #include <chrono>
 #include <climits>
 #include <system_error>
+#include <utility>
 
 namespace dpl {
 namespace {
@@ -22,6 +23,10 @@ using namespace std::chrono_literals;
 constexpr auto kSpin = 30us;
 constexpr auto kYield = 20ms;
 constexpr auto kYieldWhenCrowded = 50us;
+// A yield that lasts this long gave a whole time slice to another busy process. Once that happens
+// twice, sleeping is quicker for a while, as the scheduler lets a woken sleeper run at once.
+constexpr auto kLongYield = 1ms;
+constexpr auto kContestedFor = 100ms;
 constexpr double kSecondsBetweenChecks = 0.02;
 
 thread_local bool background = false;
@@ -85,9 +90,14 @@ bool Segment::spin() {
       relax();
     }
   }
-  while (Clock::now() - start < (crowded_ ? kYieldWhenCrowded : kYield)) {
+  const auto end = start + (crowded_ ? kYieldWhenCrowded : kYield);
+  for (auto now = Clock::now(); now < end && now >= contested_until_;) {
     if (all_arrived()) return true;
     sched_yield();
+    const auto before = std::exchange(now, Clock::now());
+    const bool lost_core = now - before > kLongYield;
+    if (lost_core && now - last_lost_core_ < kContestedFor) contested_until_ = now + kContestedFor;
+    if (lost_core) last_lost_core_ = now;
   }
   return false;
 }

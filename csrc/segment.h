@@ -9,6 +9,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -72,6 +73,7 @@ class Segment {
   char* memory_;
   uint64_t phase_ = 0;
   int arrived_ = 0;  // ranks below this one are known to be in the current phase
+  std::chrono::steady_clock::time_point last_lost_core_, contested_until_;
   const bool crowded_;
   const std::function<void()> check_;
 };

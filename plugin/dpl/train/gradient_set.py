@@ -79,7 +79,7 @@ class GradientSet:
         if self._task != _current_task():
             self._enter_task()
         if self.buckets.of and (bucket := self.buckets.of.get(id(parameter))) and bucket.missing:
-            bucket.missing.discard(id(parameter))
+            bucket.receive(parameter)
             if not bucket.missing and self.no_sync_depth == 0 and not self._pass.joining:
                 bucket.launch(self._pass.lane, self.share(), self.compression)
 

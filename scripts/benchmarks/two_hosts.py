@@ -1,0 +1,86 @@
+"""Step time and bytes on the link, on two hosts made of network namespaces. Needs root.
+
+    python two_hosts.py [WORKLOAD]
+
+The link is limited so that sending one gradient takes as long as one rank's backward pass.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve()
+SYSTEMS = ("silent", "ddp", "dpl", "dpl-bf16")
+
+
+def link_bytes() -> int:
+    counters = Path("/proc/net/dev").read_text().partition("eth0:")[2].split()
+    return int(counters[0]) + int(counters[8])
+
+
+def as_rank(task: str, name: str) -> None:
+    import step_time
+    import timing
+    import torch
+    import workloads
+
+    import dpl
+
+    dpl.init()
+    workload = workloads.load(name)
+    gradient = torch.zeros(sum(parameter.numel() for parameter in workload.model.parameters()))
+    if task == "calibrate":
+        forward_ended, seconds = [], []
+        workload.model.register_forward_hook(lambda *_: forward_ended.append(time.perf_counter()))
+        backward = workload.backward_on(dpl.rank(), dpl.size(), dpl.device())
+        for _ in range(9):
+            workload.model.zero_grad()
+            backward(workload.model)
+            seconds.append(time.perf_counter() - forward_ended[-1])
+        timing.publish({"backward": statistics.median(seconds), "gradient": gradient.nbytes})
+        return
+
+    timing.start_torch_distributed("eth0")
+    steps = {system: step_time.build(system, workload) for system in SYSTEMS}
+    result: dict[str, Any] = {"bytes": {}}
+    if task == "time":
+        result["seconds"] = timing.medians(steps | {"transfer": lambda: dpl.allreduce(gradient)}, 7)
+    for system, step in steps.items():
+        step()
+        dpl.barrier()
+        before = link_bytes()
+        dpl.barrier()
+        for _ in range(3):
+            step()
+        dpl.barrier()
+        result["bytes"][system] = (link_bytes() - before) / 3
+    timing.publish(result)
+
+
+def main(name: str = "transformer") -> None:
+    sys.path.insert(0, str(HERE.parents[2] / "tests"))
+    from hosts import TwoHosts, why_unavailable
+
+    if reason := why_unavailable():
+        sys.exit(reason)
+    with tempfile.TemporaryDirectory() as folder, TwoHosts(folder) as hosts:
+
+        def launch(ranks_per_host: int, task: str) -> Any:
+            layout = f"n1:{ranks_per_host},n2:{ranks_per_host}"
+            done = hosts.dpl_run("-H", layout, "--cpu", HERE, "rank", task, name, timeout=600)
+            if done.returncode:
+                sys.exit(done.stderr)
+            return json.loads(done.stdout.splitlines()[-1])
+
+        result = launch(1, "calibrate")
+        result["bits per second"] = round(8 * result["gradient"] / result["backward"])
+        hosts.limit_rate(f"{result['bits per second']}bit")
+        print(json.dumps(result | {"1+1": launch(1, "time"), "2+2": launch(2, "bytes")}))
+
+
+if __name__ == "__main__":
+    as_rank(*sys.argv[2:]) if sys.argv[1:2] == ["rank"] else main(*sys.argv[1:])
