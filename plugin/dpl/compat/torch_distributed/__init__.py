@@ -1,0 +1,1 @@
+"""The backend that `torch.distributed.init_process_group("dpl")` selects."""

@@ -1,0 +1,156 @@
+"""What torch.distributed gets back for an operation: a handle to wait on, and a future."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from dpl.comm import cuda
+from dpl.comm.communicator import Communicator
+from dpl.comm.lane import Lane
+from dpl.comm.matching import describe
+from dpl.comm.operation import Notes, Operation
+
+# A thread that waits inside the engine spins, and takes the processor from backward. But only
+# such a wait is watched for a stall, so a future's thread goes in after this long.
+_SECONDS_OF_QUIET_WAITING = 1.0
+
+
+def _new_future(outputs: Sequence[Tensor]) -> Future[Any]:
+    return Future(
+        devices=list({tensor.device for tensor in outputs if tensor.device.type == "cuda"})
+    )
+
+
+class Finished(dist.Work):
+    def __init__(self, outputs: list[Tensor]) -> None:
+        super().__init__()
+        self._outputs = outputs
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return None
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Future[Any]:
+        future = _new_future(self._outputs)
+        future.set_result(self._outputs)
+        return future
+
+
+class _Signalling(Operation):
+    """Another operation, whose end can be awaited outside the engine."""
+
+    def __init__(self, inner: Operation) -> None:
+        super().__init__(inner.header, inner.run, inner.note)
+        self.advice, self.on_host = inner.advice, inner.on_host
+        self.ended = threading.Event()
+        self._inner = inner
+
+    def attempt(self, comm: Communicator) -> bool:
+        return self._inner.attempt(comm)
+
+    def run(self, comm: Communicator, notes: Notes) -> Any:
+        return self._inner.run(comm, notes)
+
+    @property
+    def done(self) -> bool:
+        return self.ended.is_set()
+
+    @done.setter
+    def done(self, _: bool) -> None:
+        self.ended.set()
+
+
+class Submitted(Finished):
+    """Goes on with no further call. A future's callbacks may communicate and wait in turn."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        operation: Operation,
+        outputs: list[Tensor],
+        earlier: Sequence["Submitted"],
+    ) -> None:
+        """`earlier` are parts of the same call, and their errors are this one's."""
+        super().__init__(outputs)
+        self._earlier = earlier
+        self._lane, self.operation = lane, _Signalling(operation)
+        self._future: Future[Any] | None = None
+        lane.submit(self.operation)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout and not self.operation.ended.wait(timeout.total_seconds()):
+            raise dist.DistBackendError(
+                f"{describe(self.operation.header)} did not end within {timeout.total_seconds():g} s"
+            )
+        for each in (*self._earlier, self):
+            self._lane.wait(each.operation)
+        return True
+
+    def is_completed(self) -> bool:
+        # On a GPU, only waiting orders the caller's stream behind the operation.
+        if self.operation.done:
+            with suppress(Exception):
+                self.wait()
+        return self.operation.done
+
+    def exception(self) -> BaseException | None:
+        errors = (each.operation.error for each in (*self._earlier, self))
+        return next(filter(None, errors), None)
+
+    def get_future(self) -> Future[Any]:
+        if self._future is None:
+            self._future = _new_future(self._outputs)
+            threading.Thread(
+                target=self._complete, args=[self._future], name="dpl-future", daemon=True
+            ).start()
+        return self._future
+
+    def _complete(self, future: Future[Any]) -> None:
+        self.operation.ended.wait(_SECONDS_OF_QUIET_WAITING)
+        # The future takes its events from the current stream, and its users' streams wait for them.
+        stream = self.operation.stream
+        with nullcontext() if stream is None else cuda.api.stream(stream):
+            try:
+                self.wait()
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(self._outputs)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def wait_at_end_of_backward(work: Submitted) -> None:
+    """DDP then blocks on the future, where the engine could neither hurry nor name its errors."""
+
+    def wait() -> None:
+        work.wait()
+
+    torch.autograd.Variable._execution_engine.queue_callback(wait)

@@ -1,0 +1,61 @@
+import threading
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import dpl
+from process_groups import on_dpl_backend
+
+
+@on_dpl_backend("2-shm", "2-mpi")
+def test_an_asynchronous_call_returns_before_its_peer_comes_and_ends_by_itself():
+    total = torch.ones(3)
+    if dpl.rank() == 0:
+        work = dist.all_reduce(total, async_op=True)
+        assert not work.is_completed()
+        with pytest.raises(RuntimeError, match=r"all_reduce.* did not end within 0\.01 s"):
+            work.wait(timedelta(seconds=0.01))
+    dpl.barrier()
+    if dpl.rank() == 1:
+        work = dist.all_reduce(total, async_op=True)
+    while not work.is_completed():
+        threading.Event().wait(0.001)
+    assert work.is_success() and work.result()[0] is total
+    assert total.tolist() == [2, 2, 2]
+
+
+@on_dpl_backend("2-shm", "2-mpi")
+def test_a_callback_may_communicate_and_wait():
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()[0]
+
+    assert dist.all_reduce(torch.ones(()), async_op=True).get_future().then(again).wait() == 4
+
+
+@on_dpl_backend("2-shm")
+def test_an_error_reaches_the_future_and_the_handle():
+    work = dist.all_reduce(torch.ones(1 + dpl.rank()), async_op=True)
+    with pytest.raises(dpl.MismatchError):
+        work.get_future().wait()
+    assert isinstance(work.exception(), dpl.MismatchError) and not work.is_success()
+
+
+@on_dpl_backend("2-shm")
+def test_an_error_in_an_early_part_of_a_call_is_raised():
+    inputs = [torch.ones(1 + dpl.rank()), torch.ones(1)]
+    outputs = [each.repeat(2) for each in inputs]
+    with pytest.raises(dpl.MismatchError):
+        dist.group.WORLD.all_gather_single_coalesced(outputs, inputs).wait()
+
+
+@on_dpl_backend("2-shm")
+def test_a_finished_operation_keeps_no_tensor():
+    tensor = torch.ones(3)
+    reference = weakref.ref(tensor)
+    dist.all_reduce(tensor, async_op=True).wait()
+    dist.barrier()
+    del tensor
+    assert reference() is None
