@@ -1,0 +1,171 @@
+"""Joining and leaving the job, choosing a backend, and resets."""
+
+import gc
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+import dpl
+from dpl.comm import operations
+from dpl.comm.world import lane_of
+from gpu.double import libnccl
+from ranks import on_ranks
+
+everywhere = on_ranks("1", "3-shm", "3-mpi", "2+1", "3-sim", "2-gpu")
+
+
+def assert_usable(group=None):
+    assert dpl.allreduce(torch.ones(1, device=dpl.device()), group=group).item() == dpl.size(group)
+
+
+def resources():
+    gc.collect()
+    process = psutil.Process()
+    return process.num_fds(), threading.active_count(), len(libnccl.comms)
+
+
+@everywhere
+def test_init_and_shutdown_may_be_repeated():
+    backend, place = dpl.stats()["backend"], (dpl.rank(), dpl.size(), dpl.local_rank())
+    held = []
+    for _ in range(4):
+        dpl.init()
+        assert (dpl.rank(), dpl.size(), dpl.local_rank()) == place
+        group = dpl.new_group(range(dpl.size()))
+        lane_of(group).wait(lane_of(group).submit(operations.barrier("starts a thread")))
+        assert_usable(group)
+        dpl.shutdown()
+        dpl.shutdown()
+        held.append(resources())
+        with pytest.raises(dpl.DplError, match=r"call dpl.init\(\) first"):
+            dpl.rank()
+        dpl.init(backend)
+        with pytest.raises(dpl.DplError, match="has ended this group"):
+            dpl.barrier(group=group)
+    assert held[1:] == held[-1:] * 3
+
+
+@on_ranks("1", "2-shm")
+def test_backends_by_name():
+    with pytest.raises(dpl.DplError, match=r"runs on 'shm'; call dpl.shutdown\(\) first"):
+        dpl.init("mpi")
+    dpl.shutdown()
+    with pytest.raises(ValueError, match="unknown backend 'gloo'; choose from auto, shm"):
+        dpl.init("gloo")
+    with pytest.raises(dpl.DplError, match=r"(?s)'nccl' is not available.*torch sees no GPU"):
+        dpl.init("nccl")
+    os.environ["DPL_BACKEND"] = " MPI "
+    for asked, expected in ("auto", "mpi"), ("shm", "shm"):
+        dpl.init(asked)
+        assert dpl.stats()["backend"] == expected
+        assert_usable()
+        dpl.shutdown()
+
+
+@on_ranks("2-shm")
+def test_ranks_must_ask_for_one_backend():
+    rank = dpl.rank()
+    dpl.shutdown()
+    with pytest.raises(dpl.MismatchError, match=r"(?s)different backends.*shm.*mpi"):
+        dpl.init(["shm", "mpi"][rank])
+    dpl.init()
+    assert_usable()
+
+
+@everywhere
+def test_stats_count_calls_and_payload():
+    dpl.allreduce(torch.ones(10, device=dpl.device()))
+    dpl.broadcast(torch.ones(100, device=dpl.device()))
+    dpl.barrier()
+    sent = 0 if dpl.size() == 1 else 440 if dpl.rank() == 0 else 40
+    expected = {"collectives": 3, "bytes_sent": sent, "generation": 1}
+    assert expected.items() <= dpl.stats().items()
+
+
+@on_ranks("2-shm", "2-mpi")
+def test_a_forked_child_cannot_communicate_and_does_no_harm():
+    rank = dpl.rank()
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            assert dpl.rank() == rank
+            for call in (dpl.barrier, dpl.reset, lambda: dpl.send(torch.ones(1), 1 - rank)):
+                with pytest.raises(dpl.DplError, match="forked child"):
+                    call()
+            dpl.shutdown()
+            with pytest.raises(dpl.DplError, match="forked child"):
+                dpl.init()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_usable()
+
+
+@on_ranks("2-shm", "2-mpi")
+def test_a_collective_in_a_signal_handler_raises_and_does_not_hang(tmp_path):
+    def handler(*_):
+        with pytest.raises(dpl.DplError, match="signal handler"):
+            dpl.barrier()
+        (tmp_path / "refused").touch()
+
+    if dpl.rank() == 0:
+        earlier = signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        assert_usable()
+        signal.signal(signal.SIGALRM, earlier)
+    else:
+        while not (tmp_path / "refused").exists():
+            time.sleep(0.01)
+        assert_usable()
+
+
+@on_ranks("2-shm")
+def test_waiting_for_a_withdrawn_operation_raises_and_does_no_harm():
+    lane = lane_of(None)
+    operation = lane._enqueue(operations.barrier(dpl.rank()))
+    lane.withdraw(operation)
+    with pytest.raises(dpl.DplError, match="withdrawn"):
+        lane.wait(operation)
+    assert_usable()
+
+
+@on_ranks("3-shm", "3-mpi", "2+1", "3-sim", "3-gpu")
+def test_reset_keeps_groups_pairs_and_work_in_flight():
+    group, lane = dpl.new_group([1, 2]), lane_of(None)
+    for generation in (1, 2, 3):
+        tensor = torch.full((3,), dpl.rank() + 1.0, device=dpl.device())
+        if dpl.rank() < 2:
+            dpl.send(tensor, 1) if dpl.rank() == 0 else dpl.recv(tensor, 0)
+        if dpl.rank():
+            assert_usable(group)
+        assert dpl.stats()["generation"] == generation
+        operation = operations.Allreduce(lane, "early", tensor, "sum")
+        if dpl.rank():
+            lane.submit(operation)
+        dpl.reset()
+        assert (lane.wait(operation) if dpl.rank() else lane.run(operation)).tolist() == [5] * 3
+
+
+@on_ranks("2-shm", "2-mpi", "3-sim")
+def test_a_thousand_resets_leak_nothing():
+    tensor = torch.zeros(1, device=dpl.device())
+
+    def reset_and_use(times):
+        for _ in range(times):
+            dpl.reset()
+            dpl.allreduce(tensor)
+            libnccl.log.clear()
+        tensor.item()
+        return resources(), psutil.Process().memory_info().vms
+
+    before, memory_before = reset_and_use(50)
+    after, memory_after = reset_and_use(1000)
+    assert after == before
+    assert memory_after - memory_before < 2 << 20
+    assert dpl.stats()["generation"] == 1051

@@ -1,0 +1,135 @@
+"""GPU work that would never end is aborted, and all ranks raise what they would on CPUs."""
+
+import os
+import subprocess
+import sys
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+import dpl
+from dpl.comm import nccl, watchdog
+from gpu import double
+from gpu.double import libnccl
+from hosts import DPL_RUN
+from ranks import on_ranks
+
+on_the_double = on_ranks("3-sim")
+
+
+def add_ones():
+    return dpl.allreduce(torch.ones(1, device=dpl.device()))
+
+
+def on_rank_1(target, name, value):
+    return mock.patch.object(target, name, value if dpl.rank() == 1 else getattr(target, name))
+
+
+def wait_for_a_lost_transfer(status=0):
+    """Rank 1's kernel never starts, and NCCL tells it so if there is a `status`."""
+    add_ones().item()
+    (comm,) = libnccl.comms.values()
+    with on_rank_1(libnccl, "mute", True), on_rank_1(comm, "async_error", status):
+        add_ones().item()
+
+
+def assert_recovers():
+    dpl.shutdown()
+    assert not libnccl.comms
+    os.environ.pop("DPL_STALL_TIMEOUT", None)
+    dpl.init("nccl")
+    assert add_ones().item() == 3
+
+
+@on_the_double
+def test_the_deadline_frees_a_script_that_waits_for_the_gpu():
+    dpl.shutdown()
+    os.environ["DPL_STALL_TIMEOUT"] = "2" if os.environ["RANK"] == "0" else "0"
+    dpl.init("nccl")
+    wait_for_a_lost_transfer()
+    words = r"did not end within 2 s.*allreduce\(shape=\(1,\).*test_watchdog.py"
+    with pytest.raises(dpl.StallError, match=words):
+        dpl.barrier()
+    assert_recovers()
+
+
+@on_the_double
+def test_an_asynchronous_error_reaches_all_ranks_and_groups():
+    group = dpl.new_group([0, 1, 2])
+    dpl.barrier(group=group)
+    wait_for_a_lost_transfer(libnccl.REMOTE_ERROR)
+    with pytest.raises(dpl.PeerError, match=r"lost its connection.* on rank 1 .*REMOTE_ERROR"):
+        dpl.barrier(group=group)
+    assert_recovers()
+
+
+@on_the_double
+def test_shutdown_raises_a_fault_that_no_call_has_raised():
+    wait_for_a_lost_transfer(libnccl.SYSTEM_ERROR)
+    with pytest.raises(dpl.DplError, match=r"NCCL failed on rank 1 .*NCCL_DEBUG"):
+        dpl.shutdown()
+    assert_recovers()
+
+
+@on_the_double
+@pytest.mark.parametrize("function", ["AllReduce", "GetUniqueId"])
+def test_a_call_that_fails_on_one_rank_fails_on_all(function):
+    failing = {function: libnccl.SYSTEM_ERROR} if dpl.rank() == 0 else {}
+    with (
+        mock.patch.object(libnccl, "failing", failing),
+        pytest.raises(dpl.DplError, match="NCCL failed on rank 0 "),
+    ):
+        add_ones().item()
+        dpl.barrier()
+    assert_recovers()
+
+
+@on_the_double
+def test_a_rank_that_raises_before_it_launches_is_named():
+    add_ones().item()
+    if dpl.rank() == 1:
+        with (
+            mock.patch.object(nccl, "_reduce", side_effect=MemoryError),
+            pytest.raises(MemoryError),
+        ):
+            add_ones()
+    else:
+        add_ones().item()
+        with pytest.raises(dpl.PeerError, match=r"rank 1 .*(interrupted|ended).* in allreduce"):
+            dpl.barrier()
+    assert_recovers()
+
+
+@on_the_double
+def test_an_abort_that_hangs_ends_the_process():
+    ended, abort = threading.Event(), libnccl._end
+    with (
+        mock.patch.object(libnccl, "_end", lambda *given: (ended.wait(), abort(*given))),
+        mock.patch.object(watchdog, "PATIENCE_SECONDS", 0.1),
+        mock.patch.object(watchdog, "end_process", side_effect=lambda _: ended.set()) as end,
+    ):
+        wait_for_a_lost_transfer(libnccl.REMOTE_ERROR)
+    with pytest.raises(dpl.PeerError) as caught:
+        dpl.barrier()
+    end.assert_called_once_with(caught.value)
+
+
+ENDS_UNAWARE = """
+import sys, dpl
+from gpu import double, test_watchdog
+double.install(sys.argv[1])
+dpl.init()
+test_watchdog.wait_for_a_lost_transfer(double.libnccl.REMOTE_ERROR)
+"""
+
+
+def test_a_script_that_ends_without_meeting_the_fault_fails(tmp_path):
+    double.build(tmp_path)
+    command = [DPL_RUN, "--cpu", "-np", "2", sys.executable, "-c", ENDS_UNAWARE, tmp_path]
+    tests = os.path.dirname(os.path.dirname(__file__))
+    job = subprocess.run(command, cwd=tests, capture_output=True, text=True, timeout=180)
+    assert job.returncode == 1
+    assert "GPU results are not valid" in job.stderr
+    assert "PeerError: NCCL lost its connection" in job.stderr
