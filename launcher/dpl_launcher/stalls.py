@@ -16,6 +16,7 @@ from dpl_launcher.wire import Message
 
 ANSWER_TIME = 1.5
 _GATHERING_TIME = 0.25  # the reports of one stall come from several ranks
+_TIME_FOR_MPI_INIT = 30.0
 _ENGINES_LEAD = 1.0  # where the engine sees the stall too, its report says more
 
 
@@ -114,6 +115,8 @@ class StallWatch:
         late = [self._ranks[n] for n in stopped] or absent or [self._ranks[n] for n in joining]
         since, now = min((stopped or joining).values()), time.monotonic()
         waited = now - since - (_ENGINES_LEAD if stopped else 0)
+        if not stopped and not absent:  # nobody is late; MPI itself is slow to start
+            waited = now - max(joining.values()) - _TIME_FOR_MPI_INIT
         if 0 < self._settings.stall_warning < waited and self._warned_of != since:
             self._warned_of = since
             self._note(waiting, {rank.number for rank in late}, now - since)

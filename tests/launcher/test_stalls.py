@@ -1,5 +1,9 @@
 import pytest
 
+from dpl_launcher.rank_state import RankState
+from dpl_launcher.settings import Settings
+from dpl_launcher.stalls import StallWatch
+
 WAITING_SCRIPT = """
     import os, time
     from dpl_launcher import reporting
@@ -45,9 +49,19 @@ def test_asking_for_a_stack_harms_no_rank_that_cannot_give_one(local):
     ("fault", "state"), [("sleep-early", "running"), ("stop", "stopped by a signal (SIGSTOP)")]
 )
 def test_stalls_that_the_engine_cannot_see_end_the_job(local, fault, state):
-    limits = ["--stall-warning", 0.2, "--stall-timeout", 1.5]
+    limits = ["--stall-warning", 0.2, "--stall-timeout", 2]
     job = local.run("-np", 2, *limits, "faults.py", fault, status=1)
     assert "dpl-run: warning: waiting for rank 1" in job.err
     assert f"dpl-run: rank 1 on {local.host_of(1)} stalled the job" in job.err
     assert f"{state} at {local.line_of('faults.py', fault)}" in job.err
     assert local.leftovers() == []
+
+
+@pytest.mark.parametrize(("seconds", "ends"), [(10, False), (100, True)])
+def test_a_slow_start_of_mpi_itself_is_given_time(seconds, ends):
+    ranks = [RankState(number, "host") for number in range(2)]
+    for rank in ranks:
+        rank.record({"kind": "joining"})
+        rank.joining_since -= seconds
+    overdue = StallWatch(ranks, Settings(stall_timeout=2), print).tick()
+    assert (overdue is not None) == ends
