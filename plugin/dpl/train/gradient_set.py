@@ -25,6 +25,7 @@ class Pass(Protocol):
     """What a set needs to know of the backward pass under way."""
 
     joining: bool
+    more_to_come: bool  # further backward calls will add to the same gradients
 
     @property
     def lane(self) -> Lane: ...
@@ -78,6 +79,8 @@ class GradientSet:
     def _accumulated(self, parameter: Tensor) -> None:
         if self._task != _current_task():
             self._enter_task()
+        if self._pass.more_to_come:
+            return
         if self.buckets.of and (bucket := self.buckets.of.get(id(parameter))) and bucket.missing:
             bucket.receive(parameter)
             if not bucket.missing and self.no_sync_depth == 0 and not self._pass.joining:

@@ -77,6 +77,8 @@ def DistributedOptimizer(
     vars(optimizer).update(
         no_sync=stepper.no_sync, grad_norm=None, _dpl_verify=stepper.verify, _dpl_stepper=stepper
     )
+    if isinstance(model, SplitModel):
+        model._adopt(optimizer, sharded=bool(shard))
     return optimizer
 
 

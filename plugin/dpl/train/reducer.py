@@ -7,7 +7,8 @@ an optimizer's parameters.
 import gc
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from dpl.comm.backend import Reduction
 from dpl.comm.communicator import Communicator
+from dpl.comm.errors import MismatchError
 from dpl.comm.lane import Lane
 from dpl.comm.operation import Header, Notes, Operation
 from dpl.comm.uncompiled import uncompiled
@@ -59,6 +61,7 @@ class Reducer:
         self.steppers: weakref.WeakValueDictionary[Any, Stepping] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
         self._in_pass = False
+        self._held_open = self.more_to_come = False  # see `one_pass`
         self._had_no_weight = weights.current(group).own == 0
         self.lane.stand_ins.append(self)
 
@@ -113,11 +116,27 @@ class Reducer:
                 self.notice_task()
 
             handle = node.register_hook(back_in_outer_task)
-        elif self._in_pass:
+        elif self._in_pass and not self._held_open:
             try:
                 self._end_pass()
             finally:
                 self._in_pass = False
+
+    @contextmanager
+    def one_pass(self, parameters: Iterable[Tensor]) -> Iterator[Callable[[], None]]:
+        """The backward calls inside, even if there is none, count as one pass over `parameters`.
+
+        Buckets start only once the function that this gives is called, before the last of them.
+        """
+        self._in_pass = self._held_open = self.more_to_come = True
+        try:
+            yield partial(setattr, self, "more_to_come", False)
+            ids = set(map(id, parameters))
+            for gradients in list(self.sets.values()):
+                gradients.touched |= not ids.isdisjoint(gradients.ids)
+            self._end_pass()
+        finally:
+            self._in_pass = self._held_open = self.more_to_come = False
 
     def _end_pass(self) -> None:
         holdings = []
@@ -212,10 +231,19 @@ class Reducer:
     def mirror(self, header: Header) -> Operation:
         self.served_operations += self.waiting_in == "join"
         if header.kind == "backward":
-            return Operation(_PASS, partial(self._reduce_pass, self.stake(absent=True)))
+            return Operation(_PASS, self._serve_pass)
         if header.kind == "step":
             return self.steppers[header.channel].mirror()
         return sums.add_zeros(self.lane, header)
+
+    def _serve_pass(self, comm: Communicator, notes: Notes) -> None:
+        try:
+            self._reduce_pass(self.stake(absent=True), comm, notes)
+        except MismatchError as error:
+            # Nobody waits for a served pass, so the call that this rank is in must raise instead.
+            if awaited := self.lane.awaited():
+                self.lane.withdraw(awaited[0], error)
+            raise
 
 
 class SetHolder:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from dpl.comm.world import Group
 
@@ -15,3 +16,7 @@ class SplitModel(nn.Module, ABC):
     @abstractmethod
     def _counted_elsewhere(self) -> Iterable[Tensor]:
         """Parameters of which another rank of `stage_group` adds its copy to the norm."""
+
+    @abstractmethod
+    def _adopt(self, optimizer: Optimizer, sharded: bool) -> None:
+        """Called last in wrapping, so that the model can add to the optimizer's methods."""
