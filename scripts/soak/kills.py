@@ -55,6 +55,7 @@ def run(folder: Path, ranks: int, epochs: int, kills: int, chance: random.Random
                     next(p for p in await_events(job.stdout, "progress", attempt) if p >= moment)
                     time.sleep(chance.uniform(0, 0.03))
                 os.kill(victim, signal.SIGKILL)
+                print(f"{time.strftime('%X')} kill {attempt + 1} of {kills}", file=sys.stderr)
             resumed_at.append(int(next(await_events(job.stdout, "resumed", kills))))
             (folder / "finish").touch()
             job.communicate()
