@@ -21,6 +21,7 @@ from dpl.comm.errors import DplError
 from dpl.comm.operation import Header
 from dpl.train import checkpoint_file, random_states
 from dpl.train.checkpoint_file import OWN_ENTRY
+from dpl.train.split_model import SplitModel
 
 
 def save(path: str | os.PathLike[str], **objects: Any) -> None:
@@ -31,6 +32,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     target = Path(path)
     if OWN_ENTRY in objects:
         raise ValueError(f"the name {OWN_ENTRY!r} is taken by the checkpoint's own entry")
+    _check_optimizers(objects)
     header = _header("save", objects)
     generators = operations.gather_objects(world.lane_of(None), header, _generators())
     ordered = [(name, objects[name]) for name in sorted(objects)]  # alike on all ranks
@@ -58,6 +60,7 @@ def load(
 ) -> dict[str, Any]:
     """Collective: restores `objects` and the random generators, and returns the plain values."""
     source, lane = Path(path), world.lane_of(None)
+    _check_optimizers(objects)
     restorers = {
         name: _restorer(name, objects[name])
         for name in sorted(objects)
@@ -98,6 +101,18 @@ def load(
             raise
     _restore_generators(own["random"], generators_of_rank_0)
     return {name: value for name, value in contents.items() if name not in own["objects"]}
+
+
+def _check_optimizers(objects: dict[str, Any]) -> None:
+    """Rank 0's state stands for all ranks', which a bare optimizer of one stage does not."""
+    models = [each for each in objects.values() if isinstance(each, SplitModel)]
+    if any(len(model.stage_group.ranks) > 1 for model in models):
+        for name, each in objects.items():
+            if isinstance(each, torch.optim.Optimizer) and not hasattr(each, "_dpl_stepper"):
+                raise ValueError(
+                    f"{name!r} holds the state of one stage only. For a pipeline's checkpoint, "
+                    "wrap it first: dpl.DistributedOptimizer(optimizer, pipe)"
+                )
 
 
 def _header(kind: str, names: Iterable[str]) -> Header:
