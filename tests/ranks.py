@@ -198,6 +198,7 @@ def _serve(folder, hardware):
     rank = dpl.rank()
     dpl.shutdown()
     gc.freeze()  # torch's many objects would make each collection slow
+    frozen_modules = len(sys.modules)
     with socket.socket(socket.AF_UNIX) as client, contextlib.chdir(folder):
         client.connect("socket")
         tester = Connection(client.detach())
@@ -208,6 +209,9 @@ def _serve(folder, hardware):
                 outcome, text = "failed", "\n".join([text, *faults])
             tester.send((rank, outcome, text))
             gc.collect()
+            if len(sys.modules) > frozen_modules + 100:  # an optimizer imports the compiler
+                gc.freeze()
+                frozen_modules = len(sys.modules)
 
 
 if __name__ == "__main__":

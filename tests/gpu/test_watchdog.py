@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 import dpl
 from dpl.comm import nccl, watchdog
 from gpu import double
-from gpu.double import libnccl
+from gpu.double import libnccl, ordering
 from hosts import DPL_RUN
 from ranks import on_ranks
 
@@ -100,6 +101,32 @@ def test_a_rank_that_raises_before_it_launches_is_named():
         with pytest.raises(dpl.PeerError, match=r"rank 1 .*(interrupted|ended).* in allreduce"):
             dpl.barrier()
     assert_recovers()
+
+
+@on_the_double
+def test_a_crashed_kernel_is_raised_on_all_ranks():
+    crashed = mock.Mock(side_effect=RuntimeError("an illegal memory access"))
+    with (
+        on_rank_1(ordering.Event, "query", crashed),
+        on_rank_1(libnccl, "mute", True),
+        pytest.raises(dpl.DplError, match=r"CUDA failed on rank 1 .*illegal memory access"),
+    ):
+        add_ones().item()
+        dpl.barrier()
+
+
+@on_the_double
+def test_a_rank_that_leaves_first_does_not_wait_for_ever(tmp_path):
+    add_ones()
+    if dpl.rank() == 0:
+        with mock.patch.object(watchdog, "PATIENCE_SECONDS", 0.05):
+            dpl.shutdown()
+        (tmp_path / "left").touch()
+        return
+    with pytest.raises(dpl.PeerError, match=r"rank 0 .* dpl.shutdown"):
+        add_ones()
+    while not (tmp_path / "left").exists():
+        time.sleep(0.01)
 
 
 @on_the_double

@@ -14,7 +14,7 @@ submitter's stream has waited. A tensor that such a `run` makes must leave it as
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -60,11 +60,12 @@ class Streams:
 
     @contextmanager
     def running(self, operation: "Operation") -> Iterator[None]:
-        stream = operation.stream or cuda.api.current_stream(self.device)
+        current = cuda.api.current_stream(self.device)
+        stream = operation.stream or current
         self._follow_submitter(operation, stream)
         self._follow_previous(stream)
         try:
-            with cuda.api.stream(stream):
+            with nullcontext() if stream == current else cuda.api.stream(stream):
                 yield
         finally:
             self._latest = operation.finished = Mark.at_end_of(stream)

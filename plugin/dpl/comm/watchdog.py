@@ -86,15 +86,7 @@ class Watchdog:
         """Waits for the queued work. Destroying waits for the other ranks, so it has a limit."""
         self._drain()
         self._stopping.set()
-        self._thread.join()
-        # Groups have numbers, and pairs their ranks. This order is the same on all ranks.
-        comms = sorted(self._comms, key=lambda comm: repr(self._comms[comm].key))
-
-        def destroy_all() -> None:
-            for comm in comms:
-                _release(comm, comm.destroy)
-
-        self._ends_in_time([destroy_all])
+        self._thread.join(PATIENCE_SECONDS if self.fault is None else None)
 
     def _drain(self, comm: Any = None) -> None:
         nap = 0.0001
@@ -106,8 +98,11 @@ class Watchdog:
             time.sleep(nap := min(2 * nap, 0.01))
 
     def _retire(self) -> None:
-        while self._work and self._work[0].finished:
-            self._work.popleft()
+        try:
+            while self._work and self._work[0].finished:
+                self._work.popleft()
+        except RuntimeError as error:  # once a kernel has crashed, every call of CUDA raises
+            self._give_up(DplError(f"CUDA failed on {self._watch.own_name}: {error}"))
 
     def _raise_fault(self) -> None:
         if self.fault is not None:
@@ -127,15 +122,15 @@ class Watchdog:
                         since = time.monotonic()
                     elif oldest is not None:
                         self._examine(oldest, time.monotonic() - since)
-            except Exception as error:  # once a kernel has crashed, every call of CUDA raises
-                known = isinstance(error, DplError)
-                fault = (
-                    error if known else DplError(f"{self._watch.own_name} lost its GPU: {error}")
-                )
-                assert isinstance(fault, DplError)
+            except DplError as fault:
                 self._give_up(fault.with_traceback(None))
+            except Exception as error:  # such as a status of NCCL that CuPy does not know
+                self._give_up(DplError(f"the watchdog of {self._watch.own_name} met {error!r}"))
         if self.fault is not None:
             self._abort(self.fault)
+        # Groups have numbers, and pairs their ranks. This order is the same on all ranks.
+        for comm in sorted(self._comms, key=lambda comm: repr(self._comms[comm].key)):
+            _release(comm, comm.destroy)
 
     def _examine(self, work: Work, seconds: float) -> None:
         self._watch.check_transfer(work.transfer, seconds)
@@ -165,9 +160,7 @@ class Watchdog:
         self._calls_end_within(PATIENCE_SECONDS / 10)
         with self._lock:
             comms, self._comms = self._comms, {}
-        # All at once, since one abort waits for the kernels of the other communicators.
-        aborts = [lambda comm=comm: _release(comm, comm.abort) for comm in comms]
-        if not (self._ends_in_time(aborts) and self._calls_end_within(PATIENCE_SECONDS)):
+        if not (self._abort_in_time(comms) and self._calls_end_within(PATIENCE_SECONDS)):
             end_process(fault)
 
     def _calls_end_within(self, seconds: float) -> bool:
@@ -178,15 +171,20 @@ class Watchdog:
             time.sleep(0.01)
         return not calling
 
-    def _ends_in_time(self, tasks: Iterable[Callable[[], None]]) -> bool:
-        def run(task: Callable[[], None]) -> None:
-            cuda.api.set_device(self._device)
-            task()
+    def _abort_in_time(self, comms: Iterable[Any]) -> bool:
+        """All at once, since one abort waits for the kernels of the other communicators."""
 
-        threads = [threading.Thread(target=run, args=[task], daemon=True) for task in tasks]
+        def abort(comm: Any) -> None:
+            cuda.api.set_device(self._device)
+            _release(comm, comm.abort)
+
+        threads = [threading.Thread(target=abort, args=[comm], daemon=True) for comm in comms]
         deadline = time.monotonic() + PATIENCE_SECONDS
-        for thread in threads:
-            thread.start()
+        try:
+            for thread in threads:
+                thread.start()
+        except RuntimeError:  # some versions of Python start no thread while exiting
+            return False
         for thread in threads:
             thread.join(deadline - time.monotonic())
         return not any(thread.is_alive() for thread in threads)
