@@ -172,7 +172,8 @@ def test_messages_match_by_peer_and_tag():
     rank, after, before = dpl.rank(), (dpl.rank() + 1) % 3, (dpl.rank() - 1) % 3
     sends = [dist.isend(torch.tensor(10 * rank + tag), after, tag=tag) for tag in (1, 2)]
     for tag in (2, 1):
-        assert dist.recv(got := torch.tensor(0), before, tag=tag) == before
+        got = torch.tensor(0)
+        assert dist.recv(got, before, tag=tag) == before
         assert got == 10 * before + tag
     ring = [dist.P2POp(dist.irecv, got, after), dist.P2POp(dist.isend, torch.tensor(rank), before)]
     for work in [*sends, *dist.batch_isend_irecv(ring)]:

@@ -18,6 +18,7 @@ from dpl.comm.shm import ShmBackend
 from dpl.comm.uncompiled import uncompiled
 from dpl.profiling.ledger import Activity, Entry, Kind
 from dpl.train import clipping
+from dpl.train.sharding.sharded_step import ShardedStep
 
 Function = Callable[..., Any]
 now = time.monotonic_ns
@@ -30,6 +31,7 @@ _PLAIN = (
     (torch.nn.utils, "clip_grad_norm_", Kind.CLIPPING),
     (clipping, "total_norm", Kind.CLIPPING),
     (clipping, "scale_gradients", Kind.CLIPPING),
+    (ShardedStep, "_update", Kind.STEP),
 )
 
 
@@ -44,6 +46,7 @@ class Probes:
     def __init__(self, log: Callable[[Entry], None]) -> None:
         self._log = log
         self._undo = ExitStack()
+        self._removed = False
         self._timed_classes: set[type] = set()
         self._update: tuple[int, Activity] | None = None
         for owner, name, kind in _PLAIN:
@@ -52,11 +55,14 @@ class Probes:
         self._wrap(Lane, "wait", self._block)
         self._wrap(Lane, "submit", self._submit)
         self._wrap(Allreduce, "attempt", self._attempt_allreduce)
+        self._wrap(ShardedStep, "step", self._without_pre_hook)
         self._time_runs_of(Operation)
-        self._undo.enter_context(optimizers.register_optimizer_step_pre_hook(self._before_step))
+        self._pre_hook = optimizers.register_optimizer_step_pre_hook(self._before_step)
         self._undo.enter_context(optimizers.register_optimizer_step_post_hook(self._after_step))
 
     def remove(self) -> None:
+        self._removed = True
+        self._pre_hook.remove()
         self._undo.close()
 
     def _wrap(self, owner: Any, name: str, probe: Function) -> None:
@@ -144,3 +150,12 @@ class Probes:
         if self._update is not None and self._update[0] == id(optimizer):
             self._log(Entry(now(), self._update[1], True))
             self._update = None
+
+    def _without_pre_hook(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """For a hook's sake a sharded step would clip in a pass of its own, which takes longer."""
+        self._pre_hook.remove()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            if not self._removed:
+                self._pre_hook = optimizers.register_optimizer_step_pre_hook(self._before_step)

@@ -104,9 +104,8 @@ class Submitted(Finished):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not self.operation.ended.wait(timeout.total_seconds()):
-            raise dist.DistBackendError(
-                f"{describe(self.operation.header)} did not end within {timeout.total_seconds():g} s"
-            )
+            what = describe(self.operation.header)
+            raise dist.DistBackendError(f"{what} did not end within {timeout.total_seconds():g} s")
         for each in (*self._earlier, self):
             self._lane.wait(each.operation)
         return True

@@ -1,0 +1,146 @@
+"""These fail if a function that the probes wrap is renamed, or is no longer on the path."""
+
+import contextlib
+import copy
+import os
+import time
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+import dpl
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Operation
+from dpl.profiling import recorder
+from dpl.profiling.ledger import Kind
+from dpl.profiling.timeline import Events
+from dpl.train.sharding.shards import Shards
+from ranks import on_ranks
+
+
+@contextlib.contextmanager
+def recording():
+    reports = []
+    recorder.listen(reports.append)
+    try:
+        yield reports
+    finally:
+        recorder.stop_listening(reports.append)
+
+
+def spans_in(reports):
+    return [span for report in reports for span in report.spans]
+
+
+def names_in(reports):
+    events = (event for span in spans_in(reports) for event in Events(0)(span))
+    return Counter(event["name"] for event in events if event["ph"] == "X")
+
+
+def train(model, shard):
+    optimizer = torch.optim.AdamW(model.parameters())
+    dpl.DistributedOptimizer(optimizer, model, max_grad_norm=0.01, shard=shard)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.full([400], dpl.rank() + 1.0)).square().sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@on_ranks("2-shm", "2-mpi", "2+1")
+def test_each_part_of_a_step_shows_and_the_weights_are_those_of_an_unrecorded_run(shard):
+    model = nn.Sequential(nn.Linear(400, 400), nn.Linear(400, 400))
+    unrecorded = copy.deepcopy(model)
+    train(unrecorded, shard)
+    with recording() as reports:
+        train(model, shard)
+    torch.testing.assert_close(model.state_dict(), unrecorded.state_dict(), rtol=0, atol=0)
+
+    names = names_in(reports)
+    assert reports[-1].steps == names["update"] == names["backward"] == 3
+    assert names["gradients"] == names["transfer: gradients"] == 3
+    assert names["clipping"] == 6  # the norm, then the scaling
+    assert names["waiting"] >= 6
+    overlaps = dpl.stats()["backend"] == "mpi" or dpl.size() == 3
+    assert names["transfer: bucket 0"] == names["transfer: bucket 1"] == 2 * overlaps
+    gradients = [
+        span.bytes_sent
+        for span in spans_in(reports)
+        if span.activity.header and span.activity.header.kind in ("backward", "bucket")
+    ]
+    assert sum(gradients) == 3 * sum(parameter.nbytes for parameter in model.parameters())
+    assert names["transfer: gather weights"] == 3 * shard
+
+
+@on_ranks("2-shm")
+def test_a_sharded_update_still_clips_as_it_goes():
+    with recording(), mock.patch.object(Shards, "update", autospec=True) as update:
+        train(nn.Linear(400, 400), shard=True)
+    assert [call.args[2] < 1 for call in update.call_args_list] == [True] * 3
+
+
+@pytest.mark.parametrize("length", [1, 16 << 10, (16 << 10) + 1, 1 << 20])
+@on_ranks("2-shm", "2-mpi")
+def test_a_late_rank_is_waiting_and_not_transfer_even_if_it_does_not_record(length):
+    tensor = torch.ones(length)
+    with recording() if dpl.rank() == 0 else contextlib.nullcontext() as reports:
+        dpl.barrier()
+        time.sleep(0.05 * dpl.rank())
+        came = time.monotonic_ns()
+        dpl.allreduce(tensor)
+    assert (tensor == 2).all()
+    came = dpl.broadcast_object(came, root=1)
+    if dpl.rank() == 0:
+        wait, transfer, _ = spans_in(reports)[-3:]
+        assert (wait.activity.kind, transfer.activity.kind) == (Kind.WAITING, Kind.TRANSFER)
+        assert came <= wait.end == transfer.begin
+        assert transfer.bytes_sent == tensor.nbytes
+        assert transfer.activity.announced <= wait.begin
+
+
+@on_ranks("2-shm")
+def test_a_step_counts_once_if_it_is_nested_or_follows_one_that_raised():
+    class Nested(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    weight = torch.ones(1, requires_grad=True)
+    plain, nested = torch.optim.SGD([weight]), Nested([weight])
+    with recording() as reports:
+        nested.step()
+        with pytest.raises(ZeroDivisionError):
+            plain.step(lambda: 1 / 0)
+        plain.step()
+        nested.step()
+    assert (reports[-1].steps, reports[-1].unfinished) == (3, [])
+
+
+@on_ranks("2-shm")
+def test_nothing_is_left_in_place_afterwards_or_in_a_forked_child():
+    def places():
+        hooks = len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)
+        return Lane.run, Lane.wait, Lane.submit, Operation.run, torch.autograd.backward, hooks
+
+    before = places()
+    with recording():
+        assert all(now != earlier for now, earlier in zip(places(), before, strict=True))
+        if (child := os.fork()) == 0:
+            os._exit(places() != before)
+        assert os.waitpid(child, 0)[1] == 0
+    assert places() == before
+
+
+@on_ranks("2-shm")
+def test_a_script_that_outruns_the_reports_holds_a_bounded_log():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(recorder, "_SECONDS_BETWEEN_REPORTS", 3600)
+        patch.setattr(recorder, "_LONGEST_LOG", 40)
+        with recording() as reports:
+            for _ in range(100):
+                dpl.barrier()
+    assert names_in(reports)["barrier"] == 100
+    assert max(len(report.spans) for report in reports) <= 40
