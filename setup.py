@@ -1,10 +1,26 @@
-"""What setup.cfg cannot express: two source roots, and the C++ extension."""
+"""What setup.cfg cannot express: two source roots, the C++ extension and a .pth file."""
 
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_py import build_py
 
 ROOTS = ("plugin", "launcher")
+HOROVOD_PATH = "dpl_launcher/horovod_path"
+
+
+class BuildWithHorovodPath(build_py):
+    """The .pth file names one folder, and runs no code when Python starts."""
+
+    def run(self):
+        super().run()
+        target, folder = self.build_lib, HOROVOD_PATH
+        if self.editable_mode:
+            target = self.get_finalized_command("install").install_lib
+            folder = Path("launcher", HOROVOD_PATH).resolve()
+        Path(target, "dpl-horovod.pth").write_text(f"{folder}\n")
+
 
 native = Extension(
     "dpl.comm._native",
@@ -19,8 +35,12 @@ native = Extension(
 )
 
 setup(
-    packages=[package for root in ROOTS for package in find_packages(root)],
+    packages=[
+        *(package for root in ROOTS for package in find_packages(root)),
+        HOROVOD_PATH.replace("/", "."),
+    ],
     package_dir={"dpl": "plugin/dpl", "dpl_launcher": "launcher/dpl_launcher"},
+    cmdclass={"build_py": BuildWithHorovodPath},
     ext_modules=[native],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

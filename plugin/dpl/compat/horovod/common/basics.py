@@ -1,0 +1,197 @@
+"""Starting and ending, and what a rank may ask about its place and about the build."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from dpl.comm import nccl_library, world
+from dpl.comm.watch import seconds_from_environment
+from dpl.compat.horovod.common import process_sets as sets
+from dpl.compat.horovod.common.process_sets import ProcessSet
+from dpl.compat.horovod.engine import session, timeline
+from dpl.compat.horovod.engine.errors import horovod_errors
+
+__all__ = [
+    "ccl_built",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "gloo_built",
+    "gloo_enabled",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "rocm_built",
+    "shutdown",
+    "size",
+    "start_timeline",
+    "stop_timeline",
+]
+
+_last_arguments: tuple[Any, Any] = (None, None)
+
+
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
+    """Every rank of the job calls this. A second call changes nothing."""
+    global _last_arguments
+    if is_initialized():
+        return
+    dynamic = isinstance(process_sets, str) and process_sets.lower() == "dynamic"
+    static: list[Any] = [] if dynamic else list(process_sets or ())
+    if not all(isinstance(each, ProcessSet) for each in static):
+        raise ValueError(f'process_sets must be "dynamic" or ProcessSets, not {process_sets!r}')
+    with horovod_errors(), _stall_settings():
+        world.init()
+    _last_arguments = comm, process_sets
+    try:
+        current = session.begin(_members(comm), dynamic or _is_set("HOROVOD_DYNAMIC_PROCESS_SETS"))
+        sets.global_process_set.ranks = list(range(current.lane.size))
+        sets.global_process_set.mpi_comm = comm if session.is_communicator(comm) else None
+        sets.register(current, static)
+        timeline.follow_environment(current, _is_set("HOROVOD_TIMELINE_MARK_CYCLES"))
+    except BaseException:
+        shutdown()
+        raise
+
+
+def _members(comm: Any) -> list[int] | None:
+    if session.is_communicator(comm):
+        members = session.members_of(comm) if world.size() > 1 else [0]
+    elif comm is None or (isinstance(comm, Sequence) and not comm):
+        return None
+    else:
+        ranks = ProcessSet(comm).ranks
+        if len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= world.size():
+            raise ValueError(f"comm needs distinct ranks from 0 to {world.size() - 1}, not {comm}")
+        members = list(map(int, comm))
+    if world.rank() in members:
+        return members
+    warnings.warn(f"rank {world.rank()} is not in comm, so it is a world of one", stacklevel=3)
+    return [world.rank()]
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false")
+
+
+@contextlib.contextmanager
+def _stall_settings() -> Iterator[None]:
+    """Horovod's variables, where they are set, as dpl's own."""
+    wanted = {}
+    warning = seconds_from_environment("HOROVOD_STALL_CHECK_TIME_SECONDS", 60)
+    if os.environ.get("HOROVOD_STALL_CHECK_TIME_SECONDS"):
+        wanted["DPL_STALL_WARNING"] = warning
+    if os.environ.get("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"):
+        limit = seconds_from_environment("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0)
+        wanted["DPL_STALL_TIMEOUT"] = limit if limit > warning else 0
+    if _is_set("HOROVOD_STALL_CHECK_DISABLE"):
+        wanted = {"DPL_STALL_WARNING": 0, "DPL_STALL_TIMEOUT": 0}
+    earlier = {name: os.environ[name] for name in wanted if name in os.environ}
+    os.environ.update({name: str(seconds) for name, seconds in wanted.items()})
+    try:
+        yield
+    finally:
+        for name in wanted:
+            del os.environ[name]
+        os.environ.update(earlier)
+
+
+def shutdown() -> None:
+    """Leaves the job without waiting for other ranks. `init` may follow."""
+    timeline.stop()
+    with horovod_errors():
+        world.shutdown()
+
+
+def init_again() -> None:
+    shutdown()
+    init(*_last_arguments)
+
+
+def is_initialized() -> bool:
+    return session.active() is not None
+
+
+def rank() -> int:
+    return session.for_query().lane.rank
+
+
+def size() -> int:
+    return session.for_query().lane.size
+
+
+def local_rank() -> int:
+    return session.for_query().local_ranks[rank()]
+
+
+def local_size() -> int:
+    current = session.for_query()
+    return current.host_sizes[current.hosts[rank()]]
+
+
+def cross_rank() -> int:
+    """This process's number among those that have its local rank."""
+    return session.for_query().local_ranks[: rank()].count(local_rank())
+
+
+def cross_size() -> int:
+    return session.for_query().local_ranks.count(local_rank())
+
+
+def is_homogeneous() -> bool:
+    """Does every host have the same number of ranks?"""
+    return len(set(session.for_query().host_sizes.values())) == 1
+
+
+def start_timeline(file_path: str, mark_cycles: bool = False) -> None:
+    timeline.start(session.for_query(), file_path, mark_cycles)
+
+
+def stop_timeline() -> None:
+    session.for_query()
+    timeline.stop()
+
+
+def mpi_built() -> bool:
+    return True
+
+
+def mpi_enabled() -> bool:
+    return True
+
+
+def mpi_threads_supported() -> bool:
+    """dpl starts MPI with MPI_THREAD_MULTIPLE, or not at all."""
+    session.for_query()
+    return True
+
+
+def gloo_built() -> bool:
+    return False
+
+
+gloo_enabled = ddl_built = ccl_built = rocm_built = gloo_built
+
+
+def cuda_built() -> bool:
+    return torch.version.cuda is not None
+
+
+def nccl_built() -> int:
+    """NCCL's version code, or 0 without it."""
+    try:
+        return int(nccl_library.load().get_version()) if cuda_built() else 0
+    except nccl_library.NcclUnavailable:
+        return 0

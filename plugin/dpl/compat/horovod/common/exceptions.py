@@ -1,0 +1,21 @@
+"""The errors that Horovod's users catch."""
+
+
+class HorovodInternalError(RuntimeError):
+    """A collective failed: the ranks disagree, or one of them is gone."""
+
+
+class HostsUpdatedInterrupt(RuntimeError):
+    """Makes `hvd.elastic.run` start its function afresh, with the live state."""
+
+    def __init__(self, skip_sync: bool) -> None:
+        super().__init__(skip_sync)
+        self.skip_sync = skip_sync
+
+
+class HorovodVersionMismatchError(ImportError):
+    """Never raised by dpl, which is not compiled against torch."""
+
+    def __init__(self, name: str, version: str, installed_version: str) -> None:
+        super().__init__(f"built for {name} {installed_version}, but {name} {version} is in use")
+        self.name, self.version, self.installed_version = name, version, installed_version

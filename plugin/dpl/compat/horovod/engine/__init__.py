@@ -1,0 +1,1 @@
+"""Turns Horovod's calls into operations of dpl's engine. Private."""

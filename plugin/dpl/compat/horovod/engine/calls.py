@@ -1,0 +1,190 @@
+"""Each of Horovod's collectives as work for the engine, and the blocking forms' gradients."""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpl.comm import world
+from dpl.comm.operations import by_rank
+from dpl.compat.horovod.common.process_sets import ProcessSet
+from dpl.compat.horovod.engine import exchanges, reductions, session
+from dpl.compat.horovod.engine.handles import Channel, Work
+from dpl.compat.horovod.engine.reductions import Recipe, copy_of
+
+Tensors = tuple[Tensor, ...]
+
+
+def run(work: Work) -> Any:
+    return session.for_collective().handles.run(work)
+
+
+def submit(work: Work) -> int:
+    return session.for_collective().handles.submit(work)
+
+
+def single(work: Work) -> Work:
+    """For a group of one tensor: yields that tensor."""
+    return work._replace(deliver=itemgetter(0))
+
+
+def allreduce_(
+    group: Sequence[Tensor], name: str | None, recipe: Recipe, process_set: ProcessSet
+) -> Work:
+    lane = session.lane_of(process_set)
+    reductions.check_group(group, written=True)
+    averaged = 1
+    if recipe.op == "Adasum":
+        check_adasum(process_set)
+        # Scripts that see NCCL multiply their learning rate by the local size, to make up for this.
+        if not group[0].is_cpu and world.engine().backend_name == "nccl":
+            sizes = set(session.for_collective().host_sizes.values())
+            averaged = sizes.pop() if len(sizes) == 1 else 1
+    channel = Channel("allreduce", name)
+    return Work(lane, reductions.allreduce(channel, group, recipe, lane.size, averaged))
+
+
+def check_adasum(process_set: ProcessSet) -> None:
+    if process_set.process_set_id != 0:
+        raise NotImplementedError("Adasum works on the global process set only")
+    if (size := len(process_set.ranks)) & (size - 1):
+        raise NotImplementedError(f"Adasum needs a power of two of ranks, not {size}")
+
+
+def allreduce(
+    group: Sequence[Tensor], name: str | None, recipe: Recipe, process_set: ProcessSet
+) -> Work:
+    return allreduce_([copy_of(tensor) for tensor in group], name, recipe, process_set)
+
+
+def allgather(group: Sequence[Tensor], name: str | None, process_set: ProcessSet) -> Work:
+    lane = session.lane_of(process_set)
+    return Work(lane, exchanges.allgather(lane, name, group))
+
+
+def broadcast_(tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet) -> Work:
+    lane = session.lane_of(process_set)
+    root = session.index_of_root(root_rank, process_set)
+    return single(Work(lane, exchanges.broadcast(lane, name, tensor, root)))
+
+
+def alltoall(tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet) -> Work:
+    lane = session.lane_of(process_set)
+    device = splits.device if isinstance(splits, Tensor) else "cpu"
+
+    def deliver(results: tuple[tuple[Tensor, list[int]]]) -> Tensors:
+        ((output, received),) = results
+        return output, torch.tensor(received, dtype=torch.int32, device=device)
+
+    return Work(lane, exchanges.alltoall(lane, name, tensor, splits), deliver)
+
+
+def reducescatter(
+    group: Sequence[Tensor], name: str | None, recipe: Recipe, process_set: ProcessSet
+) -> Work:
+    lane = session.lane_of(process_set)
+    return Work(lane, exchanges.reducescatter(lane, name, group, recipe))
+
+
+# The gradients are the ones that Horovod documents, also where calculus gives others.
+
+
+class _Collective(torch.autograd.Function):
+    """Saves no tensor, so that backward may pass through it any number of times."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, backward: Any, *inputs: Tensor) -> Tensors:
+        ctx.carry_back = backward
+        return tuple(forward(inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.carry_back(gradients)
+
+
+def _differentiable(
+    inputs: Sequence[Tensor],
+    forward: Callable[[Sequence[Tensor]], Sequence[Tensor]],
+    backward: Callable[[Tensors], Sequence[Tensor]],
+) -> Tensors:
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs):
+        return tuple(_Collective.apply(forward, backward, *inputs))
+    return tuple(forward(inputs))
+
+
+def reduced(
+    group: Sequence[Tensor], name: str | None, recipe: Recipe, process_set: ProcessSet
+) -> Tensors:
+    return _differentiable(
+        group,
+        lambda inputs: run(allreduce(inputs, name, recipe, process_set)),
+        lambda gradients: reduced(gradients, None, recipe, process_set),
+    )
+
+
+def gathered(group: Sequence[Tensor], name: str | None, process_set: ProcessSet) -> Tensors:
+    own_rows: list[slice] = []
+
+    def forward(inputs: Sequence[Tensor]) -> Tensors:
+        work = allgather(inputs, name, process_set)
+        outputs: Tensors = run(work)
+        assert isinstance(work.operation, exchanges.Bundle)
+        rank = work.lane.rank
+        for counts in zip(*by_rank(work.operation.notes), strict=True):
+            own_rows.append(slice(sum(counts[:rank]), sum(counts[: rank + 1])))
+        return outputs
+
+    def backward(gradients: Tensors) -> list[Tensor]:
+        averages = reduced(gradients, None, Recipe("Average"), process_set)
+        return [average[rows] for average, rows in zip(averages, own_rows, strict=True)]
+
+    return _differentiable(group, forward, backward)
+
+
+def broadcasted(
+    tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet
+) -> Tensor:
+    def forward(inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [run(broadcast_(copy_of(inputs[0]), root_rank, name, process_set))]
+
+    def backward(gradients: Tensors) -> list[Tensor]:
+        (average,) = reduced(gradients, None, Recipe("Average"), process_set)
+        is_root = session.for_collective().lane.rank == root_rank
+        return [average if is_root else torch.zeros_like(average)]
+
+    return _differentiable([tensor], forward, backward)[0]
+
+
+def exchanged(tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet) -> Tensors:
+    """The output, and the number of rows that came from each rank."""
+    received: list[int] = []
+    rows = 0
+
+    def forward(inputs: Sequence[Tensor]) -> Tensors:
+        nonlocal rows
+        results: Tensors = run(alltoall(inputs[0], splits, name, process_set))
+        rows = len(inputs[0])
+        received.extend(results[1].tolist())
+        return results
+
+    def backward(gradients: Tensors) -> list[Tensor]:
+        of_sent, _ = exchanged(gradients[0], received, None, process_set)
+        of_unsent = of_sent.new_zeros((rows - len(of_sent), *of_sent.shape[1:]))
+        return [torch.cat([of_sent, of_unsent]) if len(of_unsent) else of_sent]
+
+    return _differentiable([tensor], forward, backward)
+
+
+def scattered(
+    group: Sequence[Tensor], name: str | None, recipe: Recipe, process_set: ProcessSet
+) -> Tensors:
+    def backward(gradients: Tensors) -> list[Tensor]:
+        factor = recipe.prescale_factor * recipe.postscale_factor
+        factor *= len(process_set.ranks) if recipe.op == "Sum" else 1
+        return [whole * factor for whole in gathered(gradients, None, process_set)]
+
+    return _differentiable(
+        group, lambda inputs: run(reducescatter(inputs, name, recipe, process_set)), backward
+    )

@@ -1,0 +1,55 @@
+"""Carries elastic state over a restart. dpl-run holds rank 0's last commits in its own memory."""
+
+import io
+import itertools
+import weakref
+from functools import cache
+from typing import Any
+
+import cloudpickle
+import torch
+
+from dpl.comm import world
+from dpl.comm.operation import Header
+from dpl.compat.horovod.engine import session
+from dpl.compat.horovod.engine.errors import horovod_errors
+from dpl.train import replicas
+from dpl_launcher import commits
+
+# A restarted script gives its states to `run` in the same order, so that order names them.
+_numbers: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+_next_number = itertools.count()
+
+
+@cache
+def _latest() -> dict[int, bytes]:
+    """By the state's number. Empty except on rank 0."""
+    data = commits.kept()
+    return cloudpickle.loads(data) if data else {}
+
+
+def enrol(state: Any) -> Any:
+    """Collective. What this state last committed before the restart, or None."""
+    current = session.for_collective()
+    if state in _numbers or not commits.wanted() or current.group is not current.engine.world:
+        return None
+    _numbers[state] = next(_next_number)
+    contents = None
+    if (data := _latest().get(_numbers[state])) is not None:
+        contents = torch.load(io.BytesIO(data), _on_own_device, weights_only=False)
+    with horovod_errors():
+        return replicas.copy_of(current.lane, Header("hvd.elastic", "hvd.elastic.run"), contents, 0)
+
+
+def _on_own_device(storage: Any, location: str) -> Any:
+    return storage if location == "cpu" else storage.to(device=world.device())
+
+
+def is_kept(state: Any) -> bool:
+    return state in _numbers and world.rank() == 0
+
+
+def keep(state: Any, contents: Any) -> None:
+    torch.save(contents, file := io.BytesIO(), pickle_module=cloudpickle)
+    _latest()[_numbers[state]] = file.getvalue()
+    commits.keep(cloudpickle.dumps(_latest()))

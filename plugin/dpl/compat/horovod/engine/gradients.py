@@ -1,0 +1,251 @@
+"""Reduces one optimizer's gradients by Horovod's rules, with the machinery of dpl's own.
+
+In the usual step one operation agrees on who holds which gradient and reduces them all where they
+lie; on backends that overlap, buckets have gone ahead during backward. Anything unusual (a joined
+rank, parameters in another order, a compressor of the script's own, an op such as Max) takes the
+general way: that operation only agrees, and ordinary all-reduces follow.
+"""
+
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpl.comm import tensors
+from dpl.comm.communicator import Communicator
+from dpl.comm.errors import disagreement
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Header, Notes, Operation
+from dpl.comm.operations import by_rank
+from dpl.comm.uncompiled import uncompiled
+from dpl.compat.horovod.engine import exchanges, reductions, session
+from dpl.compat.horovod.engine.handles import Work
+from dpl.compat.horovod.engine.reductions import Recipe
+from dpl.train import agreement, fusion
+from dpl.train.agreement import Holding, Sparse, Storage
+from dpl.train.buckets import Bucket, Buckets
+from dpl.train.gradient_set import GradientSet
+
+KIND = "hvd.DistributedOptimizer.synchronize"
+
+Listing = dict[str, tuple[str, Storage]]  # by name: what a parameter is, and its gradient
+# Reduces tensors by way of the script's compressor, and returns the results.
+ReduceAll = Callable[[list[Tensor]], Sequence[Tensor]]
+
+_live: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
+_twins: Counter[Hashable] = Counter()  # how many optimizers have had the same ranks and names
+
+
+class Note(NamedTuple):
+    order: int  # a checksum of the parameters' names and shapes
+    holding: Holding
+    stale: bool  # buckets sent early must not be used
+
+
+class _Pass:
+    """What a GradientSet asks of its owner. Here no weights or no_sync() come into it."""
+
+    joining = False
+
+    def __init__(self, process_set: Any, predivide: float | None) -> None:
+        self._process_set, self._predivide = process_set, predivide
+
+    @property
+    def lane(self) -> Lane:
+        return session.lane_of(self._process_set)
+
+    def share(self) -> float:
+        return 1 / (self._predivide or self.lane.size)
+
+    def notice_task(self) -> None:
+        pass
+
+
+class Gradients(GradientSet):
+    def __init__(
+        self,
+        names: Mapping[Tensor, str],
+        process_set: Any,
+        op: int,
+        predivide: float,
+        compression: torch.dtype | None,
+        passes_per_step: int,
+        reduce_all: ReduceAll | None,
+    ) -> None:
+        """With `reduce_all`, every step takes the general way."""
+        divisor = 1 if op != reductions.Average else None if predivide == 1 else predivide
+        super().__init__(0, _Pass(process_set, divisor), compression)
+        self.passes_per_step = passes_per_step
+        # By the parameter's id: passes since its last reduction. At 0 it still holds that result.
+        self.passes: dict[int, int] = {}
+        self._op, self._predivide, self._reduce_all = op, predivide, reduce_all
+        self._names: list[str] = []
+        self._order = 0
+        self._epoch: object = None
+
+        key = tuple(process_set.ranks), _checksum(sorted(names.values()))
+        _twins[key] += 1
+        settings = (
+            ("op", reductions.op_name(op)),
+            ("gradient_predivide_factor", predivide),
+            ("compression", compression if reduce_all is None else "custom"),
+        )
+        self._header = Header((KIND, key[1], _twins[key]), KIND, settings)
+        self._lane: Lane | None = None
+        _live.add(self)
+        self.adopt(names)
+
+    def adopt(self, names: Mapping[Tensor, str]) -> None:
+        self.add(names)
+        self._names += [names[parameter] for parameter in self.parameters[len(self._names) :]]
+        self._order = _checksum([(n, text) for n, (text, _) in self._listing().items()])
+
+    def _listing(self) -> Listing:
+        return {
+            name: (f"{tuple(p.shape)}, {p.dtype}, {p.device.type}", fusion.storage_of(p.grad))
+            for name, p in zip(self._names, self.parameters, strict=True)
+        }
+
+    # During backward.
+
+    @uncompiled
+    def _accumulated(self, parameter: Tensor) -> None:
+        key = id(parameter)
+        count = self.passes[key] = self.passes.get(key, 0) + 1
+        if count > self.passes_per_step:
+            raise AssertionError(
+                f"a gradient was computed {count} times before step(), but "
+                f"backward_passes_per_step is {self.passes_per_step}; raise it to accumulate more"
+            )
+        if count == self.passes_per_step and (bucket := self.buckets.of.get(key)):
+            self._launch_when_full(bucket, parameter)
+
+    def _launch_when_full(self, bucket: Bucket, parameter: Tensor) -> None:
+        if id(parameter) in bucket.missing:
+            bucket.receive(parameter)
+            if not bucket.missing and self._lane is not None and not self._lane.broken:
+                bucket.launch(self._lane, self._pass.share(), self.compression)
+
+    @property
+    def due(self) -> bool:
+        """Has a gradient had all its passes, and not been reduced?"""
+        given_up = self._lane is not None and self._lane.broken
+        return self.passes_per_step in self.passes.values() and not given_up
+
+    def forget_passes(self) -> None:
+        """Buckets in flight work on copies, so it is enough not to use their results."""
+        if any(self.passes.values()):
+            self._epoch = None
+        self.passes = {}
+
+    # Reducing.
+
+    def synchronize(self) -> None:
+        current, lane = session.for_collective(), self._pass.lane
+        if lane is not self._lane:  # the first step since init()
+            self._lane, self.buckets = lane, Buckets(self._header.channel)
+        if self._op == reductions.Sum:
+            self._undo_earlier_sum(lane.size)
+        note = Note(self._order, self.holding(), self._epoch is not current.epoch)
+        operation = Operation(self._header, partial(self._run, note), note)
+        operation.advice = "Every rank must call step() or synchronize(), or else hvd.join()."
+        agreed = current.handles.run(Work(lane, operation, self._deliver))
+        if agreed is not None:
+            self._reduce_generally(current, lane, agreed)
+        elif self._predivide != 1:
+            with torch.no_grad():
+                for gradient in (p.grad for p in self.parameters if p.grad is not None):
+                    gradient *= self._predivide / lane.size
+        self._epoch = current.epoch
+        self.mark_reduced()
+
+    def mark_reduced(self) -> None:
+        """Also in other optimizers that have these parameters, be they in use or replaced."""
+        self.passes = dict.fromkeys(self.ids, 0)
+        for other in _live:
+            if other is not self:
+                other.passes.update(dict.fromkeys(other.ids & self.ids, 0))
+
+    def _undo_earlier_sum(self, size: int) -> None:
+        """A gradient that already is the sum must not count once for each rank."""
+        with torch.no_grad():
+            for parameter in self.parameters:
+                if self.passes.get(id(parameter)) == 0 and parameter.grad is not None:
+                    parameter.grad /= size
+
+    def _run(self, own: Note, comm: Communicator, notes: Notes) -> list[Bucket] | Listing:
+        lane = self._pass.lane
+        usual = exchanges.JOINED not in notes and len({note.order for note in notes}) == 1
+        if not usual or self._reduce_all is not None:
+            self.buckets.settle(lane, None)
+            return _agree(comm.compare(self._listing()), lane.ranks)
+        share = self._pass.share()
+        if len(notes) == 1:
+            decision = agreement.Decision(own.holding.layout, share, frozenset(own.holding.spoilt))
+        else:
+            holdings = [note.holding for note in by_rank(notes)]
+            decision = agreement.decide(holdings, [share] * comm.size, lane.ranks, comm.rank)
+        if any(note.stale for note in notes):
+            decision = decision._replace(spoilt=None)
+        return self.reduce(comm, own.holding, decision)
+
+    def _deliver(self, result: list[Bucket] | Listing) -> Listing | None:
+        if isinstance(result, dict):
+            return result
+        for bucket in result:
+            bucket.deliver(self._pass.lane)
+        return None
+
+    def _reduce_generally(self, current: session.Session, lane: Lane, agreed: Listing) -> None:
+        named = dict(zip(self._names, self.parameters, strict=True))
+        dense = []
+        for name, (_, storage) in agreed.items():
+            if isinstance(storage, Sparse):
+                self._reduce_sparse(current, lane, named[name], storage)
+            elif storage is not None:
+                dense.append(fusion.conform(named[name], storage).detach())
+        for alike in tensors.by_device_and_dtype(dense).values():
+            if self._reduce_all is not None:
+                torch._foreach_copy_(alike, list(self._reduce_all(alike)))
+                continue
+            recipe = Recipe(reductions.op_name(self._op), 1 / self._predivide, self._predivide)
+            operation = reductions.allreduce(self._header.channel, alike, recipe, lane.size)
+            current.handles.run(Work(lane, operation))
+
+    def _reduce_sparse(
+        self, current: session.Session, lane: Lane, parameter: Tensor, storage: Sparse
+    ) -> None:
+        own = parameter.grad
+        if own is None:
+            own = exchanges.no_entries(
+                parameter.shape, storage.dims, fusion.gradient_dtype(parameter), parameter.device
+            )
+        work = exchanges.sparse_allreduce(lane, None, own.detach(), reductions.op_name(self._op))
+        parameter.grad = current.handles.run(work).coalesce()
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
+
+
+def _agree(listings: Sequence[Listing | None], ranks: Sequence[int]) -> Listing:
+    """How each gradient is to be stored, in one order. A joined rank has no listing."""
+    given = {rank: each for rank, each in zip(ranks, listings, strict=True) if each is not None}
+    agreed: Listing = {}
+    for name in sorted(set().union(*given.values())):
+        texts = {rank: each.get(name, ("absent",))[0] for rank, each in given.items()}
+        if len(set(texts.values())) > 1:
+            raise disagreement(f"the ranks' optimizers differ in the parameter {name}", texts)
+        storages = tuple(each[name][1] for each in given.values())
+        agreed[name] = next(iter(texts.values())), agreement._common_storage(storages)
+    return agreed
+
+
+def hold_nothing(header: Header) -> Operation:
+    """A joined rank's part. It then adds zeros to the all-reduces of the general way."""
+    return Operation(header, lambda comm, notes: comm.compare(None), exchanges.JOINED)

@@ -1,0 +1,151 @@
+"""Horovod's reductions: its ops, its scale factors and its averages of integers."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpl.comm import tensors, world
+from dpl.comm.backend import Reduction
+from dpl.comm.communicator import Communicator
+from dpl.comm.operation import Header, Notes, Operation
+from dpl.compat.horovod.engine import adasum
+
+Average, Sum, Adasum, Min, Max, Product = range(6)
+OP_NAMES = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
+_ENGINE_OPS = {"Min": "min", "Max": "max", "Product": "prod"}
+
+ALLREDUCE = "hvd.allreduce"
+
+
+def op_name(op: int) -> str:
+    if op not in range(len(OP_NAMES)):
+        raise ValueError(f"op must be one of hvd.{', hvd.'.join(OP_NAMES)}, not {op!r}")
+    return OP_NAMES[op]
+
+
+class Recipe(NamedTuple):
+    """How to reduce. All ranks must give the same."""
+
+    op: str
+    prescale_factor: float = 1.0
+    postscale_factor: float = 1.0
+
+    @property
+    def details(self) -> tuple[tuple[str, Any], ...]:
+        return tuple(zip(self._fields, self, strict=True))
+
+    def reduction(self, dtype: torch.dtype, size: int) -> Reduction:
+        """Raises ValueError for a dtype that cannot be reduced so."""
+        if self.op == "Adasum" and not dtype.is_floating_point:
+            raise ValueError(f"Adasum needs floating values, not {dtype}")
+        if self.op == "Average" and dtype == torch.bool:
+            raise ValueError("bools have no Average; use op=hvd.Min or hvd.Max, or convert them")
+        try:
+            how = tensors.reduction(_ENGINE_OPS.get(self.op, "sum"), dtype, size)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+        return how._replace(divisor=size) if self._engine_divides(dtype) else how
+
+    def _engine_divides(self, dtype: torch.dtype) -> bool:
+        return self.op == "Average" and self.postscale_factor == 1 and _is_inexact(dtype)
+
+    def before(self, values: Tensor) -> None:
+        scale(values, self.prescale_factor, 1)
+
+    def after(self, values: Tensor, size: int) -> None:
+        divides = self.op == "Average" and not self._engine_divides(values.dtype)
+        scale(values, self.postscale_factor, size if divides else 1)
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def scale(values: Tensor, factor: float, divisor: int) -> None:
+    """In place. Integers are truncated toward zero."""
+    if factor == 1 and divisor == 1:
+        return
+    with torch.inference_mode():  # the only mode that may write to tensors of every kind
+        if _is_inexact(values.dtype):
+            values.mul_(factor / divisor)
+        elif factor == 1:  # float64 cannot hold every int64
+            values.div_(divisor, rounding_mode="trunc")
+        else:
+            values.copy_(values.double() * factor / divisor)
+
+
+def check(tensor: Tensor, written: bool = False) -> None:
+    try:
+        tensors.check(tensor, written)
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def check_group(group: Sequence[Tensor], written: bool = False) -> None:
+    if not group:
+        raise ValueError("a grouped collective needs at least one tensor")
+    for tensor in group:
+        check(tensor, written)
+    if len(devices := {tensor.device for tensor in group}) > 1:
+        names = " and ".join(sorted(map(str, devices)))
+        raise RuntimeError(f"the tensors of a group must lie on one device, not on {names}")
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    check(tensor)
+    values = tensors.plain(tensor)
+    return values.detach().clone() if values is tensor else values
+
+
+def allreduce(
+    channel: Hashable, group: Sequence[Tensor], recipe: Recipe, size: int, averaged: int = 1
+) -> Operation:
+    """In place, for a checked group. `averaged` is Adasum's."""
+    distinct = list({id(tensor): tensor for tensor in group}.values())
+    values = [tensors.plain(tensor) for tensor in distinct]
+    batches = [
+        (alike, recipe.reduction(dtype, size))
+        for (_, dtype), alike in tensors.by_device_and_dtype(values).items()
+    ]
+
+    def run(comm: Communicator, notes: Notes) -> tuple[Tensor, ...]:
+        for each in values:
+            recipe.before(each)
+        for alike, how in batches:
+            if recipe.op == "Adasum":
+                with torch.inference_mode():
+                    adasum.merge(comm, alike, averaged)
+            else:
+                comm.allreduce(alike, how)
+        for tensor, each in zip(distinct, values, strict=True):
+            recipe.after(each, size)
+            tensors.write_back(tensor, each)
+        return tuple(group)
+
+    details = (
+        ("shape", tuple([tuple(tensor.shape) for tensor in distinct])),
+        ("dtype", tuple([tensor.dtype for tensor in distinct])),
+        ("device", group[0].device.type),
+        *recipe.details,
+        *([("ranks averaged", averaged)] if averaged > 1 else []),
+    )
+    operation = Operation(Header(channel, ALLREDUCE, details), run)
+    operation.on_host = group[0].is_cpu
+    return operation
+
+
+def device_in(header: Header) -> torch.device:
+    return torch.device("cpu") if header.detail("device") == "cpu" else world.device()
+
+
+def add_zeros(header: Header, size: int) -> Operation:
+    """A joined rank's part in the others' all-reduce."""
+    details = dict(header.details)
+    zeros = [
+        torch.zeros(shape, dtype=dtype, device=device_in(header))
+        for shape, dtype in zip(details["shape"], details["dtype"], strict=True)
+    ]
+    recipe = Recipe(*(details[field] for field in Recipe._fields))
+    return allreduce(header.channel, zeros, recipe, size, details.get("ranks averaged", 1))

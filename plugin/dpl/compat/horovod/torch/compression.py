@@ -1,0 +1,57 @@
+"""Compressors: they shrink a tensor for its way through a collective."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Compressor:
+    """The interface. Any object with these two methods will do."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
+        """The tensor to send, and what `decompress` needs to know."""
+        raise NotImplementedError
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        raise NotImplementedError
+
+
+class NoneCompressor(Compressor):
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, None]:
+        return tensor, None
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
+        return tensor
+
+
+class _Narrowing(Compressor):
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: torch.dtype) -> Tensor:
+        return tensor.to(ctx)
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, torch.dtype]:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor, tensor.dtype
+
+
+class FP16Compressor(_Narrowing):
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+        return _narrowed(tensor, torch.float16)
+
+
+class BF16Compressor(_Narrowing):
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+        return _narrowed(tensor, torch.bfloat16)
+
+
+class Compression:
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor

@@ -1,0 +1,30 @@
+"""Batch norm over the samples of all ranks."""
+
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from dpl.compat.horovod.engine import session
+from dpl.compat.horovod.engine.errors import horovod_errors
+from dpl.train import batch_norm
+
+
+class SyncBatchNorm(batch_norm.SyncBatchNorm):
+    """dpl's layer, over Horovod's world. It works on the CPU too."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training:
+            return _BatchNorm.forward(self, input)
+        current = session.for_query()
+        self.group = None if current.group is current.engine.world else current.group
+        with horovod_errors():
+            return super().forward(input)
