@@ -20,7 +20,7 @@ class ProcessSet:
         if session.is_communicator(ranks_or_comm):
             self.mpi_comm = ranks_or_comm
             return
-        given = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else [None]
+        given: list[Any] = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else [None]
         if not all(isinstance(rank, Integral) for rank in given):
             raise ValueError(f"expected a list of ranks or a communicator, not {ranks_or_comm!r}")
         self.ranks = sorted(map(int, given))

@@ -26,4 +26,5 @@ def horovod_errors() -> Iterator[None]:
     except DplError as error:
         if isinstance(error, HorovodInternalError):
             raise
-        raise _horovod_class(type(error))(str(error), error.ranks) from error.__cause__
+        kind: type = type(error)
+        raise _horovod_class(kind)(str(error), error.ranks) from error.__cause__

@@ -50,7 +50,8 @@ def _bundle(
     def run(comm: Communicator, notes: Notes) -> tuple[Any, ...]:
         if JOINED in notes:
             joined = [lane.ranks[rank] for rank in notes[JOINED]]
-            raise MismatchError(f"{kind} needs all ranks, but {name_ranks(joined)} called join()")
+            message = f"{header.kind} needs all ranks, but {name_ranks(joined)} called join()"
+            raise MismatchError(message)
         if problem:
             raise MismatchError(problem)
         by_part = zip(*operations.by_rank(notes), strict=True)
@@ -61,11 +62,10 @@ def _bundle(
             finish(result)
         return results
 
-    kind = f"hvd.{channel.kind}"
     columns = zip(*(part.header.details for part in parts), strict=True)
     merged = ((column[0][0], tuple(value for _, value in column)) for column in columns)
     dims = ("number of dims", tuple(tensor.dim() for tensor in group))
-    header = Header(channel, kind, (dims, *merged, *details))
+    header = channel.header(dims, *merged, *details)
     operation = Bundle(header, run, tuple(part.note for part in parts))
     operation.on_host = group[0].is_cpu
     return operation
@@ -167,7 +167,7 @@ def sparse_allreduce(lane: Lane, name: str | None, tensor: Tensor, op: str) -> W
         ("device", tensor.device.type),
         ("op", op),
     )
-    header = Header(Channel("sparse_allreduce", name), SPARSE, details)
+    header = Channel("sparse_allreduce", name).header(*details)
 
     def assemble(entries: tuple[Tensor, Tensor]) -> Tensor:
         indices, values = entries
@@ -176,7 +176,9 @@ def sparse_allreduce(lane: Lane, name: str | None, tensor: Tensor, op: str) -> W
     return Work(lane, Operation(header, run, len(values)), assemble)
 
 
-def no_entries(shape: Sequence[int], dims: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def no_entries(
+    shape: tuple[int, ...], dims: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     indices = torch.empty((dims, 0), dtype=torch.int64, device=device)
     values = torch.empty((0, *shape[dims:]), dtype=dtype, device=device)
     return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
@@ -184,7 +186,7 @@ def no_entries(shape: Sequence[int], dims: int, dtype: torch.dtype, device: torc
 
 def add_no_entries(lane: Lane, header: Header) -> Operation:
     """A joined rank's part in the others' sparse all-reduce."""
-    shape, dims, dtype, _, op = (value for _, value in header.details)
+    *_, shape, dims, dtype, _, op = (value for _, value in header.details)
     empty = no_entries(shape, dims, dtype, device_in(header))
     assert isinstance(header.channel, Channel)
     return sparse_allreduce(lane, header.channel.name, empty, op).operation

@@ -24,7 +24,7 @@ from dpl.comm.operation import Header, Notes, Operation
 from dpl.comm.operations import by_rank
 from dpl.comm.uncompiled import uncompiled
 from dpl.compat.horovod.engine import exchanges, reductions, session
-from dpl.compat.horovod.engine.handles import Work
+from dpl.compat.horovod.engine.handles import Channel, Work
 from dpl.compat.horovod.engine.reductions import Recipe
 from dpl.train import agreement, fusion
 from dpl.train.agreement import Holding, Sparse, Storage
@@ -214,7 +214,9 @@ class Gradients(GradientSet):
                 torch._foreach_copy_(alike, list(self._reduce_all(alike)))
                 continue
             recipe = Recipe(reductions.op_name(self._op), 1 / self._predivide, self._predivide)
-            operation = reductions.allreduce(self._header.channel, alike, recipe, lane.size)
+            operation = reductions.allreduce(
+                Channel("allreduce", "gradients"), alike, recipe, lane.size
+            )
             current.handles.run(Work(lane, operation))
 
     def _reduce_sparse(

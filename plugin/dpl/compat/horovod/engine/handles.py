@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from dpl.comm.lane import Lane
-from dpl.comm.operation import Operation
+from dpl.comm.operation import Header, Operation
 from dpl.compat.horovod.engine.errors import horovod_errors
 
 _numbers = itertools.count(1)  # never reused, so a handle of an earlier session is unknown
@@ -16,6 +16,11 @@ class Channel(NamedTuple):
 
     kind: str
     name: str | None
+
+    def header(self, *details: tuple[str, Any]) -> Header:
+        """The name is among the details, so that reports of stalls and mismatches show it."""
+        named = () if self.name is None else (("name", self.name),)
+        return Header(self, f"hvd.{self.kind}", (*named, *details))
 
 
 class Work(NamedTuple):

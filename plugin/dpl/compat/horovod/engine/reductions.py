@@ -1,6 +1,6 @@
 """Horovod's reductions: its ops, its scale factors and its averages of integers."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from dpl.comm.backend import Reduction
 from dpl.comm.communicator import Communicator
 from dpl.comm.operation import Header, Notes, Operation
 from dpl.compat.horovod.engine import adasum
+from dpl.compat.horovod.engine.handles import Channel
 
 Average, Sum, Adasum, Min, Max, Product = range(6)
 OP_NAMES = ("Average", "Sum", "Adasum", "Min", "Max", "Product")
@@ -100,7 +101,7 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def allreduce(
-    channel: Hashable, group: Sequence[Tensor], recipe: Recipe, size: int, averaged: int = 1
+    channel: Channel, group: Sequence[Tensor], recipe: Recipe, size: int, averaged: int = 1
 ) -> Operation:
     """In place, for a checked group. `averaged` is Adasum's."""
     distinct = list({id(tensor): tensor for tensor in group}.values())
@@ -131,7 +132,7 @@ def allreduce(
         *recipe.details,
         *([("ranks averaged", averaged)] if averaged > 1 else []),
     )
-    operation = Operation(Header(channel, ALLREDUCE, details), run)
+    operation = Operation(channel.header(*details), run)
     operation.on_host = group[0].is_cpu
     return operation
 
@@ -148,4 +149,5 @@ def add_zeros(header: Header, size: int) -> Operation:
         for shape, dtype in zip(details["shape"], details["dtype"], strict=True)
     ]
     recipe = Recipe(*(details[field] for field in Recipe._fields))
+    assert isinstance(header.channel, Channel)
     return allreduce(header.channel, zeros, recipe, size, details.get("ranks averaged", 1))

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def _header(kind: str, root_rank: int, name: str | None = None) -> Header:
-    return Header(Channel(kind, name), f"hvd.{kind}", (("root_rank", root_rank),))
+    return Channel(kind, name).header(("root_rank", root_rank))
 
 
 def broadcast_parameters(params: Mapping[str, Tensor] | Iterable[Any], root_rank: int) -> None:
@@ -87,6 +87,6 @@ def broadcast_object(
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     """All ranks' objects in rank order, by cloudpickle."""
-    header = Header(Channel("allgather_object", name), "hvd.allgather_object")
+    header = Channel("allgather_object", name).header()
     with horovod_errors():
         return gather_objects(session.lane_of(global_process_set), header, obj)
