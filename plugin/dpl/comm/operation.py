@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+import dpl_launcher
+
 if TYPE_CHECKING:
     from dpl.comm.communicator import Communicator
     from dpl.comm.streams import Mark
@@ -78,6 +80,7 @@ class Operation:
 
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(dpl_launcher.__file__) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,
     contextlib.__file__,
 )
