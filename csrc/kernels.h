@@ -13,8 +13,6 @@ namespace dpl {
 enum class Type { f32, f64, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64, count };
 enum class Op { sum, min, max, prod, count };
 
-size_t size_of(Type type);
-
 // out = (weights[0] * sources[0] op weights[1] * sources[1] op ...) / divisor, from left to right.
 // Weights and the divisor apply to floating sums only. `out` and `copy` may each be a source.
 struct Reduction {
