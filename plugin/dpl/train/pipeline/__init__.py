@@ -1,0 +1,1 @@
+"""Pipeline parallelism: one stage of the model on each rank."""

@@ -1,0 +1,211 @@
+"""Takes one batch through this rank's stage, by the steps of the schedule."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from dpl.comm import world
+from dpl.comm.errors import DplError, PeerError, StallError
+from dpl.comm.lane import Lane
+from dpl.comm.operation import Header, Operation
+from dpl.train.pipeline import microbatches, schedule, stage
+from dpl.train.pipeline.messages import Courier, Parcel, Values, pack
+from dpl.train.pipeline.microbatches import Batch
+from dpl.train.pipeline.schedule import Action, Step, Work
+
+_ADVICE = "Every stage of a pipeline must make the same calls of train_step() and of the pipeline."
+
+
+@dataclass
+class Route:
+    """This rank's place among the stages of its replica."""
+
+    group: world.Group
+    stage: int
+    channel: Hashable
+    courier: Courier = field(default_factory=Courier)
+
+    @property
+    def stages(self) -> int:
+        return len(self.group.ranks)
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.stages - 1
+
+    def lane_on(self, link: int) -> Lane:
+        return world.engine().pair(self.group.ranks[link + (link == self.stage)])
+
+    @contextmanager
+    def underway(self) -> Iterator[None]:
+        """After an error, messages of this batch could be taken for the next one's. So the lanes
+        are closed, which also tells the other stages."""
+        try:
+            yield
+        except BaseException as error:
+            if self.stages > 1:
+                self._close_lanes(error)
+            raise
+
+    def _close_lanes(self, error: BaseException) -> None:
+        if not isinstance(error, PeerError | StallError):
+            cause, error = (
+                error,
+                DplError(
+                    f"{type(error).__name__} interrupted stage {self.stage} of a pipeline, so the "
+                    "stages are out of step. To go on, call dpl.shutdown() and dpl.init() on all "
+                    "ranks, and build the pipeline again."
+                ),
+            )
+            error.__cause__ = cause
+        links = [link for link in (self.stage - 1, self.stage) if 0 <= link < self.stages - 1]
+        for lane in (*map(self.lane_on, links), world.lane_of(self.group)):
+            lane.fail(error)
+            lane.script_knows = True
+
+
+@dataclass
+class Task:
+    """One call of the pipeline."""
+
+    name: str
+    x: Any
+    batch: Batch
+    most_microbatches: int
+    # Given the microbatches' sizes. None if the outputs are wanted.
+    losses: Callable[[list[int]], stage.Losses] | None
+    training: bool = False
+    scale: Callable[[Tensor], Tensor] = lambda loss: loss
+    before_last_backward: Callable[[], None] = lambda: None
+
+
+class Flow:
+    def __init__(self, route: Route, module: nn.Module, task: Task) -> None:
+        self._route, self._module, self._task = route, module, task
+        self._batch = task.batch
+        self._graphs = stage.Graphs()
+        self._started: dict[tuple[int, Work], Operation] = {}
+        self._received: dict[Work, Parcel] = {}
+        self._to_send: dict[Work, Parcel] = {}
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+        self._losses: stage.Losses | None = None
+        self._seeds: list[Tensor] = []  # the gradient of the latest loss
+        self._count = 0
+
+    def run(self) -> None:
+        route, task = self._route, self._task
+        if route.stage:
+            self._learn_batch()
+        sizes = self._batch.sizes(task.most_microbatches)
+        self._count = len(sizes)
+        if route.stage == 0:
+            self._inputs = microbatches.split(task.x, sizes)
+        if route.is_last and task.losses is not None:
+            self._losses = task.losses(sizes)
+        steps = schedule.program(route.stage, route.stages, self._count, task.training)
+        for step in steps[bool(route.stage) :]:
+            if step.action is Action.COMPUTE:
+                self._compute(step.work)
+            else:
+                self._communicate(step)
+
+    def share_result(self) -> Values:
+        """The last stage's loss or outputs, on all stages."""
+        route, lane = self._route, world.lane_of(self._route.group)
+        header = Header(route.channel, f"the end of {self._task.name}")
+        if not route.is_last:
+            receiving = route.courier.receiving(header, route.stages - 1, header)
+            return cast(Parcel, lane.run(_advised(receiving))).values
+        result = self._losses.mean() if self._losses else microbatches.join(self._outputs)
+        if route.stages == 1:
+            return result
+        parcel = pack(result)[0]
+        lane.run(_advised(route.courier.sending(header, parcel)))
+        return parcel.values
+
+    def _learn_batch(self) -> None:
+        """The first message tells how many there will be."""
+        route = self._route
+        first = schedule.program(route.stage, route.stages, 1, self._task.training)[0]
+        self._communicate(first)
+        earlier = cast(Batch, self._received[first.work].label)
+        ranks = route.group.ranks[route.stage - 1], route.group.ranks[route.stage]
+        self._batch = self._batch.merged_with(earlier, ranks)
+
+    def _communicate(self, step: Step) -> None:
+        lane, key = self._route.lane_on(step.link), (step.link, step.work)
+        if step.action is Action.START:
+            self._started[key] = lane.submit(self._message(lane, step))
+            return
+        if step.action is Action.FINISH:
+            parcel = lane.wait(self._started.pop(key))
+        else:
+            parcel = lane.run(self._message(lane, step))
+        if parcel is not None:
+            self._received[step.work] = parcel
+
+    def _message(self, lane: Lane, step: Step) -> Operation:
+        route, work = self._route, step.work
+        source = step.link + work.backward
+        what = "gradient from stage" if work.backward else "activation from stage"
+        details = (what, source), ("microbatch", work.microbatch)
+        header = Header(route.channel, self._task.name, details)
+        label = self._batch if work == Work(False, 0) else None
+        if source != route.stage:
+            return _advised(route.courier.receiving(header, 1 - lane.rank, header, label))
+        parcel = self._to_send.pop(work)._replace(label=label)
+        return _advised(route.courier.sending(header, parcel))
+
+    def _compute(self, work: Work) -> None:
+        try:
+            if work.backward:
+                self._backward(work)
+            else:
+                self._forward(work)
+        except Exception as error:
+            direction = "backward" if work.backward else "forward"
+            error.add_note(
+                f"This happened in stage {self._route.stage} of the pipeline, in the {direction} "
+                f"pass of microbatch {work.microbatch}."
+            )
+            raise
+
+    def _forward(self, work: Work) -> None:
+        route, index, training = self._route, work.microbatch, self._task.training
+        if route.stage == 0:
+            inputs = self._inputs[index]
+        elif training:
+            inputs = self._graphs.enter(index, self._received.pop(work))
+        else:
+            inputs = self._received.pop(work).values
+        outputs = stage.call(self._module, inputs)
+        ends: list[Tensor] = []
+        if not route.is_last:
+            self._to_send[work], ends = pack(outputs)
+        elif self._losses is None:
+            self._outputs.append(outputs)
+        elif (term := self._losses.term(index, outputs)) is not None and training:
+            if not term.requires_grad:
+                raise RuntimeError("the loss does not depend on anything that requires a gradient")
+            ends = [self._task.scale(term)]
+        if training:
+            self._graphs.leave(index, ends)
+            self._seeds = [torch.ones_like(end) for end in ends] if route.is_last else []
+
+    def _backward(self, work: Work) -> None:
+        gradients = self._seeds if self._route.is_last else self._received.pop(work).values
+        if work.microbatch == self._count - 1:
+            self._task.before_last_backward()
+        parcel = self._graphs.backward(work.microbatch, list(gradients))
+        if self._route.stage:
+            self._to_send[work] = parcel
+
+
+def _advised(operation: Operation) -> Operation:
+    operation.advice = _ADVICE
+    return operation

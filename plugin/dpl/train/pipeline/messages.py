@@ -1,0 +1,112 @@
+"""Moves a stage's values to ranks that do not know their shapes. Each tensor crosses once."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpl.comm import tensors, world
+from dpl.comm.communicator import Communicator
+from dpl.comm.operation import Header, Notes, Operation
+
+Values = Tensor | tuple[Tensor | None, ...]
+
+
+class Form(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    on_cpu: bool
+    requires_grad: bool
+
+    def allocate(self) -> Tensor:
+        device = "cpu" if self.on_cpu else world.device()
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+class Layout(NamedTuple):
+    forms: tuple[Form, ...]  # of the distinct tensors
+    places: tuple[int | None, ...] | None  # which of them stands where in the tuple, if it is one
+
+    def arrange(self, distinct: Sequence[Tensor]) -> Values:
+        if self.places is None:
+            return distinct[0]
+        return tuple([None if place is None else distinct[place] for place in self.places])
+
+
+class Parcel(NamedTuple):
+    layout: Layout
+    tensors: list[Tensor]  # distinct, dense and detached
+    label: Hashable = None  # a small value that goes along
+
+    @property
+    def values(self) -> Values:
+        return self.layout.arrange(self.tensors)
+
+
+def pack(values: Any) -> tuple[Parcel, list[Tensor]]:
+    """Also returns the distinct tensors as they were given, graph and all."""
+    lone = isinstance(values, Tensor)
+    if not (lone or isinstance(values, tuple | list)):
+        raise _not_tensors(f"a {type(values).__name__}")
+    distinct: dict[int, tuple[int, Tensor]] = {}
+    places = []
+    for value in (values,) if lone else values:
+        if value is not None and not isinstance(value, Tensor):
+            raise _not_tensors(f"a tuple that holds a {type(value).__name__}")
+        found = None if value is None else distinct.setdefault(id(value), (len(distinct), value))
+        places.append(found and found[0])
+    given = [tensor for _, tensor in distinct.values()]
+    payload = [_in_one_run_of_memory(tensor) for tensor in given]
+    forms = [
+        Form(tuple(t.shape), t.stride(), t.dtype, t.is_cpu, original.requires_grad)
+        for t, original in zip(payload, given, strict=True)
+    ]
+    return Parcel(Layout(tuple(forms), None if lone else tuple(places)), payload), given
+
+
+def _not_tensors(found: str) -> TypeError:
+    return TypeError(f"a stage must return a tensor or a tuple of tensors, not {found}")
+
+
+def _in_one_run_of_memory(tensor: Tensor) -> Tensor:
+    tensors.check(tensor)
+    return tensors.dense(tensor.detach().resolve_conj().resolve_neg())
+
+
+class Courier:
+    """Builds the two ends of a message, which goes from one rank of a lane to all others.
+
+    A receiver announces the layout that it last got under the same key. Where that is right, as in
+    a steady loop, the notes are equal and the engine has nothing to negotiate.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, Layout] = {}
+
+    def sending(self, header: Header, parcel: Parcel) -> Operation:
+        def run(comm: Communicator, notes: Notes) -> None:
+            _move(comm, parcel.tensors, comm.rank)
+
+        return Operation(header, run, (parcel.layout, parcel.label))
+
+    def receiving(
+        self, header: Header, source: int, key: Hashable, likely_label: Hashable = None
+    ) -> Operation:
+        """The result is a Parcel. `source` counts within the lane."""
+
+        def run(comm: Communicator, notes: Notes) -> Parcel:
+            layout, label = next(note for note, ranks in notes.items() if source in ranks)
+            self._last[key] = layout
+            payload = [form.allocate() for form in layout.forms]
+            _move(comm, payload, source)
+            return Parcel(layout, payload, label)
+
+        return Operation(header, run, (self._last.get(key), likely_label))
+
+
+def _move(comm: Communicator, payload: list[Tensor], source: int) -> None:
+    for on_cpu in (True, False):
+        if together := [t for t in payload if t.is_cpu == on_cpu and t.numel()]:
+            comm.broadcast(together, source)

@@ -1,0 +1,233 @@
+"""dpl.Pipeline: the module that holds this rank's stage."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from operator import index
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from dpl.comm import world
+from dpl.comm.operation import Header, Operation
+from dpl.comm.uncompiled import uncompiled
+from dpl.train import weights
+from dpl.train.optimizer import replace_method
+from dpl.train.pipeline import microbatches, overflow, state, ties
+from dpl.train.pipeline.flow import Flow, Route, Task
+from dpl.train.pipeline.microbatches import Batch
+from dpl.train.pipeline.stage import Losses
+from dpl.train.reducer import reducer_for
+from dpl.train.split_model import SplitModel
+
+
+class Pipeline(SplitModel):
+    """Collective: runs a model as a chain of stages, one on each rank. Spare ranks are replicas.
+
+    `stages` holds modules, or functions that build them. This rank's is moved to `dpl.device()`,
+    and its parameters are named as in `nn.Sequential(*stages)`. `loss_fn(output, y)` is a mean over
+    the rows of a microbatch, or else over `weight_fn(y)` terms, such as tokens. `tied` lists the
+    names of each weight that stages share, which is needed only where functions build them.
+    """
+
+    def __init__(
+        self,
+        stages: Iterable[nn.Module | Callable[[], nn.Module]],
+        loss_fn: Callable[[Any, Any], Tensor],
+        *,
+        microbatches: int,
+        tied: Iterable[Iterable[str]] = (),
+        weight_fn: Callable[[Any], float | Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        listed = list(stages)
+        _check(listed, loss_fn, microbatches)
+        self.microbatches, self.stages = index(microbatches), len(listed)
+        # Kept out of the module's children, so that the state is that of the stages alone.
+        vars(self).update(_loss_fn=loss_fn, _weight_fn=weight_fn)
+        shared = ties.find(listed, tied)
+        settings = ("stages", self.stages), ("microbatches", self.microbatches)
+        settings_and_ties = (*settings, ("weight_fn", bool(weight_fn)), ("tied", tuple(shared)))
+        header = Header(world.USER, "Pipeline", settings_and_ties)
+        world.lane_of(None).run(Operation(header, lambda comm, notes: None))
+
+        # Replicas of a stage have neighbouring ranks, since gradients outweigh activations.
+        replicas = world.size() // self.stages
+        self.stage, replica = divmod(world.rank(), replicas)
+        grid = [range(first, world.size(), replicas) for first in range(replicas)]
+        self.data_group = [world.new_group(ranks) for ranks in zip(*grid, strict=True)][self.stage]
+        self.stage_group = [world.new_group(ranks) for ranks in grid][replica]
+        channel = "pipeline", world.lane_of(self.stage_group).key
+        self._route = Route(self.stage_group, self.stage, channel)
+        self.add_module(str(self.stage), _build(listed[self.stage], self.stage))
+        self._ties = ties.Ties(shared, self, self.stage, grid)
+
+    _loss_fn: Callable[[Any, Any], Tensor]
+    _weight_fn: Callable[[Any], float | Tensor] | None
+
+    @property
+    def module(self) -> nn.Module:
+        """This rank's stage."""
+        return self.get_submodule(str(self.stage))
+
+    def extra_repr(self) -> str:
+        return f"stage {self.stage} of {self.stages}, microbatches={self.microbatches}"
+
+    @uncompiled
+    def train_step(self, x: Any, y: Any, *, scaler: GradScaler | None = None) -> Tensor:
+        """Collective: adds the whole batch's gradient to `p.grad`, and returns its loss.
+
+        Only the first stage needs `x` and only the last `y`; the others may give None.
+        """
+        if not torch.is_grad_enabled():
+            raise RuntimeError("train_step() needs gradients; to evaluate, call pipe(x, y)")
+        task = self._task("train_step", x, y)
+        task.training = True
+        scaling = scaler is not None and scaler.is_enabled()
+        if scaler is not None:
+            scaler.scale(torch.zeros((), device=world.device()))  # makes its state, on every stage
+            task.scale = scaler.scale
+        flow = Flow(self._route, self.module, task)
+        with self._route.underway(), contextlib.ExitStack() as one_pass:
+            self._ties.before_pass()
+            if len(self.data_group.ranks) > 1:
+                reducing = reducer_for(self.data_group).one_pass(self.parameters())
+                task.before_last_backward = one_pass.enter_context(reducing)
+            flow.run()
+        self._ties.sum_gradients()
+        if scaling:
+            overflow.spread(self.parameters(), self.stage_group)
+        return self._whole_loss(flow)
+
+    @uncompiled
+    @torch.no_grad()
+    def forward(self, x: Any, y: Any = None) -> Any:
+        """Collective, without gradients: the output for `x`, or with `y` the whole batch's loss."""
+        wants_loss = y is not None
+        task = self._task("pipe(x, y)" if wants_loss else "pipe(x)", x, y, wants_loss)
+        flow = Flow(self._route, self.module, task)
+        with self._route.underway():
+            flow.run()
+        return self._whole_loss(flow) if wants_loss else self._result(flow)
+
+    def _task(self, name: str, x: Any, y: Any, wants_loss: bool = True) -> Task:
+        batch = Batch.of(x, y, self.data_group)
+        if self.stage == 0 and (x is None or batch.rows is None):
+            raise ValueError("the first stage of a pipeline needs x")
+        if wants_loss and self._weight_fn is not None and len(self.data_group.ranks) > 1:
+            if y is None:
+                raise ValueError("with weight_fn and several replicas, every stage needs y")
+            weights.set_weight(self._weight_fn(y), group=self.data_group)
+            batch = Batch.of(x, y, self.data_group)
+        losses = partial(self._losses, y) if wants_loss else None
+        return Task(name, x, batch, self.microbatches, losses)
+
+    def _losses(self, y: Any, sizes: list[int]) -> Losses:
+        targets = microbatches.split(y, sizes)
+        if self._weight_fn is None:
+            return Losses(self._loss_fn, targets, sizes)
+        counts = [float(self._weight_fn(target)) for target in targets]
+        if not all(0 <= count < math.inf for count in counts):
+            raise ValueError(f"weight_fn must give finite numbers, 0 or more, not {counts}")
+        return Losses(self._loss_fn, targets, counts)
+
+    def _result(self, flow: Flow) -> Any:
+        with self._route.underway():
+            return flow.share_result()
+
+    def _whole_loss(self, flow: Flow) -> Tensor:
+        loss = cast(Tensor, self._result(flow))
+        alone = len(self.data_group.ranks) == 1
+        return loss if alone else weights.average(loss, group=self.data_group)
+
+    # For DistributedOptimizer: see split_model.py.
+
+    def _counted_elsewhere(self) -> Iterable[Tensor]:
+        return self._ties.later_copies()
+
+    def _adopt(self, optimizer: Optimizer, sharded: bool) -> None:
+        if self.stages == 1:
+            return
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ValueError("LBFGS needs all parameters in one place, so it cannot span stages")
+        _span_stages(self, optimizer, sharded)
+
+    # For checkpoints: see checkpoint.py.
+
+    def _dpl_gather_state(self) -> state.State | None:
+        own = self.state_dict()
+        parts = state.collect(self.stage_group, (dict(own), getattr(own, "_metadata", {})))
+        return None if parts is None else state.join_models(parts, self._ties.all)
+
+    def _dpl_load_state(self, whole: Mapping[str, Any]) -> None:
+        self.load_state_dict(state.part_of_model(whole, self.stage, self.stages))
+        self._ties.copy_weights()
+
+
+def _span_stages(pipe: Pipeline, optimizer: Optimizer, sharded: bool) -> None:
+    """Keeps tied weights equal through a step, and makes checkpoints hold all stages' state."""
+    own = weakref.proxy(optimizer)
+    gather_own = vars(optimizer).get("_dpl_gather_state", lambda: own.state_dict())
+
+    def step(update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Each stage cuts its shards, and lays out its reduction, in its own way. Rounding follows.
+        may_differ = sharded or own._dpl_stepper.gradients.local.pending
+        result = update(*args, **kwargs)
+        if may_differ:
+            pipe._ties.copy_weights()
+        return result
+
+    def keys() -> list[state.Keys]:
+        tied = {id(copy.parameter): copy.tie[0] for copy in pipe._ties.copies}
+        mine = [
+            [tied.get(id(p), f"{pipe.stage}:{id(p)}") for p in group["params"]]
+            for group in own.param_groups
+        ]
+        return state.exchange_keys(pipe.stage_group, mine)
+
+    def gather() -> state.State | None:
+        all_keys, parts = keys(), state.collect(pipe.stage_group, gather_own())
+        return None if parts is None else state.join_optimizers(parts, all_keys)
+
+    def load(whole: state.State) -> None:
+        own.load_state_dict(state.part_of_optimizer(whole, keys(), pipe.stage))
+
+    if pipe._ties.copies and len(pipe.data_group.ranks) > 1:
+        replace_method(optimizer, "step", step)
+    vars(optimizer).update(_dpl_gather_state=gather, _dpl_load_state=load)
+
+
+def _check(stages: Sequence[object], loss_fn: object, microbatches: int) -> None:
+    if not stages:
+        raise ValueError("a pipeline needs at least one stage")
+    for number, stage in enumerate(stages):
+        if not callable(stage):
+            raise TypeError(
+                f"stage {number} must be a module or a function that builds one, not a "
+                f"{type(stage).__name__}"
+            )
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
+    if index(microbatches) < 1:
+        raise ValueError(f"microbatches must be 1 or more, not {microbatches}")
+    if world.size() % len(stages):
+        raise ValueError(
+            f"a pipeline of {len(stages)} stages needs {len(stages)} ranks or a multiple of that, "
+            f"but this job has {world.size()}. Start it with, say, dpl-run -np {len(stages)}."
+        )
+
+
+def _build(stage: nn.Module | Callable[[], nn.Module], number: int) -> nn.Module:
+    try:
+        module = stage if isinstance(stage, nn.Module) else stage()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"a stage's function must return a module, not {type(module).__name__}")
+        return module.to(world.device())
+    except Exception as error:
+        error.add_note(f"This happened while building stage {number} of the pipeline.")
+        raise

@@ -1,0 +1,112 @@
+"""What each stage does for one batch, and in which order. Pure.
+
+One forward, one backward, for 3 stages and 4 microbatches:
+
+    stage 0   F0 F1 F2 .  .  B0 F3 B1 .  B2 .  B3
+    stage 1   .  F0 F1 .  B0 F2 B1 F3 B2 .  B3
+    stage 2   .  .  F0 B0 F1 B1 F2 B2 F3 B3
+
+Link `s` joins stage `s` to the next. It carries one message at a time, once both ends have started
+it, and in the order in which stage `s` computes: an activation for each forward, a gradient for
+each backward. So the two ends never have to negotiate what comes next.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    backward: bool
+    microbatch: int
+
+
+class Action(Enum):
+    COMPUTE = auto()
+    START = auto()  # a message, in the background
+    FINISH = auto()  # waits for a message that was started
+    CROSS = auto()  # both at once, which needs no second thread
+
+
+class Step(NamedTuple):
+    action: Action
+    work: Work
+    link: int = -1
+
+
+def compute_order(stage: int, stages: int, microbatches: int, training: bool) -> list[Work]:
+    forwards = [Work(False, index) for index in range(microbatches)]
+    if not training:
+        return forwards
+    ahead = stages - stage
+    order = forwards[:ahead]
+    for index in range(microbatches):
+        order += [Work(True, index), *forwards[index + ahead : index + ahead + 1]]
+    return order
+
+
+@lru_cache(maxsize=64)
+def program(stage: int, stages: int, microbatches: int, training: bool) -> tuple[Step, ...]:
+    """On all stages but the first, it begins with a step that is the same for any batch."""
+
+    def end_of(link: int) -> _End:
+        exists = 0 <= link < stages - 1
+        messages = compute_order(link, stages, microbatches, training) if exists else []
+        return _End(link, messages, receives_gradients=link == stage)
+
+    before, after = end_of(stage - 1), end_of(stage)
+    order = compute_order(stage, stages, microbatches, training)
+    steps: list[Step] = []
+    for work, following in zip(order, [*order[1:], None], strict=True):
+        source, target = (after, before) if work.backward else (before, after)
+        steps += source.receive(work)
+        if work.backward:
+            # Autograd may have kept that gradient's memory as a `p.grad`, to which this pass adds.
+            steps += target.finish_sending()
+        steps += [*before.prefetch(), *after.prefetch(), Step(Action.COMPUTE, work)]
+        steps += target.send(work, following)
+    return (*steps, *before.finish_sending(), *after.finish_sending())
+
+
+class _End:
+    """One stage's end of a link. It has at most one message under way in each direction."""
+
+    def __init__(self, link: int, messages: list[Work], receives_gradients: bool) -> None:
+        self._link, self._unstarted = link, deque(messages)
+        self._receives_gradients = receives_gradients
+        self._sending: Work | None = None
+        self._receiving: Work | None = None
+
+    def prefetch(self) -> Iterator[Step]:
+        incoming = self._unstarted and self._unstarted[0].backward == self._receives_gradients
+        if incoming and self._receiving is None:
+            self._receiving = self._unstarted[0]
+            yield self._take_next(Action.START)
+
+    def receive(self, work: Work) -> Iterator[Step]:
+        if self._receiving is not None:
+            self._receiving = None
+            yield Step(Action.FINISH, work, self._link)
+        elif self._unstarted:
+            yield self._take_next(Action.CROSS)
+
+    def send(self, work: Work, following: Work | None) -> Iterator[Step]:
+        if not self._unstarted:
+            return
+        yield from self.finish_sending()
+        answer_is_next = following is not None and following.backward != work.backward
+        if following is None or (answer_is_next and self._receives_gradients):
+            yield self._take_next(Action.CROSS)  # there is nothing to compute meanwhile
+        else:
+            self._sending = work
+            yield self._take_next(Action.START)
+
+    def finish_sending(self) -> Iterator[Step]:
+        if self._sending is not None:
+            yield Step(Action.FINISH, self._sending, self._link)
+            self._sending = None
+
+    def _take_next(self, action: Action) -> Step:
+        return Step(action, self._unstarted.popleft(), self._link)

@@ -1,0 +1,130 @@
+"""Joins the stages' state for a checkpoint, and picks one stage's part out of it again.
+
+The whole has the form that nn.Sequential(*stages) and an optimizer of that would give.
+"""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from dpl.comm import operations, world
+from dpl.comm.errors import DplError
+from dpl.comm.operation import Header
+from dpl.train import replicas
+from dpl.train.pipeline.ties import Tie
+
+State = dict[str, Any]
+# One stage's parameter groups. Each parameter has a key, which is equal for tied ones.
+Keys = list[list[str]]
+_PER_PARAMETER = ("params", "param_names")
+
+
+def collect(stage_group: world.Group, own: Any) -> list[Any] | None:
+    """Every stage's value, on rank 0 and on its CPU: the whole may not fit a GPU."""
+    if stage_group.ranks[0] != 0:
+        return None
+    own = tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), own)
+    header = Header("checkpoint", "save")
+    if world.rank():
+        replicas.copy_of(world.engine().pair(0), header, own, root=1)
+        return None
+    pairs = map(world.engine().pair, stage_group.ranks[1:])
+    return [own, *(replicas.copy_of(pair, header, None, root=1) for pair in pairs)]
+
+
+def join_models(parts: Sequence[tuple[State, State]], ties: Sequence[Tie]) -> State:
+    """Each part is a state dict and its metadata."""
+    whole = OrderedDict(item for state, _ in parts for item in state.items())
+    vars(whole)["_metadata"] = OrderedDict(item for _, meta in parts for item in meta.items())
+    for tie in ties:
+        if tie[0] in whole:
+            whole.update({name: whole[tie[0]] for name in tie if name in whole})
+    return whole
+
+
+def part_of_model(whole: Mapping[str, Any], stage: int, stages: int) -> State:
+    """Includes what belongs to no stage, so that loading finds it unexpected."""
+    others = {str(number) for number in range(stages) if number != stage}
+    part = OrderedDict(item for item in whole.items() if item[0].partition(".")[0] not in others)
+    vars(part)["_metadata"] = getattr(whole, "_metadata", None)
+    return part
+
+
+def exchange_keys(stage_group: world.Group, own: Keys) -> list[Keys]:
+    header = Header("checkpoint", "the optimizer's checkpoint")
+    return operations.gather_objects(world.lane_of(stage_group), header, own)
+
+
+class Numbering:
+    """Where each stage's groups and parameters stand in the optimizer of the whole model.
+
+    If `alike`, group n of the whole holds group n of every stage. Otherwise the groups follow each
+    other, stage by stage. A tied parameter stands where it first appears.
+    """
+
+    def __init__(self, keys: Sequence[Keys], alike: bool) -> None:
+        self.places: list[list[int]] = []  # by stage and group: the group of the whole
+        self.groups: list[list[str]] = []
+        seen: set[str] = set()
+        for groups in keys:
+            first = 0 if alike else len(self.groups)
+            self.places.append(list(range(first, first + len(groups))))
+            for place, group in enumerate(groups, first):
+                if place == len(self.groups):
+                    self.groups.append([])
+                self.groups[place] += [key for key in dict.fromkeys(group) if key not in seen]
+                seen.update(group)
+        self.numbers = {key: number for number, key in enumerate(chain(*self.groups))}
+
+
+def join_optimizers(parts: Sequence[State], keys: Sequence[Keys]) -> State:
+    options = [[_options(group) for group in part["param_groups"]] for part in parts]
+    numbering = Numbering(keys, alike=all(_equal(each, options[0]) for each in options))
+    state: dict[int, Any] = {}
+    names: dict[str, str] = {}
+    shared_options: dict[int, State] = {}
+    for part, own_keys, places in zip(parts, keys, numbering.places, strict=True):
+        for group, group_keys, place in zip(part["param_groups"], own_keys, places, strict=True):
+            shared_options.setdefault(place, _options(group))
+            names = dict(zip(group_keys, group.get("param_names", ()), strict=False)) | names
+            for key, number in zip(group_keys, group["params"], strict=True):
+                if number in part["state"]:
+                    state.setdefault(numbering.numbers[key], part["state"][number])
+    groups = []
+    for place, members in enumerate(numbering.groups):
+        groups.append({**shared_options[place], "params": [numbering.numbers[k] for k in members]})
+        if len(names) == len(numbering.numbers):
+            groups[-1]["param_names"] = [names[key] for key in members]
+    return {**parts[0], "state": dict(sorted(state.items())), "param_groups": groups}
+
+
+def part_of_optimizer(whole: State, keys: Sequence[Keys], stage: int) -> State:
+    saved = whole["param_groups"]
+    numbering = Numbering(keys, alike=all(len(groups) == len(saved) for groups in keys))
+    found, needed = [len(g["params"]) for g in saved], [len(g) for g in numbering.groups]
+    if found != needed:
+        raise DplError(
+            f"the saved optimizer's groups hold {found} parameters, but those of the pipeline's "
+            f"stages together hold {needed}"
+        )
+    saved_number = dict(zip(numbering.numbers, chain(*(g["params"] for g in saved)), strict=True))
+    groups = [
+        {**_options(saved[place]), "params": [saved_number[key] for key in group]}
+        for group, place in zip(keys[stage], numbering.places[stage], strict=True)
+    ]
+    own = {number for group in groups for number in group["params"]}
+    state = {number: each for number, each in whole["state"].items() if number in own}
+    return {**whole, "state": state, "param_groups": groups}
+
+
+def _options(group: State) -> State:
+    return {key: value for key, value in group.items() if key not in _PER_PARAMETER}
+
+
+def _equal(one: Any, other: Any) -> bool:
+    plain = [tree_map_only(Tensor, Tensor.tolist, each) for each in (one, other)]
+    return bool(plain[0] == plain[1])
