@@ -199,7 +199,7 @@ class Stepper:
         gradients = self.gradients
         try:
             self._check_replicas(comm, active, joined, f"before step {self._steps} at {site}")
-            if culprits := _ranks(active, lambda note: note.tampered):
+            if culprits := [r for note, ranks in active.items() if note.tampered for r in ranks]:
                 raise _tampered([self.lane.ranks[rank] for rank in culprits], site)
             late = any(note.local or note.unreduced for note in active)
             if late:
@@ -211,11 +211,10 @@ class Stepper:
                 self._reducer.reduce_unlike(comm, stake, [gradients.number])
             elif any(note.served for note in active):
                 # The script may have changed the gradients, but only where it made the pass.
-                makers = _ranks(active, lambda note: not note.served) or _ranks(active, bool)
-                gradients.hand_out(comm, makers[0])
+                gradients.hand_out(comm, _lowest_rank(active, lambda note: not note.served))
             if buffers:
-                sources = _ranks(active, lambda note: note.has_data) or _ranks(active, bool)
-                replicas.broadcast_fused(comm, buffers, sources[0])
+                source = _lowest_rank(active, lambda note: note.has_data)
+                replicas.broadcast_fused(comm, buffers, source)
             return not late and all(note.norm_known for note in active)
         finally:
             if gradients.known_norm is not None:
@@ -316,8 +315,8 @@ class _StepOperation(Operation):
         self._note = note
 
 
-def _ranks(notes: Notes, condition: Callable[[StepNote], bool]) -> list[int]:
-    return sorted(rank for note, ranks in notes.items() if condition(note) for rank in ranks)
+def _lowest_rank(notes: Notes, preferred: Callable[[StepNote], bool]) -> int:
+    return min((not preferred(note), ranks[0]) for note, ranks in notes.items())[1]
 
 
 def _agreed(comm: Communicator, text: str, joined: bool) -> str:
