@@ -32,6 +32,7 @@ from dpl.train.join import join
 from dpl.train.lamb import Lamb
 from dpl.train.loader import DataLoader
 from dpl.train.optimizer import DistributedOptimizer
+from dpl.train.pipeline.module import Pipeline
 from dpl.train.stopping import should_stop
 from dpl.train.weights import average, set_weight
 
@@ -42,6 +43,7 @@ __all__ = [
     "Lamb",
     "MismatchError",
     "PeerError",
+    "Pipeline",
     "StallError",
     "SyncBatchNorm",
     "allgather",

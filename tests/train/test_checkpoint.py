@@ -183,3 +183,11 @@ def test_a_job_that_is_killed_ends_with_the_uninterrupted_weights():
     report = json.loads(result.stdout)
     assert (report["kills"], report["same_weights"], report["stray_files"]) == (2, True, [])
     assert any(report["resumed_at"])
+
+
+@on_ranks("2-shm")
+def test_the_bare_optimizer_of_a_stage_is_refused(tmp_path):
+    pipe = dpl.Pipeline([nn.Linear(2, 2), nn.Linear(2, 1)], nn.MSELoss(), microbatches=1)
+    for call in dpl.save, dpl.load:
+        with pytest.raises(ValueError, match="'optimizer' holds the state of one stage only"):
+            call(tmp_path / "run.pt", model=pipe, optimizer=torch.optim.SGD(pipe.parameters()))
