@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import dpl
+import dpl.compat.horovod.torch as hvd
 import oracle
 from dpl.comm.streams import Mark
 from dpl.comm.world import lane_of
@@ -153,3 +154,34 @@ def test_training_goes_wrong_without_the_wait_for_a_bucket():
 @on_ranks(*ON_GPUS)
 def test_sharding():
     assert_trains_as_one(*HABITS["plain_loop_with_clipping"], shard=True)
+
+
+@on_ranks("3-sim", "2-gpu")
+def test_a_checkpoint_restores_the_weights_and_the_state(tmp_path):
+    def script(run):
+        model, optimizer = prepared(run)
+        train(run, model, optimizer, 1)
+        if not run.alone:
+            dpl.save(tmp_path / "saved", model=model, optimizer=optimizer)
+            optimizer.step()
+            dpl.load(tmp_path / "saved", model=model, optimizer=optimizer)
+        return train(run, model, optimizer, 1)
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-sim", "2-gpu")
+def test_a_script_for_horovod():
+    def script(run):
+        model = run.build(mlp)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        if not run.alone:
+            hvd.broadcast_parameters(model.state_dict(), 0)
+            optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
+        return train(run, model, optimizer, 3, rows=6)
+
+    hvd.init()
+    try:
+        assert_trains_as_one(script)
+    finally:
+        hvd.shutdown()

@@ -1,12 +1,14 @@
 """Groups that run on different threads still reach every GPU in one order."""
 
 import contextlib
+import random
 import threading
 from unittest import mock
 
 import torch
 
 import dpl
+from dpl.comm import operations
 from dpl.comm.backend import Reduction
 from dpl.comm.operation import Header, Operation
 from dpl.comm.turns import Turns
@@ -42,6 +44,23 @@ def test_groups_that_the_ranks_reach_in_opposite_orders():
     groups = None, dpl.new_group(range(dpl.size()))
     for head_start in (0.02, 0.002, 0) * 4:
         assert reduce_in_two_groups(groups, head_start) == [dpl.size(), 2 * dpl.size()]
+
+
+@on_ranks("3-sim", "3-gpu", "3-shm", "3-mpi")
+def test_overlapping_groups_in_any_order_with_resets_in_between():
+    groups = [None, *map(dpl.new_group, ([0, 1], [1, 2], [0, 2]))]
+    lanes = [lane_of(group) for group in groups if group is None or dpl.rank() in group.ranks]
+    chance, plan = random.Random(dpl.rank()), [(lane, n) for lane in lanes for n in (1, 2)]
+    for round in range(8):
+        started = []
+        for lane, number in chance.sample(plan, len(plan)):
+            lane.wants_reset |= chance.random() < 0.05
+            tensor = torch.full((1,), number, device=dpl.device())
+            started.append((lane, number, lane.submit(operations.allgather(lane, number, tensor))))
+        if round % 4 == 0:
+            dpl.reset()
+        for lane, number, operation in chance.sample(started, len(started)):
+            assert lane.wait(operation).tolist() == [number] * lane.size
 
 
 @on_ranks("3-sim")
