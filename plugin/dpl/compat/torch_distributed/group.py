@@ -75,22 +75,19 @@ class ProcessGroup(dist.ProcessGroup):
         # Not by name: torch may call one group by a different name on each member.
         self._channel = "torch.distributed", lane.ranks, next(_numbers.setdefault(lane, count()))
         self._unfinished: WeakKeyDictionary[Operation, Lane] = WeakKeyDictionary()
-        meeting = Header(self._channel, "new_group", (("ranks", lane.ranks),))
-        self._overlaps = lane.run(Operation(meeting, lambda comm, _: comm.host.overlaps))
+        lane.run(Operation(Header(self._channel, "new_group"), lambda comm, notes: None))
 
     def _start(self, operations: Sequence[Operation], outputs: Tensors, opts: Any) -> Finished:
         """The operations end in order, so the last stands for all."""
-        blocking = not getattr(opts, "asyncOp", True)
-        in_backward = not blocking and work.in_backward()
-        # In shared memory a transfer is work for the same processor: DDP's buckets gain nothing
-        # from another thread.
-        if blocking or (in_backward and operations[0].on_host and not self._overlaps):
+        if not getattr(opts, "asyncOp", True):
             for operation in operations:
                 self._lane.run(operation)
             return Finished(outputs)
         earlier = [self._submit(self._lane, operation, []) for operation in operations[:-1]]
         last = self._submit(self._lane, operations[-1], outputs, earlier)
-        if in_backward and operations[0].on_host:
+        # Even in shared memory, where nothing overlaps: were DDP to block for each bucket, every
+        # rank's hiccups would add up.
+        if operations[0].on_host and work.in_backward():
             work.wait_at_end_of_backward(last)
         return last
 
