@@ -19,6 +19,7 @@ from dpl.profiling import recorder
 from dpl.profiling.ledger import Kind
 from dpl.profiling.timeline import Events
 from dpl.train.sharding.shards import Shards
+from process_groups import on_dpl_backend
 from ranks import on_ranks
 
 
@@ -81,6 +82,17 @@ def test_a_sharded_update_still_clips_as_it_goes():
     with recording(), mock.patch.object(Shards, "update", autospec=True) as update:
         train(nn.Linear(400, 400), shard=True)
     assert [call.args[2] < 1 for call in update.call_args_list] == [True] * 3
+
+
+@on_dpl_backend("2-shm")
+def test_the_buckets_of_ddp_show():
+    model = nn.parallel.DistributedDataParallel(nn.Linear(400, 400))
+    with recording() as reports:
+        model(torch.ones(400)).sum().backward()
+    transfers = [span for span in spans_in(reports) if span.activity.kind is Kind.TRANSFER]
+    assert [(span.activity.header.kind, span.bytes_sent) for span in transfers] == [
+        ("all_reduce", 400 * 401 * 4)
+    ]
 
 
 @pytest.mark.parametrize("length", [1, 16 << 10, (16 << 10) + 1, 1 << 20])

@@ -94,13 +94,15 @@ class Probes:
     def _announce(self, operation: Operation) -> None:
         vars(operation).setdefault("announced", now())
         if type(operation) not in self._timed_classes:
-            self._time_runs_of(type(operation))
+            self._time_runs_of(Operation)
 
-    def _time_runs_of(self, subclass: type[Operation]) -> None:
-        for each in set(subclass.__mro__) - self._timed_classes:
-            self._timed_classes.add(each)
-            if "run" in vars(each):
-                self._wrap(each, "run", self._transfer)
+    def _time_runs_of(self, base: type[Operation]) -> None:
+        """With all its subclasses, since an operation may hand its work to one of another class."""
+        if base not in self._timed_classes and "run" in vars(base):
+            self._wrap(base, "run", self._transfer)
+        self._timed_classes.add(base)
+        for subclass in base.__subclasses__():
+            self._time_runs_of(subclass)
 
     def _block(self, original: Function, lane: Lane, operation: Operation) -> Any:
         if operation.done:
