@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from dpl_launcher import discovery, horovod_options
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.job import Job, plan_job
 from dpl_launcher.mpi_library import Mpi, choose_mpi
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(sys.argv[1:] if arguments is None else arguments)
     except LaunchError as error:
-        print(f"dpl-run: {error}", file=sys.stderr)
+        _say(str(error))
         return START_FAILURE_STATUS
     except KeyboardInterrupt:
         return 130
@@ -29,10 +30,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
 
 
+def _say(text: str) -> None:
+    print(f"dpl-run: {text}", file=sys.stderr)
+
+
 def _run(arguments: Sequence[str]) -> int:
     settings = parse_options(arguments)
     if settings.action == "help":
         print(help_text())
+        return 0
+    if settings.action == "check-build":
+        print(horovod_options.build_checklist())
         return 0
     if settings.action == "version":
         from importlib.metadata import version
@@ -42,11 +50,11 @@ def _run(arguments: Sequence[str]) -> int:
     if settings.action == "check":
         return run_check(settings)
 
-    job = plan_job(settings)
+    job = discovery.plan_first_job(settings, _say) if settings.discovery else plan_job(settings)
     mpi = choose_mpi(os.environ, settings.mpi)
     command = build_command(job, mpi, "HOSTFILE")
     for note in dict.fromkeys(settings.notes + command.notes):
-        print(f"dpl-run: note: {note}", file=sys.stderr)
+        _say(f"note: {note}")
     if settings.action == "dry-run":
         print(describe_plan(job, mpi, command))
         return 0

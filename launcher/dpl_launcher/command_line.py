@@ -19,6 +19,8 @@ class Option(NamedTuple):
     values: str  # the names of its values; "NAME VALUE" may also be given as NAME=VALUE
     apply: Callable[..., None]
     help: str = ""  # empty: left out of --help
+    # Given the next word: does the option come without its value this time?
+    stands_alone: Callable[[Settings, str], bool] | None = None
 
 
 def parse(arguments: Sequence[str], options: Sequence[Option], settings: Settings) -> Settings:
@@ -47,6 +49,8 @@ def _read_option(words: list[str], table: Mapping[str, Option], settings: Settin
         raise LaunchError(f"unknown option {spelling}. {_suggestion(spelling, table)}")
     wanted = len(option.values.split())
     values = [inline] if equals else []
+    if not equals and words and option.stands_alone and option.stands_alone(settings, words[-1]):
+        wanted = 0
     if len(values) > wanted:
         raise LaunchError(f"{spelling} takes no value")
     while len(values) < wanted:

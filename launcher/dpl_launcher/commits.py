@@ -15,7 +15,7 @@ _PIECE_BYTES = 1 << 20
 
 
 def wanted() -> bool:
-    return WANTED_VARIABLE in os.environ and reporting.supervised()
+    return bool(os.environ.get(WANTED_VARIABLE)) and reporting.supervised()
 
 
 def keep(data: bytes) -> None:
@@ -24,7 +24,7 @@ def keep(data: bytes) -> None:
 
 
 def kept() -> bytes:
-    if FILE_VARIABLE not in os.environ:
+    if not os.environ.get(FILE_VARIABLE):
         return b""
     with open(os.environ[FILE_VARIABLE], "rb") as file:
         return file.read()

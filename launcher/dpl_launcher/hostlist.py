@@ -43,19 +43,27 @@ def parse_hosts(text: str) -> list[Host]:
 
 
 def read_hostfile(path: str) -> list[Host]:
+    if not (hosts := parse_lines(_read(path), path)):
+        raise LaunchError(f"{path} names no host")
+    return hosts
+
+
+def parse_lines(content: bytes, source: str) -> list[Host]:
     hosts = []
-    for number, line in read_lines(path):
+    for number, line in _numbered_lines(content):
         try:
             hosts.append(_parse_line(line))
         except ValueError as error:
-            raise LaunchError(f"{path}, line {number}: {error}") from None
-    if not hosts:
-        raise LaunchError(f"{path} names no host")
+            raise LaunchError(f"{source}, line {number}: {error}") from None
     return hosts
 
 
 def read_lines(path: str) -> list[tuple[int, str]]:
     """The numbered lines of a text file, without comments and blank lines."""
+    return _numbered_lines(_read(path))
+
+
+def _read(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_HOSTFILE_BYTES + 1)
@@ -63,6 +71,10 @@ def read_lines(path: str) -> list[tuple[int, str]]:
         raise LaunchError(f"cannot read the host file {path}: {error.strerror}") from None
     if len(content) > MAX_HOSTFILE_BYTES:
         raise LaunchError(f"{path} is larger than a host file may be ({MAX_HOSTFILE_BYTES} bytes)")
+    return content
+
+
+def _numbered_lines(content: bytes) -> list[tuple[int, str]]:
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if is_utf16 else "utf-8", errors="replace")
     lines = re.split(r"\r\n?|\n", text.replace("\ufeff", ""))

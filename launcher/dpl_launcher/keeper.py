@@ -1,6 +1,6 @@
 """The parent of one rank: starts it, relays for it, sees how it ends and cleans up after it.
 
-    supervisor -> keeper    prepare, start, stdin, signal, terminate, stack, end
+    supervisor -> keeper    prepare, commit, start, stdin, signal, terminate, stack, end
     keeper -> supervisor    ready, output, stdin (wants more), stopped, stack, exited, abandoned,
                             and whatever the rank itself reports
 
@@ -17,7 +17,7 @@ import time
 from functools import partial
 from typing import Any
 
-from dpl_launcher import channel, hardware, leftovers, process_tree, reporting
+from dpl_launcher import channel, commits, hardware, leftovers, process_tree, reporting
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.program import resolve_program
@@ -46,6 +46,7 @@ class Keeper:
         self._daemon = daemon
         self._environ = {**os.environ, reporting.SCRATCH_VARIABLE: scratch}
         self._leftovers = {scratch}
+        self._commit_path = os.path.join(scratch, "commit")
         self._loop = EventLoop()
         self._program: tuple[str, list[str]] = ("", [])
         self._rank: RankProcess | None = None
@@ -95,6 +96,8 @@ class Keeper:
         for order in orders or ():
             if order["kind"] == "prepare":
                 self._supervisor.send("ready", **self._prepare(order))
+            elif order["kind"] == "commit":
+                self._store_commit(order["data"])
             elif order["kind"] == "start":
                 self._start(order)
             elif order["kind"] == "end":
@@ -126,6 +129,14 @@ class Keeper:
             "gpus": [gpu.near_cpus for gpu in hardware.visible_gpus(self._environ)],
             "free_port": free_port,
         }
+
+    def _store_commit(self, piece: bytes) -> None:
+        try:
+            with open(self._commit_path, "ab") as file:
+                file.write(piece)
+        except OSError as error:
+            raise LaunchError(f"cannot write {self._commit_path}: {error.strerror}") from None
+        self._environ[commits.FILE_VARIABLE] = self._commit_path
 
     def _start(self, order: Message) -> None:
         environ = order["defaults"] | self._environ | order["environment"]

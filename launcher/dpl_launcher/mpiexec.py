@@ -39,7 +39,7 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
     notes = []
     for family, spelling, extra in job.settings.mpiexec_arguments:
         if family not in (None, mpi.family):
-            notes.append(f"{spelling} has no effect on {mpi.family}")
+            notes += [f"{spelling} has no effect on {mpi.family}"] if spelling else []
         elif extra[:1] == ["-launcher"] and "-launcher" in arguments:
             notes += [] if extra[1] in arguments else [f"{spelling} {extra[1]} has no effect here"]
         else:

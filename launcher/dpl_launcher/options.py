@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 
-from dpl_launcher import command_line, hardware, profiles
+from dpl_launcher import command_line, hardware, horovod_options, profiles
 from dpl_launcher.command_line import (
     Option,
     no_effect,
@@ -31,6 +31,8 @@ _DEFAULT_VARIABLES = {
     "DPL_STALL_TIMEOUT": "stall_timeout",
     "DPL_STALL_WARNING": "stall_warning",
     "MPIEXEC_TIMEOUT": "timeout",
+    "HOROVOD_START_TIMEOUT": "start_timeout",
+    "HOROVOD_ELASTIC_TIMEOUT": "discovery_timeout",
 }
 _LEVELS = ("slot", "hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "socket", "package")
 
@@ -44,7 +46,8 @@ def parse_options(arguments: Sequence[str]) -> Settings:
         except ValueError as error:
             raise LaunchError(f"{variable}={os.environ[variable]}: {error}") from None
     options = [option for section in SECTIONS.values() for option in section]
-    return command_line.parse(arguments, options, settings)
+    horovod_options.complete(command_line.parse(arguments, options, settings))
+    return settings
 
 
 def help_text() -> str:
@@ -195,6 +198,13 @@ def _stdin_rank(text: str) -> int | None:
     return None if text == "none" else whole_number(text, least=0)
 
 
+def _verbose_or_version(settings: Settings, _: str) -> None:
+    """mpirun's -v is the one, and horovodrun's the other."""
+    settings.verbose = True
+    if settings.horovod:
+        settings.action = "version"
+
+
 def _implied(*_: object) -> None:
     """The option asks for what dpl-run does anyway."""
 
@@ -202,7 +212,8 @@ def _implied(*_: object) -> None:
 # fmt: off
 SECTIONS: dict[str, list[Option]] = {
     "Ranks and hosts": [
-        Option("-np -n -c", "N", _count, "ranks in all (default: all slots, else one per GPU)"),
+        Option("-np -n -c --num-proc", "N", _count,
+               "ranks in all (default: all slots, else one per GPU)"),
         Option("-N --nproc-per-node -npernode -ppn -perhost", "N", _per_host, "ranks per host"),
         Option("-pernode", "", switch("per_host", 1)),
         Option("-H --host -hosts", "LIST", _hosts, "hosts and their slots: a:4,b:4"),
@@ -246,12 +257,13 @@ SECTIONS: dict[str, list[Option]] = {
                "time to save after SIGTERM or SIGUSR1 (default 30)"),
         Option("--max-restarts", "K", store("max_restarts", lambda text: whole_number(text, 0)),
                "start a failed job again, up to K times"),
-        Option("--min-np", "M", store("min_ranks", whole_number),
+        Option("--min-np --min-num-proc", "M", store("min_ranks", whole_number),
                "go on without lost hosts while M ranks remain"),
     ],
     "Where the time goes": profiles.OPTIONS,
     "MPI and remote hosts": [
-        Option("--mpi", "MPIEXEC", store("mpi"), "'bundled', or the path of an mpiexec"),
+        Option("--mpi", "MPIEXEC", horovod_options.mpi, "'bundled', or the path of an mpiexec",
+               horovod_options.mpi_stands_alone),
         Option("--mca -gmca --omca --prtemca --pmixmca", "NAME VALUE", _mca,
                "a parameter of Open MPI"),
         Option("--mpi-args", "TEXT", _mpi_args, "more arguments for the real mpiexec"),
@@ -267,10 +279,12 @@ SECTIONS: dict[str, list[Option]] = {
         Option("-localhost", "NAME", _passed_to("MPICH", "-localhost")),
         Option("--prefix", "FOLDER", _passed_to("Open MPI", "--prefix")),
     ],
+    "From horovodrun, whose other flags are understood too": horovod_options.OPTIONS,
     "Information": [
         Option("--check", "", switch("action", "check"), "test this installation, with -np and -H"),
         Option("--dry-run", "", switch("action", "dry-run"), "print the placement and the command"),
-        Option("-v --verbose --report-bindings --display-map --display-allocation", "",
+        Option("-v", "", _verbose_or_version),
+        Option("--verbose --report-bindings --display-map --display-allocation", "",
                switch("verbose"), "print them, and each rank's cores, then run"),
         Option("-V --version", "", switch("action", "version"), "print the version"),
         Option("-h --help", "", switch("action", "help"), "print this text"),

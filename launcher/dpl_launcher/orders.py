@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dpl_launcher import commits
 from dpl_launcher.cores import divide_cores
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.job import Job
@@ -44,6 +45,8 @@ def prepare_orders(job: Job, mpi: Mpi, restart_count: int) -> list[Order]:
         "DPL_STALL_TIMEOUT": f"{settings.stall_timeout:g}",
         "DPL_STALL_WARNING": f"{settings.stall_warning:g}",
         "DPL_RESTART_COUNT": str(restart_count),
+        commits.WANTED_VARIABLE: "1" if settings.max_restarts else "",
+        commits.FILE_VARIABLE: "",  # the keeper of rank 0 may have one
     }
 
     def order(program: Program) -> Order:
@@ -72,6 +75,7 @@ def start_orders(job: Job, ranks: Sequence[RankState]) -> Iterator[Order]:
     master = {"MASTER_ADDR": _address_of_rank_0(ranks), "MASTER_PORT": surveys[0]["free_port"]}
     own_masks = any("CUDA_VISIBLE_DEVICES" in program.environment for program in settings.programs)
     own_threads = (os.environ | settings.environment).get("OMP_NUM_THREADS", "")
+    sizes = [len(block.ranks) for block in job.blocks]
     for index, (block, survey) in enumerate(zip(job.blocks, surveys, strict=True)):
         count, gpus = len(block.ranks), [] if own_masks else survey["gpus"]
         if gpus and count > len(gpus):
@@ -92,6 +96,13 @@ def start_orders(job: Job, ranks: Sequence[RankState]) -> Iterator[Order]:
                 "LOCAL_RANK": local_rank,
                 "LOCAL_WORLD_SIZE": count,
                 "GROUP_RANK": index,
+                "HOROVOD_RANK": rank,
+                "HOROVOD_SIZE": job.size,
+                "HOROVOD_LOCAL_RANK": local_rank,
+                "HOROVOD_LOCAL_SIZE": count,
+                "HOROVOD_CROSS_RANK": sum(size > local_rank for size in sizes[:index]),
+                "HOROVOD_CROSS_SIZE": sum(size > local_rank for size in sizes),
+                "HOROVOD_HOSTNAME": block.host,
             }
             threads_fit = not own_threads.isdigit() or int(own_threads) <= len(share.cpus)
             yield {

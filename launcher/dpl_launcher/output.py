@@ -39,6 +39,7 @@ class Screen:
 
     def write(self, source: Hashable, fd: int, tag: bytes, data: bytes) -> None:
         line = self._lines.get(source) or _Line(fd, tag, bytearray(), time.monotonic())
+        line.tag = tag
         line.text += data
         if b"\n" in data:
             end = line.text.rindex(b"\n") + 1
@@ -105,8 +106,9 @@ class Screen:
 class Output:
     """dpl-run's standard output (stream 1) and standard error (stream 2)."""
 
-    def __init__(self, tagged: bool = False, folder: str | None = None, size: int = 1) -> None:
-        self._tagged = tagged
+    def __init__(self, tag: str = "", folder: str | None = None, size: int = 1) -> None:
+        """`tag` starts each line of a rank, and may name {rank}, {stream} and {time}."""
+        self._template = tag
         self._screens = {stream: Screen(os.isatty(stream)) for stream in (1, 2)}
         if os.path.sameopenfile(1, 2):
             self._screens[2] = self._screens[1]
@@ -121,12 +123,12 @@ class Output:
 
     def terminal_sizes(self) -> list[tuple[int, int] | None]:
         """Rows and columns that are left for a rank, for each stream that is a terminal."""
-        margin = len(self._tag(10 ** (self._width - 1)))
+        margin = len(self._tag(10 ** (self._width - 1), 1))
         sizes = [os.get_terminal_size(fd) if os.isatty(fd) else None for fd in (1, 2)]
         return [size and (size.lines, max(0, size.columns - margin)) for size in sizes]
 
     def from_rank(self, rank: int, stream: int, data: bytes) -> None:
-        self._screens[stream].write((rank, stream), stream, self._tag(rank), data)
+        self._screens[stream].write((rank, stream), stream, self._tag(rank, stream), data)
         if file := self._files.get((rank, stream)):
             try:
                 file.write(data)
@@ -149,8 +151,9 @@ class Output:
         for screen in self._screens.values():
             screen.finish()
 
-    def _tag(self, rank: int) -> bytes:
-        return f"[{rank}] ".encode() if self._tagged else b""
+    def _tag(self, rank: int, stream: int) -> bytes:
+        name = "stdout" if stream == 1 else "stderr"
+        return self._template.format(rank=rank, stream=name, time=time.asctime()).encode()
 
     def _open_files(self, folder: str, size: int) -> None:
         try:

@@ -4,9 +4,13 @@ import contextlib
 import os
 import resource
 import signal
+import time
+from functools import partial
 from typing import NamedTuple
 
-from dpl_launcher import process_tree
+from dpl_launcher import discovery, process_tree
+from dpl_launcher.commits import Commits
+from dpl_launcher.errors import LaunchError
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.interrupts import Interrupts
 from dpl_launcher.job import Job
@@ -14,6 +18,7 @@ from dpl_launcher.mpi_library import Mpi
 from dpl_launcher.output import Output
 from dpl_launcher.profiles import Profiles
 from dpl_launcher.rank_state import RankState, name_hosts
+from dpl_launcher.settings import Settings
 from dpl_launcher.supervisor import Supervisor
 
 
@@ -26,9 +31,15 @@ def run_job(job: Job, mpi: Mpi) -> Result:
     settings = job.settings
     _make_room_for_descriptors(job.size)
     process_tree.adopt_orphans()
-    output = Output(settings.tag_output, settings.output_folder, job.size)
+    output = Output(_line_tag(settings), settings.output_folder, job.size)
     with contextlib.closing(Profiles(settings, output.say)) as profiles:
         return _run_attempts(job, mpi, output, profiles)
+
+
+def _line_tag(settings: Settings) -> str:
+    if settings.horovod or settings.timestamp_output:
+        return "{time}" * settings.timestamp_output + "[{rank}]<{stream}>:"
+    return "[{rank}] " * settings.tag_output
 
 
 def _run_attempts(job: Job, mpi: Mpi, output: Output, profiles: Profiles) -> Result:
@@ -36,9 +47,10 @@ def _run_attempts(job: Job, mpi: Mpi, output: Output, profiles: Profiles) -> Res
     loop = EventLoop()
     loop.on_signal(signal.SIGCHLD, lambda _: None)  # wakes the loop when mpiexec ends
     interrupts = Interrupts(loop, settings, output)
-    restarts = 0
+    commits, restarts = Commits(), 0
+    shunned: set[str] = set()
     while True:
-        supervisor = Supervisor(job, mpi, restarts, loop, output, interrupts, profiles)
+        supervisor = Supervisor(job, mpi, restarts, loop, output, interrupts, profiles, commits)
         verdict = supervisor.run()
         result = Result(verdict.status, supervisor.ranks)
         if verdict.report:
@@ -54,7 +66,17 @@ def _run_attempts(job: Job, mpi: Mpi, output: Output, profiles: Profiles) -> Res
             if restarts:
                 output.say(f"giving up after {restarts} restart{'s' * (restarts > 1)}")
             return result
-        if shrinks:
+        if settings.discovery:
+            shunned |= lost
+            try:
+                job = discovery.plan_next_job(
+                    settings, shunned, output.say, partial(_pause, loop, interrupts)
+                )
+            except LaunchError as error:
+                output.say(str(error))
+                return result
+            output.say(f"going on with -np {job.size} on {name_hosts(b.host for b in job.blocks)}")
+        elif shrinks:
             smaller, names = job.without(lost), name_hosts(sorted(lost))
             if smaller is None:
                 output.say(
@@ -66,6 +88,14 @@ def _run_attempts(job: Job, mpi: Mpi, output: Output, profiles: Profiles) -> Res
         if is_restart:
             restarts += 1
             output.say(f"restart {restarts} of {settings.max_restarts}")
+
+
+def _pause(loop: EventLoop, interrupts: Interrupts, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        loop.run_once(left)
+        if interrupts.received or interrupts.verdict():
+            raise LaunchError("stopped while waiting for hosts")
 
 
 def _make_room_for_descriptors(ranks: int) -> None:

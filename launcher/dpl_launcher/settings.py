@@ -21,7 +21,7 @@ class Settings:
     programs: list[Program] = field(default_factory=lambda: [Program()])
     environment: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    action: str = "run"  # or "help", "version", "dry-run", "check"
+    action: str = "run"  # or "help", "version", "dry-run", "check", "check-build"
     verbose: bool = False
 
     hostfile: str | None = None
@@ -41,6 +41,7 @@ class Settings:
 
     tag_output: bool = False
     output_folder: str | None = None
+    timestamp_output: bool = False
     stdin_rank: int | None = 0
 
     timeout: float = 0
@@ -50,6 +51,16 @@ class Settings:
     grace_period: float | None = None
     max_restarts: int = 0
     min_ranks: int | None = None
+
+    horovod: bool = False
+    config_file: str | None = None
+    controller: str | None = None
+    interfaces: list[str] = field(default_factory=list)
+    discovery: str | None = None  # the command that prints the hosts
+    discovered_slots: int | None = None
+    discovery_timeout: float = 600
+    max_ranks: int | None = None
+    reset_limit: int | None = None
 
     @property
     def program(self) -> Program:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from dpl_launcher import process_tree
+from dpl_launcher.commits import Commits
 from dpl_launcher.connections import Connections
 from dpl_launcher.diagnosis import Verdict, diagnose, find_abort, is_follow_on, late_ranks
 from dpl_launcher.errors import LaunchError
@@ -43,6 +44,7 @@ class Supervisor:
         output: Output,
         interrupts: Interrupts,
         profiles: Profiles,
+        commits: Commits,
     ) -> None:
         self.ranks = [
             RankState(number, socket.gethostname() if is_local(host) else host)
@@ -56,6 +58,7 @@ class Supervisor:
         self._output = output
         self._interrupts = interrupts
         self._profiles = profiles
+        self._commits = commits
         self._stalls = StallWatch(self.ranks, job.settings, output.say)
         self._orders = prepare_orders(job, mpi, restart_count)
         self._stdin = StdinForwarder(loop)
@@ -90,6 +93,7 @@ class Supervisor:
             lines = [f"cannot start {name_ranks(group)}: {why}" for why, group in problems.items()]
             raise LaunchError("\n  ".join(lines))
         self._output.from_mpiexec(self._early_words)
+        self._commits.hand_back(self.ranks[0].send)
         terminals = self._output.terminal_sizes()
         for rank, order in zip(self.ranks, list(start_orders(self._job, self.ranks)), strict=True):
             if self._job.settings.verbose:
@@ -229,6 +233,8 @@ class Supervisor:
             self._stdin.wanted_by(None if self._ending else rank)
         elif kind == "stalled":
             self._stalls.report(rank.number, message)
+        elif kind == "commit":
+            self._commits.receive(message)
         elif kind == "profile":
             self._profiles.receive(rank.number, message["data"])
         elif not self._ending:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from dpl.comm import nccl_library, world
-from dpl.comm.watch import seconds_from_environment
 from dpl.compat.horovod.common import process_sets as sets
 from dpl.compat.horovod.common.process_sets import ProcessSet
 from dpl.compat.horovod.engine import session, timeline
 from dpl.compat.horovod.engine.errors import horovod_errors
+from dpl_launcher.horovod_tuning import is_on, stall_limits
 
 __all__ = [
     "ccl_built",
@@ -56,11 +56,12 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         world.init()
     _last_arguments = comm, process_sets
     try:
-        current = session.begin(_members(comm), dynamic or _is_set("HOROVOD_DYNAMIC_PROCESS_SETS"))
+        dynamic |= is_on(os.environ, "HOROVOD_DYNAMIC_PROCESS_SETS")
+        current = session.begin(_members(comm), dynamic)
         sets.global_process_set.ranks = list(range(current.lane.size))
         sets.global_process_set.mpi_comm = comm if session.is_communicator(comm) else None
         sets.register(current, static)
-        timeline.follow_environment(current, _is_set("HOROVOD_TIMELINE_MARK_CYCLES"))
+        timeline.follow_environment(current, is_on(os.environ, "HOROVOD_TIMELINE_MARK_CYCLES"))
     except BaseException:
         shutdown()
         raise
@@ -82,22 +83,11 @@ def _members(comm: Any) -> list[int] | None:
     return [world.rank()]
 
 
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false")
-
-
 @contextlib.contextmanager
 def _stall_settings() -> Iterator[None]:
     """Horovod's variables, where they are set, as dpl's own."""
-    wanted = {}
-    warning = seconds_from_environment("HOROVOD_STALL_CHECK_TIME_SECONDS", 60)
-    if os.environ.get("HOROVOD_STALL_CHECK_TIME_SECONDS"):
-        wanted["DPL_STALL_WARNING"] = warning
-    if os.environ.get("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"):
-        limit = seconds_from_environment("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", 0)
-        wanted["DPL_STALL_TIMEOUT"] = limit if limit > warning else 0
-    if _is_set("HOROVOD_STALL_CHECK_DISABLE"):
-        wanted = {"DPL_STALL_WARNING": 0, "DPL_STALL_TIMEOUT": 0}
+    limits = zip(("DPL_STALL_WARNING", "DPL_STALL_TIMEOUT"), stall_limits(os.environ), strict=True)
+    wanted = {name: seconds for name, seconds in limits if seconds is not None}
     earlier = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update({name: str(seconds) for name, seconds in wanted.items()})
     try:
