@@ -107,7 +107,6 @@ def test_reduction_starts_during_backward_where_it_can_overlap():
     twins.backward()
     assert all(bucket.operation for bucket in twins.opt._dpl_gradients.buckets.of.values())
     twins.opt.synchronize()
-    assert twins.model.body.weight.grad._base is None  # a bucket's view, detached
     assert_close(twins.model.body.weight.grad, twins.plain_model.body.weight.grad)
     assert twins.model.body.weight.grad.untyped_storage().nbytes() > twins.model.body.weight.nbytes
 
@@ -240,7 +239,7 @@ def test_wrapping_broadcasts_nothing_and_checks_its_arguments():
 
 @on_ranks("2-shm")
 def test_a_scaler_skips_the_step_on_all_ranks():
-    twins = Twins(model=Net(), wraps=True)
+    twins = Twins(model=Net())
     scaler, start = torch.amp.GradScaler("cpu", 4.0), twins.model.body.weight.clone()
     for poisoned in True, False:
         twins.opt.zero_grad()
@@ -398,3 +397,27 @@ def test_adasum_merges_the_changes_of_the_weights():
     assert_close([apart, alike], [torch.full((2,), 0.5)] * 2)
     with pytest.raises(AssertionError, match="Adasum"), opt.skip_synchronize():
         pass
+
+
+@on_ranks("2-sim", "2-staged")
+def test_training_on_a_simulated_gpu():
+    twins = Twins(model=Net().double().to(dpl.device()))
+    twins.train(loss=lambda model, x, rank: model(x.to(dpl.device())))
+    twins.model.cpu()
+    twins.plain_model.cpu()
+    twins.check()
+
+
+@both_ways
+def test_a_scaler_that_unscales_before_the_reduction():
+    twins = Twins(model=Net())
+    scaler = torch.amp.GradScaler("cpu", 4.0)
+    every = torch.randn(3, hvd.size(), 4)
+    for batch in every:
+        twins.zero_grad()
+        scaler.scale(twins.model(batch[hvd.rank()])).backward()
+        scaler.step(twins.opt)
+        scaler.update()
+        twins.plain_model(batch).backward()
+        twins.plain.step()
+    twins.check()

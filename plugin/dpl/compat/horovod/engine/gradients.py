@@ -30,6 +30,7 @@ from dpl.train import agreement, fusion
 from dpl.train.agreement import Holding, Sparse, Storage
 from dpl.train.buckets import Bucket, Buckets
 from dpl.train.gradient_set import GradientSet
+from dpl.train.known_norm import KnownNorm
 
 KIND = "hvd.DistributedOptimizer.synchronize"
 
@@ -50,7 +51,7 @@ class Note(NamedTuple):
 class _Pass:
     """What a GradientSet asks of its owner. Here no weights or no_sync() come into it."""
 
-    joining = False
+    joining = more_to_come = False
 
     def __init__(self, process_set: Any, predivide: float | None) -> None:
         self._process_set, self._predivide = process_set, predivide
@@ -87,6 +88,9 @@ class Gradients(GradientSet):
         self._names: list[str] = []
         self._order = 0
         self._epoch: object = None
+        # The gradients that buckets have copied. The script may still write to them before the
+        # step, as GradScaler does, in ways that no version counter sees.
+        self._copied = KnownNorm()
 
         key = tuple(process_set.ranks), _checksum(sorted(names.values()))
         _twins[key] += 1
@@ -130,6 +134,8 @@ class Gradients(GradientSet):
             bucket.receive(parameter)
             if not bucket.missing and self._lane is not None and not self._lane.broken:
                 bucket.launch(self._lane, self._pass.share(), self.compression)
+                if bucket.operation is not None:
+                    self._copied.add(bucket.parameters, 0)
 
     @property
     def due(self) -> bool:
@@ -151,7 +157,8 @@ class Gradients(GradientSet):
             self._lane, self.buckets = lane, Buckets(self._header.channel)
         if self._op == reductions.Sum:
             self._undo_earlier_sum(lane.size)
-        note = Note(self._order, self.holding(), self._epoch is not current.epoch)
+        untouched, self._copied = self._copied.release(), KnownNorm()
+        note = Note(self._order, self.holding(), not untouched or self._epoch is not current.epoch)
         operation = Operation(self._header, partial(self._run, note), note)
         operation.advice = "Every rank must call step() or synchronize(), or else hvd.join()."
         agreed = current.handles.run(Work(lane, operation, self._deliver))
