@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -133,6 +134,24 @@ def test_waiting_for_a_withdrawn_operation_raises_and_does_no_harm():
     with pytest.raises(dpl.DplError, match="withdrawn"):
         lane.wait(operation)
     assert_usable()
+
+
+@on_ranks("2-shm", "2-mpi")
+def test_a_lane_that_breaks_just_after_a_verdict_leaves_no_peer_waiting():
+    lane = lane_of(None)
+    carry_out, rows = lane._carry_out, torch.ones(1 + dpl.rank())
+
+    def break_first(*arguments):
+        lane.fail(dpl.DplError("as from another thread"))
+        carry_out(*arguments)
+
+    if dpl.rank() == 0:
+        with mock.patch.object(lane, "_carry_out", break_first), pytest.raises(dpl.DplError):
+            dpl.allgather(rows)
+        assert lane.rounds_finished < lane.rounds_entered
+    else:
+        with pytest.raises(dpl.PeerError, match="rank 0 "):
+            dpl.allgather(rows)
 
 
 @on_ranks("3-shm", "3-mpi", "2+1", "3-sim", "3-gpu")

@@ -66,3 +66,11 @@ def test_misuse_is_a_fault():
     faults = "\n".join(double.take_faults())
     for words in ("mismatched calls", "not in one live tensor", "still queued", "on a destroyed"):
         assert words in faults
+
+
+@on_the_double
+def test_the_device_takes_numbers_but_no_tensors_of_the_cpu():
+    values = torch.arange(3, device=dpl.device())
+    assert (values % 2 + 1).tolist() == [1, 2, 1]
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.cat([values, values.cpu()])

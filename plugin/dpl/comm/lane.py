@@ -372,6 +372,8 @@ class Lane:
                 except MismatchError as error:
                     operation.error = error
                 self._finish(operation)
+            elif self.broken:  # another thread emptied the queue; the peers are in that operation
+                raise self.broken
         if verdict.to_serve is not None and self.rank in verdict.to_serve[1]:
             header = verdict.to_serve[0]
             stand_in = next(each for each in self.stand_ins if header.kind in each.kinds())

@@ -6,6 +6,7 @@ so the tensors cannot be sparse, pickled or deep-copied, and an error in backwar
 
 from functools import cache, partial
 
+import numpy
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -105,11 +106,23 @@ class _Arguments:
         yield from (_access(tensor, True) for tensor in self.made)
 
 
+def _numbers_as_tensors(op, args):
+    """torch unwraps them for Python, though only a few operations take them back so."""
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return args
+    return [
+        torch.from_numpy(numpy.array(value))
+        if isinstance(value, int | float) and isinstance(formal.type, torch.TensorType)
+        else value
+        for value, formal in zip(args, op._schema.arguments, strict=False)
+    ]
+
+
 def _run(op, *args, **kwargs):
     if op.is_view or op.overloadpacket is aten.set_:
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)
     call, written, stream = _Arguments(), _parameters(op), ordering.current.stream
-    lowered = list(map(call.lower, args, written.values()))
+    lowered = list(map(call.lower, _numbers_as_tensors(op, args), written.values()))
     named = {name: call.lower(value, written[name]) for name, value in kwargs.items()}
     if op in _ALLOCATING:
         host = op(*lowered, **named)
