@@ -44,11 +44,12 @@ def play(programs, seconds=lambda stage, work: 1):
     return max(clocks)
 
 
-def programs_for(stages, microbatches, training):
-    return [program(stage, stages, microbatches, training) for stage in range(stages)]
+def programs_for(stages, microbatches, training, inline):
+    return [program(stage, stages, microbatches, training, inline) for stage in range(stages)]
 
 
-shapes = given(st.integers(1, 9), st.integers(1, 20), st.booleans())
+INLINE_LINKS = st.just(frozenset(range(8))) | st.frozensets(st.integers(0, 7))
+shapes = given(st.integers(1, 9), st.integers(1, 20), st.booleans(), INLINE_LINKS)
 quick = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 
 
@@ -60,15 +61,17 @@ def test_the_simulation_finds_a_deadlock():
 
 @quick
 @shapes
-def test_no_deadlock_and_no_more_than_the_ideal_time(stages, microbatches, training):
-    took = play(programs_for(stages, microbatches, training), lambda _, work: 1 + work.backward)
+def test_no_deadlock_and_no_more_than_the_ideal_time(stages, microbatches, training, inline):
+    took = play(
+        programs_for(stages, microbatches, training, inline), lambda _, work: 1 + work.backward
+    )
     assert took == (microbatches + stages - 1) * (3 if training else 1)
 
 
 @quick
 @shapes
-def test_data_comes_before_its_use_and_little_is_held(stages, microbatches, training):
-    for stage, steps in enumerate(programs_for(stages, microbatches, training)):
+def test_data_comes_before_its_use_and_little_is_held(stages, microbatches, training, inline):
+    for stage, steps in enumerate(programs_for(stages, microbatches, training, inline)):
         links = [link for link in (stage - 1, stage) if 0 <= link < stages - 1]
         computed, begun, ended = [], set(), set()
         for action, work, link in steps:
@@ -90,9 +93,9 @@ def test_data_comes_before_its_use_and_little_is_held(stages, microbatches, trai
 
 @quick
 @shapes
-def test_a_later_stage_can_begin_before_it_knows_the_batch(stages, microbatches, training):
+def test_a_later_stage_can_begin_before_it_knows_the_batch(stages, microbatches, training, inline):
     for stage in range(1, stages):
-        first = program(stage, stages, microbatches, training)[0]
+        first = program(stage, stages, microbatches, training, inline)[0]
         assert first == Step(Action.CROSS, Work(False, 0), stage - 1)
 
 

@@ -37,6 +37,18 @@ class Route:
     def is_last(self) -> bool:
         return self.stage == self.stages - 1
 
+    @property
+    def links(self) -> list[int]:
+        return [link for link in (self.stage - 1, self.stage) if 0 <= link < self.stages - 1]
+
+    def inline_links(self) -> frozenset[int]:
+        """Those that run through shared memory."""
+        engine = world.engine()
+        if world.device().type != "cpu" or engine.backend_name == "mpi":
+            return frozenset()
+        hosts = [engine.job.hosts[rank] for rank in self.group.ranks]
+        return frozenset(link for link in self.links if hosts[link] == hosts[link + 1])
+
     def lane_on(self, link: int) -> Lane:
         return world.engine().pair(self.group.ranks[link + (link == self.stage)])
 
@@ -62,8 +74,7 @@ class Route:
                 ),
             )
             error.__cause__ = cause
-        links = [link for link in (self.stage - 1, self.stage) if 0 <= link < self.stages - 1]
-        for lane in (*map(self.lane_on, links), world.lane_of(self.group)):
+        for lane in (*map(self.lane_on, self.links), world.lane_of(self.group)):
             lane.fail(error)
             lane.script_knows = True
 
@@ -107,7 +118,8 @@ class Flow:
             self._inputs = microbatches.split(task.x, sizes)
         if route.is_last and task.losses is not None:
             self._losses = task.losses(sizes)
-        steps = schedule.program(route.stage, route.stages, self._count, task.training)
+        inline = route.inline_links()
+        steps = schedule.program(route.stage, route.stages, self._count, task.training, inline)
         for step in steps[bool(route.stage) :]:
             if step.action is Action.COMPUTE:
                 self._compute(step.work)

@@ -9,6 +9,9 @@ One forward, one backward, for 3 stages and 4 microbatches:
 Link `s` joins stage `s` to the next. It carries one message at a time, once both ends have started
 it, and in the order in which stage `s` computes: an activation for each forward, a gradient for
 each backward. So the two ends never have to negotiate what comes next.
+
+Messages travel in the background, except on links where a transfer is itself work for the
+processor. There a second thread would gain nothing, and the peer would wait for it to get a core.
 """
 
 from collections import deque
@@ -48,13 +51,19 @@ def compute_order(stage: int, stages: int, microbatches: int, training: bool) ->
 
 
 @lru_cache(maxsize=64)
-def program(stage: int, stages: int, microbatches: int, training: bool) -> tuple[Step, ...]:
+def program(
+    stage: int,
+    stages: int,
+    microbatches: int,
+    training: bool,
+    inline_links: frozenset[int] = frozenset(),
+) -> tuple[Step, ...]:
     """On all stages but the first, it begins with a step that is the same for any batch."""
 
     def end_of(link: int) -> _End:
         exists = 0 <= link < stages - 1
         messages = compute_order(link, stages, microbatches, training) if exists else []
-        return _End(link, messages, receives_gradients=link == stage)
+        return _End(link, messages, receives_gradients=link == stage, inline=link in inline_links)
 
     before, after = end_of(stage - 1), end_of(stage)
     order = compute_order(stage, stages, microbatches, training)
@@ -73,15 +82,17 @@ def program(stage: int, stages: int, microbatches: int, training: bool) -> tuple
 class _End:
     """One stage's end of a link. It has at most one message under way in each direction."""
 
-    def __init__(self, link: int, messages: list[Work], receives_gradients: bool) -> None:
+    def __init__(
+        self, link: int, messages: list[Work], receives_gradients: bool, inline: bool
+    ) -> None:
         self._link, self._unstarted = link, deque(messages)
-        self._receives_gradients = receives_gradients
+        self._receives_gradients, self._inline = receives_gradients, inline
         self._sending: Work | None = None
         self._receiving: Work | None = None
 
     def prefetch(self) -> Iterator[Step]:
         incoming = self._unstarted and self._unstarted[0].backward == self._receives_gradients
-        if incoming and self._receiving is None:
+        if incoming and self._receiving is None and not self._inline:
             self._receiving = self._unstarted[0]
             yield self._take_next(Action.START)
 
@@ -89,16 +100,19 @@ class _End:
         if self._receiving is not None:
             self._receiving = None
             yield Step(Action.FINISH, work, self._link)
-        elif self._unstarted:
+        elif self._unstarted and self._unstarted[0] == work:
             yield self._take_next(Action.CROSS)
 
     def send(self, work: Work, following: Work | None) -> Iterator[Step]:
         if not self._unstarted:
             return
         yield from self.finish_sending()
+        if self._unstarted[0] != work:  # an activation goes first, and was not prefetched
+            yield self._take_next(Action.CROSS)
+        # While a stage waits for the answer, it has nothing to compute.
         answer_is_next = following is not None and following.backward != work.backward
-        if following is None or (answer_is_next and self._receives_gradients):
-            yield self._take_next(Action.CROSS)  # there is nothing to compute meanwhile
+        if self._inline or following is None or (answer_is_next and self._receives_gradients):
+            yield self._take_next(Action.CROSS)
         else:
             self._sending = work
             yield self._take_next(Action.START)
