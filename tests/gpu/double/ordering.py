@@ -131,6 +131,7 @@ class Block:
 
     def __del__(self):
         for (other, *_), (time, name) in self.accesses.items():
-            safe = other in self.recorded or time <= self.stream.clock[other]
+            # The allocator reuses memory only after what the recorded streams hold by now.
+            safe = any(time <= each.clock[other] for each in self.recorded)
             if not (safe or is_over(other, time)):
                 faults.append(f"freed too early: memory of {self.stream} in {name} on {other}")
