@@ -24,7 +24,7 @@ class Folder {
   Folder(Segment& segment, const Stream& stream, Arithmetic how)
       : segment_(segment), stream_(stream), how_(how) {}
 
-  double fold(Range range, size_t offset, char* out, char* copy) {
+  double fold(Range range, size_t offset, char* out) {
     ranks_.clear();
     weights_.clear();
     for (int rank = 0; rank < segment_.size; ++rank) {
@@ -40,8 +40,8 @@ class Folder {
         sources_[i] = ranks_[i] == segment_.rank ? own : segment_.stage_of(ranks_[i]) + offset + at;
       }
       norm += reduce({how_.type, how_.op, sources_.data(), weights_.data(),
-                      static_cast<int>(ranks_.size()), how_.divisor, out ? out + at : own,
-                      copy ? copy + at : nullptr, run, how_.want_norm});
+                      static_cast<int>(ranks_.size()), how_.divisor, out ? out + at : own, run,
+                      how_.want_norm});
     });
     return norm;
   }
@@ -91,7 +91,7 @@ bool agree_and_allreduce(Segment& segment, uint64_t digest, const Stream& stream
   if (one_phase) offer_whole(segment, stream, how.weight);
   if (!agree(segment, digest)) return false;
   if (one_phase) {
-    Folder(segment, stream, how).fold({0, stream.bytes()}, 0, nullptr, nullptr);
+    Folder(segment, stream, how).fold({0, stream.bytes()}, 0, nullptr);
   } else {
     allreduce(segment, stream, how);
   }
@@ -104,7 +104,7 @@ double allreduce(Segment& segment, const Stream& stream, Arithmetic how) {
   if (fits_one_phase(segment, stream)) {
     offer_whole(segment, stream, how.weight);
     segment.meet();
-    return folder.fold(whole, 0, nullptr, nullptr);
+    return folder.fold(whole, 0, nullptr);
   }
   const size_t share = (whole.bytes() / segment.size / kCacheLine + 1) * kCacheLine;
   std::vector<Range> owned;
@@ -121,8 +121,11 @@ double allreduce(Segment& segment, const Stream& stream, Arithmetic how) {
       if (peer == segment.rank) continue;
       stream.write(owned[peer].part(part - 1, section), segment.stage_of(peer) + peer * section);
     }
-    own_norm += folder.fold(owned[segment.rank].part(part, section), mine, nullptr,
-                            segment.next_stage() + mine);
+    const Range range = owned[segment.rank].part(part, section);
+    own_norm += folder.fold(range, mine, nullptr);
+    // Apart from the fold: memcpy replaces whole cache lines, where the kernel's stores would first
+    // fetch each one back from the core that last read it.
+    stream.read(range, segment.next_stage() + mine);
   }
   double norm = 0;
   for (int rank = 0; rank < segment.size; ++rank) norm += segment.post_of(rank).squared_norm;
@@ -138,7 +141,7 @@ void reduce_scatter(Segment& segment, const Stream& stream, const std::vector<Ra
     segment.meet();
     const Range range = owned[segment.rank].part(part, section);
     char* to = out ? out + (range.begin - owned[segment.rank].begin) : nullptr;
-    folder.fold(range, segment.rank * section, to, nullptr);
+    folder.fold(range, segment.rank * section, to);
   }
 }
 

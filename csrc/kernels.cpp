@@ -35,7 +35,6 @@ const TypeKernels& kernels_for(Type type) { return chosen.kernels->by_type[stati
 double reduce(const Reduction& job) {
   if (job.source_count == 0) {
     std::memset(job.out, 0, job.bytes);
-    if (job.copy != nullptr) std::memset(job.copy, 0, job.bytes);
     return 0;
   }
   return kernels_for(job.type).reduce[static_cast<int>(job.op)](job);

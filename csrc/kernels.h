@@ -14,7 +14,7 @@ enum class Type { f32, f64, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64, cou
 enum class Op { sum, min, max, prod, count };
 
 // out = (weights[0] * sources[0] op weights[1] * sources[1] op ...) / divisor, from left to right.
-// Weights and the divisor apply to floating sums only. `out` and `copy` may each be a source.
+// Weights and the divisor apply to floating sums only. `out` may be a source.
 struct Reduction {
   Type type;
   Op op;
@@ -23,7 +23,6 @@ struct Reduction {
   int source_count;  // with none, the result is zero
   double divisor;
   char* out;
-  char* copy;  // a second place for the result, or null
   size_t bytes;
   bool want_norm;
 };

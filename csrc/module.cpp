@@ -1,5 +1,5 @@
 // The Python face of csrc; plugin/dpl/comm/_native.pyi lists the calls. Tensors arrive as
-// addresses and lengths, so nothing here depends on torch. All real work runs without the GIL.
+// addresses or through DLPack, so nothing is linked to torch. All real work runs without the GIL.
 #include <Python.h>
 
 #include <memory>
@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "collectives.h"
+#include "tensor_view.h"
 
 namespace dpl {
 namespace {
@@ -134,7 +135,78 @@ PyObject* measure_each(Arguments& args, Measure measure, Convert convert) {
   return to_list(results, convert);
 }
 
+const ExchangeTable* exchange = nullptr;
+
+// Calls visit(object, view) for each item of a list, with a null view for None. Returns false as
+// soon as `visit` does, or at a tensor that DLPack cannot describe, such as a sparse one.
+template <class Visitor>
+bool view_each(PyObject* list, Visitor visit) {
+  if (exchange == nullptr) return false;
+  for (Py_ssize_t i = 0, count = checked(PyList_Size(list)); i < count; ++i) {
+    PyObject* item = PyList_GetItem(list, i);
+    TensorView view;
+    if (item != Py_None && exchange->view_of(item, &view) != 0) {
+      PyErr_Clear();
+      return false;
+    }
+    if (!visit(item, item == Py_None ? nullptr : &view)) return false;
+  }
+  return true;
+}
+
+bool requires_grad(PyObject* tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("requires_grad");
+  PyObject* answer = PyObject_GetAttr(tensor, name);
+  if (answer == nullptr) throw PythonError{};
+  Py_DECREF(answer);  // True and False outlive this
+  return answer == Py_True;
+}
+
 namespace calls {
+
+PyObject* use_exchange_table(Arguments& args) {
+  void* pointer = PyCapsule_GetPointer(args.object(), "dlpack_exchange_api");
+  if (pointer == nullptr) throw PythonError{};
+  const auto* table = static_cast<const ExchangeTable*>(pointer);
+  if (table->major == 1 && table->view_of != nullptr) exchange = table;
+  Py_RETURN_NONE;
+}
+
+PyObject* stream_of(Arguments& args) {
+  std::vector<size_t> addresses, lengths;
+  const bool described = view_each(args.object(), [&](PyObject*, const TensorView* view) {
+    if (view == nullptr) throw std::invalid_argument("None is no tensor");
+    addresses.push_back(reinterpret_cast<size_t>(view->address()));
+    lengths.push_back(view->bytes());
+    return true;
+  });
+  if (!described) Py_RETURN_NONE;
+  return Py_BuildValue("NN", to_list(addresses, PyLong_FromSize_t),
+                       to_list(lengths, PyLong_FromSize_t));
+}
+
+PyObject* form_of(Arguments& args) {
+  Form form;
+  const bool described = view_each(args.object(), [&](PyObject*, const TensorView* view) {
+    view ? form.add(*view) : form.add_none();
+    return true;
+  });
+  if (!described) Py_RETURN_NONE;
+  return PyLong_FromUnsignedLongLong(form.digest());
+}
+
+PyObject* can_overwrite(Arguments& args) {
+  std::vector<std::pair<char*, size_t>> runs;
+  const bool plain = view_each(args.object(), [&](PyObject* tensor, const TensorView* view) {
+    if (view == nullptr) return true;
+    if (view->bytes() > 0) runs.emplace_back(view->address(), view->bytes());
+    // DLPack does not show whether a complex tensor is a conjugate view.
+    return view->is_dense() && !view->is_complex() && !requires_grad(tensor);
+  });
+  std::sort(runs.begin(), runs.end());
+  const auto overlap = [](auto low, auto high) { return low.first + low.second > high.first; };
+  return PyBool_FromLong(plain && std::adjacent_find(runs.begin(), runs.end(), overlap) == runs.end());
+}
 
 PyObject* instruction_sets(Arguments&) {
   return to_list(dpl::instruction_sets(), [](auto& s) { return PyUnicode_FromString(s.c_str()); });
@@ -163,10 +235,9 @@ PyObject* scale(Arguments& args) {
   const Type type = args.choice<Type>();
   const Stream stream = args.stream();
   const double factor = args.real(), divisor = args.real();
-  char* out = args.address();
   without_gil([&] {
-    stream.walk({0, stream.bytes()}, [&](char* data, size_t at, size_t run) {
-      reduce({type, Op::sum, &data, &factor, 1, divisor, out ? out + at : data, nullptr, run, false});
+    stream.walk({0, stream.bytes()}, [&](char* data, size_t, size_t run) {
+      reduce({type, Op::sum, &data, &factor, 1, divisor, data, run, false});
     });
   });
   Py_RETURN_NONE;
@@ -178,7 +249,7 @@ PyObject* combine(Arguments& args) {
   char* const sources[] = {args.address(), args.address()};
   const size_t bytes = args.number();
   const double weights[] = {1, 1};
-  without_gil([&] { reduce({type, op, sources, weights, 2, 1, sources[1], nullptr, bytes, false}); });
+  without_gil([&] { reduce({type, op, sources, weights, 2, 1, sources[1], bytes, false}); });
   Py_RETURN_NONE;
 }
 
@@ -306,6 +377,7 @@ PyObject* guarded(PyObject*, PyObject* const* items, Py_ssize_t count) {
   {#name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(guarded<calls::name>)), METH_FASTCALL, nullptr}
 
 PyMethodDef methods[] = {
+    CALL(use_exchange_table), CALL(stream_of), CALL(form_of), CALL(can_overwrite),
     CALL(instruction_sets), CALL(instruction_set), CALL(use_instruction_set),
     CALL(squared_norms), CALL(checksums), CALL(scale), CALL(combine), CALL(pack), CALL(unpack),
     CALL(segment_bytes), CALL(attach), CALL(mark_background_thread),

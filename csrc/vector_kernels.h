@@ -55,7 +55,6 @@ template <class T, Op op, size_t vectors>
     if (weighted && job.divisor != 1) running[v] /= static_cast<W>(job.divisor);
     const auto result = Element<T>::narrow(with_one_nan<W>(running[v]));
     std::memcpy(job.out + at + v * bytes, &result, bytes);
-    if (job.copy != nullptr) std::memcpy(job.copy + at + v * bytes, &result, bytes);
   }
 }
 

@@ -22,10 +22,13 @@ COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 TYPE_CODES |= {dtype: TYPE_CODES[dtype.to_real()] for dtype in COMPLEX}
 TYPE_CODES[torch.bool] = TYPE_CODES[torch.uint8]
 
+_native.use_exchange_table(Tensor.__dlpack_c_exchange_api__)
+
 
 def stream(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     """The addresses and byte lengths by which csrc reads `tensors` as one run of bytes."""
-    return list(map(Tensor.data_ptr, tensors)), [tensor.nbytes for tensor in tensors]
+    quick = _native.stream_of(list(tensors))
+    return quick or ([t.data_ptr() for t in tensors], [t.nbytes for t in tensors])
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -33,12 +36,9 @@ def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
     return _native.squared_norms(TYPE_CODES[tensors[0].dtype], *stream(tensors))
 
 
-def scale(
-    tensors: Sequence[Tensor], factor: float, divisor: float = 1, *, out: Tensor | None = None
-) -> None:
-    """Multiplies and divides tensors of one dtype in place, or end to end into `out`."""
-    address = 0 if out is None else out.data_ptr()
-    _native.scale(TYPE_CODES[tensors[0].dtype], *stream(tensors), factor, divisor, address)
+def scale(tensors: Sequence[Tensor], factor: float) -> None:
+    """Multiplies tensors of one dtype in place."""
+    _native.scale(TYPE_CODES[tensors[0].dtype], *stream(tensors), factor, 1)
 
 
 def pack(addresses: list[int], lengths: list[int], flat: Tensor) -> None:

@@ -144,10 +144,10 @@ class MpiBackend(HostBackend):
             if how.weight == 0:
                 window[:] = 0
             elif how.weight != 1:
-                _native.scale(code, *stream, how.weight, 1, 0)
+                _native.scale(code, *stream, how.weight, 1)
             self._complete(self._comm.Iallreduce(MPI.IN_PLACE, [window, datatype], op))
             if how.divisor != 1:
-                _native.scale(code, *stream, 1, how.divisor, 0)
+                _native.scale(code, *stream, 1, how.divisor)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         for window in _windows(tensors):

@@ -1,6 +1,7 @@
 """One gradient norm over any mix of devices, dtypes and ranks, and clipping to it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -10,6 +11,7 @@ from dpl.comm import kernels, tensors, world
 from dpl.comm.operations import Allreduce
 from dpl.comm.uncompiled import uncompiled
 from dpl.comm.world import Group, lane_of
+from dpl.train import forms
 
 _EPSILON = 1e-6  # torch's, so that both clip alike
 # Below this size a tensor costs torch more in dispatch than in arithmetic.
@@ -46,6 +48,21 @@ def _combine_over_ranks(part: Tensor, norm_type: float, group: Group) -> Tensor:
     return _combine(parts, norm_type)
 
 
+@forms.by_form
+def _small_slots(gradients: list[Tensor]) -> tuple[list[list[int]], list[int]]:
+    small, others = defaultdict(list), []
+    for slot, g in enumerate(gradients):
+        plain = g.is_cpu and not g.is_sparse and g.is_contiguous() and g.dtype in kernels.TYPE_CODES
+        (small[g.dtype] if plain and g.nbytes < _SMALL_BYTES else others).append(slot)
+    return list(small.values()), others
+
+
+def _small_apart(gradients: Sequence[Tensor]) -> tuple[list[list[Tensor]], list[Tensor]]:
+    """The small CPU gradients, by dtype, which csrc takes in one call; and all the others."""
+    small, others = _small_slots(list(gradients))
+    return [forms.pick(gradients, slots) for slots in small], forms.pick(gradients, others)
+
+
 @torch.no_grad()
 def total_norm(
     gradients: Sequence[Tensor],
@@ -55,6 +72,9 @@ def total_norm(
     known_squares: float = 0.0,
 ) -> Tensor:
     """In float64, on a GPU if any gradient is. `known_squares` stands for gradients not listed."""
+    if norm_type == 2:
+        small, gradients = _small_apart(gradients)
+        known_squares += sum(sum(kernels.squared_norms(alike)) for alike in small)
     sums: dict[torch.device, list[Tensor]] = {}
     for (device, _), alike in tensors.by_device_and_dtype(map(_values, gradients)).items():
         if norm_type == 2 and device.type == "cpu":
@@ -89,12 +109,17 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
 def scale_gradients(gradients: Sequence[Tensor], factor: Tensor) -> None:
     if factor.is_cpu and factor.item() == 1:
         return
+    small, gradients = _small_apart(gradients)
+    for alike in small:
+        kernels.scale(alike, factor.item())
+        torch._C._increment_version(alike)
     stored = (gradient._values() if gradient.is_sparse else gradient for gradient in gradients)
     grouped = tensors.by_device_and_dtype(stored)
     on_device = {device: factor.to(device) for device in {device for device, _ in grouped}}
     for (device, dtype), alike in grouped.items():
         if device.type == "cpu":
-            _scale_on_cpu(alike, on_device[device].item())
+            for gradient in reversed(alike):  # the norm has left the last ones in the cache
+                gradient.mul_(on_device[device].item())
         elif dtype.to_real().itemsize >= 4:
             torch._foreach_mul_(alike, on_device[device].to(dtype))
         else:
@@ -104,22 +129,14 @@ def scale_gradients(gradients: Sequence[Tensor], factor: Tensor) -> None:
                 gradient.mul_(single.view((1,) * gradient.dim()))
 
 
-def _scale_on_cpu(gradients: list[Tensor], factor: float) -> None:
-    small = []
-    for gradient in reversed(gradients):  # the norm has left the last ones in the cache
-        if gradient.nbytes < _SMALL_BYTES and gradient.is_contiguous():
-            small.append(gradient)
-        else:
-            gradient.mul_(factor)
-    if small:
-        kernels.scale(small, factor)
-        torch._C._increment_version(small)
+@forms.by_form
+def _any_float64(gradients: list[Tensor]) -> bool:
+    return any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients)
 
 
 def reported(norm: Tensor, gradients: Sequence[Tensor]) -> Tensor:
     """The norm as scripts get it: in float32, unless they train in float64."""
-    wide = any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients)
-    return norm if wide else norm.float()
+    return norm if _any_float64(list(gradients)) else norm.float()
 
 
 @uncompiled

@@ -1,5 +1,6 @@
 """The gradients of one optimizer, or of several that share parameters: their hooks and state."""
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,11 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from dpl.comm import tensors
 from dpl.comm.communicator import Communicator
 from dpl.comm.lane import Lane
 from dpl.comm.uncompiled import uncompiled
-from dpl.train import fusion, known_norm
+from dpl.train import forms, fusion, known_norm
 from dpl.train.agreement import Decision, Holding, Layout, Sparse
 from dpl.train.buckets import Bucket, Buckets
 from dpl.train.known_norm import KnownNorm
@@ -50,8 +50,6 @@ class GradientSet:
         self._pass = current
         self._task = -1
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
-        self._sizes: list[tuple[int, int]] = []
-        self._fingerprint = 0
 
     def add(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
@@ -118,12 +116,9 @@ class GradientSet:
     # Reducing.
 
     def holding(self) -> Holding:
-        layout = tuple([fusion.storage_of(parameter.grad) for parameter in self.parameters])
-        sizes = [(parameter.numel(), parameter.itemsize) for parameter in self.parameters]
-        if sizes != self._sizes:
-            self._sizes, self._fingerprint = sizes, zlib.crc32(repr(sizes).encode())
+        layout = _layout(forms.gradients_of(self.parameters))
         spoilt = self.buckets.spoilt(self.share()) if self.buckets.of else ()
-        return Holding(layout, self._fingerprint, self.local.pending, spoilt)
+        return Holding(layout, _fingerprint(self.parameters), self.local.pending, spoilt)
 
     def reduce(self, comm: Communicator, held: Holding, decision: Decision) -> list[Bucket]:
         """Inside an operation. Returns the buckets that the caller must still deliver."""
@@ -152,36 +147,57 @@ class GradientSet:
         done: set[int],
         compression: torch.dtype | None,
     ) -> None:
+        gradients = forms.gradients_of(self.parameters)
+        if done or held != decision.layout or not forms.can_overwrite(gradients):
+            gradients = self._dense_as_agreed(comm, held, decision, done)
         # Large gradients go apart from small ones, so that their norm can be kept.
-        least = known_norm.LEAST_BYTES if self.wants_norm and not self.buckets.of else float("inf")
-        alike: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
-        owners: dict[int, Tensor] = {}
-        for slot, (parameter, agreed) in enumerate(
-            zip(self.parameters, decision.layout, strict=True)
-        ):
+        least = known_norm.LEAST_BYTES if self.wants_norm and not self.buckets.of else math.inf
+        self.known_norm = KnownNorm()
+        for large, slots in _fused_calls(gradients, least):
+            alike = forms.pick(gradients, slots)
+            squares = fusion.reduce_dense(comm, alike, decision.share, compression, large)
+            if squares is not None:
+                self.known_norm.add(forms.pick(self.parameters, slots), squares)
+
+    def _dense_as_agreed(
+        self, comm: Communicator, held: Layout, decision: Decision, done: set[int]
+    ) -> list[Tensor | None]:
+        """The dense gradients that are still to be reduced, by slot. Deals with all the others."""
+        left: list[Tensor | None] = [None] * len(self.parameters)
+        for slot, agreed in enumerate(decision.layout):
+            parameter = self.parameters[slot]
             if agreed is None:
                 parameter.grad = None
             elif isinstance(agreed, Sparse):
                 fusion.reduce_sparse(comm, parameter, agreed, decision.share)
             elif slot not in done:
-                gradient = parameter.grad
-                if (
-                    gradient is None
-                    or held[slot] != agreed
-                    or gradient.requires_grad
-                    or gradient.is_conj()
-                    or not tensors.is_dense(gradient)
-                    or gradient.data_ptr() in owners  # autograd may give two parameters one tensor
-                ):
-                    gradient = fusion.conform(parameter, agreed)
-                owners[gradient.data_ptr()] = parameter
-                key = gradient.get_device(), gradient.dtype, gradient.nbytes >= least
-                alike[key].append(gradient)
-        self.known_norm = KnownNorm()
-        for (_, _, large), gradients in alike.items():
-            squares = fusion.reduce_dense(comm, gradients, decision.share, compression, large)
-            if squares is not None:
-                self.known_norm.add([owners[g.data_ptr()] for g in gradients], squares)
+                fits = held[slot] == agreed
+                left[slot] = parameter.grad if fits else fusion.conform(parameter, agreed)
+        if not forms.can_overwrite(left):  # as when autograd gave two parameters one tensor
+            for slot, gradient in enumerate(left):
+                if gradient is not None:
+                    left[slot] = fusion.conform(self.parameters[slot], decision.layout[slot])
+        return left
+
+
+@forms.by_form
+def _layout(gradients: list[Tensor | None]) -> Layout:
+    return tuple(map(fusion.storage_of, gradients))
+
+
+@forms.by_form
+def _fingerprint(parameters: list[Tensor]) -> int:
+    return zlib.crc32(repr([(p.numel(), p.dtype) for p in parameters]).encode())
+
+
+@forms.by_form
+def _fused_calls(gradients: list[Tensor | None], least: float) -> list[tuple[bool, list[int]]]:
+    """The slots that one call can take, and whether their gradients have `least` bytes or more."""
+    alike = defaultdict(list)
+    for slot, gradient in enumerate(gradients):
+        if gradient is not None:
+            alike[gradient.device, gradient.dtype, gradient.nbytes >= least].append(slot)
+    return [(large, slots) for (_, _, large), slots in alike.items()]
 
 
 def _can_have_gradient(parameter: Tensor) -> bool:

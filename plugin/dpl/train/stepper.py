@@ -15,7 +15,7 @@ from dpl.comm.errors import DplError, MismatchError, name_ranks
 from dpl.comm.lane import Lane
 from dpl.comm.operation import Header, Notes, Operation, call_site
 from dpl.comm.uncompiled import uncompiled
-from dpl.train import clipping, drift, replicas, weights
+from dpl.train import clipping, drift, forms, replicas, weights
 from dpl.train.agreement import Stake
 from dpl.train.gradient_set import GradientSet
 from dpl.train.known_norm import KnownNorm
@@ -248,7 +248,7 @@ class Stepper:
             return [], None
         optimizer, model = self.optimizer, self._model
         parameters = replicas.parameters_of(optimizer)
-        gradients = [g for p in parameters if (g := p.grad) is not None]
+        gradients = [g for g in forms.gradients_of(parameters) if g is not None]
         split = model if isinstance(model, SplitModel) else None
         skipped = set(map(id, split._counted_elsewhere())) if split is not None else set()
         squares = 0.0

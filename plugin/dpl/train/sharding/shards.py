@@ -14,7 +14,7 @@ from dpl.comm import tensors
 from dpl.comm.backend import ranges_of
 from dpl.comm.communicator import Communicator
 from dpl.comm.operation import Header, Operation
-from dpl.train import clipping
+from dpl.train import clipping, forms, replicas
 from dpl.train.lamb import Lamb
 from dpl.train.sharding import plan, slices
 from dpl.train.sharding.slices import Cohort, Slice, State
@@ -85,8 +85,10 @@ class Shards:
     def update(self, optimizer: Optimizer, factor: Tensor | None) -> None:
         """Multiplies all gradients by `factor`, and updates this rank's part."""
         for index, group in enumerate(optimizer.param_groups):
-            new = [p for p in group["params"] if id(p) not in self._placed and p.grad is not None]
-            if new:
+            if not self._placed.issuperset(map(id, group["params"])):
+                new = [
+                    p for p in group["params"] if id(p) not in self._placed and p.grad is not None
+                ]
                 self._place(index, new, lambda _: ())
         work = [(cohort, cohort.active_slices(optimizer.state)) for cohort in self.cohorts]
         if factor is not None and not (factor.is_cpu and factor.item() == 1):
@@ -121,7 +123,7 @@ class Shards:
         """Gives every rank the weights that the others have just updated."""
         cohorts = [c for c in self.cohorts if any(p.grad is not None for p in c.parameters)]
         whole = sorted((p for p in self.owners if p.grad is not None), key=self.owners.__getitem__)
-        outline = [[c.fingerprint for c in cohorts], [p.nbytes for p in whole]]
+        outline = [[c.geometry for c in cohorts], [p.nbytes for p in whole]]
 
         def run(comm: Communicator, notes: Any) -> None:
             for cohort in cohorts:
@@ -162,14 +164,14 @@ def _fuses(optimizer: Optimizer, cohort: Cohort) -> bool:
 
 def _gradients_apart_from(optimizer: Optimizer, done: Sequence[Slice]) -> list[Tensor]:
     pieces = {id(piece.parameter): piece for each in done for piece in each.pieces}
-    rest = []
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if piece := pieces.get(id(parameter)):
-                elements = slices.flat(parameter.grad)
-                rest += [elements[: piece.begin], elements[piece.end :]]
-            elif parameter.grad is not None:
-                rest.append(parameter.grad)
+    others = replicas.parameters_of(optimizer)
+    if pieces:
+        others = [parameter for parameter in others if id(parameter) not in pieces]
+    rest = [gradient for gradient in forms.gradients_of(others) if gradient is not None]
+    for parameter, begin, end in pieces.values():
+        assert parameter.grad is not None
+        elements = slices.flat(parameter.grad)
+        rest += [part for part in (elements[:begin], elements[end:]) if len(part)]
     return rest
 
 

@@ -6,6 +6,7 @@ pieces are copied into one slice and back, which costs far less than a call for 
 
 import zlib
 from collections.abc import Iterable, Sequence
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from dpl.comm import kernels, tensors
 from dpl.comm.errors import DplError
-from dpl.train import fusion
+from dpl.train import forms, fusion
 from dpl.train.sharding import plan
 
 State = dict[str, Any]
@@ -55,9 +56,8 @@ class Slice:
         self._bytes = [length * size for length in self.lengths]
 
     def load(self) -> None:
-        gradients: list[Any] = [parameter.grad for parameter in self._parameters]
         self.stand_in.data = self._joined(self._parameters)
-        self.stand_in.grad = self._joined(gradients)
+        self.stand_in.grad = self._joined(forms.gradients_of(self._parameters))
 
     def store(self) -> None:
         values = self.stand_in.data
@@ -81,7 +81,7 @@ class Slice:
         return joined
 
     def _addresses(self, sources: Sequence[Tensor]) -> list[int]:
-        return [s.data_ptr() + offset for s, offset in zip(sources, self._offsets, strict=True)]
+        return list(map(add, kernels.stream(sources)[0], self._offsets))
 
     def state_by_piece(self, state: State) -> list[State]:
         parts = {
@@ -118,8 +118,7 @@ class Cohort:
     def __init__(self, group: int, parameters: list[Tensor], rank: int, size: int) -> None:
         self.group, self.parameters = group, parameters
         self.device, self.dtype = parameters[0].device, parameters[0].dtype
-        self._forms = [_form(parameter) for parameter in parameters]
-        self.fingerprint = zlib.crc32(repr([form[:3] for form in self._forms]).encode())
+        self.geometry = _geometry(parameters)
         lengths = [parameter.numel() for parameter in parameters]
         owned = plan.even_ranges(lengths, size)
         self.owned_bytes = [(a * self.dtype.itemsize, b * self.dtype.itemsize) for a, b in owned]
@@ -128,24 +127,21 @@ class Cohort:
         self.slices = [Slice([p]) for p in pieces if p.end - p.begin >= _SMALL_ELEMENTS]
         self.slices += [Slice(small)] if small else []
 
-    def is_as_cut(self) -> bool:
-        return self._forms == [_form(parameter) for parameter in self.parameters]
-
     def active_slices(self, states: dict[Tensor, State]) -> list[Slice]:
         """Those with gradients. A slice whose parameters part ways is split, with its state."""
-        if not self.is_as_cut():
+        if _geometry(self.parameters) != self.geometry:
             raise DplError(
                 "with shard=True, a parameter's shape, dtype, device and memory format must not "
                 "change once it has optimizer state"
             )
+        if _geometry(forms.gradients_of(self.parameters)) == self.geometry:
+            return self.slices
         unused = set()
-        for parameter, (_, strides, _, _) in zip(self.parameters, self._forms, strict=True):
+        for parameter in self.parameters:
             if (gradient := parameter.grad) is None:
                 unused.add(id(parameter))
-            elif gradient.is_sparse or gradient.stride() != strides:
-                fusion.conform(parameter, strides)
-        if not unused:
-            return self.slices
+            elif gradient.is_sparse or gradient.stride() != parameter.stride():
+                fusion.conform(parameter, parameter.stride())
         self.slices = [part for each in self.slices for part in _parted(each, unused, states)]
         return [each for each in self.slices if id(each.pieces[0].parameter) not in unused]
 
@@ -163,8 +159,14 @@ def can_slice(parameter: Tensor) -> bool:
     return tensors.is_dense(parameter)
 
 
-def _form(parameter: Tensor) -> tuple[torch.Size, tuple[int, ...], torch.dtype, int]:
-    return parameter.shape, parameter.stride(), parameter.dtype, parameter.get_device()
+@forms.by_form
+def _geometry(values: list[Tensor | None]) -> int:
+    """A checksum that is the same on all ranks, whichever GPU each has."""
+    listed = [
+        None if t is None or t.is_sparse else (t.shape, t.stride(), t.dtype, t.device.type)
+        for t in values
+    ]
+    return zlib.crc32(repr(listed).encode())
 
 
 def _parted(whole: Slice, unused: set[int], states: dict[Tensor, State]) -> Iterable[Slice]:

@@ -1,0 +1,53 @@
+"""Spares Python a loop over every tensor at each step, where only their values have changed.
+
+A list's *form* is its tensors' shapes, strides, dtypes and devices, and where it holds None.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import wraps
+from operator import attrgetter
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from torch import Tensor
+
+from dpl.comm import _native
+
+Plan = TypeVar("Plan")
+Item = TypeVar("Item")
+More = ParamSpec("More")
+_MOST_FORMS = 64
+
+
+def by_form(
+    planner: Callable[Concatenate[list[Any], More], Plan],
+) -> Callable[Concatenate[list[Any], More], Plan]:
+    """Remembers the results of a function of a list's form. They must not hold its tensors."""
+    plans: dict[Hashable, Plan] = {}
+
+    @wraps(planner)
+    def plan(tensors: list[Any], /, *args: More.args, **kwargs: More.kwargs) -> Plan:
+        if (form := _native.form_of(tensors)) is None:
+            return planner(tensors, *args, **kwargs)
+        key = form, args, *kwargs.items()
+        try:
+            return plans[key]
+        except KeyError:
+            if len(plans) >= _MOST_FORMS:
+                plans.clear()
+            return plans.setdefault(key, planner(tensors, *args, **kwargs))
+
+    return plan
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
+    """With None where there is none."""
+    return list(map(attrgetter("grad"), parameters))
+
+
+def pick(items: Sequence[Item], indices: Iterable[int]) -> list[Item]:
+    return list(map(items.__getitem__, indices))
+
+
+def can_overwrite(tensors: list[Any]) -> bool:
+    """Are they all plain memory that overlaps nowhere, and that no autograd graph reads?"""
+    return _native.can_overwrite(tensors)
