@@ -64,6 +64,17 @@ def test_ddp_trains_as_one_process(options):
     assert_close(model.state_dict(), expected)
 
 
+@on_dpl_backend("2-shm")
+def test_ddp_accumulates_under_no_sync():
+    model, words = Net(), torch.arange(8)
+    expected = torch.autograd.grad(model(words) + model(words + 1), list(model.parameters()))
+    ddp = DistributedDataParallel(model)
+    with ddp.no_sync():
+        ddp(own_share(words)).backward()
+    ddp(own_share(words + 1)).backward()
+    assert_close([parameter.grad for parameter in model.parameters()], list(expected))
+
+
 @on_dpl_backend("2-shm", "2-mpi")
 def test_ddp_with_hooks_that_chain_futures():
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook

@@ -59,3 +59,22 @@ def test_a_finished_operation_keeps_no_tensor():
     dist.barrier()
     del tensor
     assert reference() is None
+
+
+@on_dpl_backend("3-sim", "2-gpu")
+def test_on_a_gpu_the_caller_sees_the_results_after_waiting():
+    rank, size, device = dpl.rank(), dpl.size(), dpl.device()
+    total = torch.full([2, 3], rank + 1.0, device=device).t()
+    parts = [torch.zeros(2, device=device) for _ in range(size)]
+    own = torch.zeros(2, device=device)
+    works = [
+        dist.all_reduce(total, async_op=True),
+        dist.all_gather(parts, torch.full([2], float(rank), device=device), async_op=True),
+        dist.reduce_scatter_single(own, torch.ones(2 * size, device=device), async_op=True),
+    ]
+    for work in works:
+        work.wait()
+    dist.scatter(own_part := torch.zeros_like(own), None if rank else parts)
+    assert total.cpu().unique().tolist() == [size * (size + 1) / 2]
+    assert torch.stack(parts).cpu()[:, 0].tolist() == list(range(size))
+    assert (own.cpu().tolist(), own_part.cpu().tolist()) == ([size, size], [rank, rank])
