@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 
-from dpl_launcher import command_line, hardware, horovod_options, profiles
+from dpl_launcher import command_line, hardware, horovod_options, profiles, torchrun_options
 from dpl_launcher.command_line import (
     Option,
     no_effect,
@@ -219,7 +219,7 @@ SECTIONS: dict[str, list[Option]] = {
         Option("-H --host -hosts", "LIST", _hosts, "hosts and their slots: a:4,b:4"),
         Option("--hostfile -f -machinefile -machine --default-hostfile", "FILE", store("hostfile"),
                "a line per host: NAME, NAME:N or NAME slots=N"),
-        Option("--nnodes", "N", store("host_count", whole_number)),
+        *torchrun_options.OPTIONS,
         Option("--map-by", "POLICY", _map_by, "slot, node or ppr:N:node; :PE=N cores per rank"),
         Option("--cpus-per-proc --cpus-per-rank", "N", store("cores_per_rank", whole_number)),
         Option("--bind-to", "LEVEL", _bind_to, "none: do not pin ranks to their cores"),
@@ -302,8 +302,6 @@ SECTIONS: dict[str, list[Option]] = {
         Option("-prepend-pattern --timestamp-output", "", refuse("use --tag-output")),
         Option("--cpu-set --cpu-list", "", refuse("start dpl-run under taskset instead")),
         Option("-npersocket", "", refuse("use --map-by ppr:N:socket")),
-        Option("--node-rank --rdzv-endpoint --rdzv-backend --rdzv-id", "",
-               refuse("start dpl-run once, with all hosts in -H or in the allocation")),
     ],
 }
 # fmt: on

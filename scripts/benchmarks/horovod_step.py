@@ -1,19 +1,19 @@
 """Seconds for a whole step of a script written for Horovod, beside one that never communicates.
 
-dpl-run --horovod -np 2 horovod_step.py WORKLOAD
+dpl-run -np 2 horovod_step.py WORKLOAD
 """
 
 import argparse
 import copy
 from collections.abc import Callable
 
-import horovod.torch as hvd
 import step_time
 import timing
 import workloads
 from torch import nn
 
 import dpl
+import dpl.compat.horovod.torch as hvd
 
 
 def horovod_style(workload: workloads.Workload) -> Callable[[], None]:
