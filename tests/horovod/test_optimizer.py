@@ -421,3 +421,15 @@ def test_a_scaler_that_unscales_before_the_reduction():
         twins.plain_model(batch).backward()
         twins.plain.step()
     twins.check()
+
+
+@on_ranks("2-shm")
+def test_gradients_that_the_script_sets_and_that_share_memory():
+    hvd.init()
+    a, b, c = (nn.Parameter(torch.zeros(2, dtype=torch.float64)) for _ in range(3))
+    opt = hvd.DistributedOptimizer(SGD([a, b, c], lr=1), op=hvd.Sum)
+    for shared in True, False:
+        a.grad, c.grad = torch.ones_like(a), torch.ones_like(a)
+        b.grad = a.grad if shared else torch.ones_like(a)
+        opt.step()
+    assert_close([a, b, c], [torch.full_like(a, -4)] * 3)
