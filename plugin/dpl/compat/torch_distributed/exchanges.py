@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ReduceOp
 
 from dpl.comm import tensors
 from dpl.comm.backend import Range, ranges_of
@@ -25,7 +24,7 @@ _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bi
 
 
 def name_of(op: Any) -> str:
-    return str((op.op if type(op) is ReduceOp else op).name)
+    return str(getattr(op, "op", op).name)  # a ReduceOp, or the member of its enum
 
 
 def _engine_op(op: str, kind: str) -> str:

@@ -1,5 +1,8 @@
 """A ProcessGroup on dpl's engine. Its methods and their names are those that torch calls."""
 
+# torch's stubs also list shorthand overloads, which its own functions do not use.
+# mypy: disable-error-code="override, assignment"
+
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -10,6 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from dpl.comm import operations, world
 from dpl.comm.errors import DplError
@@ -69,8 +73,8 @@ class ProcessGroup(dist.ProcessGroup):
     # What torch asks of a group's backend; see `_get_backend`.
     supports_splitting = supports_coalescing = supports_time_estimate = False
 
-    def __init__(self, lane: Lane, name: str, store: dist.Store) -> None:
-        super().__init__(lane.rank, lane.size)  # type: ignore[call-arg, arg-type]
+    def __init__(self, lane: Lane, name: str, store: Store) -> None:
+        super().__init__(lane.rank, lane.size)  # type: ignore[call-arg]
         self._lane, self._name, self._description, self._store = lane, name, "undefined", store
         # Not by name: torch may call one group by a different name on each member.
         self._channel = "torch.distributed", lane.ranks, next(_numbers.setdefault(lane, count()))
@@ -279,7 +283,7 @@ class ProcessGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     def _get_backend(self, device: torch.device) -> Any:
