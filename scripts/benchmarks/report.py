@@ -1,0 +1,232 @@
+"""Runs the benchmarks and prints a table for each. Uses GPUs, with NCCL, where there are two."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+DOCS = HERE.parents[1] / "docs"
+YARDSTICK = ("lenet", "wide", "deep", "transformer")
+SYSTEMS = {"ddp": "DDP", "dpl": "dpl", "dpl-shard": "dpl, `shard=True`"}
+MIB = 1 << 20
+Times = dict[str, float]
+
+
+def launch(script: str, *arguments: object, ranks: int = 2, options: Sequence[str] = ()) -> Any:
+    """The script's JSON line. With no ranks it runs under plain Python."""
+    starter = ["dpl-run", "-np", ranks, "--timeout", 900, *options] if ranks else [sys.executable]
+    command = list(map(str, [HERE.parent / "isolated", *starter, HERE / script, *arguments]))
+    print("running", script, *arguments, file=sys.stderr)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=1200)
+    if done.returncode:
+        sys.exit(f"{script} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def table(heads: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    heads = list(heads)
+    lines = [heads, ["---"] * len(heads), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def ratios(runs: Sequence[Times], system: str, base: str = "silent") -> list[float]:
+    return [run[system] / run[base] for run in runs]
+
+
+def spread(values: Sequence[float]) -> str:
+    middle = f"{statistics.median(values):.2f}"
+    return middle if len(values) == 1 else f"{middle} ({min(values):.2f}-{max(values):.2f})"
+
+
+def milliseconds(runs: Sequence[Times], system: str) -> str:
+    return f"{1e3 * statistics.median(run[system] for run in runs):,.1f} ms"
+
+
+def step(options: argparse.Namespace) -> str:
+    runs: dict[str, list[Times]] = {name: [] for name in YARDSTICK}
+    for _ in range(options.runs):
+        for name in YARDSTICK:
+            whole = ["whole"] if name == "lenet" else []
+            runs[name].append(launch("step_time.py", name, "silent", *SYSTEMS, *whole))
+    if options.write:
+        plot(runs, DOCS / "step-time.png")
+    rows = [["No communication", *(milliseconds(each, "silent") for each in runs.values())]]
+    for system, label in SYSTEMS.items():
+        rows.append([label, *(spread(ratios(each, system)) for each in runs.values())])
+    gains = [spread(ratios(runs["lenet"], "whole", s)) for s in ("dpl", "silent")]
+    return (
+        f"{table(['', *YARDSTICK], rows)}\n\nLeNet's batch of 64 is {gains[0]} times as fast on two "
+        f"ranks as on one core; with no communication it would be {gains[1]} times."
+    )
+
+
+def plot(runs: dict[str, list[Times]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 3.2), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    colours = "#999999", "#0072b2", "#009e73"
+    for offset, ((system, label), colour) in enumerate(zip(SYSTEMS.items(), colours, strict=True)):
+        heights = [statistics.median(ratios(each, system)) for each in runs.values()]
+        places = [place + 0.27 * (offset - 1) for place in range(len(runs))]
+        bars = axes.bar(places, heights, 0.26, color=colour, label=label.replace("`", ""))
+        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white", fontsize=9)
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="no communication")
+    axes.set_xticks(range(len(runs)), list(runs))
+    axes.set_ylabel("step time, relative (lower is better)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    figure.savefig(path)
+
+
+def allreduce(options: argparse.Namespace) -> str:
+    runs = [launch("allreduce_time.py") for _ in range(options.runs)]
+    peers = [name for name in runs[0]["4 KiB"] if name != "dpl"]
+    rows = []
+    for size in runs[0]:
+        times = [run[size] for run in runs]
+        own = f"{1e6 * statistics.median(each['dpl'] for each in times):,.1f} µs"
+        rows.append([size, own, *(spread(ratios(times, peer, "dpl")) for peer in peers)])
+    return table(["Size", "dpl", *(f"{peer} / dpl" for peer in peers)], rows)
+
+
+def distilgpt2(options: argparse.Namespace) -> str:
+    from huggingface_hub import snapshot_download
+
+    snapshot_download("distilbert/distilgpt2", allow_patterns=["config.json", "model.safetensors"])
+    systems = {"ddp": "DDP", "ddp-zero": "DDP + `ZeroRedundancyOptimizer`"} | SYSTEMS
+    rows = []
+    for suffix, label in (("", "AdamW"), ("+fused", "AdamW, `fused=True`")):
+        names = [system + suffix for system in ("silent", *systems)]
+        run = [launch("step_time.py", "distilgpt2", *names, "--rounds", 5)]
+        relative = [spread(ratios(run, name, names[0])) for name in names[1:]]
+        rows.append([label, milliseconds(run, names[0]), *relative])
+    return table(["Optimizer", "No communication", *systems.values()], rows)
+
+
+def crowded(options: argparse.Namespace) -> str:
+    rows = []
+    for name in ("lenet", "deep", "transformer"):
+        arguments = name, *SYSTEMS, "--rounds", 5
+        run = [launch("step_time.py", *arguments, ranks=8, options=["--cpu"])]
+        rows.append([name, *(milliseconds(run, system) for system in SYSTEMS)])
+    return table(["Workload", *SYSTEMS.values()], rows)
+
+
+def memory(options: argparse.Namespace) -> str:
+    plain = launch("memory.py", "peak", "silent", ranks=1, options=["--cpu", "--no-keep-heap"])
+    rows = []
+    for system in ("dpl", "dpl-shard"):
+        peaks = [
+            launch("memory.py", "peak", system, options=["--cpu", *heap])["peak"] - plain["peak"]
+            for heap in ([], ["--no-keep-heap"])
+        ]
+        growth = launch("memory.py", "growth", system, options=["--cpu"])["growth"]
+        rows.append([SYSTEMS[system], *(f"{each / MIB:+.1f} MiB" for each in (*peaks, growth))])
+    heads = "", "Peak", "Peak with `--no-keep-heap`", "Growth over 10,000 steps"
+    return (
+        f"{table(heads, rows)}\n\nOne copy of the gradients is {plain['gradients'] / MIB:.0f} MiB."
+    )
+
+
+def heap(options: argparse.Namespace) -> str:
+    rows = []
+    for name in YARDSTICK:
+        kept, returned = (
+            [launch("step_time.py", name, "silent", "dpl", "--rounds", 9, options=flags)]
+            for flags in ([], ["--no-keep-heap"])
+        )
+        times = [milliseconds(run, s) for s in ("silent", "dpl") for run in (returned, kept)]
+        rows.append([name, *times])
+    heads = "Workload", "No communication, off", "No communication, on", "dpl, off", "dpl, on"
+    return table(heads, rows)
+
+
+def scaling(options: argparse.Namespace) -> str:
+    rows = []
+    for system, models in launch("scaling.py", options=["--cpu"]).items():
+        base = models.pop("base")
+        for name, grown in models.items():
+            rows.append([SYSTEMS[system], name, *(f"{grown[k] / base[k]:.1f}x" for k in base)])
+    return table(["", "Model", "Time", "Optimizer state", "Python objects"], rows)
+
+
+def hosts(options: argparse.Namespace) -> str:
+    found = launch("two_hosts.py", ranks=0)
+    seconds, rows = found["1+1"]["seconds"], []
+    for system, label in {"ddp": "DDP", "dpl": "dpl", "dpl-bf16": 'dpl, `"bf16"`'}.items():
+        hidden = 1 - (seconds[system] - seconds["silent"]) / seconds["transfer"]
+        sent = [f"{found[layout]['bytes'][system] / MIB:.0f} MiB" for layout in ("1+1", "2+2")]
+        rows.append([label, milliseconds([seconds], system), f"{hidden:.0%}", *sent])
+    heads = "", "Step, 1+1 ranks", "Transfer hidden", "On the link, 1+1", "On the link, 2+2"
+    return (
+        f"{table(heads, rows)}\n\nThe link ran at {found['bits per second'] / 1e9:.2f} Gbit/s. The "
+        f"gradient has {found['gradient'] / MIB:.0f} MiB, and alone took "
+        f"{milliseconds([seconds], 'transfer')} to reduce. Backward took "
+        f"{milliseconds([found], 'backward')}, and a step with no communication "
+        f"{milliseconds([seconds], 'silent')}."
+    )
+
+
+def compatibility(options: argparse.Namespace) -> str:
+    horovod = [[launch("horovod_step.py", name, "--rounds", 15)] for name in YARDSTICK]
+    ddp = [[launch("ddp_backend.py", name, "--rounds", 11)] for name in YARDSTICK]
+    peer = next(name for name in ddp[0][0] if name != "dpl")
+    rows = [
+        ["Horovod-style step / no communication", *(spread(ratios(r, "horovod")) for r in horovod)],
+        [f"DDP step on dpl / on {peer}", *(spread(ratios(run, "dpl", peer)) for run in ddp)],
+    ]
+    gain = spread(ratios([launch("ddp_backend.py", "allreduce")["16 MiB"]], peer, "dpl"))
+    return (
+        f"{table(['', *YARDSTICK], rows)}\n\n`torch.distributed.all_reduce` of 16 MiB is {gain} "
+        f"times as fast on dpl as on {peer}."
+    )
+
+
+SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
+    section.__name__: section
+    for section in (
+        step,
+        allreduce,
+        memory,
+        heap,
+        scaling,
+        crowded,
+        distilgpt2,
+        hosts,
+        compatibility,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    choices = ", ".join(SECTIONS)
+    parser.add_argument("sections", nargs="*", help=f"all, or {choices} (default: the first three)")
+    parser.add_argument("--runs", type=int, default=3, help="of `step` and `allreduce`")
+    parser.add_argument(
+        "--write", action="store_true", help="update docs/benchmarks.md and the plot"
+    )
+    options = parser.parse_args()
+    names = list(SECTIONS) if options.sections == ["all"] else options.sections or [*SECTIONS][:3]
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"no benchmark named {min(unknown)!r}; choose from {choices}")
+    for name in names:
+        text = SECTIONS[name](options)
+        print(f"\n## {name}\n\n{text}", flush=True)
+        if options.write:
+            page = DOCS / "benchmarks.md"
+            before, rest = re.split(f"(?<=<!-- {name} -->\n)", page.read_text())
+            page.write_text(f"{before}{text}\n{rest[rest.index('<!-- end -->') :]}")
+
+
+if __name__ == "__main__":
+    main()
