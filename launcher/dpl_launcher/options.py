@@ -226,6 +226,7 @@ SECTIONS: dict[str, list[Option]] = {
         Option("--oversubscribe", "", switch("oversubscribe"), "more ranks than slots is meant"),
         Option("--nooversubscribe", "", switch("oversubscribe", False)),
         Option("--cpu", "", _no_gpus, "hide the GPUs and train on CPUs"),
+        Option("--no-keep-heap", "", switch("keep_heap", False), "give freed memory back at once"),
     ],
     "Environment": [
         Option("-x", "NAME[=VALUE]", _export, "set a variable in all ranks"),

@@ -25,6 +25,10 @@ _PER_HOST = (
 # Ranks notice a cut link first, and their report says more than a broken connection does.
 _SILENCE_MARGIN = 5
 
+# glibc maps each large block afresh and unmaps it when freed, so a rank that trains on the CPU
+# would fault in all its gradients and activations again at every step.
+_KEEP_HEAP = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 4 << 30}
+
 
 def silence_limit(job: Job) -> float:
     return job.settings.stall_timeout and job.settings.stall_timeout + _SILENCE_MARGIN
@@ -90,6 +94,8 @@ def start_orders(job: Job, ranks: Sequence[RankState]) -> Iterator[Order]:
             defaults = master | {"OMP_NUM_THREADS": share.threads}
             if count > sum(map(len, survey["cores"])):
                 defaults["OMPI_MCA_mpi_yield_when_idle"] = 1
+            if settings.keep_heap and not gpus:
+                defaults |= _KEEP_HEAP
             position = {
                 "RANK": rank,
                 "WORLD_SIZE": job.size,

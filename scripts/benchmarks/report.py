@@ -63,8 +63,8 @@ def step(options: argparse.Namespace) -> str:
         rows.append([label, *(spread(ratios(each, system)) for each in runs.values())])
     gains = [spread(ratios(runs["lenet"], "whole", s)) for s in ("dpl", "silent")]
     return (
-        f"{table(['', *YARDSTICK], rows)}\n\nLeNet's batch of 64 is {gains[0]} times as fast on two "
-        f"ranks as on one core; with no communication it would be {gains[1]} times."
+        f"{table(['', *YARDSTICK], rows)}\n\nLeNet's batch of 64 is {gains[0]} times as fast on "
+        f"two ranks as on one core; with no communication it would be {gains[1]} times."
     )
 
 

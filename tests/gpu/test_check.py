@@ -51,7 +51,7 @@ def test_on_gpus_it_tries_nccl():
 @pytest.mark.parametrize("fault", ["no CuPy", "wrong sums"])
 def test_it_fails_with_the_remedy(fault):
     if fault == "no CuPy":
-        broken, remedy = mock.patch.dict(sys.modules, cupy=None), 'pip install "dpl[cuda12]"'
+        broken, remedy = mock.patch.dict(sys.modules, cupy=None), "pip install cupy-cuda12x"
     else:
         broken, remedy = mock.patch.object(nccl.NcclBackend, "alltoall"), "ranks 0-2: alltoall"
     with broken:

@@ -67,6 +67,15 @@ def test_the_user_can_have_all_cores(local, option):
         assert (facts["env"]["OMP_NUM_THREADS"] == "4096") == (option[0] == "-x")
 
 
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [([], "0"), (["--no-keep-heap"], None), (["-x", "MALLOC_MMAP_MAX_=9"], "9")],
+)
+def test_cpu_ranks_keep_their_heap_unless_told_otherwise(local, option, value):
+    (facts,) = reports(local.run("--cpu", *option, "hello.py"))
+    assert facts["env"].get("MALLOC_MMAP_MAX_") == value
+
+
 def test_without_a_count_there_is_one_rank(local):
     assert [facts["sum"] for facts in reports(local.run("hello.py"))] == [1]
 

@@ -17,7 +17,7 @@ class NcclUnavailable(Exception):
 def load() -> Any:
     """The module `cupy.cuda.nccl`. torch is imported by now, so both use torch's copy of NCCL."""
     major = (torch.version.cuda or "12").partition(".")[0]
-    install = f'pip install "dpl[cuda{major}]"'
+    install = f"pip install cupy-cuda{major}x (dpl's extra cuda{major})"
     if os.environ.get("NCCL_COMM_BLOCKING", "").strip() == "0":
         raise NcclUnavailable("CuPy cannot work with NCCL_COMM_BLOCKING=0; unset it")
     try:
