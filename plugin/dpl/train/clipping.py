@@ -50,7 +50,8 @@ def _combine_over_ranks(part: Tensor, norm_type: float, group: Group) -> Tensor:
 
 @forms.by_form
 def _small_slots(gradients: list[Tensor]) -> tuple[list[list[int]], list[int]]:
-    small, others = defaultdict(list), []
+    small: dict[torch.dtype, list[int]] = defaultdict(list)
+    others: list[int] = []
     for slot, g in enumerate(gradients):
         plain = g.is_cpu and not g.is_sparse and g.is_contiguous() and g.dtype in kernels.TYPE_CODES
         (small[g.dtype] if plain and g.nbytes < _SMALL_BYTES else others).append(slot)
