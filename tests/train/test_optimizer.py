@@ -130,6 +130,17 @@ def test_gradients_are_fused_and_no_sync_sends_nothing():
     assert dpl.stats()["bytes_sent"] - before["bytes_sent"] == 29 * 42 * 8
 
 
+@on_ranks("2-mpi")
+def test_the_first_pass_is_cut_like_the_later_ones():
+    model, optimizer = wrapped()
+    calls = [dpl.stats()["collectives"]]
+    with small_thresholds():
+        for _ in range(2):
+            one_step(model, optimizer)
+            calls.append(dpl.stats()["collectives"])
+    assert calls[1] - calls[0] == calls[2] - calls[1] > 1
+
+
 @on_ranks("2-mpi", "2+1")
 def test_buckets_are_reduced_while_backward_still_runs():
     with small_thresholds():

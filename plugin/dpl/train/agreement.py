@@ -101,7 +101,9 @@ def decide(
             rank: f"{len(holding.layout)} parameters, fingerprint {holding.fingerprint:x}"
             for rank, holding in zip(ranks, holdings, strict=True)
         }
-        raise disagreement("the parameters' number, sizes or dtypes differ between ranks", sides)
+        raise disagreement(
+            "the parameters' number, devices, sizes or dtypes differ between ranks", sides
+        )
     size = len(holdings)
     final = [1 / size if h.local else share for h, share in zip(holdings, pass_shares, strict=True)]
     layouts = {holding.layout for holding, share in zip(holdings, final, strict=True) if share}

@@ -141,6 +141,9 @@ class Buckets:
         self._all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
 
+    def slots(self) -> list[list[int]]:
+        return [bucket.slots for bucket in self._all]
+
     def spoilt(self, share: float) -> tuple[int, ...]:
         return tuple(index for index, bucket in enumerate(self._all) if bucket.is_spoilt(share))
 

@@ -126,8 +126,16 @@ class GradientSet:
         if decision.correction:
             self.local.take_off_earlier(decision.correction)
         done = {slot for bucket in usable for slot in bucket.slots}
-        self._reduce_slots(comm, held.layout, decision, done, self.compression)
         self.buckets.replan(comm, self.parameters, decision.layout, held.fingerprint)
+        gradients = self._dense_as_agreed(comm, held.layout, decision, done)
+        # Late buckets go as they would have early, since the order in which MPI and NCCL add can
+        # depend on the cut. So the first step after resuming has the bits that it would have had.
+        for slots in self.buckets.slots():
+            if late := [gradients[slot] for slot in slots if gradients[slot] is not None]:
+                fusion.reduce_dense(comm, late, decision.share, self.compression)
+            for slot in slots:
+                gradients[slot] = None
+        self._reduce_fused(comm, gradients, decision.share, self.compression)
         self.touched, self.reduced_since_step = False, True
         self.local.clear()
         self.follow_weights()
@@ -137,32 +145,31 @@ class GradientSet:
         """Inside an operation: gives all ranks the root's gradients."""
         held = self.holding().layout
         decision = Decision(comm.compare(held)[root], float(comm.rank == root), None)
-        self._reduce_slots(comm, held, decision, set(), None)
+        self._reduce_fused(comm, self._dense_as_agreed(comm, held, decision, set()), decision.share)
 
-    def _reduce_slots(
+    def _reduce_fused(
         self,
         comm: Communicator,
-        held: Layout,
-        decision: Decision,
-        done: set[int],
-        compression: torch.dtype | None,
+        gradients: list[Any],
+        share: float,
+        compression: torch.dtype | None = None,
     ) -> None:
-        gradients = forms.gradients_of(self.parameters)
-        if done or held != decision.layout or not forms.can_overwrite(gradients):
-            gradients = self._dense_as_agreed(comm, held, decision, done)
         # Large gradients go apart from small ones, so that their norm can be kept.
-        least = known_norm.LEAST_BYTES if self.wants_norm and not self.buckets.of else math.inf
+        least = known_norm.LEAST_BYTES if self.wants_norm else math.inf
         self.known_norm = KnownNorm()
         for large, slots in _fused_calls(gradients, least):
             alike = forms.pick(gradients, slots)
-            squares = fusion.reduce_dense(comm, alike, decision.share, compression, large)
+            squares = fusion.reduce_dense(comm, alike, share, compression, large)
             if squares is not None:
                 self.known_norm.add(forms.pick(self.parameters, slots), squares)
 
     def _dense_as_agreed(
         self, comm: Communicator, held: Layout, decision: Decision, done: set[int]
-    ) -> list[Tensor | None]:
+    ) -> list[Any]:
         """The dense gradients that are still to be reduced, by slot. Deals with all the others."""
+        gradients = forms.gradients_of(self.parameters)
+        if not done and held == decision.layout and forms.can_overwrite(gradients):
+            return gradients
         left: list[Tensor | None] = [None] * len(self.parameters)
         for slot, agreed in enumerate(decision.layout):
             parameter = self.parameters[slot]
@@ -187,7 +194,7 @@ def _layout(gradients: list[Tensor | None]) -> Layout:
 
 @forms.by_form
 def _fingerprint(parameters: list[Tensor]) -> int:
-    return zlib.crc32(repr([(p.numel(), p.dtype) for p in parameters]).encode())
+    return zlib.crc32(repr([(p.numel(), p.dtype, p.is_cpu) for p in parameters]).encode())
 
 
 @forms.by_form

@@ -11,7 +11,6 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +27,7 @@ from dpl.compat.horovod.engine import exchanges, reductions, session
 from dpl.compat.horovod.engine.handles import Channel, Work
 from dpl.compat.horovod.engine.reductions import Recipe
 from dpl.train import agreement, fusion
-from dpl.train.agreement import CONTIGUOUS, Holding, Layout, Sparse, Storage
+from dpl.train.agreement import Holding, Sparse, Storage
 from dpl.train.buckets import Bucket, Buckets
 from dpl.train.gradient_set import GradientSet
 from dpl.train.known_norm import KnownNorm
@@ -38,9 +37,6 @@ KIND = "hvd.DistributedOptimizer.synchronize"
 Listing = dict[str, tuple[str, Storage]]  # by name: what a parameter is, and its gradient
 # Reduces tensors by way of the script's compressor, and returns the results.
 ReduceAll = Callable[[list[Tensor]], Sequence[Tensor]]
-
-_GRADIENT = attrgetter("grad")
-_KIND = attrgetter("dtype", "is_cpu", "requires_grad")
 
 _live: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
 _twins: Counter[Hashable] = Counter()  # how many optimizers have had the same ranks and names
@@ -205,22 +201,6 @@ class Gradients(GradientSet):
             decision = decision._replace(spoilt=None)
         return self.reduce(comm, own.holding, decision)
 
-    def _reduce_slots(
-        self,
-        comm: Communicator,
-        held: Layout,
-        decision: agreement.Decision,
-        done: set[int],
-        compression: torch.dtype | None,
-    ) -> None:
-        """A short cut for many small gradients that need no care: no Python runs for each one."""
-        if not done and held == decision.layout and held.count(CONTIGUOUS) == len(held):
-            gradients = list(map(_GRADIENT, self.parameters))
-            if _are_alike_and_ready(gradients):
-                fusion.reduce_dense(comm, gradients, decision.share, compression)
-                return
-        super()._reduce_slots(comm, held, decision, done, compression)
-
     def _deliver(self, result: list[Bucket] | Listing) -> Listing | None:
         if isinstance(result, dict):
             return result
@@ -256,17 +236,6 @@ class Gradients(GradientSet):
             )
         work = exchanges.sparse_allreduce(lane, None, own.detach(), reductions.op_name(self._op))
         parameter.grad = current.handles.run(work).coalesce()
-
-
-def _are_alike_and_ready(gradients: list[Tensor]) -> bool:
-    kinds = set(map(_KIND, gradients))
-    return (
-        len(kinds) == 1
-        and not (gradients[0].requires_grad or gradients[0].is_complex())
-        and all(map(Tensor.is_contiguous, gradients))
-        and len(set(map(Tensor.data_ptr, gradients))) == len(gradients)
-        and (gradients[0].is_cpu or len(set(map(Tensor.get_device, gradients))) == 1)
-    )
 
 
 def _checksum(value: object) -> int:
