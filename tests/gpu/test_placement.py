@@ -60,7 +60,7 @@ def cupy_with(version="14.0.0", available=True):
 @pytest.mark.parametrize(
     ("modules", "variables", "words"),
     [
-        ({"cupy": None}, {}, r'not installed; run pip install "dpl\[cuda13\]"'),
+        ({"cupy": None}, {}, r"not installed; run pip install cupy-cuda13x"),
         (cupy_with(version="13.6.0"), {}, "13.6.0 is too old"),
         (cupy_with(available=False), {}, "no libnccl.so.2; run pip install nvidia-nccl-cu13"),
         (cupy_with(), {"NCCL_COMM_BLOCKING": "0"}, "unset it"),
