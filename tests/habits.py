@@ -235,7 +235,7 @@ class Experts(nn.Module):
 @habit
 def parameters_that_some_ranks_or_none_use(run):
     model, optimizer = prepared(run, Experts, max_grad_norm=0.3)
-    return train(run, model, optimizer, 8, rows=5), *gradients(model)
+    return train(run, model, optimizer, 8, rows=run.ranks + 2), *gradients(model)
 
 
 @habit
@@ -459,7 +459,7 @@ def retained_graph_and_chosen_inputs(run):
     return model
 
 
-@habit
+@habit(tolerance=1e-5)  # a compiled optimizer takes its bias corrections in float32
 def compiled_model_and_step(run):
     model, optimizer = prepared(run, max_grad_norm=0.1)
     compiled = torch.compile(model, backend="aot_eager", dynamic=True)

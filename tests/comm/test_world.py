@@ -171,6 +171,26 @@ def test_reset_keeps_groups_pairs_and_work_in_flight():
         assert (lane.wait(operation) if dpl.rank() else lane.run(operation)).tolist() == [5] * 3
 
 
+@on_ranks("3-mpi", "2+1")
+def test_a_message_that_shutdown_left_behind_reaches_no_later_group():
+    backend = dpl.stats()["backend"]
+    for members in ([0, 2], [1, 2], [1, 2]):
+        group = dpl.new_group(members)
+        if dpl.rank() in members:
+            for _ in range(3):
+                assert_usable(group)
+        if members == [0, 2]:
+            if dpl.rank() == 0:
+                lane_of(group).submit(operations.barrier("never answered"))
+                time.sleep(0.2)
+            dpl.barrier()
+        else:
+            for _ in range(10 if dpl.rank() in members else 0):
+                assert_usable(group)
+        dpl.shutdown()
+        dpl.init(backend)
+
+
 @on_ranks("2-shm", "2-mpi", "3-sim")
 def test_a_thousand_resets_leak_nothing():
     tensor = torch.zeros(1, device=dpl.device())

@@ -30,6 +30,8 @@ class Reduction(NamedTuple):
 class Waiter(Protocol):
     """What a backend needs from the engine while it waits for other ranks."""
 
+    broken: BaseException | None  # set once it has left its group without the others
+
     @property
     def urgent(self) -> bool:
         """Is the script blocked? If not, waiting must leave the processor to it."""

@@ -8,7 +8,7 @@ from dpl.comm import shm
 from dpl.comm.backend import HostBackend, Waiter
 from dpl.comm.errors import DplError, camps, disagreement
 from dpl.comm.job import Job
-from dpl.comm.mpi import MpiBackend, complete
+from dpl.comm.mpi import MpiBackend, complete, retired
 from dpl.comm.two_level import TwoLevelBackend
 
 
@@ -46,7 +46,12 @@ class Connector:
         parent, request = self._job.comm.Idup()
         complete([request], waiter, self._job.crowded)
         self._parent = parent
-        choices = dict(enumerate(parent.allgather(self.choice)))
+        asked, cut_short = zip(*parent.allgather((self.choice, self._job.cut_short)), strict=True)
+        for comm in () if any(cut_short) else retired:
+            comm.Free()
+        retired.clear()
+        self._job.cut_short = False
+        choices = dict(enumerate(asked))
         if len(set(choices.values())) > 1:
             raise disagreement("the ranks ask for different backends", choices)
         return parent
@@ -89,4 +94,4 @@ class Connector:
 
     def close(self) -> None:
         if self._parent is not None:
-            self._parent.Free()
+            retired.append(self._parent)

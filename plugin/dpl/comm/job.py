@@ -30,6 +30,7 @@ class Job:
         self.hosts = [0]  # for each rank, the lowest rank on its host
         self.host_names = [socket.gethostname()]
         self.crowded = False  # more ranks than cores on this host
+        self.cut_short = False  # a shutdown() has left some round unfinished
         self.exited: set[int] = set()
         self.pid = os.getpid()
         self._neighbours: dict[int, psutil.Process] = {}

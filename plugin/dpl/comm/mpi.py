@@ -30,6 +30,9 @@ _WORDS = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T}
 
 # MPI cannot cancel a collective and may still write to its buffers; the traceback keeps them alive.
 _abandoned: list[BaseException] = []
+# Communicators on which a peer may have sent what this rank never received. MPI would reuse a freed
+# one's context, and deliver that message to the new owner. The next init() decides what to do.
+retired: list[MPI.Intracomm] = []
 
 
 def complete(requests: list[MPI.Request], waiter: Waiter, crowded: bool) -> None:
@@ -173,4 +176,7 @@ class MpiBackend(HostBackend):
         self._complete(*requests)
 
     def close(self) -> None:
-        self._comm.Free()
+        if self._waiter.broken:
+            retired.append(self._comm)
+        else:
+            self._comm.Free()

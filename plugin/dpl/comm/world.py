@@ -140,6 +140,7 @@ class Engine:
     def close(self) -> None:
         for lane in list(self.lanes.values()):
             lane.close(DplError("dpl.shutdown() has ended this group"))
+            self.job.cut_short |= lane.rounds_finished < lane.rounds_entered
         self._watch.report_leaving()
         if self._connector is not None:
             self._connector.close()
