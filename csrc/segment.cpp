@@ -41,7 +41,23 @@ inline void relax() {
 
 }  // namespace
 
-void mark_background_thread() { background = true; }
+void mark_background_thread() {
+  background = true;
+  // The kernel's sched_attr. From Linux 6.12 a short time slice lets a thread run as soon as it
+  // wakes, with no larger share of the core. Older kernels ignore it.
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_nanoseconds, deadline, period;
+  } schedule{};
+  if (syscall(SYS_sched_getattr, 0, &schedule, sizeof schedule, 0) == 0 &&
+      schedule.policy == SCHED_OTHER) {
+    schedule.slice_nanoseconds = 100'000;
+    syscall(SYS_sched_setattr, 0, &schedule, 0);
+  }
+}
 
 void Bell::ring() {
   rings.fetch_add(1);

@@ -6,6 +6,7 @@ The link is limited so that sending one gradient takes as long as one rank's bac
 """
 
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -30,6 +31,10 @@ def as_rank(task: str, name: str) -> None:
 
     import dpl
 
+    # Both hosts see all of this machine's cores. Before init(), so that MPI's threads follow.
+    cores, rank = sorted(os.sched_getaffinity(0)), int(os.environ["RANK"])
+    os.sched_setaffinity(0, [cores[rank % len(cores)]])
+    torch.set_num_threads(1)
     dpl.init()
     workload = workloads.load(name)
     gradient = torch.zeros(sum(parameter.numel() for parameter in workload.model.parameters()))
@@ -71,7 +76,7 @@ def main(name: str = "transformer") -> None:
 
         def launch(ranks_per_host: int, task: str) -> Any:
             layout = f"n1:{ranks_per_host},n2:{ranks_per_host}"
-            done = hosts.dpl_run("-H", layout, "--cpu", HERE, "rank", task, name, timeout=600)
+            done = hosts.dpl_run("-H", layout, "--cpu", "--bind-to", "none", HERE, "rank", task, name, timeout=600)
             if done.returncode:
                 sys.exit(done.stderr)
             return json.loads(done.stdout.splitlines()[-1])

@@ -1,5 +1,6 @@
 """The MPI backend. Data moves by non-blocking calls alone, so that every wait can be ended."""
 
+import math
 import os
 import time
 from array import array
@@ -20,7 +21,8 @@ from dpl.comm.backend import HostBackend, Range, Reduction, Waiter
 WINDOW_BYTES = 8 << 20
 _SPIN_SECONDS = 0.02
 _CHECK_SECONDS = 0.02
-_LONGEST_NAP = 0.001
+_LONGEST_NAP = 0.0005
+_IDLE_CALLS_BEFORE_NAP = 3
 
 _SUMMED_BY_MPI = {
     kernels.TYPE_CODES[torch.float32]: MPI.FLOAT,
@@ -40,14 +42,25 @@ def complete(requests: list[MPI.Request], waiter: Waiter, crowded: bool) -> None
     if MPI.Request.Testall(requests):
         return
     start = checked = time.monotonic()
+    quickest, idle_calls = math.inf, 0
     try:
-        while not MPI.Request.Testall(requests):
+        while True:
+            before = time.monotonic()
+            if MPI.Request.Testall(requests):
+                return
             now = time.monotonic()
+            # One call may move only a few kilobytes, and does not say whether it moved any. One
+            # that took much longer than the quickest did, so more may be waiting.
+            quickest = min(quickest, now - before)
+            idle_calls = 0 if now - before > 4 * quickest else idle_calls + 1
             if now - checked > _CHECK_SECONDS:
                 waiter.check()
                 checked = now
+            if idle_calls < _IDLE_CALLS_BEFORE_NAP:
+                continue
             if now - start > _SPIN_SECONDS or not waiter.urgent:
                 time.sleep(min(_LONGEST_NAP, (now - start) / 8))
+                idle_calls = 0
             elif crowded:
                 os.sched_yield()
     except BaseException as error:
