@@ -76,7 +76,9 @@ def main(name: str = "transformer") -> None:
 
         def launch(ranks_per_host: int, task: str) -> Any:
             layout = f"n1:{ranks_per_host},n2:{ranks_per_host}"
-            done = hosts.dpl_run("-H", layout, "--cpu", "--bind-to", "none", HERE, "rank", task, name, timeout=600)
+            done = hosts.dpl_run(
+                "-H", layout, "--cpu", "--bind-to", "none", HERE, "rank", task, name, timeout=600
+            )
             if done.returncode:
                 sys.exit(done.stderr)
             return json.loads(done.stdout.splitlines()[-1])
