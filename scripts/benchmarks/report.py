@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import cost_model
+
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parents[1] / "docs"
 YARDSTICK = ("lenet", "wide", "deep", "transformer")
@@ -172,8 +174,36 @@ def hosts(options: argparse.Namespace) -> str:
         f"gradient has {found['gradient'] / MIB:.0f} MiB, and alone took "
         f"{milliseconds([seconds], 'transfer')} to reduce. Backward took "
         f"{milliseconds([found], 'backward')}, and a step with no communication "
-        f"{milliseconds([seconds], 'silent')}."
+        f"{milliseconds([seconds], 'silent')}. {modelled(found)}"
     )
+
+
+def modelled(found: Any) -> str:
+    """What the model makes of the two hosts, from the link's rate and the silent step alone."""
+    rest = found["1+1"]["seconds"]["silent"] - found["backward"]
+    cluster = cost_model.Cluster(2, 1, found["bits per second"] / 8)
+    steps = [
+        cost_model.step(cost_model.Job(rest, found["backward"], sent, found["last"]), cluster)
+        for sent in (found["gradient"], found["gradient"] / 2)
+    ]
+    return (
+        f"[The model](#a-model-of-8-to-1024-gpus) gives {1e3 * steps[0]:.0f} ms for dpl, and "
+        f'{1e3 * steps[1]:.0f} ms with `"bf16"`.'
+    )
+
+
+def model(options: argparse.Namespace) -> str:
+    links = {"25 Gbit/s": (25, 1), '25 Gbit/s, `"bf16"`': (25, 2), "100 Gbit/s": (100, 1)}
+    rows = []
+    for gpus in (8, 16, 64, 256, 1024):
+        row: list[object] = [f"{gpus:,}"]
+        for gigabits, shrink in links.values():
+            job = cost_model.Job(0.2, 0.3, 1.4e9 / shrink, last_bucket=0.15)
+            cluster = cost_model.Cluster(gpus // 8, 8, gigabits * 1e9 / 8, 100e9, 20e-6)
+            silent = job.forward_and_update + job.backward
+            row.append(f"{cost_model.step(job, cluster) / silent:.2f}")
+        rows.append(row)
+    return table(["GPUs", *links], rows)
 
 
 def compatibility(options: argparse.Namespace) -> str:
@@ -203,6 +233,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         distilgpt2,
         hosts,
         compatibility,
+        model,
     )
 }
 

@@ -46,7 +46,10 @@ def as_rank(task: str, name: str) -> None:
             workload.model.zero_grad()
             backward(workload.model)
             seconds.append(time.perf_counter() - forward_ended[-1])
-        timing.publish({"backward": statistics.median(seconds), "gradient": gradient.nbytes})
+        last = next(workload.model.parameters()).nbytes / gradient.nbytes  # backward ends with it
+        timing.publish(
+            {"backward": statistics.median(seconds), "gradient": gradient.nbytes, "last": last}
+        )
         return
 
     timing.start_torch_distributed("eth0")
