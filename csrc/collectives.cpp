@@ -24,7 +24,13 @@ class Folder {
   Folder(Segment& segment, const Stream& stream, Arithmetic how)
       : segment_(segment), stream_(stream), how_(how) {}
 
-  double fold(Range range, size_t offset, char* out) {
+  double fold(Range range, size_t offset, char* out) { return fold(range, offset, out, false); }
+
+  // In place, and over what each of the others staged.
+  double fold_and_answer(Range range, size_t offset) { return fold(range, offset, nullptr, true); }
+
+ private:
+  double fold(Range range, size_t offset, char* out, bool answer) {
     ranks_.clear();
     weights_.clear();
     for (int rank = 0; rank < segment_.size; ++rank) {
@@ -39,20 +45,24 @@ class Folder {
       for (size_t i = 0; i < ranks_.size(); ++i) {
         sources_[i] = ranks_[i] == segment_.rank ? own : segment_.stage_of(ranks_[i]) + offset + at;
       }
+      answers_.clear();
+      for (int peer = 0; answer && peer < segment_.size; ++peer) {
+        if (peer != segment_.rank) answers_.push_back(segment_.stage_of(peer) + offset + at);
+      }
       norm += reduce({how_.type, how_.op, sources_.data(), weights_.data(),
                       static_cast<int>(ranks_.size()), how_.divisor, out ? out + at : own, run,
-                      how_.want_norm});
+                      how_.want_norm, answers_.data(), static_cast<int>(answers_.size())});
     });
     return norm;
   }
 
- private:
   Segment& segment_;
   const Stream& stream_;
   const Arithmetic how_;
   std::vector<int> ranks_;
   std::vector<double> weights_;
   std::vector<const char*> sources_;
+  std::vector<char*> answers_;
 };
 
 void offer_parts(Segment& segment, const Stream& stream, const std::vector<Range>& owned,
@@ -113,19 +123,19 @@ double allreduce(Segment& segment, const Stream& stream, Arithmetic how) {
   const size_t section = section_bytes(segment), mine = segment.rank * section;
   const size_t parts = parts_needed(owned, section);
   double own_norm = 0;
-  for (size_t part = 0; part <= parts; ++part) {
-    offer_parts(segment, stream, owned, part, how.weight);
+  // A part is offered in one phase, and its result taken two phases later from the same place.
+  for (size_t part = 0;; ++part) {
+    for (int peer = 0; peer < segment.size; ++peer) {
+      if (peer == segment.rank) continue;
+      const Range result = part >= 2 ? owned[peer].part(part - 2, section) : Range{};
+      const Range offer = how.weight != 0 ? owned[peer].part(part, section) : Range{};
+      stream.trade(result, offer, segment.next_stage() + peer * section);
+    }
+    if (part > parts) break;
+    segment.next_post().weight = how.weight;
     segment.next_post().squared_norm = own_norm;
     segment.meet();
-    for (int peer = 0; peer < segment.size && part > 0; ++peer) {
-      if (peer == segment.rank) continue;
-      stream.write(owned[peer].part(part - 1, section), segment.stage_of(peer) + peer * section);
-    }
-    const Range range = owned[segment.rank].part(part, section);
-    own_norm += folder.fold(range, mine, nullptr);
-    // Apart from the fold: memcpy replaces whole cache lines, where the kernel's stores would first
-    // fetch each one back from the core that last read it.
-    stream.read(range, segment.next_stage() + mine);
+    own_norm += folder.fold_and_answer(owned[segment.rank].part(part, section), mine);
   }
   double norm = 0;
   for (int rank = 0; rank < segment.size; ++rank) norm += segment.post_of(rank).squared_norm;
@@ -148,10 +158,14 @@ void reduce_scatter(Segment& segment, const Stream& stream, const std::vector<Ra
 void allgather(Segment& segment, const Stream& stream, const std::vector<Range>& owned) {
   const size_t limit = segment.stage_bytes;
   for (size_t part = 0, parts = parts_needed(owned, limit); part < parts; ++part) {
-    stream.read(owned[segment.rank].part(part, limit), segment.next_stage());
+    // Two ranks swap stages, so that each fills the one that it has just read. Not in the first two
+    // phases, when the owner may still be taking an all-reduce's result from it.
+    const int swap = segment.size == 2 ? part / 2 % 2 : 0;
+    stream.read(owned[segment.rank].part(part, limit), segment.next_stage_of(segment.rank ^ swap));
     segment.meet();
     for (int peer = 0; peer < segment.size; ++peer) {
-      if (peer != segment.rank) stream.write(owned[peer].part(part, limit), segment.stage_of(peer));
+      if (peer == segment.rank) continue;
+      stream.write(owned[peer].part(part, limit), segment.stage_of(peer ^ swap));
     }
   }
 }

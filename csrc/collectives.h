@@ -2,8 +2,11 @@
 //
 // Each rank owns one range of the stream. To *reduce*, every rank passes the others their ranges
 // through its stage, and each folds its own range in rank order. To *gather*, each passes its own
-// range to all the others. An all-reduce does both, one phase apart, so that the bytes it writes
-// back are still in cache from being read. A broadcast is a gather in which the root owns it all.
+// range to all the others. A broadcast is a gather in which the root owns it all.
+//
+// A core writes cheaply to lines that it has just read, and dearly to those that another core has
+// read since: threefold in all where the two share no cache. So in an all-reduce the owner writes
+// its result over the contributions that it folds, and each rank trades that for its next one.
 #pragma once
 
 #include <vector>

@@ -35,6 +35,7 @@ const TypeKernels& kernels_for(Type type) { return chosen.kernels->by_type[stati
 double reduce(const Reduction& job) {
   if (job.source_count == 0) {
     std::memset(job.out, 0, job.bytes);
+    for (int c = 0; c < job.copy_count; ++c) std::memset(job.copies[c], 0, job.bytes);
     return 0;
   }
   return kernels_for(job.type).reduce[static_cast<int>(job.op)](job);
@@ -46,6 +47,10 @@ double squared_norm(Type type, const char* data, size_t bytes) {
 }
 
 uint64_t checksum(const char* data, size_t bytes) { return chosen.kernels->checksum(data, bytes); }
+
+void trade(char* box, char* taken, const char* given, size_t bytes) {
+  chosen.kernels->trade(box, taken, given, bytes);
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

@@ -25,12 +25,16 @@ struct Reduction {
   char* out;
   size_t bytes;
   bool want_norm;
+  char* const* copies = nullptr;  // further places for the result, which may be sources too
+  int copy_count = 0;
 };
 
 // Returns the squared norm of the result if it is wanted, else 0.
 double reduce(const Reduction& reduction);
 double squared_norm(Type type, const char* data, size_t bytes);
 uint64_t checksum(const char* data, size_t bytes);
+// Moves the box's bytes to `taken` and those of `given` into the box.
+void trade(char* box, char* taken, const char* given, size_t bytes);
 
 // The instruction sets that this processor runs, the widest first.
 std::vector<std::string> instruction_sets();

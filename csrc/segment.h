@@ -5,6 +5,7 @@
 // Work goes in numbered phases. A rank fills its own stage and post for phase k, calls meet(), and
 // may then read everybody's until it calls meet() again. Odd and even phases use separate copies:
 // nobody can pass phase k + 1, and so start to fill k + 2, before all have finished reading k.
+// A reader may answer in the stage that it reads; the owner finds that there before filling k + 2.
 // The store of Post::phase publishes everything that was written before it.
 #pragma once
 
@@ -46,10 +47,11 @@ class Segment {
   const size_t stage_bytes;
 
   Post& next_post() { return post_at(rank, phase_ + 1); }
-  char* next_stage() { return stage_at(rank, phase_ + 1); }
+  char* next_stage() { return next_stage_of(rank); }
+  char* next_stage_of(int peer) { return stage_at(peer, phase_ + 1); }
   void meet();
   const Post& post_of(int peer) { return post_at(peer, phase_); }
-  const char* stage_of(int peer) { return stage_at(peer, phase_); }
+  char* stage_of(int peer) { return stage_at(peer, phase_); }
 
   // Rung when a rank has a new operation, for those that idle between rounds of the engine.
   Bell& news() { return signals().news; }

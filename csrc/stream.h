@@ -5,6 +5,8 @@
 #include <cstring>
 #include <vector>
 
+#include "kernels.h"
+
 namespace dpl {
 
 struct Range {
@@ -44,6 +46,18 @@ class Stream {
 
   void write(Range range, const char* from) const {
     walk(range, [&](char* data, size_t at, size_t run) { std::memcpy(data, from + at, run); });
+  }
+
+  // write(taken, box) and then read(given, box), in one pass.
+  void trade(Range taken, Range given, char* box) const {
+    const size_t both = std::min(taken.bytes(), given.bytes());
+    walk({taken.begin, taken.begin + both}, [&](char* to, size_t at, size_t run) {
+      walk({given.begin + at, given.begin + at + run}, [&](char* from, size_t in, size_t length) {
+        dpl::trade(box + at + in, to + in, from, length);
+      });
+    });
+    write({taken.begin + both, taken.end}, box + both);
+    read({given.begin + both, given.end}, box + both);
   }
 
  private:

@@ -50,11 +50,17 @@ template <class T, Op op, size_t vectors>
       running[v] = fold<op, W>(running[v], term);
     }
   }
+  typename Element<T>::Stored results[vectors];
 #pragma GCC unroll 4
   for (size_t v = 0; v < vectors; ++v) {
     if (weighted && job.divisor != 1) running[v] /= static_cast<W>(job.divisor);
-    const auto result = Element<T>::narrow(with_one_nan<W>(running[v]));
-    std::memcpy(job.out + at + v * bytes, &result, bytes);
+    results[v] = Element<T>::narrow(with_one_nan<W>(running[v]));
+    std::memcpy(job.out + at + v * bytes, &results[v], bytes);
+  }
+  for (int c = 0; c < job.copy_count; ++c) {
+    char* const copy = job.copies[c] + at;
+#pragma GCC unroll 4
+    for (size_t v = 0; v < vectors; ++v) std::memcpy(copy + v * bytes, &results[v], bytes);
   }
 }
 
@@ -146,6 +152,17 @@ uint64_t checksum_of(const char* data, size_t bytes) {
   return sum;
 }
 
+void trade_bytes(char* box, char* taken, const char* given, size_t bytes) {
+  size_t at = 0;
+  for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
+    const Words held = load<uint32_t>(box + at), fresh = load<uint32_t>(given + at);
+    std::memcpy(box + at, &fresh, kVectorBytes);
+    std::memcpy(taken + at, &held, kVectorBytes);
+  }
+  std::memcpy(taken + at, box + at, bytes - at);
+  std::memcpy(box + at, given + at, bytes - at);
+}
+
 template <class T>
 constexpr TypeKernels kKernelsFor = {
     {reduce_all<T, Op::sum>, reduce_all<T, Op::min>, reduce_all<T, Op::max>,
@@ -158,6 +175,7 @@ constexpr KernelTable kTable = {
      kKernelsFor<int8_t>, kKernelsFor<int16_t>, kKernelsFor<int32_t>, kKernelsFor<int64_t>,
      kKernelsFor<uint8_t>, kKernelsFor<uint16_t>, kKernelsFor<uint32_t>, kKernelsFor<uint64_t>},
     checksum_of,
+    trade_bytes,
 };
 
 }  // namespace
