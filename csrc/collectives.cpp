@@ -3,9 +3,10 @@
 namespace dpl {
 namespace {
 
-constexpr size_t kCacheLine = 64;
 // Up to this many bytes in all, it is quicker for every rank to fold everything than to meet twice.
 constexpr size_t kOnePhaseBytes = 64 << 10;
+// A gathered stream of this length has left the cache before anything reads it.
+constexpr size_t kPastCacheBytes = 32 << 20;
 
 size_t parts_needed(const std::vector<Range>& owned, size_t limit) {
   size_t longest = 0;
@@ -85,6 +86,19 @@ bool fits_one_phase(const Segment& segment, const Stream& stream) {
   return stream.bytes() * segment.size <= std::min(kOnePhaseBytes, segment.stage_bytes);
 }
 
+// Two stages go back and forth, and each rank refills the one that it empties.
+void allgather_of_pair(Segment& segment, const Stream& stream, const std::vector<Range>& owned,
+                       Stores stores) {
+  const int peer = 1 - segment.rank;
+  const size_t limit = segment.stage_bytes;
+  stream.read(owned[segment.rank].part(0, limit), segment.next_stage());
+  for (size_t part = 0, parts = parts_needed(owned, limit); part < parts; ++part) {
+    segment.meet();
+    stream.trade(owned[peer].part(part, limit), owned[segment.rank].part(part + 1, limit),
+                 part % 2 ? segment.next_stage() : segment.stage_of(peer), stores);
+  }
+}
+
 }  // namespace
 
 bool agree(Segment& segment, uint64_t digest) {
@@ -129,7 +143,7 @@ double allreduce(Segment& segment, const Stream& stream, Arithmetic how) {
       if (peer == segment.rank) continue;
       const Range result = part >= 2 ? owned[peer].part(part - 2, section) : Range{};
       const Range offer = how.weight != 0 ? owned[peer].part(part, section) : Range{};
-      stream.trade(result, offer, segment.next_stage() + peer * section);
+      stream.trade(result, offer, segment.next_stage() + peer * section, Stores::cached);
     }
     if (part > parts) break;
     segment.next_post().weight = how.weight;
@@ -156,16 +170,16 @@ void reduce_scatter(Segment& segment, const Stream& stream, const std::vector<Ra
 }
 
 void allgather(Segment& segment, const Stream& stream, const std::vector<Range>& owned) {
+  const Stores stores = stream.bytes() >= kPastCacheBytes ? Stores::past_cache : Stores::cached;
+  const bool both_give = segment.size == 2 && owned[0].bytes() > 0 && owned[1].bytes() > 0;
+  if (both_give) return allgather_of_pair(segment, stream, owned, stores);
   const size_t limit = segment.stage_bytes;
   for (size_t part = 0, parts = parts_needed(owned, limit); part < parts; ++part) {
-    // Two ranks swap stages, so that each fills the one that it has just read. Not in the first two
-    // phases, when the owner may still be taking an all-reduce's result from it.
-    const int swap = segment.size == 2 ? part / 2 % 2 : 0;
-    stream.read(owned[segment.rank].part(part, limit), segment.next_stage_of(segment.rank ^ swap));
+    stream.read(owned[segment.rank].part(part, limit), segment.next_stage());
     segment.meet();
     for (int peer = 0; peer < segment.size; ++peer) {
       if (peer == segment.rank) continue;
-      stream.write(owned[peer].part(part, limit), segment.stage_of(peer ^ swap));
+      stream.trade(owned[peer].part(part, limit), {}, segment.stage_of(peer), stores);
     }
   }
 }

@@ -32,7 +32,7 @@ struct TypeKernels {
 struct KernelTable {
   TypeKernels by_type[static_cast<int>(Type::count)];
   uint64_t (*checksum)(const char*, size_t);
-  void (*trade)(char*, char*, const char*, size_t);
+  void (*trade)(char*, char*, const char*, size_t, Stores);
 };
 
 extern const KernelTable kBaselineKernels, kAvx2Kernels, kAvx512Kernels;

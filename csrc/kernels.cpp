@@ -48,8 +48,8 @@ double squared_norm(Type type, const char* data, size_t bytes) {
 
 uint64_t checksum(const char* data, size_t bytes) { return chosen.kernels->checksum(data, bytes); }
 
-void trade(char* box, char* taken, const char* given, size_t bytes) {
-  chosen.kernels->trade(box, taken, given, bytes);
+void trade(char* box, char* taken, const char* given, size_t bytes, Stores to_taken) {
+  chosen.kernels->trade(box, taken, given, bytes, to_taken);
 }
 
 std::vector<std::string> instruction_sets() {

@@ -9,6 +9,8 @@
 
 namespace dpl {
 
+constexpr size_t kCacheLine = 64;
+
 // plugin/dpl/comm/kernels.py numbers these in the same order.
 enum class Type { f32, f64, f16, bf16, i8, i16, i32, i64, u8, u16, u32, u64, count };
 enum class Op { sum, min, max, prod, count };
@@ -33,8 +35,12 @@ struct Reduction {
 double reduce(const Reduction& reduction);
 double squared_norm(Type type, const char* data, size_t bytes);
 uint64_t checksum(const char* data, size_t bytes);
-// Moves the box's bytes to `taken` and those of `given` into the box.
-void trade(char* box, char* taken, const char* given, size_t bytes);
+
+// Stores that pass the cache need not read their lines first, but the next reader must.
+enum class Stores { cached, past_cache };
+
+// Moves the box's bytes to `taken`, and those of `given`, unless that is null, into the box.
+void trade(char* box, char* taken, const char* given, size_t bytes, Stores to_taken);
 
 // The instruction sets that this processor runs, the widest first.
 std::vector<std::string> instruction_sets();

@@ -47,8 +47,7 @@ class Segment {
   const size_t stage_bytes;
 
   Post& next_post() { return post_at(rank, phase_ + 1); }
-  char* next_stage() { return next_stage_of(rank); }
-  char* next_stage_of(int peer) { return stage_at(peer, phase_ + 1); }
+  char* next_stage() { return stage_at(rank, phase_ + 1); }
   void meet();
   const Post& post_of(int peer) { return post_at(peer, phase_); }
   char* stage_of(int peer) { return stage_at(peer, phase_); }

@@ -49,14 +49,16 @@ class Stream {
   }
 
   // write(taken, box) and then read(given, box), in one pass.
-  void trade(Range taken, Range given, char* box) const {
+  void trade(Range taken, Range given, char* box, Stores stores) const {
     const size_t both = std::min(taken.bytes(), given.bytes());
     walk({taken.begin, taken.begin + both}, [&](char* to, size_t at, size_t run) {
       walk({given.begin + at, given.begin + at + run}, [&](char* from, size_t in, size_t length) {
-        dpl::trade(box + at + in, to + in, from, length);
+        dpl::trade(box + at + in, to + in, from, length, stores);
       });
     });
-    write({taken.begin + both, taken.end}, box + both);
+    walk({taken.begin + both, taken.end}, [&](char* to, size_t at, size_t run) {
+      dpl::trade(box + both + at, to, nullptr, run, stores);
+    });
     read({given.begin + both, given.end}, box + both);
   }
 

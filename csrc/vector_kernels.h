@@ -152,15 +152,30 @@ uint64_t checksum_of(const char* data, size_t bytes) {
   return sum;
 }
 
-void trade_bytes(char* box, char* taken, const char* given, size_t bytes) {
-  size_t at = 0;
-  for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
-    const Words held = load<uint32_t>(box + at), fresh = load<uint32_t>(given + at);
-    std::memcpy(box + at, &fresh, kVectorBytes);
-    std::memcpy(taken + at, &held, kVectorBytes);
+void trade_plainly(char* box, char* taken, const char* given, size_t bytes) {
+  std::memcpy(taken, box, bytes);
+  if (given) std::memcpy(box, given, bytes);
+}
+
+void trade_bytes(char* box, char* taken, const char* given, size_t bytes, Stores to_taken) {
+  // Each run past the cache ends in a fence, which a short one does not repay.
+  const bool past_cache = to_taken == Stores::past_cache && bytes >= kBlockBytes;
+  if (!given && !past_cache) return trade_plainly(box, taken, given, bytes);
+  size_t at = past_cache ? -reinterpret_cast<size_t>(taken) % kCacheLine : 0;
+  trade_plainly(box, taken, given, at);
+  for (; at + kTile * kVectorBytes <= bytes; at += kTile * kVectorBytes) {
+    Words held[kTile], fresh[kTile];
+    for (size_t v = 0; v < kTile; ++v) held[v] = load<uint32_t>(box + at + v * kVectorBytes);
+    if (given) {
+      for (size_t v = 0; v < kTile; ++v) fresh[v] = load<uint32_t>(given + at + v * kVectorBytes);
+      for (size_t v = 0; v < kTile; ++v) store(box + at + v * kVectorBytes, fresh[v]);
+    }
+    for (size_t v = 0; v < kTile; ++v) {
+      (past_cache ? store_past_cache : store)(taken + at + v * kVectorBytes, held[v]);
+    }
   }
-  std::memcpy(taken + at, box + at, bytes - at);
-  std::memcpy(box + at, given + at, bytes - at);
+  trade_plainly(box + at, taken + at, given ? given + at : nullptr, bytes - at);
+  if (past_cache) finish_stores_past_cache();
 }
 
 template <class T>

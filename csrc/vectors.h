@@ -125,3 +125,24 @@ inline Vector<double> half_as_doubles(Floats floats, bool upper) {
   return Vector<double>{floats[2 * upper], floats[2 * upper + 1]};
 #endif
 }
+
+inline void store(char* to, Words words) { std::memcpy(to, &words, sizeof words); }
+
+// `to` is aligned to a vector.
+inline void store_past_cache(char* to, Words words) {
+#if DPL_VECTOR_BYTES == 64
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(to), (__m512i)words);
+#elif DPL_VECTOR_BYTES == 32
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), (__m256i)words);
+#elif defined(__x86_64__)
+  _mm_stream_si128(reinterpret_cast<__m128i*>(to), (__m128i)words);
+#else
+  store(to, words);
+#endif
+}
+
+inline void finish_stores_past_cache() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}

@@ -1,6 +1,7 @@
 """csrc's arithmetic against torch's, and the same bits from every instruction set."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -92,3 +93,37 @@ def test_weights_and_the_norm_ride_along_with_the_same_bits_on_every_instruction
         assert_equal(result, (wide[0] * 0.3 + wide[2] * 0.7).to(dtype))
         assert norm == pytest.approx(result.double().square().sum().item(), rel=1e-12)
         assert len({each for theirs in dpl.allgather_object(results) for each in theirs}) == 1
+
+
+@on_ranks("2-shm", "3-shm")
+def test_long_streams_of_ragged_pieces_are_gathered_and_reduced_back_to_back():
+    """Stages hold answers from one call to the next, and from 32 MiB on stores pass the cache."""
+    rank, size, names = dpl.rank(), dpl.size(), _native.instruction_sets()
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randint(256, [(32 << 20) + 1001], generator=generator, dtype=torch.uint8)
+
+    def ragged_ranges(length, count):
+        cuts = [0, *sorted(torch.randint(length, [count - 1], generator=generator).tolist())]
+        return list(zip(cuts, [*cuts[1:], length], strict=True))
+
+    def gather_and_reduce(whole, comm, _):
+        owned = ragged_ranges(len(whole), size)
+        gathered = torch.zeros_like(whole)
+        gathered[slice(*owned[rank])] = whole[slice(*owned[rank])]
+        summed = whole[: 3 << 20] + rank
+        gathered_pieces, summed_pieces = (
+            [each[a:b] for a, b in ragged_ranges(len(each), 40)] for each in (gathered, summed)
+        )
+        comm.allreduce(summed_pieces, Reduction())
+        comm.allgather(gathered_pieces, owned)
+        comm.allreduce(summed_pieces, Reduction())
+        return gathered, summed
+
+    for name in reversed(names):  # ends with the widest
+        _native.use_instruction_set(name)
+        for length in 300_001, 700_001, 1_500_001, len(noise):
+            whole = noise[:length]
+            operation = Operation(Header("test", "test"), partial(gather_and_reduce, whole))
+            gathered, summed = lane_of(None).run(operation)
+            assert torch.equal(gathered, whole)
+            assert torch.equal(summed, (whole[: 3 << 20] * size + sum(range(size))) * size)
