@@ -162,34 +162,32 @@ def scaling(options: argparse.Namespace) -> str:
 
 
 def hosts(options: argparse.Namespace) -> str:
-    found = launch("two_hosts.py", ranks=0)
-    seconds, rows = found["1+1"]["seconds"], []
-    for system, label in {"ddp": "DDP", "dpl": "dpl", "dpl-bf16": 'dpl, `"bf16"`'}.items():
+    runs = [launch("two_hosts.py", "transformer", times, ranks=0) for times in (1, 4)]
+    columns = [_on_two_hosts(run) for run in runs]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    return table(["", "8 x 64 tokens", "32 x 64 tokens"], rows)
+
+
+def _on_two_hosts(found: Any) -> dict[str, str]:
+    seconds, rate = found["1+1"]["seconds"], found["bits per second"]
+    systems = {"ddp": "DDP", "dpl": "dpl", "dpl-bf16": 'dpl, `"bf16"`'}
+    cells = {
+        "Link": f"{rate / 1e9:.2f} Gbit/s",
+        "Backward": milliseconds([found], "backward"),
+        "Transfer alone": milliseconds([seconds], "transfer"),
+        "Step, no communication": milliseconds([seconds], "silent"),
+    }
+    for system, label in systems.items():
         hidden = 1 - (seconds[system] - seconds["silent"]) / seconds["transfer"]
-        sent = [f"{found[layout]['bytes'][system] / MIB:.0f} MiB" for layout in ("1+1", "2+2")]
-        rows.append([label, milliseconds([seconds], system), f"{hidden:.0%}", *sent])
-    heads = "", "Step, 1+1 ranks", "Transfer hidden", "On the link, 1+1", "On the link, 2+2"
-    return (
-        f"{table(heads, rows)}\n\nThe link ran at {found['bits per second'] / 1e9:.2f} Gbit/s. The "
-        f"gradient has {found['gradient'] / MIB:.0f} MiB, and alone took "
-        f"{milliseconds([seconds], 'transfer')} to reduce. Backward took "
-        f"{milliseconds([found], 'backward')}, and a step with no communication "
-        f"{milliseconds([seconds], 'silent')}. {modelled(found)}"
-    )
-
-
-def modelled(found: Any) -> str:
-    """What the model makes of the two hosts, from the link's rate and the silent step alone."""
-    rest = found["1+1"]["seconds"]["silent"] - found["backward"]
-    cluster = cost_model.Cluster(2, 1, found["bits per second"] / 8)
-    steps = [
-        cost_model.step(cost_model.Job(rest, found["backward"], sent, found["last"]), cluster)
-        for sent in (found["gradient"], found["gradient"] / 2)
-    ]
-    return (
-        f"[The model](#a-model-of-8-to-1024-gpus) gives {1e3 * steps[0]:.0f} ms for dpl, and "
-        f'{1e3 * steps[1]:.0f} ms with `"bf16"`.'
-    )
+        cells[f"Step, {label}"] = f"{milliseconds([seconds], system)}, {hidden:.0%} hidden"
+    rest = seconds["silent"] - found["backward"]
+    job = cost_model.Job(rest, found["backward"], found["gradient"], found["last"])
+    modelled = cost_model.step(job, cost_model.Cluster(2, 1, rate / 8))
+    cells["Step, dpl by [the model](#a-model-of-8-to-1024-gpus)"] = f"{1e3 * modelled:,.1f} ms"
+    for system, label in systems.items():
+        sent = (f"{found[layout]['bytes'][system] / MIB:.0f}" for layout in ("1+1", "2+2"))
+        cells[f"MiB on the link at 1+1 and 2+2 ranks, {label}"] = ", ".join(sent)
+    return cells
 
 
 def model(options: argparse.Namespace) -> str:

@@ -1,6 +1,6 @@
 """Step time and bytes on the link, on two hosts made of network namespaces. Needs root.
 
-    python two_hosts.py [WORKLOAD]
+    python two_hosts.py [WORKLOAD [TIMES_THE_BATCH]]
 
 The link is limited so that sending one gradient takes as long as one rank's backward pass.
 """
@@ -23,7 +23,7 @@ def link_bytes() -> int:
     return int(counters[0]) + int(counters[8])
 
 
-def as_rank(task: str, name: str) -> None:
+def as_rank(task: str, name: str, batches: str) -> None:
     import step_time
     import timing
     import torch
@@ -37,6 +37,9 @@ def as_rank(task: str, name: str) -> None:
     torch.set_num_threads(1)
     dpl.init()
     workload = workloads.load(name)
+    workload.inputs, workload.targets = (
+        torch.cat([batch] * int(batches)) for batch in (workload.inputs, workload.targets)
+    )
     gradient = torch.zeros(sum(parameter.numel() for parameter in workload.model.parameters()))
     if task == "calibrate":
         forward_ended, seconds = [], []
@@ -56,7 +59,9 @@ def as_rank(task: str, name: str) -> None:
     steps = {system: step_time.build(system, workload) for system in SYSTEMS}
     result: dict[str, Any] = {"bytes": {}}
     if task == "time":
-        result["seconds"] = timing.medians(steps | {"transfer": lambda: dpl.allreduce(gradient)}, 7)
+        result["seconds"] = timing.medians(
+            steps | {"transfer": lambda: dpl.allreduce(gradient)}, 11
+        )
     for system, step in steps.items():
         step()
         dpl.barrier()
@@ -69,7 +74,7 @@ def as_rank(task: str, name: str) -> None:
     timing.publish(result)
 
 
-def main(name: str = "transformer") -> None:
+def main(name: str = "transformer", batches: str = "1") -> None:
     sys.path.insert(0, str(HERE.parents[2] / "tests"))
     from hosts import TwoHosts, why_unavailable
 
@@ -79,9 +84,8 @@ def main(name: str = "transformer") -> None:
 
         def launch(ranks_per_host: int, task: str) -> Any:
             layout = f"n1:{ranks_per_host},n2:{ranks_per_host}"
-            done = hosts.dpl_run(
-                "-H", layout, "--cpu", "--bind-to", "none", HERE, "rank", task, name, timeout=600
-            )
+            options = "-H", layout, "--cpu", "--bind-to", "none"
+            done = hosts.dpl_run(*options, HERE, "rank", task, name, batches, timeout=600)
             if done.returncode:
                 sys.exit(done.stderr)
             return json.loads(done.stdout.splitlines()[-1])

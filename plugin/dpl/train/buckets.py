@@ -31,6 +31,8 @@ def plan(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for index in reversed(range(len(sizes))):
         members, filled = filling.pop(kinds[index], ([], 0))
+        if sizes[index] >= target and filled >= _LEAST_BYTES:
+            members, filled = [], 0  # those need not wait for it, as for an embedding at the end
         if not members:
             buckets.append(members)
         members.append(index)
