@@ -190,6 +190,18 @@ def _on_two_hosts(found: Any) -> dict[str, str]:
     return cells
 
 
+def pipeline(options: argparse.Namespace) -> str:
+    rows = []
+    for width, tokens, dtype in (256, 128, "float32"), (768, 64, "float32"), (128, 32, "bfloat16"):
+        shape = "--width", width, "--length", tokens, "--dtype", dtype
+        systems = "dpl", "torch", "ideal", "parts"
+        runs = [launch("pipeline_step.py", *systems, *shape) for _ in range(options.runs)]
+        relative = [spread(ratios(runs, "dpl", peer)) for peer in systems[1:]]
+        rows.append([f"{width}, {tokens}, {dtype}", milliseconds(runs, "dpl"), *relative])
+    heads = "Width, tokens, dtype", "dpl", "dpl / torch", "dpl / ideal", "dpl / parts"
+    return table(heads, rows)
+
+
 def model(options: argparse.Namespace) -> str:
     links = {"25 Gbit/s": (25, 1), '25 Gbit/s, `"bf16"`': (25, 2), "100 Gbit/s": (100, 1)}
     rows = []
@@ -231,6 +243,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         distilgpt2,
         hosts,
         compatibility,
+        pipeline,
         model,
     )
 }
@@ -240,7 +253,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     choices = ", ".join(SECTIONS)
     parser.add_argument("sections", nargs="*", help=f"all, or {choices} (default: the first three)")
-    parser.add_argument("--runs", type=int, default=3, help="of `step` and `allreduce`")
+    parser.add_argument("--runs", type=int, default=3, help="of step, allreduce and pipeline")
     parser.add_argument(
         "--write", action="store_true", help="update docs/benchmarks.md and the plot"
     )

@@ -19,6 +19,8 @@ from dpl.comm.backend import HostBackend, Range, Reduction, Waiter
 
 # Bounds the scratch memory, ours and MPI's, and keeps counts within a C int.
 WINDOW_BYTES = 8 << 20
+# One all-reduce leaves the link idle during its handshakes and sums. Several at once fill it.
+_PIECE_BYTES = 1 << 20
 _SPIN_SECONDS = 0.02
 _CHECK_SECONDS = 0.02
 _LONGEST_NAP = 0.0005
@@ -161,7 +163,10 @@ class MpiBackend(HostBackend):
                 window[:] = 0
             elif how.weight != 1:
                 _native.scale(code, *stream, how.weight, 1)
-            self._complete(self._comm.Iallreduce(MPI.IN_PLACE, [window, datatype], op))
+            pieces = [window[at : at + _PIECE_BYTES] for at in range(0, len(window), _PIECE_BYTES)]
+            self._complete(
+                *(self._comm.Iallreduce(MPI.IN_PLACE, [p, datatype], op) for p in pieces)
+            )
             if how.divisor != 1:
                 _native.scale(code, *stream, 1, how.divisor)
 
