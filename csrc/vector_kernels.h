@@ -92,6 +92,11 @@ class Squares {
     Vector<double> sums[kLanes / kWidth];
     std::memcpy(sums, sums_, sizeof sums);
     for (size_t row = 0; row < bytes; row += kRowBytes) {
+      // Keeps memory busy during this arithmetic. In a reduction that fetches the next block.
+      const size_t ahead = reinterpret_cast<size_t>(data) + row + kBlockBytes;
+      for (size_t line = 0; line < kRowBytes; line += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const char*>(ahead + line), 0, 2);
+      }
 #pragma GCC unroll 16
       for (size_t v = 0; v < kLanes / kWidth; ++v) {
         const Vector<double> values = as_doubles(data + row, v);

@@ -25,12 +25,12 @@ def step_on(group: dist.ProcessGroup, workload: workloads.Workload) -> Callable[
     model = copy.deepcopy(workload.model).to(dpl.device())
     parameters = list(model.parameters())
     optimizer = workload.optimizer(parameters)
-    backward = workload.backward_on(dpl.rank(), dpl.size(), dpl.device())
+    loss_of = workload.loss_on(dpl.rank(), dpl.size(), dpl.device())
     replica = DistributedDataParallel(model, process_group=group, gradient_as_bucket_view=True)
 
     def step() -> None:
         optimizer.zero_grad()
-        backward(replica)
+        loss_of(replica).backward()
         torch.nn.utils.clip_grad_norm_(parameters, workloads.MAX_GRAD_NORM)
         optimizer.step()
 

@@ -22,11 +22,11 @@ def horovod_style(workload: workloads.Workload) -> Callable[[], None]:
     optimizer = hvd.DistributedOptimizer(workload.optimizer(parameters), model.named_parameters())
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
     hvd.broadcast_optimizer_state(optimizer, root_rank=0)
-    backward = workload.backward_on(hvd.rank(), hvd.size(), dpl.device())
+    loss_of = workload.loss_on(hvd.rank(), hvd.size(), dpl.device())
 
     def step() -> None:
         optimizer.zero_grad()
-        backward(model)
+        loss_of(model).backward()
         optimizer.synchronize()
         nn.utils.clip_grad_norm_(parameters, workloads.MAX_GRAD_NORM)
         with optimizer.skip_synchronize():

@@ -37,7 +37,7 @@ def build(name: str, workload: Workload) -> Callable[[], None]:
     options = {"fused": True} if fused else {}
     optimizer = workload.optimizer(parameters, **options)
     share = (0, 1) if system == "whole" else (dpl.rank(), dpl.size())
-    backward = workload.backward_on(*share, dpl.device())
+    loss_of = workload.loss_on(*share, dpl.device())
     clip: Callable[[], object] = partial(nn.utils.clip_grad_norm_, parameters, MAX_GRAD_NORM)
 
     if system in _DPL_OPTIONS:
@@ -60,7 +60,7 @@ def build(name: str, workload: Workload) -> Callable[[], None]:
 
     def step() -> None:
         optimizer.zero_grad()
-        backward(model)
+        loss_of(model).backward()
         clip()
         optimizer.step()
 

@@ -42,13 +42,13 @@ def as_rank(task: str, name: str, batches: str) -> None:
     )
     gradient = torch.zeros(sum(parameter.numel() for parameter in workload.model.parameters()))
     if task == "calibrate":
-        forward_ended, seconds = [], []
-        workload.model.register_forward_hook(lambda *_: forward_ended.append(time.perf_counter()))
-        backward = workload.backward_on(dpl.rank(), dpl.size(), dpl.device())
-        for _ in range(9):
+        loss_of, seconds = workload.loss_on(dpl.rank(), dpl.size(), dpl.device()), []
+        for _ in range(15):
             workload.model.zero_grad()
-            backward(workload.model)
-            seconds.append(time.perf_counter() - forward_ended[-1])
+            loss = loss_of(workload.model)
+            start = time.perf_counter()
+            loss.backward()
+            seconds.append(time.perf_counter() - start)
         last = next(workload.model.parameters()).nbytes / gradient.nbytes  # backward ends with it
         timing.publish(
             {"backward": statistics.median(seconds), "gradient": gradient.nbytes, "last": last}
@@ -60,7 +60,7 @@ def as_rank(task: str, name: str, batches: str) -> None:
     result: dict[str, Any] = {"bytes": {}}
     if task == "time":
         result["seconds"] = timing.medians(
-            steps | {"transfer": lambda: dpl.allreduce(gradient)}, 11
+            steps | {"transfer": lambda: dpl.allreduce(gradient)}, 21
         )
     for system, step in steps.items():
         step()

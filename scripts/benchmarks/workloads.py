@@ -24,17 +24,10 @@ class Workload:
     def optimizer(self, parameters: Iterable[Tensor], **more: Any) -> Optimizer:
         return self.optimizer_class(parameters, **self.options, **more)
 
-    def backward_on(
-        self, rank: int, size: int, device: torch.device
-    ) -> Callable[[nn.Module], None]:
-        """Forward and backward of a model, on that rank's share of the batch."""
+    def loss_on(self, rank: int, size: int, device: torch.device) -> Callable[[nn.Module], Tensor]:
+        """A model's loss on that rank's share of the batch."""
         x, y = (whole.tensor_split(size)[rank].to(device) for whole in (self.inputs, self.targets))
-
-        def backward(model: nn.Module) -> None:
-            logits = model(x)
-            nn.functional.cross_entropy(logits.flatten(end_dim=-2), y.flatten()).backward()
-
-        return backward
+        return lambda model: nn.functional.cross_entropy(model(x).flatten(end_dim=-2), y.flatten())
 
 
 _with_sgd = partial(Workload, optimizer_class=SGD, options={"lr": 0.01, "momentum": 0.9})
