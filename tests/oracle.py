@@ -136,7 +136,7 @@ def small_thresholds():
     """Lets tiny models fill several buckets, and have tensors that count as large."""
     with (
         mock.patch.object(buckets, "_LEAST_BYTES", 100),
-        mock.patch.object(known_norm, "LEAST_BYTES", 200),
+        mock.patch.multiple(known_norm, LEAST_BYTES=200, LEAST_BYTES_IN_ALL=0),
         mock.patch.object(slices, "_SMALL_ELEMENTS", 25),
     ):
         yield

@@ -157,7 +157,7 @@ class GradientSet:
         # Large gradients go apart from small ones, so that their norm can be kept.
         least = known_norm.LEAST_BYTES if self.wants_norm else math.inf
         self.known_norm = KnownNorm()
-        for large, slots in _fused_calls(gradients, least):
+        for large, slots in _fused_calls(gradients, least, known_norm.LEAST_BYTES_IN_ALL):
             alike = forms.pick(gradients, slots)
             squares = fusion.reduce_dense(comm, alike, share, compression, large)
             if squares is not None:
@@ -198,8 +198,12 @@ def _fingerprint(parameters: list[Tensor]) -> int:
 
 
 @forms.by_form
-def _fused_calls(gradients: list[Tensor | None], least: float) -> list[tuple[bool, list[int]]]:
-    """The slots that one call can take, and whether their gradients have `least` bytes or more."""
+def _fused_calls(
+    gradients: list[Tensor | None], least: float, least_in_all: int
+) -> list[tuple[bool, list[int]]]:
+    """The slots that one call can take, and whether their gradients count as large."""
+    if sum(gradient.nbytes for gradient in gradients if gradient is not None) < least_in_all:
+        least = math.inf
     alike = defaultdict(list)
     for slot, gradient in enumerate(gradients):
         if gradient is not None:

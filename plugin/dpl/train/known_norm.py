@@ -12,6 +12,8 @@ from torch import Tensor
 
 # Below this, measuring a gradient again is quicker than marking it.
 LEAST_BYTES = 256 << 10
+# Gradients that come to less than this are still in cache at the step.
+LEAST_BYTES_IN_ALL = 4 << 20
 
 
 class KnownNorm:
