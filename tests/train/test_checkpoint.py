@@ -175,6 +175,15 @@ def test_every_rank_gets_the_error(tmp_path):
         dpl.load(path)
 
 
+@on_ranks("3-shm")
+def test_saving_on_rank_0_alone_says_that_all_must_call(tmp_path):
+    parts = objects()
+    with pytest.raises(dpl.MismatchError, match=r"(?s)rank 0: save.*`if rank == 0:`") as caught:
+        dpl.save(tmp_path / "run.pt", **parts) if dpl.rank() == 0 else train(parts)
+    assert caught.value.ranks == (0,)
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_job_that_is_killed_ends_with_the_uninterrupted_weights():
     soak = Path(__file__).parents[2] / "scripts" / "soak" / "kills.py"
     command = [sys.executable, soak, "--kills", "2", "--seed", "1"]

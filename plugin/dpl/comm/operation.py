@@ -49,7 +49,8 @@ class Operation:
     `Lane.run` or `Lane.wait` has returned there. `done` alone does not say so. See streams.py.
     """
 
-    advice = ""  # added to the error if other ranks never come to this operation
+    # Added to the error if other ranks never come to this operation.
+    advice = "Every rank must make each collective call: look for one under `if rank == 0:`."
     note: Hashable = None
     site = ""
     done = False
