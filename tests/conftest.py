@@ -16,6 +16,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("rank_setup", marker.args, indirect=True)
 
 
+def pytest_itemcollected(item):
+    """Two workers: one feeds the shared jobs while the other's tests wait on their deadlines."""
+    shares = item.get_closest_marker("on_ranks") or "jobs" in inspect.signature(item.obj).parameters
+    item.add_marker(pytest.mark.xdist_group("shared" if shares else "own"))
+
+
 @pytest.fixture(autouse=True)
 def rank_setup(request, jobs):
     return getattr(request, "param", None)
