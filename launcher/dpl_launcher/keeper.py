@@ -26,13 +26,13 @@ from dpl_launcher.rank_variables import read_launch
 from dpl_launcher.wire import Link, Message
 
 
-def keep_rank(lifeline: int, daemon: int, scratch: str) -> None:
+def keep_rank(lifeline: int, daemon: int, scratch_choices: list[str]) -> None:
     """`lifeline` closes when mpiexec kills the shim; `daemon` is the shim's parent."""
     launch = read_launch(os.environ)
     if launch is None:
         raise LaunchError("mpiexec gave this process no rank; try --mpi bundled")
     variables = {n: os.environ.pop(n) for n in (channel.ADDRESS_VARIABLE, channel.SECRET_VARIABLE)}
-    keeper = Keeper(channel.connect(variables, launch.rank), launch.size, daemon, scratch)
+    keeper = Keeper(channel.connect(variables, launch.rank), launch.size, daemon, scratch_choices)
     try:
         keeper.serve(lifeline)
     finally:
@@ -40,13 +40,15 @@ def keep_rank(lifeline: int, daemon: int, scratch: str) -> None:
 
 
 class Keeper:
-    def __init__(self, supervisor: Link, launched_size: int, daemon: int, scratch: str) -> None:
+    def __init__(
+        self, supervisor: Link, launched_size: int, daemon: int, scratch_choices: list[str]
+    ) -> None:
         self._supervisor = supervisor
         self._launched_size = launched_size
         self._daemon = daemon
-        self._environ = {**os.environ, reporting.SCRATCH_VARIABLE: scratch}
-        self._leftovers = {scratch}
-        self._commit_path = os.path.join(scratch, "commit")
+        self._scratch_choices = scratch_choices
+        self._environ = dict(os.environ)
+        self._leftovers: set[str] = set()
         self._loop = EventLoop()
         self._program: tuple[str, list[str]] = ("", [])
         self._rank: RankProcess | None = None
@@ -113,11 +115,18 @@ class Keeper:
                 raise LaunchError(f"mpiexec started {self._launched_size} of {order['size']} ranks")
             os.chdir(order["folder"])
             self._program = resolve_program(order["argv"], self._environ)
+            self._make_scratch_folder()
         except OSError as error:
             return {"problem": f"cannot enter the folder {order['folder']}: {error.strerror}"}
         except LaunchError as error:
             return {"problem": str(error)}
         return self._survey() if order["survey"] else {}
+
+    def _make_scratch_folder(self) -> None:
+        """Not before the supervisor knows us: it kills the others without waiting for them."""
+        scratch = leftovers.make_scratch_folder(self._scratch_choices)
+        self._leftovers.add(scratch)
+        self._environ[reporting.SCRATCH_VARIABLE] = scratch
 
     def _survey(self) -> dict[str, Any]:
         with socket.socket() as probe:
@@ -131,12 +140,13 @@ class Keeper:
         }
 
     def _store_commit(self, piece: bytes) -> None:
+        path = os.path.join(self._environ[reporting.SCRATCH_VARIABLE], "commit")
         try:
-            with open(self._commit_path, "ab") as file:
+            with open(path, "ab") as file:
                 file.write(piece)
         except OSError as error:
-            raise LaunchError(f"cannot write {self._commit_path}: {error.strerror}") from None
-        self._environ[commits.FILE_VARIABLE] = self._commit_path
+            raise LaunchError(f"cannot write {path}: {error.strerror}") from None
+        self._environ[commits.FILE_VARIABLE] = path
 
     def _start(self, order: Message) -> None:
         environ = order["defaults"] | self._environ | order["environment"]

@@ -32,9 +32,15 @@ def _open_files(pid: int) -> list[str]:
     return files
 
 
-def make_scratch_folder() -> str:
-    for parent in filter(None, (os.environ.get("TMPDIR"), "/tmp", "/dev/shm")):
-        path = os.path.join(os.path.abspath(parent), f"dpl-{os.urandom(4).hex()}")
+def scratch_choices() -> list[str]:
+    """Where a rank's temporary folder may go, best first. Makes nothing yet."""
+    name = f"dpl-{os.urandom(4).hex()}"
+    parents = filter(None, (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"))
+    return [os.path.join(os.path.abspath(parent), name) for parent in parents]
+
+
+def make_scratch_folder(choices: Iterable[str]) -> str:
+    for path in choices:
         with contextlib.suppress(OSError):
             os.mkdir(path, 0o700)
             return path

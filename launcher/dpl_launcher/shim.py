@@ -22,7 +22,7 @@ def main() -> int:
     for number in _OUTLIVED_SIGNALS:  # a scheduler signals every process; the rank decides
         signal.signal(number, lambda *_: None)
     daemon = os.getppid()
-    scratch = leftovers.make_scratch_folder()
+    scratch_choices = leftovers.scratch_choices()
     lifeline, held_by_shim = os.pipe()
     keeper = os.fork()
     process_tree.adopt_orphans()
@@ -31,7 +31,7 @@ def main() -> int:
             return 0 if os.waitpid(keeper, 0)[1] == 0 else 1
         os.close(held_by_shim)
         os.setsid()
-        keep_rank(lifeline, daemon, scratch)
+        keep_rank(lifeline, daemon, scratch_choices)
         return 0
     except LaunchError as error:
         with contextlib.suppress(OSError):
@@ -39,7 +39,7 @@ def main() -> int:
         return 1
     finally:
         process_tree.end_descendants()
-        leftovers.remove([scratch])
+        leftovers.remove(scratch_choices)
 
 
 if __name__ == "__main__":
