@@ -1,17 +1,18 @@
-"""The running mpiexec."""
+"""The running mpiexec, as the supervisor holds it."""
 
+import contextlib
+import gc
 import os
 import signal
-import subprocess
-from collections.abc import Callable, Mapping
-from functools import partial
+import socket
+import sys
+from collections.abc import Callable, Collection, Mapping
 
-from dpl_launcher import process_tree
-from dpl_launcher.errors import LaunchError
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.job import Job
 from dpl_launcher.mpi_library import Mpi
 from dpl_launcher.mpiexec import build_command, mpiexec_environment
+from dpl_launcher.warden import ward
 
 
 class MpiexecProcess:
@@ -25,39 +26,49 @@ class MpiexecProcess:
     ) -> None:
         self._loop = loop
         self._on_output = on_output
+        self._status: int | None = None
         hostfile = os.memfd_create("dpl-hosts")  # no file can stay behind
         command = build_command(job, mpi, f"/proc/self/fd/{hostfile}")
         with open(hostfile, "w", closefd=False) as file:
             file.write(command.hostfile)
+        environ = mpiexec_environment(job, command, os.environ) | dict(variables)
         self._output, writer = os.pipe()
-        try:
-            self.process = subprocess.Popen(
-                command.argv,
-                env=mpiexec_environment(job, command, os.environ) | dict(variables),
-                stdin=subprocess.PIPE,  # Hydra can die on passing an end of input to a rank
-                stdout=writer,
-                stderr=writer,
-                pass_fds=[hostfile],
-                start_new_session=True,  # Ctrl-C is for dpl-run to handle
-                preexec_fn=partial(process_tree.die_with_parent, signal.SIGTERM),
-            )
-        except OSError as error:
-            raise LaunchError(f"cannot start {mpi.mpiexec}: {error.strerror}") from None
-        finally:
-            os.close(writer)
-            os.close(hostfile)
+        self._lifeline, wardens_end = socket.socketpair()
+
+        self._warden = os.fork()  # a second interpreter would slow every start
+        if self._warden == 0:
+            try:
+                # Without a reader, its last words would kill mpiexec before it has cleaned up.
+                _leave_dpl_run(writer, kept=(self._output, hostfile, wardens_end.fileno()))
+                os._exit(ward(command.argv, environ, hostfile, wardens_end))
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            finally:
+                os._exit(1)
+        wardens_end.close()
+        os.close(writer)
+        os.close(hostfile)
         loop.watch(self._output, self._read)
 
     @property
     def status(self) -> int | None:
-        code = self.process.poll()
-        return 128 - code if code is not None and code < 0 else code
+        if self._status is None:
+            ended, status = os.waitpid(self._warden, os.WNOHANG)
+            if ended:
+                code = os.waitstatus_to_exitcode(status)
+                self._status = 128 - code if code < 0 else code
+        return self._status
+
+    def ask_to_end(self) -> None:
+        with contextlib.suppress(OSError):
+            self._lifeline.send(b"\0", socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        if self.process.stdin:
-            self.process.stdin.close()
+        if self.status is None:
+            os.kill(self._warden, signal.SIGKILL)
+            os.waitpid(self._warden, 0)
+            self._status = 128 + signal.SIGKILL
+        self._lifeline.close()
         self._loop.forget(self._output)
         os.close(self._output)
 
@@ -66,3 +77,17 @@ class MpiexecProcess:
             self._on_output(data)
         else:
             self._loop.forget(self._output)
+
+
+def _leave_dpl_run(output: int, kept: Collection[int]) -> None:
+    """Let go of its terminal, pipes and sockets, so that they all close when it dies."""
+    signal.set_wakeup_fd(-1)
+    gc.disable()  # a collected socket would close whatever has its number by then
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd not in kept:
+            with contextlib.suppress(OSError):  # the listing's own
+                os.close(fd)

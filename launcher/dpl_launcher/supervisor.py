@@ -207,8 +207,8 @@ class Supervisor:
         # Left to end by itself, mpiexec removes its own files.
         if self.started and not verdict.lost_hosts:
             self._wait(lambda: self._mpiexec.status is not None, 5)
-        self._mpiexec.process.terminate()
-        self._wait(lambda: self._mpiexec.status is not None, 1)
+        self._mpiexec.ask_to_end()
+        self._wait(lambda: self._mpiexec.status is not None, 5)
         self._mpiexec.close()
         process_tree.end_descendants()
         self._output.finish()

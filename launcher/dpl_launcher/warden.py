@@ -1,0 +1,58 @@
+"""The parent of mpiexec: ends it when dpl-run asks for that, or dies.
+
+A parent-death signal is not enough. While mpiexec still starts its daemons, one SIGTERM leaves Open
+MPI 5 waiting for ever, and Hydra leaves its remote shells running.
+"""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from dpl_launcher import process_tree
+from dpl_launcher.event_loop import EventLoop
+
+# Seconds to wait after each SIGTERM. At the third, Open MPI 5 removes its files and gives up.
+_PATIENCE_PER_SIGNAL = (1.0, 0.1, 0.3)
+_TIME_FOR_KEEPERS = 4.0
+
+
+def ward(
+    argv: Sequence[str], environ: Mapping[str, str], hostfile: int, lifeline: socket.socket
+) -> int:
+    """Returns mpiexec's status. dpl-run asks with a byte on `lifeline`; its death closes it."""
+    process_tree.adopt_orphans()
+    loop = EventLoop()
+    loop.on_signal(signal.SIGCHLD, lambda _: None)
+    asked: list[bytes] = []
+    loop.watch(lifeline.fileno(), lambda: asked.append(lifeline.recv(1)))
+    try:
+        mpiexec = subprocess.Popen(
+            argv,
+            env=environ,
+            stdin=subprocess.PIPE,  # Hydra can die on passing an end of input to a rank
+            pass_fds=[hostfile],
+            start_new_session=True,
+            preexec_fn=partial(process_tree.die_with_parent, signal.SIGTERM),
+        )
+    except OSError as error:
+        print(f"dpl-run: cannot start {argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        return 126
+    while not asked and mpiexec.poll() is None:
+        loop.run_once(None)
+    code = _end(mpiexec)
+    if asked == [b""]:  # a live dpl-run adopts and ends what remains
+        process_tree.end_descendants(_TIME_FOR_KEEPERS)
+    return 128 - code if code < 0 else code
+
+
+def _end(mpiexec: subprocess.Popen[bytes]) -> int:
+    for seconds in _PATIENCE_PER_SIGNAL:
+        mpiexec.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return mpiexec.wait(seconds)
+    mpiexec.kill()
+    return mpiexec.wait()
