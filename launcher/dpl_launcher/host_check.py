@@ -2,11 +2,13 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from dpl_launcher import process_tree
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.mpi_library import Mpi
 from dpl_launcher.rank_state import name_hosts
@@ -70,6 +72,7 @@ class HostCheck:
                 stdout=writer,
                 stderr=writer,
                 start_new_session=True,
+                preexec_fn=partial(process_tree.die_with_parent, signal.SIGKILL),
             )
             os.close(writer)
             self._loop.watch(reader, partial(self._read, reader, host, bytearray()))
