@@ -8,11 +8,13 @@ import socket
 import sys
 from collections.abc import Callable, Collection, Mapping
 
+from dpl_launcher import process_tree
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.job import Job
 from dpl_launcher.mpi_library import Mpi
 from dpl_launcher.mpiexec import build_command, mpiexec_environment
 from dpl_launcher.warden import ward
+from dpl_launcher.wire import Link
 
 
 class MpiexecProcess:
@@ -33,14 +35,15 @@ class MpiexecProcess:
             file.write(command.hostfile)
         environ = mpiexec_environment(job, command, os.environ) | dict(variables)
         self._output, writer = os.pipe()
-        self._lifeline, wardens_end = socket.socketpair()
+        own_end, wardens_end = socket.socketpair()
+        self._lifeline = Link(own_end)
 
         self._warden = os.fork()  # a second interpreter would slow every start
         if self._warden == 0:
             try:
                 # Without a reader, its last words would kill mpiexec before it has cleaned up.
                 _leave_dpl_run(writer, kept=(self._output, hostfile, wardens_end.fileno()))
-                os._exit(ward(command.argv, environ, hostfile, wardens_end))
+                os._exit(ward(command.argv, environ, hostfile, Link(wardens_end)))
             except BaseException:
                 sys.excepthook(*sys.exc_info())
             finally:
@@ -53,24 +56,24 @@ class MpiexecProcess:
     @property
     def status(self) -> int | None:
         if self._status is None:
-            ended, status = os.waitpid(self._warden, os.WNOHANG)
-            if ended:
-                code = os.waitstatus_to_exitcode(status)
-                self._status = 128 - code if code < 0 else code
+            self._reap(os.WNOHANG)
         return self._status
 
     def ask_to_end(self) -> None:
-        with contextlib.suppress(OSError):
-            self._lifeline.send(b"\0", socket.MSG_NOSIGNAL)
+        self._lifeline.send("end")
 
     def close(self) -> None:
         if self.status is None:
             os.kill(self._warden, signal.SIGKILL)
-            os.waitpid(self._warden, 0)
-            self._status = 128 + signal.SIGKILL
-        self._lifeline.close()
+            self._reap()
+        self._lifeline.socket.close()
         self._loop.forget(self._output)
         os.close(self._output)
+
+    def _reap(self, options: int = 0) -> None:
+        ended, status = os.waitpid(self._warden, options)
+        if ended:
+            self._status = process_tree.shell_status(os.waitstatus_to_exitcode(status))
 
     def _read(self) -> None:
         if data := os.read(self._output, 1 << 16):

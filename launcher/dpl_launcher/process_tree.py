@@ -22,6 +22,11 @@ def die_with_parent(signal_number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
 
 
+def shell_status(code: int) -> int:
+    """Python gives a death by signal N as -N, and a shell as 128 + N."""
+    return 128 - code if code < 0 else code
+
+
 def end_descendants(patience: float = 0) -> None:
     """Kill and reap every descendant that has not ended by itself after `patience` seconds."""
     if wait_for_descendants(patience):

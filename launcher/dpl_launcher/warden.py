@@ -6,7 +6,6 @@ MPI 5 waiting for ever, and Hydra leaves its remote shells running.
 
 import contextlib
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -14,21 +13,20 @@ from functools import partial
 
 from dpl_launcher import process_tree
 from dpl_launcher.event_loop import EventLoop
+from dpl_launcher.wire import Link, Message
 
 # Seconds to wait after each SIGTERM. At the third, Open MPI 5 removes its files and gives up.
 _PATIENCE_PER_SIGNAL = (1.0, 0.1, 0.3)
 _TIME_FOR_KEEPERS = 4.0
 
 
-def ward(
-    argv: Sequence[str], environ: Mapping[str, str], hostfile: int, lifeline: socket.socket
-) -> int:
-    """Returns mpiexec's status. dpl-run asks with a byte on `lifeline`; its death closes it."""
+def ward(argv: Sequence[str], environ: Mapping[str, str], hostfile: int, dpl_run: Link) -> int:
+    """Returns mpiexec's status."""
     process_tree.adopt_orphans()
     loop = EventLoop()
     loop.on_signal(signal.SIGCHLD, lambda _: None)
-    asked: list[bytes] = []
-    loop.watch(lifeline.fileno(), lambda: asked.append(lifeline.recv(1)))
+    heard: list[list[Message] | None] = []
+    loop.watch(dpl_run.socket.fileno(), lambda: heard.append(dpl_run.receive()))
     try:
         mpiexec = subprocess.Popen(
             argv,
@@ -41,12 +39,12 @@ def ward(
     except OSError as error:
         print(f"dpl-run: cannot start {argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
         return 126
-    while not asked and mpiexec.poll() is None:
+    while not heard and mpiexec.poll() is None:
         loop.run_once(None)
     code = _end(mpiexec)
-    if asked == [b""]:  # a live dpl-run adopts and ends what remains
+    if None in heard:  # dpl-run is dead, so it cannot end what remains
         process_tree.end_descendants(_TIME_FOR_KEEPERS)
-    return 128 - code if code < 0 else code
+    return process_tree.shell_status(code)
 
 
 def _end(mpiexec: subprocess.Popen[bytes]) -> int:
