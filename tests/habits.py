@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.utils.checkpoint import checkpoint
 
-from oracle import mean_loss, mlp
+from oracle import mean_loss, mlp, prepared, train
 
 HABITS = {}
 
@@ -19,19 +19,6 @@ def habit(script=None, *, tolerance=1e-9):
         return lambda script: habit(script, tolerance=tolerance)
     HABITS[script.__name__] = script, tolerance
     return script
-
-
-def prepared(run, make=mlp, kind=AdamW, **options):
-    model = run.build(make)
-    return model, run.wrap(kind(model.parameters(), lr=0.05), model, **options)
-
-
-def train(run, model, optimizer, steps=4, loss=mean_loss, **batch):
-    for _ in range(steps):
-        optimizer.zero_grad()
-        loss(model, run.batch(**batch)).backward()
-        optimizer.step()
-    return model
 
 
 def gradients(model):

@@ -29,6 +29,19 @@ def mean_loss(model, x):
     return (model(x) - x[:, :1].sin()).square().mean()
 
 
+def prepared(run, make=mlp, kind=torch.optim.AdamW, **options):
+    model = run.build(make)
+    return model, run.wrap(kind(model.parameters(), lr=0.05), model, **options)
+
+
+def train(run, model, optimizer, steps=4, loss=mean_loss, **batch):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss(model, run.batch(**batch)).backward()
+        optimizer.step()
+    return model
+
+
 class Alone:
     """One process, on whole batches."""
 

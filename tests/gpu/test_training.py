@@ -16,8 +16,8 @@ from dpl.comm.world import lane_of
 from dpl.train.buckets import Bucket
 from gpu import double
 from gpu.double import libnccl, ordering, runtime
-from habits import HABITS, prepared, train
-from oracle import mean_loss, mlp
+from habits import HABITS
+from oracle import mean_loss, mlp, prepared, train
 from ranks import ON_GPUS, on_ranks
 
 # Those that take another way through the buckets or the backend.

@@ -5,8 +5,7 @@ import torch
 from torch.optim import SGD
 
 import dpl
-from habits import prepared, train
-from oracle import Together, mean_loss
+from oracle import Together, mean_loss, prepared, train
 from ranks import on_ranks
 
 everywhere = on_ranks("3-shm", "2-mpi", "2+1")
@@ -20,7 +19,7 @@ def test_one_bit_changed_on_one_rank():
     optimizer.param_groups[0]["lr"] = 0
     if dpl.rank() == 1:
         model[2].bias.data.view(torch.int64)[3] ^= 1
-    with pytest.raises(dpl.MismatchError, match=r"parameter 2.bias differs.*habits.py") as caught:
+    with pytest.raises(dpl.MismatchError, match=r"parameter 2.bias differs.*oracle.py") as caught:
         train(run, model, optimizer, 64)
     assert caught.value.ranks == (1,)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import dpl
-from habits import HABITS, train
-from oracle import assert_trains_as_one, mlp
+from habits import HABITS
+from oracle import assert_trains_as_one, mlp, train
 from ranks import ONE_HOST, TWO_HOSTS, on_ranks
 
 TORCH_OPTIMIZERS = [

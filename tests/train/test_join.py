@@ -6,8 +6,7 @@ from torch import nn
 from torch.optim import SGD
 
 import dpl
-from habits import prepared
-from oracle import Together, assert_trains_as_one, mean_loss, mlp
+from oracle import Together, assert_trains_as_one, mean_loss, mlp, prepared
 from ranks import on_ranks
 
 

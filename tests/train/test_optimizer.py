@@ -12,8 +12,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 import dpl
-from habits import train
-from oracle import Together, assert_trains_as_one, mean_loss, mlp, small_thresholds
+from oracle import Together, assert_trains_as_one, mean_loss, mlp, small_thresholds, train
 from ranks import on_ranks
 
 both_backends = on_ranks("2-shm", "3-mpi")

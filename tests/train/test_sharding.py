@@ -11,8 +11,8 @@ from torch.optim import SGD, AdamW
 
 import dpl
 from dpl.train.sharding import plan
-from habits import Experts, prepared, train
-from oracle import Alone, Together, assert_trains_as_one, mlp, small_thresholds
+from habits import Experts
+from oracle import Alone, Together, assert_trains_as_one, mlp, prepared, small_thresholds, train
 from ranks import on_ranks
 
 lengths = st.lists(st.integers(0, 50), max_size=12)
