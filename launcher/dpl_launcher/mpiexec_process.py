@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 
 from dpl_launcher import process_tree
+from dpl_launcher.errors import LaunchError
 from dpl_launcher.event_loop import EventLoop
 from dpl_launcher.job import Job
 from dpl_launcher.mpi_library import Mpi
@@ -52,6 +53,10 @@ class MpiexecProcess:
         os.close(writer)
         os.close(hostfile)
         loop.watch(self._output, self._read)
+        for answer in self._lifeline.receive() or ():
+            if answer["kind"] == "failed":
+                self.close()
+                raise LaunchError(f"cannot start {mpi.mpiexec}: {answer['reason']}")
 
     @property
     def status(self) -> int | None:

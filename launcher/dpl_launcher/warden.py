@@ -7,7 +7,6 @@ MPI 5 waiting for ever, and Hydra leaves its remote shells running.
 import contextlib
 import signal
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -37,8 +36,9 @@ def ward(argv: Sequence[str], environ: Mapping[str, str], hostfile: int, dpl_run
             preexec_fn=partial(process_tree.die_with_parent, signal.SIGTERM),
         )
     except OSError as error:
-        print(f"dpl-run: cannot start {argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
-        return 126
+        dpl_run.send("failed", reason=error.strerror)
+        return 1
+    dpl_run.send("started")
     while not heard and mpiexec.poll() is None:
         loop.run_once(None)
     code = _end(mpiexec)

@@ -64,3 +64,10 @@ def test_debians_open_mpi(make_cluster, debian_packages):
     cluster = make_cluster(debian_packages)
     version = int(cluster.hosts.shell("n1", "ompi_info --version").split()[2][1])
     check_on_two_hosts(cluster, version, *OPTIONS, "--mpi", "mpiexec.openmpi")
+
+
+def test_an_mpiexec_that_cannot_be_executed_is_not_tried_again(local, site):
+    mpiexec = local.write("site/bin/mpiexec", "#!/no/such/interpreter\n")
+    job = local.run("--mpi", mpiexec, "--max-restarts", 2, "true", status=2)
+    assert job.err == f"dpl-run: cannot start {mpiexec}: No such file or directory\n"
+    assert local.leftovers() == []
