@@ -48,6 +48,13 @@ double squared_norm(Type type, const char* data, size_t bytes) {
 
 uint64_t checksum(const char* data, size_t bytes) { return chosen.kernels->checksum(data, bytes); }
 
+void mark_rows(const char* data, size_t rows, size_t row_bytes, char* marks) {
+  for (size_t row = 0; row < rows; ++row, data += row_bytes) {
+    // All bytes are zero if the first is, and each equals the next.
+    marks[row] = row_bytes > 0 && (data[0] != 0 || std::memcmp(data, data + 1, row_bytes - 1) != 0);
+  }
+}
+
 void trade(char* box, char* taken, const char* given, size_t bytes, Stores to_taken) {
   chosen.kernels->trade(box, taken, given, bytes, to_taken);
 }

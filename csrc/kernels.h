@@ -35,6 +35,8 @@ struct Reduction {
 double reduce(const Reduction& reduction);
 double squared_norm(Type type, const char* data, size_t bytes);
 uint64_t checksum(const char* data, size_t bytes);
+// marks[row] = does the row hold any set bit? So -0.0 counts, and all ranks end with its sum.
+void mark_rows(const char* data, size_t rows, size_t row_bytes, char* marks);
 
 // Stores that pass the cache need not read their lines first, but the next reader must.
 enum class Stores { cached, past_cache };

@@ -231,6 +231,14 @@ PyObject* checksums(Arguments& args) {
   return measure_each(args, checksum, PyLong_FromUnsignedLongLong);
 }
 
+PyObject* mark_rows(Arguments& args) {
+  const char* data = args.address();
+  const size_t rows = args.number(), row_bytes = args.number();
+  char* marks = args.address();
+  without_gil([&] { dpl::mark_rows(data, rows, row_bytes, marks); });
+  Py_RETURN_NONE;
+}
+
 PyObject* scale(Arguments& args) {
   const Type type = args.choice<Type>();
   const Stream stream = args.stream();
@@ -379,7 +387,8 @@ PyObject* guarded(PyObject*, PyObject* const* items, Py_ssize_t count) {
 PyMethodDef methods[] = {
     CALL(use_exchange_table), CALL(stream_of), CALL(form_of), CALL(can_overwrite),
     CALL(instruction_sets), CALL(instruction_set), CALL(use_instruction_set),
-    CALL(squared_norms), CALL(checksums), CALL(scale), CALL(combine), CALL(pack), CALL(unpack),
+    CALL(squared_norms), CALL(checksums), CALL(mark_rows),
+    CALL(scale), CALL(combine), CALL(pack), CALL(unpack),
     CALL(segment_bytes), CALL(attach), CALL(mark_background_thread),
     CALL(agree), CALL(agree_and_allreduce), CALL(allreduce), CALL(reduce_scatter), CALL(allgather),
     CALL(news_count), CALL(announce_news), CALL(await_news),

@@ -307,6 +307,34 @@ def sparse_embeddings(run):
 
 
 @habit
+def large_dense_embeddings(run):
+    def make():
+        words, bags = nn.Embedding(500, 6, padding_idx=0), nn.EmbeddingBag(300, 6)
+        return nn.ModuleList([words, bags, nn.Embedding(3, 6), mlp()]).double()
+
+    def loss(x):
+        ids = (x * 90).long()
+        mixed = words(ids[:, 0] % 500) + bags(ids % 300) + kinds(ids[:, 1] % 3)
+        # NaN at weight 0, in rows that no rank with data has used.
+        return head(mixed).square().mean() + (0 if len(x) else words.weight[7].sum() * torch.nan)
+
+    model, optimizer = prepared(run, make, max_grad_norm=0.1)
+    words, bags, kinds, head = model
+    seen = []
+    for rows in (11, [0, 4, 2], 5):
+        optimizer.zero_grad(set_to_none=rows != 5)
+        with run.no_sync(optimizer):
+            loss(run.batch(7)).backward()
+        loss(run.batch(rows)).backward()
+        loss(run.batch(rows)).backward()
+        seen += gradients(model)
+        optimizer.step()
+    optimizer.zero_grad()
+    (loss(run.batch()) + words.weight.square().mean()).backward()  # reaches every row
+    return model, *seen, *gradients(model)
+
+
+@habit
 def sparse_and_dense_gradients_clipped_together(run):
     model, optimizer = prepared(
         run,

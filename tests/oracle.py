@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import dpl
-from dpl.train import buckets, known_norm
+from dpl.train import buckets, known_norm, tables
 from dpl.train.sharding import slices
 
 
@@ -150,6 +150,7 @@ def small_thresholds():
     with (
         mock.patch.object(buckets, "_LEAST_BYTES", 100),
         mock.patch.multiple(known_norm, LEAST_BYTES=200, LEAST_BYTES_IN_ALL=0),
+        mock.patch.object(tables, "_LEAST_BYTES", 100),
         mock.patch.object(slices, "_SMALL_ELEMENTS", 25),
     ):
         yield

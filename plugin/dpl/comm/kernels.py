@@ -53,3 +53,11 @@ def unpack(flat: Tensor, addresses: list[int], lengths: list[int]) -> None:
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """A 64-bit checksum of each tensor's bytes."""
     return _native.checksums(*stream(tensors))
+
+
+def mark_rows(matrix: Tensor) -> Tensor:
+    """A byte for each row of a contiguous matrix: 1 if any of its bits is set, else 0."""
+    rows, columns = matrix.shape
+    marks = matrix.new_empty(rows, dtype=torch.uint8)
+    _native.mark_rows(matrix.data_ptr(), rows, columns * matrix.itemsize, marks.data_ptr())
+    return marks

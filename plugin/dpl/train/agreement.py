@@ -29,7 +29,7 @@ class Holding(NamedTuple):
     """One rank's gradients for one optimizer."""
 
     layout: Layout
-    fingerprint: int  # of the parameters' sizes and dtypes
+    fingerprint: int  # of the parameters' sizes and dtypes, and which are embeddings
     local: bool  # from passes under no_sync(), already scaled for a share of 1/N
     spoilt: tuple[int, ...] = ()  # buckets sent early whose gradients have changed since
 
@@ -102,7 +102,7 @@ def decide(
             for rank, holding in zip(ranks, holdings, strict=True)
         }
         raise disagreement(
-            "the parameters' number, devices, sizes or dtypes differ between ranks", sides
+            "the parameters' number, layers, devices, sizes or dtypes differ between ranks", sides
         )
     size = len(holdings)
     final = [1 / size if h.local else share for h, share in zip(holdings, pass_shares, strict=True)]

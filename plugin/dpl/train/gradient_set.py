@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from dpl.comm.communicator import Communicator
 from dpl.comm.lane import Lane
 from dpl.comm.uncompiled import uncompiled
-from dpl.train import forms, fusion, known_norm
+from dpl.train import forms, fusion, known_norm, tables
 from dpl.train.agreement import Decision, Holding, Layout, Sparse
 from dpl.train.buckets import Bucket, Buckets
 from dpl.train.known_norm import KnownNorm
@@ -38,6 +38,7 @@ class GradientSet:
         self.number, self.compression = number, compression
         self.parameters: list[Tensor] = []
         self.ids: set[int] = set()
+        self.table_slots: tuple[int, ...] = ()  # of embeddings; see tables.py
         self.holders: list[Any] = []  # one for each optimizer
         self.wants_norm = False
         self.no_sync_depth = 0
@@ -51,11 +52,13 @@ class GradientSet:
         self._task = -1
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
 
-    def add(self, parameters: Iterable[Tensor]) -> None:
+    def add(self, parameters: Iterable[Tensor], table_ids: Container[int] = ()) -> None:
         for parameter in parameters:
             if id(parameter) in self.ids or not _can_have_gradient(parameter):
                 continue
             self.ids.add(id(parameter))
+            if id(parameter) in table_ids:
+                self.table_slots += (len(self.parameters),)
             self.parameters.append(parameter)
             with requiring_grad(parameter):
                 self._hooks.append(parameter.register_post_accumulate_grad_hook(self._accumulated))
@@ -118,7 +121,8 @@ class GradientSet:
     def holding(self) -> Holding:
         layout = _layout(forms.gradients_of(self.parameters))
         spoilt = self.buckets.spoilt(self.share()) if self.buckets.of else ()
-        return Holding(layout, _fingerprint(self.parameters), self.local.pending, spoilt)
+        fingerprint = _fingerprint(self.parameters, self.table_slots)
+        return Holding(layout, fingerprint, self.local.pending, spoilt)
 
     def reduce(self, comm: Communicator, held: Holding, decision: Decision) -> list[Bucket]:
         """Inside an operation. Returns the buckets that the caller must still deliver."""
@@ -126,15 +130,21 @@ class GradientSet:
         if decision.correction:
             self.local.take_off_earlier(decision.correction)
         done = {slot for bucket in usable for slot in bucket.slots}
-        self.buckets.replan(comm, self.parameters, decision.layout, held.fingerprint)
+        by_rows = [
+            slot
+            for slot in self.table_slots
+            if tables.goes_by_rows(comm, self.parameters[slot], decision.layout[slot])
+        ]
+        in_buckets = _without(decision.layout, by_rows)
+        self.buckets.replan(comm, self.parameters, in_buckets, held.fingerprint)
         gradients = self._dense_as_agreed(comm, held.layout, decision, done)
         # Late buckets go as they would have early, since the order in which MPI and NCCL add can
         # depend on the cut. So the first step after resuming has the bits that it would have had.
         for slots in self.buckets.slots():
-            if late := [gradients[slot] for slot in slots if gradients[slot] is not None]:
+            if late := _take(gradients, slots):
                 fusion.reduce_dense(comm, late, decision.share, self.compression)
-            for slot in slots:
-                gradients[slot] = None
+        if looked_up := _take(gradients, by_rows):
+            tables.reduce(comm, looked_up, decision.share, self.compression)
         self._reduce_fused(comm, gradients, decision.share, self.compression)
         self.touched, self.reduced_since_step = False, True
         self.local.clear()
@@ -193,8 +203,27 @@ def _layout(gradients: list[Tensor | None]) -> Layout:
 
 
 @forms.by_form
-def _fingerprint(parameters: list[Tensor]) -> int:
-    return zlib.crc32(repr([(p.numel(), p.dtype, p.is_cpu) for p in parameters]).encode())
+def _fingerprint(parameters: list[Tensor], table_slots: tuple[int, ...]) -> int:
+    outline = [(p.numel(), p.dtype, p.is_cpu) for p in parameters]
+    table_shapes = [(slot, parameters[slot].shape) for slot in table_slots]
+    return zlib.crc32(repr((outline, table_shapes)).encode())
+
+
+def _without(layout: Layout, slots: list[int]) -> Layout:
+    if not slots:
+        return layout
+    rest = list(layout)
+    for slot in slots:
+        rest[slot] = None
+    return tuple(rest)
+
+
+def _take(gradients: list[Tensor | None], slots: list[int]) -> list[Tensor]:
+    """Removes and returns those that are there."""
+    taken = [gradient for slot in slots if (gradient := gradients[slot]) is not None]
+    for slot in slots:
+        gradients[slot] = None
+    return taken
 
 
 @forms.by_form

@@ -255,19 +255,21 @@ class SetHolder:
         self.gradients.holders.append(self)
         reducer.sets[self.gradients.number] = self.gradients
 
-    def add(self, parameters: Sequence[Tensor], sharing: Iterable[GradientSet]) -> None:
+    def add(
+        self, parameters: Sequence[Tensor], table_ids: set[int], sharing: Iterable[GradientSet]
+    ) -> None:
         """Optimizers that share a parameter share one set, so that it is reduced once."""
         own = self.gradients
         for other in sharing:
             if other is not own:
                 other.unhook()
                 del self._reducer.sets[other.number]
-                own.add(other.parameters)
+                own.add(other.parameters, {id(other.parameters[s]) for s in other.table_slots})
                 own.wants_norm |= other.wants_norm
                 own.holders += other.holders
                 for holder in other.holders:
                     holder.gradients = own
-        own.add(parameters)
+        own.add(parameters, table_ids)
 
     def release(self) -> None:
         """The optimizer has been dropped."""

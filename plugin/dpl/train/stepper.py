@@ -15,7 +15,7 @@ from dpl.comm.errors import DplError, MismatchError, name_ranks
 from dpl.comm.lane import Lane
 from dpl.comm.operation import Header, Notes, Operation, call_site
 from dpl.comm.uncompiled import uncompiled
-from dpl.train import clipping, drift, forms, replicas, weights
+from dpl.train import clipping, drift, forms, replicas, tables, weights
 from dpl.train.agreement import Stake
 from dpl.train.gradient_set import GradientSet
 from dpl.train.known_norm import KnownNorm
@@ -108,7 +108,8 @@ class Stepper:
                 replicas.copy_tensors(self.lane, header, new, root=0)
             # Gradients that they got before they had hooks are still local.
             self.gradients.reduced_since_step &= all(p.grad is None for p in parameters)
-            self._holder.add(parameters, self._reducer.sets_sharing(parameters))
+            sharing = self._reducer.sets_sharing(parameters)
+            self._holder.add(parameters, tables.ids_in(self._model), sharing)
             self.gradients.wants_norm |= self._max_grad_norm is not None
         self._adopted.update(map(id, parameters))
         self._listed = listed
