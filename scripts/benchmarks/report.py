@@ -177,11 +177,14 @@ def _on_two_hosts(found: Any) -> dict[str, str]:
         "Transfer alone": milliseconds([seconds], "transfer"),
         "Step, no communication": milliseconds([seconds], "silent"),
     }
+    on_link = found["1+1"]["bytes"]
+    share_sent = {system: on_link[system] / on_link["ddp"] for system in systems}
     for system, label in systems.items():
-        hidden = 1 - (seconds[system] - seconds["silent"]) / seconds["transfer"]
-        cells[f"Step, {label}"] = f"{milliseconds([seconds], system)}, {hidden:.0%} hidden"
+        paid = (seconds[system] - seconds["silent"]) / seconds["transfer"]
+        shares = f"{1 - paid:.0%} saved, {1 - paid / share_sent[system]:.0%} hidden"
+        cells[f"Step, {label}"] = f"{milliseconds([seconds], system)}: {shares}"
     rest = seconds["silent"] - found["backward"]
-    job = cost_model.Job(rest, found["backward"], found["gradient"], found["last"])
+    job = cost_model.Job(rest, found["backward"], found["gradient"] * share_sent["dpl"])
     modelled = cost_model.step(job, cost_model.Cluster(2, 1, rate / 8))
     cells["Step, dpl by [the model](#a-model-of-8-to-1024-gpus)"] = f"{1e3 * modelled:,.1f} ms"
     for system, label in systems.items():

@@ -7,7 +7,6 @@ The link is limited so that sending one gradient takes as long as one rank's bac
 
 import json
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -37,22 +36,21 @@ def as_rank(task: str, name: str, batches: str) -> None:
     torch.set_num_threads(1)
     dpl.init()
     workload = workloads.load(name)
-    workload.inputs, workload.targets = (
-        torch.cat([batch] * int(batches)) for batch in (workload.inputs, workload.targets)
-    )
+    # Fresh samples, since the same ones again would use fewer rows of an embedding.
+    drawn = [workload, *(workloads.WORKLOADS[name]() for _ in range(int(batches) - 1))]
+    workload.inputs = torch.cat([each.inputs for each in drawn])
+    workload.targets = torch.cat([each.targets for each in drawn])
     gradient = torch.zeros(sum(parameter.numel() for parameter in workload.model.parameters()))
     if task == "calibrate":
         loss_of, seconds = workload.loss_on(dpl.rank(), dpl.size(), dpl.device()), []
-        for _ in range(15):
+        for _ in range(30):
             workload.model.zero_grad()
             loss = loss_of(workload.model)
             start = time.perf_counter()
             loss.backward()
             seconds.append(time.perf_counter() - start)
-        last = next(workload.model.parameters()).nbytes / gradient.nbytes  # backward ends with it
-        timing.publish(
-            {"backward": statistics.median(seconds), "gradient": gradient.nbytes, "last": last}
-        )
+        # The quickest, since a disturbed pass would give a slower link, which is easier to hide.
+        timing.publish({"backward": min(seconds), "gradient": gradient.nbytes})
         return
 
     timing.start_torch_distributed("eth0")
