@@ -21,6 +21,11 @@ def init_again(**environment):
     dpl.init(backend)
 
 
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.02)
+
+
 @everywhere
 def test_a_rank_that_left_is_named():
     dpl.barrier()
@@ -33,6 +38,22 @@ def test_a_rank_that_left_is_named():
 
 
 @everywhere
+@pytest.mark.parametrize("in_a_pair", [False, True])
+def test_a_rank_that_gave_up_on_it_and_left_too_is_not_named(tmp_path, in_a_pair):
+    dpl.barrier()
+    if dpl.rank() == 0:
+        with pytest.raises(dpl.PeerError):
+            dpl.recv(torch.ones(1), 2) if in_a_pair else dpl.barrier()
+        dpl.shutdown()
+        (tmp_path / "0 left").touch()
+    elif dpl.rank() == 1:
+        wait_for(tmp_path / "0 left")
+        with pytest.raises(dpl.PeerError, match=r"^rank 2 .* ended") as caught:
+            dpl.barrier()
+        assert caught.value.ranks == (2,)
+
+
+@everywhere
 def test_ranks_that_do_not_need_the_one_that_left_go_on():
     pair = dpl.new_group([0, 1])
     if dpl.rank() < 2:
@@ -41,28 +62,23 @@ def test_ranks_that_do_not_need_the_one_that_left_go_on():
 
 
 @everywhere
-def test_the_deadline_names_the_late_rank(tmp_path):
+def test_the_deadline_names_the_late_rank_also_to_one_that_would_wait_longer(tmp_path):
     rank = dpl.rank()
-    init_again(DPL_STALL_TIMEOUT="2")
+    init_again(DPL_STALL_TIMEOUT="0" if rank else "2")
     if rank == 1:
-        while len(list(tmp_path.iterdir())) < 2:
-            time.sleep(0.02)
-        return
+        return wait_for(tmp_path / "2")
     try:
-        with pytest.raises(dpl.StallError, match=r"rank 1 .* within 2 s.*barrier") as caught:
+        with pytest.raises(dpl.StallError, match=r"^rank 1 .* within 2 s.*barrier") as caught:
             dpl.barrier()
     finally:
         (tmp_path / str(rank)).touch()
     assert caught.value.ranks == (1,)
-    while len(list(tmp_path.iterdir())) < 2:
-        time.sleep(0.02)
 
 
 @on_ranks("2-shm", "2-mpi")
 def test_a_signal_ends_a_wait_and_the_peer_is_told(tmp_path):
     if dpl.rank() == 1:
-        while not (tmp_path / "interrupted").exists():
-            time.sleep(0.02)
+        wait_for(tmp_path / "interrupted")
         with pytest.raises(dpl.PeerError, match=r"rank 0 .* was interrupted"):
             dpl.allreduce(torch.ones(1 << 20))
         (tmp_path / "told").touch()
@@ -75,8 +91,7 @@ def test_a_signal_ends_a_wait_and_the_peer_is_told(tmp_path):
         (tmp_path / "interrupted").touch()
         with pytest.raises(dpl.DplError, match="KeyboardInterrupt interrupted"):
             dpl.barrier()
-        while not (tmp_path / "told").exists():
-            time.sleep(0.02)
+        wait_for(tmp_path / "told")
     init_again()
     assert dpl.allreduce(torch.ones(1)) == 2
 

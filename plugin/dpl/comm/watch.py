@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 from dpl.comm.errors import DplError, PeerError, StallError, name_ranks
@@ -62,6 +63,7 @@ class Notice(NamedTuple):
     wait: Wait | None = None
     left: bool = False
     fault: DplError | None = None  # for which it has given up all its GPU work
+    blames: tuple[tuple[Hashable, DplError], ...] = ()  # lanes given up because of other ranks
 
     def holds_up(self, wait: Wait) -> bool:
         return self.entered.get(wait.lane, 0) < wait.round
@@ -179,6 +181,7 @@ class Watch:
         if time.monotonic() - self._pulse_checked > _SECONDS_BETWEEN_PULSE_CHECKS:
             dead, self._pulse_checked = self._job.dead_neighbours(), time.monotonic()
         fates: dict[str, list[int]] = {}
+        followers: dict[str, list[int]] = {}  # these have themselves given up on some rank
         for rank in lane.ranks:
             notice = self._notices.get(rank)
             left = notice is not None and notice.left
@@ -192,10 +195,20 @@ class Watch:
                 fate = "died"
             else:
                 continue
-            fates.setdefault(fate, []).append(rank)
-        if fates:
-            fate, ranks = next(iter(fates.items()))
+            (followers if notice and notice.blames else fates).setdefault(fate, []).append(rank)
+        if not fates:
+            self._pass_on_blame(lane, chain.from_iterable(followers.values()))
+        for fate, ranks in (fates or followers).items():
             raise PeerError(f"{self._name(ranks)} {fate} while others {doing}", ranks)
+
+    def _pass_on_blame(self, lane: Lane, followers: Iterable[int]) -> None:
+        """Their notices can come before the culprit's own, and a late rank sends none."""
+        for rank in followers:
+            for key, error in self._notices[rank].blames:
+                lost_here_too = isinstance(error, PeerError) and set(error.ranks) <= set(lane.ranks)
+                names_others = error.ranks and self._job.rank not in error.ranks
+                if names_others and (key == lane.key or lost_here_too):
+                    raise copy.copy(error)
 
     def _seconds_in_round(self, lane: Lane) -> float:
         round, since = self._round_seen.get(lane.key, (0, 0.0))
@@ -286,6 +299,11 @@ class Watch:
             wait=wait,
             left=self._left,
             fault=self._fault,
+            blames=tuple(
+                (lane.key, lane.broken)
+                for lane in lanes
+                if isinstance(lane.broken, PeerError | StallError)
+            ),
         )
 
     @property
