@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from dpl_launcher import tether
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.hostlist import Host, merge, parse_lines
 from dpl_launcher.job import Job, plan_job
@@ -61,17 +62,11 @@ def _plan(
 def _discover(settings: Settings) -> list[Host]:
     assert settings.discovery
     try:
-        done = subprocess.run(
-            settings.discovery,
-            shell=True,  # it is a command line, as the user typed it
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            timeout=_SCRIPT_SECONDS,
-        )
+        status, output = tether.output_of(settings.discovery, _SCRIPT_SECONDS)
     except subprocess.TimeoutExpired:
         raise LaunchError(f"the discovery script took more than {_SCRIPT_SECONDS} s") from None
-    if done.returncode:
-        raise LaunchError(f"the discovery script exited with status {done.returncode}")
-    hosts = dict.fromkeys(parse_lines(done.stdout, "the discovery script's output"))
+    if status:
+        raise LaunchError(f"the discovery script exited with status {status}")
+    hosts = dict.fromkeys(parse_lines(output, "the discovery script's output"))
     usual = settings.discovered_slots or 1
     return merge(Host(name, usual if slots is None else slots) for name, slots in hosts)

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 GROWING = """
@@ -33,3 +35,12 @@ def test_a_restart_takes_the_hosts_of_that_moment_and_the_last_commit(local):
 def test_a_script_that_gives_no_hosts(local, script, text):
     options = ["-np", 2, "--elastic-timeout", 0.1, "--host-discovery-script", script]
     assert text in local.run(*options, "true", status=2).err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["INT", "KILL"])
+def test_a_script_that_hangs_ends_with_dpl_run(local, number):
+    script = "sleep 600 & echo asking >&2; wait"
+    job = local.start("-np", 2, "--host-discovery-script", script, "true").wait_for("asking")
+    job.send_signal(number)
+    job.finish(-9 if number == signal.SIGKILL else 130)
+    assert local.until(lambda: not local.leftovers()), local.leftovers()
