@@ -139,7 +139,7 @@ class Buckets:
 
     def __init__(self, name: Hashable) -> None:
         self._name = name
-        self._planned_for: Hashable = None
+        self._planned_for: object = None
         self._all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
 
@@ -170,16 +170,22 @@ class Buckets:
         return usable
 
     def replan(
-        self, comm: Communicator, parameters: list[Tensor], layout: Layout, fingerprint: int
+        self,
+        comm: Communicator,
+        parameters: list[Tensor],
+        layout: Layout,
+        fingerprint: int,
+        left_out: list[int],
     ) -> None:
-        if self._planned_for == (layout, fingerprint):
+        if self._planned_for == (layout, fingerprint, left_out):
             return
-        self._planned_for = layout, fingerprint
+        self._planned_for = layout, fingerprint, left_out
         slots = [
             slot
             for slot, storage in enumerate(layout)
             if storage is not None
             and not isinstance(storage, Sparse)
+            and slot not in left_out
             and comm.backend_for(parameters[slot].device).overlaps
         ]
         kinds = [(parameters[s].device, fusion.gradient_dtype(parameters[s])) for s in slots]

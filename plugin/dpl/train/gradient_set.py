@@ -135,8 +135,7 @@ class GradientSet:
             for slot in self.table_slots
             if tables.goes_by_rows(comm, self.parameters[slot], decision.layout[slot])
         ]
-        in_buckets = _without(decision.layout, by_rows)
-        self.buckets.replan(comm, self.parameters, in_buckets, held.fingerprint)
+        self.buckets.replan(comm, self.parameters, decision.layout, held.fingerprint, by_rows)
         gradients = self._dense_as_agreed(comm, held.layout, decision, done)
         # Late buckets go as they would have early, since the order in which MPI and NCCL add can
         # depend on the cut. So the first step after resuming has the bits that it would have had.
@@ -207,15 +206,6 @@ def _fingerprint(parameters: list[Tensor], table_slots: tuple[int, ...]) -> int:
     outline = [(p.numel(), p.dtype, p.is_cpu) for p in parameters]
     table_shapes = [(slot, parameters[slot].shape) for slot in table_slots]
     return zlib.crc32(repr((outline, table_shapes)).encode())
-
-
-def _without(layout: Layout, slots: list[int]) -> Layout:
-    if not slots:
-        return layout
-    rest = list(layout)
-    for slot in slots:
-        rest[slot] = None
-    return tuple(rest)
 
 
 def _take(gradients: list[Tensor | None], slots: list[int]) -> list[Tensor]:
