@@ -198,7 +198,8 @@ class Watch:
             (followers if notice and notice.blames else fates).setdefault(fate, []).append(rank)
         if not fates:
             self._pass_on_blame(lane, chain.from_iterable(followers.values()))
-        for fate, ranks in (fates or followers).items():
+        if gone := fates or followers:
+            fate, ranks = next(iter(gone.items()))
             raise PeerError(f"{self._name(ranks)} {fate} while others {doing}", ranks)
 
     def _pass_on_blame(self, lane: Lane, followers: Iterable[int]) -> None:
