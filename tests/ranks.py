@@ -46,6 +46,11 @@ def on_ranks(*setups):
     return pytest.mark.on_ranks(*(setups or ONE_HOST))
 
 
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.02)
+
+
 class Job:
     """The ranks of one layout, waiting for tests."""
 

@@ -9,7 +9,7 @@ import torch
 
 import dpl
 from dpl.comm.watch import Notice, Wait, find_cycle, seconds_from_environment
-from ranks import on_ranks
+from ranks import on_ranks, wait_for
 
 everywhere = on_ranks("3-shm", "3-mpi", "2+1")
 
@@ -19,11 +19,6 @@ def init_again(**environment):
     dpl.shutdown()
     os.environ.update(environment)
     dpl.init(backend)
-
-
-def wait_for(path):
-    while not path.exists():
-        time.sleep(0.02)
 
 
 @everywhere
@@ -62,17 +57,24 @@ def test_ranks_that_do_not_need_the_one_that_left_go_on():
 
 
 @everywhere
-def test_the_deadline_names_the_late_rank_also_to_one_that_would_wait_longer(tmp_path):
+@pytest.mark.parametrize("own_deadline", [True, False])
+def test_the_deadline_names_the_late_rank(tmp_path, own_deadline):
+    """With no deadline of its own, rank 2 learns the cause when rank 0 leaves."""
     rank = dpl.rank()
-    init_again(DPL_STALL_TIMEOUT="0" if rank else "2")
+    init_again(DPL_STALL_TIMEOUT="2" if own_deadline or rank == 0 else "0")
     if rank == 1:
-        return wait_for(tmp_path / "2")
+        wait_for(tmp_path / "0")
+        wait_for(tmp_path / "2")
+        return
     try:
         with pytest.raises(dpl.StallError, match=r"^rank 1 .* within 2 s.*barrier") as caught:
             dpl.barrier()
     finally:
         (tmp_path / str(rank)).touch()
     assert caught.value.ranks == (1,)
+    if own_deadline:
+        wait_for(tmp_path / "0")
+        wait_for(tmp_path / "2")
 
 
 @on_ranks("2-shm", "2-mpi")

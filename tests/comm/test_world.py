@@ -15,7 +15,7 @@ import dpl
 from dpl.comm import operations
 from dpl.comm.world import lane_of
 from gpu.double import libnccl
-from ranks import on_ranks
+from ranks import on_ranks, wait_for
 
 everywhere = on_ranks("1", "3-shm", "3-mpi", "2+1", "3-sim", "2-gpu")
 
@@ -121,8 +121,7 @@ def test_a_collective_in_a_signal_handler_raises_and_does_not_hang(tmp_path):
         assert_usable()
         signal.signal(signal.SIGALRM, earlier)
     else:
-        while not (tmp_path / "refused").exists():
-            time.sleep(0.01)
+        wait_for(tmp_path / "refused")
         assert_usable()
 
 

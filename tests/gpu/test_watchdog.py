@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from unittest import mock
 
 import pytest
@@ -15,7 +14,7 @@ from dpl.comm import nccl, watchdog
 from gpu import double
 from gpu.double import libnccl, ordering
 from hosts import DPL_RUN
-from ranks import on_ranks
+from ranks import on_ranks, wait_for
 
 on_the_double = on_ranks("3-sim")
 
@@ -125,8 +124,7 @@ def test_a_rank_that_leaves_first_does_not_wait_for_ever(tmp_path):
         return
     with pytest.raises(dpl.PeerError, match=r"rank 0 .* dpl.shutdown"):
         add_ones()
-    while not (tmp_path / "left").exists():
-        time.sleep(0.01)
+    wait_for(tmp_path / "left")
 
 
 @on_the_double
