@@ -35,6 +35,6 @@ class _Plugins(dict[str, Any]):
 
 
 def _create_group(*arguments: Any) -> Any:
-    from dpl.compat.torch_distributed.group import create
+    from dpl.compat.torch_distributed.create import create
 
     return create(*arguments)
