@@ -38,6 +38,16 @@ def test_ranks_get_their_place_arguments_and_variables_unchanged(anywhere):
     assert anywhere.leftovers() == []
 
 
+def test_ranks_get_torchruns_variables_but_not_the_one_for_its_agents_store(local):
+    outer = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RUN_ID": "outer"}
+    job = local.run("-np", 2, "--max-restarts", 3, "hello.py", env=outer)
+    first, second = (facts["env"] for facts in reports(job))
+    assert first["TORCHELASTIC_RUN_ID"] == second["TORCHELASTIC_RUN_ID"] != "outer"
+    assert "TORCHELASTIC_USE_AGENT_STORE" not in second
+    names = "ROLE_RANK ROLE_WORLD_SIZE GROUP_WORLD_SIZE TORCHELASTIC_MAX_RESTARTS"
+    assert [second[name] for name in names.split()] == ["1", "2", "1", "3"]
+
+
 def test_all_ranks_can_meet_at_the_master_address(anywhere):
     script = """
         import os, socket

@@ -160,6 +160,8 @@ class Agent:
 
     def _start(self, spec: Message) -> None:
         environ = spec["defaults"] | self._environ | spec["environment"]
+        # From a torchrun above dpl-run. With it, torch would wait for a store that nobody hosts.
+        environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         rank = self._rank = RankProcess(
             *self._program, environ, spec["cpus"], spec["terminals"], spec["reads_stdin"]
         )

@@ -40,6 +40,7 @@ class Settings:
     remote_shell: list[str] | None = None
     ssh_arguments: list[str] = field(default_factory=list)
     report_port: int = 0
+    run_id: str = ""
 
     tag_output: bool = False
     output_folder: str | None = None

@@ -1,6 +1,6 @@
 """Accepts torchrun's options for its rendezvous and its own agent, which dpl-run does without."""
 
-from dpl_launcher.options.parser import Option, no_effect, refuse, whole_number
+from dpl_launcher.options.parser import Option, no_effect, refuse, store, whole_number
 from dpl_launcher.options.settings import Settings
 
 _ONE_COMMAND = "start dpl-run once, with all hosts in -H or in the allocation"
@@ -21,8 +21,9 @@ def _node_rank(settings: Settings, _: str, text: str) -> None:
 OPTIONS = [
     Option("--nnodes", "N", _nodes),
     Option("--node-rank", "N", _node_rank),
+    Option("--rdzv-id", "NAME", store("run_id")),
     Option(
-        "--rdzv-endpoint --rdzv-backend --rdzv-id --rdzv-conf --local-addr",
+        "--rdzv-endpoint --rdzv-backend --rdzv-conf --local-addr",
         "VALUE",
         no_effect("dpl-run brings the ranks together itself"),
     ),

@@ -30,6 +30,7 @@ _SILENCE_MARGIN = 5
 # glibc maps each large block afresh and unmaps it when freed, so a rank that trains on the CPU
 # would fault in all its gradients and activations again at every step.
 _KEEP_HEAP = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 4 << 30}
+_RUN_ID = f"dpl-{os.urandom(8).hex()}"  # the same in all attempts
 
 
 def silence_limit(job: Job) -> float:
@@ -56,6 +57,10 @@ def prepare_specs(job: Job, mpi: Mpi, restart_count: int) -> list[RankSpec]:
         env_vars.RESTART_COUNT: str(restart_count),
         env_vars.KEEPS_COMMITS: "1" if settings.max_restarts else "",
         env_vars.LAST_COMMIT: "",  # the agent of rank 0 may have one
+        # By the first of these, Lightning knows to take its rank from RANK rather than from Slurm.
+        "TORCHELASTIC_RUN_ID": settings.run_id or _RUN_ID,
+        "TORCHELASTIC_RESTART_COUNT": str(restart_count),
+        "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
     }
 
     def spec(program: Program) -> RankSpec:
@@ -117,6 +122,10 @@ def start_specs(job: Job, ranks: Sequence[RankState]) -> Iterator[RankSpec]:
                 "LOCAL_RANK": local_rank,
                 "LOCAL_WORLD_SIZE": count,
                 "GROUP_RANK": index,
+                "GROUP_WORLD_SIZE": len(job.blocks),
+                "ROLE_NAME": "default",
+                "ROLE_RANK": rank,
+                "ROLE_WORLD_SIZE": job.size,
                 "HOROVOD_RANK": rank,
                 "HOROVOD_SIZE": job.size,
                 "HOROVOD_LOCAL_RANK": local_rank,
