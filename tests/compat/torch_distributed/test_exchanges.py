@@ -58,6 +58,37 @@ def test_all_reduce():
         assert_close(own, sum(everyones(5, dtype=dtype)) / dpl.size())
 
 
+def check_each_reduction(given, op, expected):
+    """`given` has a row for each rank."""
+    rank, root = dpl.rank(), dpl.size() - 1
+    call(dist.all_reduce, own := given.clone(), op)
+    assert_close(own, expected)
+    call(dist.reduce, own := strided(given), root, op)
+    assert_close(own, expected if rank == root else given)
+    call(reduce_scatter_single, part := torch.zeros_like(given[0]), (own := given.clone()), op)
+    assert_close((part, own), (expected[rank], given))
+
+
+@on_dpl_backend(*SETUPS)
+def test_the_average_of_integers_is_rounded_toward_zero():
+    size = dpl.size()
+    given = [each - 3 for each in everyones(size, 20, dtype=torch.int64)]
+    expected = (sum(given) / size).trunc().long()
+    for each in (*given, expected):
+        each[0, 0] = 2**60 + 1  # which no float holds
+    check_each_reduction(given[dpl.rank()], ReduceOp.AVG, expected)
+    with pytest.raises(dpl.MismatchError):
+        dist.all_reduce(expected, ReduceOp.AVG if dpl.rank() else ReduceOp.SUM)
+
+
+@on_dpl_backend(*SETUPS)
+def test_premul_sum_takes_each_ranks_own_factor():
+    given = everyones(dpl.size(), 4)
+    expected = sum((rank + 0.5) * each for rank, each in enumerate(given))
+    for factor in (dpl.rank() + 0.5, torch.tensor([dpl.rank() + 0.5])):
+        check_each_reduction(given[dpl.rank()], dist._make_nccl_premul_sum(factor), expected)
+
+
 @on_dpl_backend(*SETUPS)
 def test_coalesced_and_sparse_all_reduce():
     parts = [values(dpl.rank(), 2, 3), values(dpl.rank(), 4)]
@@ -226,6 +257,10 @@ def test_bad_arguments_are_refused_before_anything_is_sent():
         dist.broadcast(one, 5)
     with pytest.raises(TypeError, match="BOR needs integers"):
         dist.all_reduce(one, ReduceOp.BOR)
-    with pytest.raises(NotImplementedError, match=r"no ReduceOp\.PREMUL_SUM for all_reduce"):
-        dist.all_reduce(one, dist._make_nccl_premul_sum(2.0))
+    with pytest.raises(TypeError, match="PREMUL_SUM needs a floating type"):
+        dist.all_reduce(one.long(), dist._make_nccl_premul_sum(2.0))
+    with pytest.raises(ValueError, match="PREMUL_SUM needs a factor"):
+        dist.group.WORLD.allreduce(one, ReduceOp.RedOpType.PREMUL_SUM)
+    with pytest.raises(TypeError, match=r"the mean of torch\.bool"):
+        dist.all_reduce(one.bool(), ReduceOp.AVG)
     assert dpl.stats()["collectives"] == before

@@ -142,6 +142,31 @@ def test_device_mesh_and_fsdp():
 
 
 @on_dpl_backend("2-shm")
+def test_fsdp_with_a_divide_factor():
+    from torch.distributed.fsdp import fully_shard
+
+    model, words = Net(), torch.arange(8)
+    expected = torch.autograd.grad(model(words) * 2 / 5, list(model.parameters()))
+    fully_shard(model).set_gradient_divide_factor(5.0)
+    model(own_share(words)).backward()
+    assert_close([parameter.grad.full_tensor() for parameter in model.parameters()], list(expected))
+
+
+@on_dpl_backend("2-shm")
+@pytest.mark.slow
+def test_a_compiled_ddp_model_trains_as_one_process():
+    model = Net()
+    model.register_buffer("broadcast_in_each_pass", torch.ones(2))
+    expected = alone(model)
+    compiled = torch.compile(DistributedDataParallel(model), backend="aot_eager")
+    try:
+        train(compiled, sgd(model), own_share)
+    finally:
+        torch.compiler.reset()
+    assert_close(model.state_dict(), expected)
+
+
+@on_dpl_backend("2-shm")
 @pytest.mark.slow
 def test_torchmetrics():
     from torchmetrics import MeanSquaredError, SpearmanCorrCoef, functional

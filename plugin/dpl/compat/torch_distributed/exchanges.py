@@ -5,7 +5,7 @@ number of elements, not on the shape.
 """
 
 from collections.abc import Hashable, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,16 +13,9 @@ from torch import Tensor
 from dpl.comm import builders, tensors
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.compat.torch_distributed.reduce_ops import ReduceOp
 
 Tensors = Sequence[Tensor]
-_OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
-_BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
-
-
-def _engine_op(op: str, kind: str) -> str:
-    if op not in _OPS:
-        raise NotImplementedError(f"the dpl backend has no ReduceOp.{op} for {kind}")
-    return _OPS[op]
 
 
 def sizes(parts: Tensors) -> list[int]:
@@ -76,32 +69,32 @@ class Exchanges:
         alike = ("dtype", like.dtype), ("device", like.device.type)
         return Header(self._channel, kind, (*details.items(), *alike))
 
-    def all_reduce(self, parts: Tensors, op: str) -> Operation:
+    def all_reduce(self, parts: Tensors, op: ReduceOp) -> Operation:
         first = parts[0]
         if first.is_sparse and len(parts) == 1:
             return self._sparse_sum(first, op)
-        if op in _BITWISE:
-            return self._bitwise(parts, op)
-        op = _engine_op(op, "all_reduce")
-        group = self._scheduler, self._channel
-        if len(parts) == 1 and tensors.plain(first) is first:
-            return builders.Allreduce(*group, _flat(first), op, "all_reduce")
+        group, name = (self._scheduler, self._channel), op.engines_own(first.dtype)
+        if name and len(parts) == 1 and tensors.plain(first) is first:
+            return builders.Allreduce(*group, _flat(first), name, "all_reduce")
         _check_outputs(parts, first)
-        return builders.Allreduce(
-            *group, _joined(parts), op, "all_reduce", lambda _, total: _store(parts, total)
-        )
+        values = op.before(_joined(parts))
+        if name:
+            return builders.Allreduce(
+                *group, values, name, "all_reduce", lambda _, total: _store(parts, total)
+            )
+        header = self._header("all_reduce", values, elements=len(values), op=op.name)
+        if op.is_bitwise:
+            gather = builders.allgather_rows(header, values[None], [1] * self._size)
+            return gather.then(lambda rows: _store(parts, op.fold(rows)))
+        batch = [values], op.reduction(values.dtype, self._size)
+        total = builders.allreduce_batches(header, [batch], lambda _: None)
+        return total.then(lambda _: _store(parts, op.after(values, self._size)))
 
-    def _bitwise(self, parts: Tensors, op: str) -> Operation:
-        values = _joined(parts)
-        if values.is_floating_point() or values.is_complex():
-            raise TypeError(f"ReduceOp.{op} needs integers or bools, not {values.dtype}")
-        header = self._header("all_reduce", values, elements=len(values), op=op)
-        gather = builders.allgather_rows(header, values[None], [1] * self._size)
-        return gather.then(lambda rows: _store(parts, reduce(_BITWISE[op], rows)))
-
-    def _sparse_sum(self, tensor: Tensor, op: str) -> Operation:
-        if op != "SUM":
-            raise NotImplementedError(f"the dpl backend has no ReduceOp.{op} for sparse tensors")
+    def _sparse_sum(self, tensor: Tensor, op: ReduceOp) -> Operation:
+        if op.name != "SUM":
+            raise NotImplementedError(
+                f"the dpl backend has no ReduceOp.{op.name} for sparse tensors"
+            )
         shape, own = tuple(tensor.shape), builders.SparseEntries.of(tensor.detach().coalesce())
 
         def finish(total: builders.SparseEntries) -> None:
@@ -110,24 +103,29 @@ class Exchanges:
         header = self._header("all_reduce", tensor, shape=shape, sparse_dims=tensor.sparse_dim())
         return builders.allreduce_sparse(header, own).then(finish)
 
-    def reduce(self, tensor: Tensor, op: str, root: int) -> Operation:
+    def reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> Operation:
         """Reduces into the root's tensor, and leaves the other ranks' as they are."""
         outputs = [tensor] if self._rank == root else []
         return self._reduce("reduce", outputs, _flat(tensor), self._all_for(root, tensor), op)
 
-    def reduce_scatter(self, out: Tensor, inputs: Tensors, op: str) -> Operation:
+    def reduce_scatter(self, out: Tensor, inputs: Tensors, op: ReduceOp) -> Operation:
         counts = self.counts_in(inputs, out, "reduce_scatter", "input")
         return self._reduce("reduce_scatter", [out], _joined(inputs), counts, op)
 
     def _reduce(
-        self, kind: str, outputs: Tensors, source: Tensor, counts: list[int], op: str
+        self, kind: str, outputs: Tensors, source: Tensor, counts: list[int], op: ReduceOp
     ) -> Operation:
-        how = tensors.reduction(_engine_op(op, kind), source.dtype, self._size)
         _check_outputs(outputs, source)
-        header = self._header(kind, source, elements=tuple(counts), op=op)
+        source, size = op.before(source), self._size
+        header = self._header(kind, source, elements=tuple(counts), op=op.name)
         # Into a new tensor, since an output may be a part of the source.
+        if op.is_bitwise:
+            shape = size, counts[self._rank]
+            exchange = builders.alltoall_rows(self._scheduler, header, source, counts)
+            return exchange.then(lambda got: _store(outputs, op.fold(got[0].view(shape))))
+        how = op.reduction(source.dtype, size)
         scatter = builders.reduce_scatter_rows(self._scheduler, header, source, counts, how)
-        return scatter.then(partial(_store, outputs))
+        return scatter.then(lambda total: _store(outputs, op.after(total, size)))
 
     def all_gather(self, outputs: Tensors, own: Tensor) -> Operation:
         counts = self.counts_in(outputs, own, "all_gather", "output")

@@ -17,8 +17,10 @@ from torch import Tensor
 from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.comm.no_compile import no_compile_methods
 from dpl.compat.torch_distributed import work
 from dpl.compat.torch_distributed.exchanges import Exchanges, sizes
+from dpl.compat.torch_distributed.reduce_ops import ReduceOp
 from dpl.compat.torch_distributed.work import Finished, Submitted
 from dpl.errors import DplError
 
@@ -41,11 +43,11 @@ def _only(tensors: Any) -> Any:
     return tensors[0]
 
 
-def _op(opts: Any) -> str:
-    op = getattr(opts, "reduceOp", opts)  # a ReduceOp, or the member of its enum
-    return "SUM" if opts is None else str(getattr(op, "op", op).name)
+def _op(opts: Any) -> ReduceOp:
+    return ReduceOp("SUM") if opts is None else ReduceOp.of(getattr(opts, "reduceOp", opts))
 
 
+@no_compile_methods
 class ProcessGroup(dist.ProcessGroup):
     # What torch asks of a group's backend; see `_get_backend`.
     supports_splitting = supports_coalescing = supports_time_estimate = False

@@ -15,6 +15,7 @@ from dpl import _torch
 from dpl.comm.engine.negotiation import describe
 from dpl.comm.engine.operation import Operation
 from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.comm.no_compile import no_compile, no_compile_methods
 
 # A future's callbacks may communicate and wait in turn, so they cannot run inside the engine, nor
 # queue behind each other. The pool starts a thread only when none is idle.
@@ -25,6 +26,7 @@ def _new_future(outputs: Sequence[Tensor]) -> Future[Any]:
     return Future(devices=list({tensor.device for tensor in outputs if not tensor.is_cpu}))
 
 
+@no_compile_methods
 class Finished(dist.Work):
     """The handle of a call that has ended."""
 
@@ -60,6 +62,7 @@ class Finished(dist.Work):
         return future
 
 
+@no_compile_methods
 class Submitted(Finished):
     """The handle of one call's submitted operations. They end in order, so it watches the last."""
 
@@ -124,6 +127,7 @@ def wait_at_end_of_backward(work: Submitted) -> None:
     DDP blocks on the future, where the engine cannot hurry it, and an error there crashes it.
     """
 
+    @no_compile
     def wait() -> None:
         work.wait()
 
