@@ -1,5 +1,7 @@
 """Names every DPL_* environment variable, and reads the values that several processes need."""
 
+import math
+import os
 from collections.abc import Mapping
 
 # Set by users, or by dpl-run from its options.
@@ -26,6 +28,7 @@ SCRATCH = "DPL_SCRATCH"  # a folder that the agent removes
 
 # From a rank to its children: this step of Slurm's has its ranks already.
 SLURM_STEP_TAKEN = "DPL_SLURM_STEP_TAKEN"
+RANK_TAKEN = "DPL_RANK_TAKEN"  # likewise, for the rank that other variables describe
 
 
 def is_on(environ: Mapping[str, str], variable: str) -> bool:
@@ -46,6 +49,23 @@ def seconds_in(environ: Mapping[str, str], variable: str) -> float | None:
         return seconds(environ[variable]) if environ.get(variable) else None
     except ValueError as error:
         raise ValueError(f"{variable}={environ[variable]}: {error}") from None
+
+
+def stall_limits() -> tuple[float, float]:
+    """Returns the seconds that a rank waits before it warns, and before it gives up."""
+    return _time_limit(STALL_WARNING, 60), _time_limit(STALL_TIMEOUT, 1800)
+
+
+def _time_limit(name: str, default: float) -> float:
+    """Reads a time limit from a variable, in which 0 means never."""
+    text = os.environ.get(name, "").strip() or str(default)
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds >= 0:
+        raise ValueError(f"{name} must be a number of seconds, or 0 for never, not {text!r}")
+    return seconds or math.inf
 
 
 def profiling_switches(environ: Mapping[str, str]) -> tuple[str, bool]:

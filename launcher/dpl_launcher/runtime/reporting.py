@@ -22,6 +22,7 @@ from dpl_launcher.runtime import env_vars
 _link: Link | None = None
 _sending = threading.RLock()
 _failed = False
+_exit_watched = False
 _last_exit: tuple[SystemExit, TracebackType] | None = None
 _stop = False
 _replaced_handlers: dict[int, Any] = {}
@@ -80,7 +81,17 @@ def has_failed() -> bool:
 
     Then its exit hooks should wait for nobody.
     """
+    if _exit_watched:
+        last_status = exit_status(_last_exit[0]) if _last_exit else 0
+        return bool(last_status or hasattr(sys, "last_value") or sys.exception())
     return _failed
+
+
+def watch_exit() -> None:
+    """Lets `has_failed` answer at exit without dpl-run, by the last exception or `sys.exit`."""
+    global _exit_watched
+    if not supervised():
+        _exit_watched, sys.exit = True, _remember_exit
 
 
 def exit_status(error: BaseException) -> int:

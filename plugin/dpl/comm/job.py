@@ -99,7 +99,7 @@ class JobInfo:
             self._receiving = unfinished
         return messages
 
-    def dead_neighbours(self) -> list[int]:
+    def dead_ranks(self) -> list[int]:
         """Lists this host's ranks whose process has ended. The launcher watches the other hosts."""
         return [rank for rank, process in self._neighbours.items() if not _is_alive(process)]
 
@@ -117,7 +117,7 @@ class JobInfo:
             return
         nap = 0.0005
         while len(self.exited) < self.size - 1 or self._sending:
-            if self.dead_neighbours():
+            if self.dead_ranks():
                 break
             time.sleep(nap)
             nap = min(0.05, nap * 1.2)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import dpl
-from dpl.comm.engine.failure_detector import Notice, Wait, find_cycle, seconds_from_environment
+from dpl.comm.engine.failure_detector import Notice, Wait, find_cycle
+from dpl_launcher.runtime import env_vars
 from support.ranks import on_ranks, wait_for
 
 everywhere = on_ranks("3-shm", "3-mpi", "2+1")
@@ -117,4 +118,4 @@ def test_find_cycle():
 def test_a_bad_deadline_is_refused_by_name(monkeypatch, text):
     monkeypatch.setenv("DPL_STALL_TIMEOUT", text)
     with pytest.raises(ValueError, match=f"DPL_STALL_TIMEOUT .* not '{text}'"):
-        seconds_from_environment("DPL_STALL_TIMEOUT", 1)
+        env_vars.stall_limits()

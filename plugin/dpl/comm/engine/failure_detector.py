@@ -7,8 +7,6 @@ in turn waiting for it. A steady job sends none.
 
 import copy
 import logging
-import math
-import os
 import threading
 import time
 import weakref
@@ -104,18 +102,6 @@ def find_cycle(me: int, notices: dict[int, Notice]) -> list[int] | None:
     return None
 
 
-def seconds_from_environment(name: str, default: float) -> float:
-    """Reads a time limit from a variable, in which 0 means never."""
-    text = os.environ.get(name, "").strip() or str(default)
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds >= 0:
-        raise ValueError(f"{name} must be a number of seconds, or 0 for never, not {text!r}")
-    return seconds or math.inf
-
-
 # By session, then rank. A quick rank's notices may come before this one has begun that session.
 _notices: dict[int, dict[int, Notice]] = {}
 
@@ -136,8 +122,7 @@ class FailureDetector:
             schedulers,
             scheduler_for,
         )
-        self._warn_after = seconds_from_environment(env_vars.STALL_WARNING, 60)
-        self._give_up_after = seconds_from_environment(env_vars.STALL_TIMEOUT, 1800)
+        self._warn_after, self._give_up_after = env_vars.stall_limits()
         # Everybody tells everybody, so a large job waits longer before it does.
         self._tell_after = min(
             max(0.2, job.size / 100), self._warn_after / 2, self._give_up_after / 2
@@ -207,7 +192,7 @@ class FailureDetector:
                 _notices.setdefault(news.session, {})[rank] = news
         dead: list[int] = []
         if time.monotonic() - self._pulse_checked > _SECONDS_BETWEEN_PULSE_CHECKS:
-            dead, self._pulse_checked = self._job.dead_neighbours(), time.monotonic()
+            dead, self._pulse_checked = self._job.dead_ranks(), time.monotonic()
         fates: dict[str, list[int]] = {}
         followers: dict[str, list[int]] = {}  # these have themselves given up on some rank
         for rank in scheduler.ranks:
