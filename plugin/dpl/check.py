@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 import dpl
 from dpl import _torch
 from dpl.comm import _native, cuda
+from dpl.comm.backends.connect import NETWORKS
 from dpl.comm.gpu import nccl_library, placement
 from dpl.comm.job import this_job
 from dpl.errors import list_sides
@@ -32,7 +33,7 @@ class Trial(NamedTuple):
 
 def main() -> int:
     warnings.filterwarnings("ignore", "dpl: GPUs stay idle")  # it is among the problems
-    dpl.init("mpi")  # which needs the least
+    dpl.init(this_job().network)  # which needs the least
     info = placement.probe_gpu(this_job(), wants_nccl=True)
     infos, findings = zip(*dpl.allgather_object((info, _findings(info))), strict=True)
     for topic in findings[0]:
@@ -103,11 +104,13 @@ def _notes(infos: Sequence[placement.GpuInfo], newer_torch: bool) -> Iterator[st
 
 def _trials(size: int, on_gpus: bool, has_nccl: bool) -> Iterator[Trial]:
     spread = len(set(this_job().hosts)) > 1
-    yield Trial("shm", False, "CPU, shared memory" + " within hosts and MPI between them" * spread)
+    network = this_job().network
+    between = f" within hosts and {NETWORKS[network]} between them" * spread
+    yield Trial("shm", False, f"CPU, shared memory{between}")
     if size > 1:
-        yield Trial("mpi", False, "CPU, MPI")
+        yield Trial(network, False, f"CPU, {NETWORKS[network]}")
     if on_gpus:
-        yield Trial("mpi", True, "GPU, through host memory")
+        yield Trial(network, True, "GPU, through host memory")
     if on_gpus and has_nccl:
         yield Trial("nccl", True, "GPU, NCCL")
 

@@ -56,8 +56,8 @@ def test_backends_by_name():
     with pytest.raises(dpl.DplError, match=r"runs on 'shm'; call dpl.shutdown\(\) first"):
         dpl.init("mpi")
     dpl.shutdown()
-    with pytest.raises(ValueError, match="unknown backend 'gloo'; choose from auto, shm"):
-        dpl.init("gloo")
+    with pytest.raises(ValueError, match="unknown backend 'ucc'; choose from auto, shm"):
+        dpl.init("ucc")
     with pytest.raises(dpl.DplError, match=r"(?s)'nccl' is not available.*torch sees no GPU"):
         dpl.init("nccl")
     os.environ["DPL_BACKEND"] = " MPI "

@@ -8,12 +8,12 @@ A set-up is a layout and, after a dash, a backend. "2+1" is two hosts with that 
 These run on CPUs. Four more backends put dpl.device() on a GPU, with and without NCCL: "sim" and
 "staged" on a simulated one (tests/support/double), "gpu" and "gpu-staged" on real ones, which
 the ranks share if there are too few. `pytest -m real_gpus` selects those two, and `--rehearse` runs
-them on the double.
+them on the double. "torchrun", "gloo" and "torchrun-sim" are started by torchrun, and have no MPI.
 
 The default run takes one of a test's set-ups from each row of `_USUAL`. The others, and those that
 the test gives as `slow=`, are marked slow.
 
-Each layout is launched once, by dpl-run, and ends after its last test. Each test gets a fresh
+Each layout is launched once, and ends after its last test. Each test gets a fresh
 dpl.init() and the seed 0, and its arguments by pickling. Run as a program, this file is one rank of
 such a job.
 """
@@ -41,13 +41,17 @@ if __name__ == "__main__":
 
 from support import double
 from support.hosts import DPL_RUN, TwoHosts, needs_hosts
+from support.torchrun import kill_tree, torchrun_commands
 
-ONE_HOST = ("2-shm", "2-mpi", "3-shm", "3-mpi")
-TWO_HOSTS = ("1+1", "2+2", "2+1")
+ONE_HOST = ("2-shm", "2-mpi", "3-shm", "3-mpi", "3-gloo")
+TWO_HOSTS = ("1+1", "2+2", "2+1", "2+1-torchrun")
 SIMULATED = ("3-sim", "3-staged")
 ON_GPUS = (*SIMULATED, "2-gpu", "2-gpu-staged")
-# For each of those four: the hardware, and what dpl.init() is asked for.
-_GPU_BACKENDS = {
+# For each of these: the kind of job, and what dpl.init() is asked for.
+_BACKENDS = {
+    "torchrun": ("torchrun", "auto"),
+    "gloo": ("torchrun", "gloo"),
+    "torchrun-sim": ("torchrun-sim", "nccl"),
     "sim": ("sim", "nccl"),
     "staged": ("sim", "shm"),
     "gpu": ("gpu", "nccl"),
@@ -84,9 +88,9 @@ def as_parameters(*setups, slow=()):
 
 
 def resolve(setup, rehearse=False):
-    """A set-up's layout, hardware ("cpu", "sim" or "gpu") and backend. The first two name a job."""
+    """A set-up's layout, kind of job (as "cpu" or "sim") and backend. The first two name a job."""
     layout, _, backend = setup.partition("-")
-    hardware, backend = _GPU_BACKENDS.get(backend, ("cpu", backend or "auto"))
+    hardware, backend = _BACKENDS.get(backend, ("cpu", backend or "auto"))
     return layout, "sim" if hardware == "gpu" and rehearse else hardware, backend
 
 
@@ -112,24 +116,30 @@ class Job:
         counts = [int(count) for count in layout.split("+")]
         # Or each rank would hold on to the memory of its largest test.
         program = [option, "--no-keep-heap", __file__, str(folder), hardware]
-        if len(counts) == 1:
-            command = [DPL_RUN, "-np", layout, *program]
-        else:
+        hosts = None
+        if len(counts) > 1:
             needs_hosts()
             hosts = self._cleanup.enter_context(TwoHosts(folder.parent))
-            command = hosts.dpl_run_command("-H", "n1:{},n2:{}".format(*counts), *program)
+        if hardware.startswith("torchrun"):
+            commands = torchrun_commands(counts, program[2:], hosts)
+        elif hosts:
+            commands = [hosts.dpl_run_command("-H", "n1:{},n2:{}".format(*counts), *program)]
+        else:
+            commands = [[DPL_RUN, "-np", layout, *program]]
         with socket.socket(socket.AF_UNIX) as server, self._log.open("w") as log:
             with contextlib.chdir(folder):  # a socket's path must be short
                 server.bind("socket")
             server.listen(sum(counts))
             server.settimeout(0.2)
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            self._processes = [
+                subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                for command in commands
+            ]
             self._cleanup.callback(self._stop)
             self._ranks, deadline = [], time.monotonic() + START_SECONDS
             while len(self._ranks) < sum(counts):
-                if self._process.poll() is not None or time.monotonic() > deadline:
+                ended = any(process.poll() is not None for process in self._processes)
+                if ended or time.monotonic() > deadline:
                     raise RuntimeError(f"the job did not start:\n{self.new_output()}")
                 with contextlib.suppress(TimeoutError):
                     self._ranks.append(Connection(server.accept()[0].detach()))
@@ -157,11 +167,11 @@ class Job:
     def _stop(self):
         for rank in self._ranks:
             rank.close()
-        try:
-            self._process.wait(10)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        for process in self._processes:
+            try:
+                process.wait(10)
+            except subprocess.TimeoutExpired:
+                kill_tree(process)
 
     def close(self):
         self._cleanup.close()
@@ -178,7 +188,7 @@ class Jobs:
 
     def prepare(self, hardware, folder):
         """Skips the test if the hardware cannot be had. Returns dpl-run's option for it."""
-        if hardware == "sim":
+        if hardware.endswith("sim"):
             shutil.copytree(self._built_double(), folder, dirs_exist_ok=True)
         if hardware != "gpu":
             return "--cpu"
@@ -261,7 +271,7 @@ def _run_test(path, name, backend, arguments):
 def _serve(folder, hardware):
     import dpl
 
-    if hardware == "sim":
+    if hardware.endswith("sim"):
         double.install(folder)
     dpl.init()
     rank = dpl.rank()
@@ -274,7 +284,7 @@ def _serve(folder, hardware):
     with contextlib.suppress(EOFError):
         while True:
             outcome, text = _run_test(*cloudpickle.loads(tester.recv_bytes()))
-            if hardware == "sim" and (faults := double.take_faults()):
+            if hardware.endswith("sim") and (faults := double.take_faults()):
                 outcome, text = "failed", "\n".join([text, *faults])
             tester.send((rank, outcome, text))
             gc.collect()

@@ -14,7 +14,7 @@ from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import cleanup
 from dpl_launcher.runtime import env_vars, libfabric, reporting
 from dpl_launcher.runtime.mpi_library import choose_mpi
-from dpl_launcher.runtime.rank_variables import Launch, hide_launch, read_launch
+from dpl_launcher.runtime.rank_variables import Launch, hide_launch, read_launch, take_rank
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -34,7 +34,7 @@ def start_mpi() -> MPI.Intracomm | None:
             hide_launch(os.environ)
             return None
         _initialise(launch)
-        hide_launch(os.environ)
+        take_rank(os.environ, launch.rank, sys.modules["mpi4py.MPI"].COMM_WORLD.size)
         _owner = os.getpid()
         if not reporting.supervised():
             _abort_on_uncaught_exception()
@@ -74,16 +74,23 @@ def _initialise(launch: Launch) -> None:
         MPI.COMM_SELF.Set_errhandler(MPI.ERRORS_RETURN)
         atexit.register(_finalise, os.getpid())
     reporting.send("joined", segments=list(cleanup.mpi_segments(os.getpid())))
-    if MPI.COMM_WORLD.size != launch.size:
+    if not _sees_all(launch, MPI.COMM_WORLD.size):
         raise LaunchError(
-            f"{launch.starter} started {launch.size} ranks, but the MPI library {library} sees "
-            f"{MPI.COMM_WORLD.size}: each rank would train alone. {_remedy(launch)}"
+            f"{launch.starter} started {launch.size or 'several'} ranks, but the MPI library "
+            f"{library} sees {MPI.COMM_WORLD.size}: each rank would train alone. {_remedy(launch)}"
         )
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise LaunchError(
             f"dpl needs MPI_THREAD_MULTIPLE, which {library} was not initialised with. Leave "
             "mpi4py.rc.thread_level alone, or choose another MPI with DPL_MPI=bundled"
         )
+
+
+def _sees_all(launch: Launch, size: int) -> bool:
+    if launch.size:
+        return size == launch.size
+    local_sizes = (int(os.environ.get(name, 1)) for name in ("PALS_LOCAL_SIZE", "PMI_LOCAL_SIZE"))
+    return size >= max(launch.rank + 1, *local_sizes)
 
 
 def _select_library(launch: Launch) -> None:
@@ -105,7 +112,10 @@ def _select_library(launch: Launch) -> None:
 
 def _remedy(launch: Launch) -> str:
     if launch.starter == "srun":
-        return "Use `srun --mpi=pmi2` with MPICH, `srun --mpi=pmix` with Open MPI, or dpl-run"
+        return (
+            "Use `srun --mpi=pmi2` with MPICH, `srun --mpi=pmix` with Open MPI, or dpl-run; or set "
+            "RANK, WORLD_SIZE and MASTER_ADDR, to join without MPI"
+        )
     return (
         "Start the job with dpl-run, or with the mpiexec of that library. If the script imports "
         "mpi4py.MPI, call dpl.init() before that, so that dpl can choose the library"

@@ -9,13 +9,14 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from operator import index
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from dpl.comm import cuda
 from dpl.comm.backends.base import Backend, HostBackend
 from dpl.comm.backends.communicator import Communicator, Counters
+from dpl.comm.backends.connect import Connector
 from dpl.comm.backends.solo import SoloBackend
 from dpl.comm.builders import by_rank
 from dpl.comm.engine.failure_detector import FailureDetector
@@ -25,15 +26,12 @@ from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.gpu import placement
 from dpl.comm.gpu.device import RankGpu, take_gpu, wants_nccl
 from dpl.comm.gpu.watchdog import end_process
-from dpl.comm.job import JobInfo, this_job
+from dpl.comm.job import JobInfo, at_exit, join_job
 from dpl.comm.no_compile import no_compile
-from dpl.errors import DplError, name_ranks
+from dpl.errors import DplError, PeerError, name_ranks
 from dpl_launcher.runtime import env_vars
 
-if TYPE_CHECKING:
-    from dpl.comm.backends.connect import Connector
-
-BACKENDS = ("auto", "shm", "mpi", "nccl")
+BACKENDS = ("auto", "shm", "mpi", "gloo", "nccl")
 USER = "user"  # the channel of the script's own calls
 _TAG_OF_LARGER_SETS = 32767  # they connect one at a time, so they can share the highest sure tag
 
@@ -73,13 +71,7 @@ class Engine:
         )
         self._group_numbers = itertools.count(WORLD_KEY)
         self._lock = threading.Lock()
-        self._connector: Connector | None = None
-        if job.size > 1:
-            from dpl.comm.backends import (
-                connect,  # imports mpi4py, which a world of one does without
-            )
-
-            self._connector = connect.Connector(job, choice)
+        self._connector = Connector(job, choice, session) if job.size > 1 else None
         self.world = self.add_group(tuple(range(job.size)))
         assert self.world._scheduler is not None
         self.scheduler = self.world._scheduler
@@ -158,6 +150,8 @@ class Engine:
 
     def close(self) -> None:
         for scheduler in list(self.schedulers.values()):
+            if isinstance(scheduler.broken, PeerError):
+                self.job.blamed.update(scheduler.broken.ranks)
             scheduler.close(DplError("dpl.shutdown() has ended this group"))
             self.job.cut_short |= scheduler.rounds.finished < scheduler.rounds.entered
         self._detector.report_leaving()
@@ -212,12 +206,14 @@ def scheduler_of(group: Group | None) -> GroupScheduler:
 def init(backend: str = "auto") -> None:
     """Joins the job, and chooses this rank's device.
 
-    Collective. Without a launcher the world size is 1, and MPI is not needed. A second call changes
-    nothing, and raises if it names another backend.
+    Collective. It joins the processes of `dpl-run`, `mpirun`, `srun` or `torchrun`, or those that
+    `RANK`, `WORLD_SIZE` and `MASTER_ADDR` describe. Without a launcher the world size is 1.
+    A second call changes nothing, and raises if it names another backend.
 
     Args:
-        backend: How data moves: `"auto"`, `"shm"`, `"mpi"` or `"nccl"`. With `"auto"`, the variable
-            `DPL_BACKEND` decides, if it is set. A backend asked for by name works or raises.
+        backend: How data moves: `"auto"`, `"shm"`, `"mpi"`, `"gloo"` or `"nccl"`. With `"auto"`,
+            the variable `DPL_BACKEND` decides, if it is set. A backend asked for by name works or
+            raises.
 
     Example:
         dpl.init()
@@ -229,15 +225,17 @@ def init(backend: str = "auto") -> None:
         choice = os.environ.get(env_vars.BACKEND, "").strip().lower() or "auto"
     if choice not in BACKENDS:
         raise ValueError(f"unknown backend {choice!r}; choose from {', '.join(BACKENDS)}")
+    if _engine is not None and _engine.job.pid != os.getpid() and join_job() is not _engine.job:
+        _engine = None  # a world of one has forked the ranks of a job
     if _engine is not None:
         if backend != "auto" and choice not in (_engine.choice, _engine.backend_name):
             raise DplError(f"dpl runs on {_engine.backend_name!r}; call dpl.shutdown() first")
         return
-    job = this_job()
+    job = join_job()
     if job.size > 1 and job.pid != os.getpid():
         raise DplError(_FORKED)
     _engine = Engine(job, choice, next(_sessions))
-    atexit.register(_shut_down_at_exit)
+    at_exit(_shut_down_at_exit)
     try:
         _engine.meet()
         _log.info(

@@ -1,4 +1,4 @@
-"""The one interface behind which shared memory, MPI and NCCL move data.
+"""The one interface behind which shared memory, MPI, Gloo and NCCL move data.
 
 The engine calls a backend from one thread at a time, with the same calls in the same order on all
 ranks. Ranks count within the group. Tensors are dense and are read in memory order, so a list of

@@ -1,4 +1,4 @@
-"""The hierarchical backend: shared memory inside each host, and MPI between the hosts' leaders.
+"""The hierarchical backend: shared memory inside each host, and MPI or Gloo between their leaders.
 
 A host's leader is its first rank. Data crosses the network once per host, whatever its ranks.
 """
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from dpl.comm.backends.base import HostBackend, Range, Reduction
-from dpl.comm.backends.mpi import MpiBackend, widening_halves
+from dpl.comm.backends.network import NetworkBackend, widening_halves
 from dpl.comm.backends.shm import ShmBackend
 
 
@@ -17,9 +17,9 @@ class HierarchicalBackend(HostBackend):
 
     def __init__(
         self,
-        flat: MpiBackend,
+        flat: NetworkBackend,
         local: ShmBackend,
-        leaders: MpiBackend | None,
+        leaders: NetworkBackend | None,
         hosts: list[list[int]],
     ) -> None:
         """`hosts` lists each host's ranks, in the leaders' order. `flat` spans all ranks."""

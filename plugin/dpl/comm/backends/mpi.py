@@ -4,23 +4,22 @@ import math
 import os
 import time
 from array import array
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, wraps
-from itertools import accumulate
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from mpi4py import MPI
 from torch import Tensor
 
 from dpl.comm import _native, kernels
-from dpl.comm.backends.base import HostBackend, Range, Reduction, Waiter
+from dpl.comm.backends.base import Range, Waiter
+from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, cut
+from dpl.comm.job import JobInfo
+from dpl.comm.peers.mpi import MpiPeers
 
-# Bounds the scratch memory, ours and MPI's, and keeps counts within a C int.
-WINDOW_BYTES = 8 << 20
-# One all-reduce leaves the link idle during its handshakes and sums. Several at once fill it.
-_PIECE_BYTES = 1 << 20
+T = TypeVar("T")
+
 _SPIN_SECONDS = 0.02
 _CHECK_SECONDS = 0.02
 _LONGEST_NAP = 0.0005
@@ -36,7 +35,7 @@ _WORDS = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T}
 _abandoned: list[BaseException] = []
 # Communicators on which a peer may have sent what this rank never received. MPI would reuse a freed
 # one's context, and deliver that message to the new owner. The next init() decides what to do.
-retired: list[MPI.Intracomm] = []
+_retired: list[MPI.Intracomm] = []
 
 
 def complete(requests: list[MPI.Request], waiter: Waiter, oversubscribed: bool) -> None:
@@ -97,47 +96,7 @@ def _bytes_at(address: int, begin: int, end: int) -> MPI.buffer:
     return MPI.buffer.fromaddress(address + begin, end - begin)
 
 
-def _cut(begin: int, end: int) -> Iterator[Range]:
-    return ((at, min(end, at + WINDOW_BYTES)) for at in range(begin, end, WINDOW_BYTES))
-
-
-def _windows(tensors: Sequence[Tensor]) -> Iterator[MPI.buffer]:
-    """Yields the bytes as writable buffers: a tensor's own memory, or small ones packed."""
-    addresses, lengths = kernels.stream(tensors)
-    starts = list(accumulate(lengths, initial=0))
-    for begin, end in _cut(0, starts[-1]):
-        index = bisect_right(starts, begin) - 1
-        if end <= starts[index + 1]:
-            yield _bytes_at(addresses[index] - starts[index], begin, end)
-        else:
-            scratch = MPI.buffer.allocate(end - begin)
-            _native.pack(addresses, lengths, begin, end, scratch.address)
-            yield scratch
-            _native.unpack(addresses, lengths, begin, end, scratch.address)
-
-
-Allreduce = Callable[[Any, Sequence[Tensor], Reduction], None]
-
-
-def widening_halves(allreduce: Allreduce) -> Allreduce:
-    """Makes an all-reduce of several hops round half precision only once, at the end."""
-
-    @wraps(allreduce)
-    def widened(backend: Any, tensors: Sequence[Tensor], how: Reduction) -> None:
-        halves = tensors[0].dtype in (torch.float16, torch.bfloat16)
-        if how.narrow or not halves or how.op in ("min", "max"):
-            return allreduce(backend, tensors, how)
-        wide = [tensor.detach().float() for tensor in tensors]
-        allreduce(backend, wide, how)
-        for tensor, result in zip(tensors, wide, strict=True):
-            tensor.data.copy_(result)
-
-    return widened
-
-
-class MpiBackend(HostBackend):
-    overlaps = True
-
+class MpiBackend(NetworkBackend):
     def __init__(self, comm: MPI.Intracomm, waiter: Waiter, oversubscribed: bool) -> None:
         """Takes over `comm`."""
         super().__init__(comm.rank, comm.size)
@@ -146,43 +105,38 @@ class MpiBackend(HostBackend):
     def _complete(self, *requests: MPI.Request) -> None:
         complete(list(requests), self._waiter, self._oversubscribed)
 
+    def gather_objects(self, value: T) -> list[T]:
+        return self._comm.allgather(value)
+
+    def split(self, parts: Sequence[Sequence[int]]) -> "MpiBackend | None":
+        colour = next((part[0] for part in parts if self.rank in part), MPI.UNDEFINED)
+        if comm := self._comm.Split(colour, self.rank):
+            return MpiBackend(MPI.Intracomm(comm), self._waiter, self._oversubscribed)
+        return None
+
     def agree(self, digest: int) -> bool:
         extremes = array("q", (digest, -digest))
         self._complete(self._comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX))
         return extremes[0] == -extremes[1]
 
-    @widening_halves
-    def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
-        dtype = tensors[0].dtype
+    def _reduce_window(self, address: int, length: int, dtype: torch.dtype, op: str) -> None:
         code = kernels.TYPE_CODES[dtype]
-        if how.op == "sum" and code in _SUMMED_BY_MPI:
-            datatype, op = _SUMMED_BY_MPI[code], MPI.SUM
+        if op == "sum" and code in _SUMMED_BY_MPI:
+            datatype, combine = _SUMMED_BY_MPI[code], MPI.SUM
         else:
-            datatype, op = _labelled_type(dtype), _kernel_op(how.op)
-        # Window by window, so that weighting finds the bytes in cache.
-        for window in _windows(tensors):
-            stream = [window.address], [window.nbytes]
-            if how.weight == 0:
-                window[:] = 0
-            elif how.weight != 1:
-                _native.scale(code, *stream, how.weight, 1)
-            pieces = [window[at : at + _PIECE_BYTES] for at in range(0, len(window), _PIECE_BYTES)]
-            self._complete(
-                *(self._comm.Iallreduce(MPI.IN_PLACE, [p, datatype], op) for p in pieces)
-            )
-            if how.divisor != 1:
-                _native.scale(code, *stream, 1, how.divisor)
+            datatype, combine = _labelled_type(dtype), _kernel_op(op)
+        pieces = [_bytes_at(address, *piece) for piece in cut(0, length, PIECE_BYTES)]
+        self._complete(
+            *(self._comm.Iallreduce(MPI.IN_PLACE, [piece, datatype], combine) for piece in pieces)
+        )
 
-    def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
-        for window in _windows(tensors):
-            self._complete(self._comm.Ibcast([window, MPI.BYTE], root))
+    def _broadcast_window(self, address: int, length: int, root: int) -> None:
+        self._complete(self._comm.Ibcast([_bytes_at(address, 0, length), MPI.BYTE], root))
 
-    def allgather(self, tensors: Sequence[Tensor], owned: Sequence[Range]) -> None:
-        total = owned[-1][1]
-        for (low, high), window in zip(_cut(0, total), _windows(tensors), strict=True):
-            starts = [min(max(begin, low), high) - low for begin, _ in owned]
-            counts = [max(0, min(end, high) - max(begin, low)) for begin, end in owned]
-            self._complete(self._comm.Iallgatherv(MPI.IN_PLACE, [window, counts, starts, MPI.BYTE]))
+    def _gather_window(self, address: int, length: int, owned: Sequence[Range]) -> None:
+        starts, counts = [begin for begin, _ in owned], [end - begin for begin, end in owned]
+        window = [_bytes_at(address, 0, length), counts, starts, MPI.BYTE]
+        self._complete(self._comm.Iallgatherv(MPI.IN_PLACE, window))
 
     def alltoall(
         self, source: Tensor, sent: Sequence[Range], out: Tensor, received: Sequence[Range]
@@ -192,12 +146,56 @@ class MpiBackend(HostBackend):
             start([_bytes_at(tensor.data_ptr(), *part), MPI.BYTE], peer, 0)
             for start, tensor, ranges in directions
             for peer, span in enumerate(ranges)
-            for part in _cut(*span)
+            for part in cut(*span)
         ]
         self._complete(*requests)
 
     def close(self) -> None:
         if self._waiter.broken:
-            retired.append(self._comm)
+            _retired.append(self._comm)
         else:
             self._comm.Free()
+
+
+class MpiNetwork(Network):
+    def __init__(self, job: JobInfo) -> None:
+        self._job = job
+        self._parent: MPI.Intracomm | None = None
+
+    def connect(self, ranks: tuple[int, ...], tag: int, waiter: Waiter) -> MpiBackend:
+        parent = self._parent or self._open(waiter)
+        self._await_members(parent, ranks, tag, waiter)
+        everyone = parent.Get_group()
+        members = everyone.Incl(ranks)
+        comm = parent.Create_group(members, tag)
+        members.Free()
+        everyone.Free()
+        return MpiBackend(comm, waiter, self._job.oversubscribed)
+
+    def _open(self, waiter: Waiter) -> MPI.Intracomm:
+        assert isinstance(self._job.peers, MpiPeers)
+        parent, request = self._job.peers.comm.Idup()
+        complete([request], waiter, self._job.oversubscribed)
+        self._parent = parent
+        for comm in () if parent.allreduce(self._job.cut_short, MPI.LOR) else _retired:
+            comm.Free()
+        _retired.clear()
+        self._job.cut_short = False
+        return parent
+
+    def _await_members(
+        self, parent: MPI.Intracomm, ranks: tuple[int, ...], tag: int, waiter: Waiter
+    ) -> None:
+        """Runs a dissemination barrier, since MPI's own set-up calls have no deadline."""
+        me, distance = ranks.index(self._job.rank), 1
+        while distance < len(ranks):
+            requests = [
+                parent.Isend(b"", ranks[(me + distance) % len(ranks)], tag),
+                parent.Irecv(bytearray(), ranks[me - distance], tag),
+            ]
+            complete(requests, waiter, self._job.oversubscribed)
+            distance *= 2
+
+    def close(self) -> None:
+        if self._parent is not None:
+            _retired.append(self._parent)

@@ -3,17 +3,14 @@
 import os
 import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from dpl.comm import _native
 from dpl.comm.backends.base import Backend, HostBackend, Range, Reduction, Waiter
+from dpl.comm.backends.network import NetworkBackend
 from dpl.comm.kernels import OP_CODES, TYPE_CODES, stream
 from dpl_launcher.runtime.anonymous_file import anonymous_file
-
-if TYPE_CHECKING:
-    from mpi4py import MPI
 
 # A stage must fit a core's own cache beside the bytes being reduced. Where ranks share cores, each
 # phase costs a round of context switches, so fewer and larger ones win.
@@ -33,30 +30,30 @@ def _open_peers_file(path: str, name: str) -> int:
     return os.open(path, os.O_RDWR)
 
 
-def attach(comm: "MPI.Intracomm", waiter: Waiter, oversubscribed: bool) -> "_native.Segment":
+def attach(host: NetworkBackend, waiter: Waiter, oversubscribed: bool) -> "_native.Segment":
     """Maps one file in all of a host's ranks. No folder names it, so it ends with them."""
     usual = _OVERSUBSCRIBED_STAGE_BYTES if oversubscribed else _STAGE_BYTES
-    stage_bytes = max(usual, _LEAST_BYTES_PER_RANK * comm.size)
+    stage_bytes = max(usual, _LEAST_BYTES_PER_RANK * host.size)
     fd, offer, problem = None, None, None
     try:
-        if comm.rank == 0:
+        if host.rank == 0:
             try:
                 name = f"dpl-{secrets.token_hex(8)}"
                 fd = anonymous_file(name)
-                os.ftruncate(fd, _native.segment_bytes(comm.size, stage_bytes))
+                os.ftruncate(fd, _native.segment_bytes(host.size, stage_bytes))
                 offer = f"/proc/{os.getpid()}/fd/{fd}", name
             except OSError as error:
                 problem = str(error)
-        offer = comm.bcast(offer)
+        offer = host.gather_objects(offer)[0]
         if offer is not None:
             try:
                 fd = _open_peers_file(*offer) if fd is None else fd
                 segment = _native.attach(
-                    fd, comm.rank, comm.size, stage_bytes, oversubscribed, waiter.check
+                    fd, host.rank, host.size, stage_bytes, oversubscribed, waiter.check
                 )
             except OSError as error:
                 problem = str(error)
-        if problems := [text for text in comm.allgather(problem) if text]:
+        if problems := [text for text in host.gather_objects(problem) if text]:
             raise SharedMemoryUnavailable(problems[0])
         return segment
     finally:

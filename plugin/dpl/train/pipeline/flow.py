@@ -44,7 +44,7 @@ class Route:
     def inline_links(self) -> frozenset[int]:
         """Returns the links that run through shared memory."""
         engine = world.engine()
-        if world.device().type != "cpu" or engine.backend_name == "mpi":
+        if world.device().type != "cpu" or engine.backend_name == engine.job.network:
             return frozenset()
         hosts = [engine.job.hosts[rank] for rank in self.group.ranks]
         return frozenset(link for link in self.links if hosts[link] == hosts[link + 1])

@@ -3,7 +3,6 @@
 Each rank takes its checksums when its optimizer is dropped or its process ends.
 """
 
-import atexit
 import os
 import weakref
 from collections import defaultdict
@@ -16,7 +15,7 @@ from torch.optim import Optimizer
 from dpl.comm import cuda, last_words, world
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.scheduler import GroupScheduler
-from dpl.comm.job import this_job
+from dpl.comm.job import at_exit, this_job
 from dpl.comm.warn import warn
 from dpl.errors import group_by_value, name_ranks, outvoted
 from dpl.train.replicas import checksums
@@ -45,7 +44,7 @@ def watch(optimizer: Optimizer, update: LastUpdate, scheduler: GroupScheduler, n
 
 @cache
 def _register() -> None:
-    atexit.register(_record_all)
+    at_exit(_record_all)
 
 
 def _record_all() -> None:

@@ -1,0 +1,126 @@
+"""What the backends between hosts, MPI and Gloo, have in common."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from dpl.comm import _native, kernels
+from dpl.comm.backends.base import HostBackend, Range, Reduction, Waiter
+
+T = TypeVar("T")
+Allreduce = Callable[[Any, Sequence[Tensor], Reduction], None]
+
+# Bounds the scratch memory, ours and the library's, and keeps counts within a C int.
+WINDOW_BYTES = 8 << 20
+# One all-reduce leaves the link idle during its handshakes and sums. Several at once fill it.
+PIECE_BYTES = 1 << 20
+
+
+def bytes_at(address: int, length: int) -> Any:
+    """Returns a writable buffer over memory that something else keeps alive."""
+    return (ctypes.c_char * length).from_address(address)
+
+
+def cut(begin: int, end: int, step: int = WINDOW_BYTES) -> Iterator[Range]:
+    return ((at, min(end, at + step)) for at in range(begin, end, step))
+
+
+def windows(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+    """Yields the bytes, by address and length: a tensor's own memory, or small ones packed."""
+    addresses, lengths = kernels.stream(tensors)
+    starts = list(accumulate(lengths, initial=0))
+    for begin, end in cut(0, starts[-1]):
+        index = bisect_right(starts, begin) - 1
+        if end <= starts[index + 1]:
+            yield addresses[index] - starts[index] + begin, end - begin
+        else:
+            scratch = torch.empty(end - begin, dtype=torch.uint8, device="cpu")
+            _native.pack(addresses, lengths, begin, end, scratch.data_ptr())
+            yield scratch.data_ptr(), end - begin
+            _native.unpack(addresses, lengths, begin, end, scratch.data_ptr())
+
+
+def widening_halves(allreduce: Allreduce) -> Allreduce:
+    """Makes an all-reduce of several hops round half precision only once, at the end."""
+
+    @wraps(allreduce)
+    def widened(backend: Any, tensors: Sequence[Tensor], how: Reduction) -> None:
+        halves = tensors[0].dtype in (torch.float16, torch.bfloat16)
+        if how.narrow or not halves or how.op in ("min", "max"):
+            return allreduce(backend, tensors, how)
+        wide = [tensor.detach().float() for tensor in tensors]
+        allreduce(backend, wide, how)
+        for tensor, result in zip(tensors, wide, strict=True):
+            tensor.data.copy_(result)
+
+    return widened
+
+
+class NetworkBackend(HostBackend):
+    """Moves a list of tensors window by window, so that weighting finds the bytes in cache."""
+
+    overlaps = True
+
+    @abstractmethod
+    def gather_objects(self, value: T) -> list[T]:
+        """Returns every rank's value, while the ranks set a group up."""
+
+    @abstractmethod
+    def split(self, parts: Sequence[Sequence[int]]) -> "NetworkBackend | None":
+        """Returns the backend of the part that this rank is in, if any. All ranks call it."""
+
+    @abstractmethod
+    def _reduce_window(self, address: int, length: int, dtype: torch.dtype, op: str) -> None: ...
+
+    @abstractmethod
+    def _broadcast_window(self, address: int, length: int, root: int) -> None: ...
+
+    @abstractmethod
+    def _gather_window(self, address: int, length: int, owned: Sequence[Range]) -> None: ...
+
+    @widening_halves
+    def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
+        dtype = tensors[0].dtype
+        code = kernels.TYPE_CODES[dtype]
+        # Named, so that a traceback keeps the scratch memory of an abandoned transfer alive.
+        each_window = windows(tensors)
+        for address, length in each_window:
+            if how.weight == 0:
+                ctypes.memset(address, 0, length)
+            elif how.weight != 1:
+                _native.scale(code, [address], [length], how.weight, 1)
+            self._reduce_window(address, length, dtype, how.op)
+            if how.divisor != 1:
+                _native.scale(code, [address], [length], 1, how.divisor)
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
+        each_window = windows(tensors)
+        for address, length in each_window:
+            self._broadcast_window(address, length, root)
+
+    def allgather(self, tensors: Sequence[Tensor], owned: Sequence[Range]) -> None:
+        each_window = windows(tensors)
+        for (low, high), window in zip(cut(0, owned[-1][1]), each_window, strict=True):
+            within = [tuple(min(max(at, low), high) - low for at in span) for span in owned]
+            self._gather_window(*window, [(begin, end) for begin, end in within])
+
+
+class Network(ABC):
+    """Connects groups from one init() to its shutdown(), so that no message outlasts those."""
+
+    @abstractmethod
+    def connect(self, ranks: tuple[int, ...], tag: int, waiter: Waiter) -> NetworkBackend:
+        """Builds a group's backend, the world's first. Groups that share a rank differ in `tag`.
+
+        Only the members take part, and all have come when it returns.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,58 @@
+"""Connects and aborts torch's Gloo groups, whose own waits cannot be ended."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed
+
+T = TypeVar("T")
+Store = Any
+c10d: Any = torch.distributed  # whose stubs lack its stores
+
+CHECK_SECONDS = 0.02
+# Deadlines are the engine's. Gloo and the store count milliseconds in 31 bits, or 24 days.
+NEVER = timedelta(days=20)
+_UNUSED_TAG = 1
+
+
+def interruptibly(call: Callable[[], T], check: Callable[[], None]) -> T:
+    """Runs a call that may block for good on a thread, which is left behind if `check` raises."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="dpl-store", daemon=True).start()
+    while not wait([future], CHECK_SECONDS).done:
+        check()
+    return future.result()
+
+
+def connect(store: Store, rank: int, size: int, address: str | None) -> Any:
+    """Blocks until all ranks have connected. With no `address` to listen on, Gloo picks one."""
+    gloo = c10d.ProcessGroupGloo
+    # A wait holds the client's lock, so two groups that shared one could wait for each other.
+    store = store.clone()
+    if address is None or os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo(store, rank, size, NEVER)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(address, lazy_init=False)], NEVER
+    return gloo(store, rank, size, options)
+
+
+def abort(group: Any) -> None:
+    """Fails all that the group has under way. Only a receive that times out makes Gloo do so."""
+    nothing = torch.empty(1, device="cpu")
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):  # at once, on a connection that is closed
+                group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

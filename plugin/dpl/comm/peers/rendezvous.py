@@ -1,0 +1,193 @@
+"""Brings a job's ranks together through torch's store.
+
+torchrun keeps its store across restarts, so any key in it may be an earlier attempt's:
+
+    rank 0                            each other rank
+    sets "attempt" to a new name      reads "attempt", and again whenever it changes
+                                      appends its place to "NAME/arrived"
+    sets "NAME/roll" once all have    believes a roll only if its own place is on it
+"""
+
+import io
+import logging
+import pickle
+import secrets
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dpl.comm.peers.base import Process
+from dpl.comm.peers.gloo_groups import NEVER, Store, c10d, interruptibly
+from dpl.errors import DplError, StallError, disagreement, name_ranks
+from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime.torch_launch import TorchLaunch
+
+_log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+    host_name: str
+    boot_id: str  # two machines may have one name
+    process: Process
+    route: tuple[str, str] | None  # this host's address and the store's, on the way there
+    nonce: str
+
+    @property
+    def host(self) -> tuple[str, str]:
+        return self.host_name, self.boot_id
+
+
+def unpickle_all(data: bytes) -> Iterator[Any]:
+    """Yields the values that have been appended to one key."""
+    stream = io.BytesIO(data)
+    while stream.tell() < len(data):
+        yield pickle.load(stream)
+
+
+class Deadline:
+    """Applies the stall limits to the wait for the other ranks' start."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._began, self._warned = rank, time.monotonic(), False
+        self._warn_after, self._give_up_after = env_vars.stall_limits()
+        self._awaited, self._late = "rank 0", [0]
+
+    def waits_for(self, ranks: list[int], detail: str = "") -> None:
+        self._awaited, self._late = name_ranks(ranks) + detail, ranks
+
+    def check(self) -> None:
+        waited = time.monotonic() - self._began
+        if waited > self._give_up_after:
+            raise StallError(
+                f"{self._awaited} did not join the job within {self._give_up_after:g} s. Every "
+                "rank must call dpl.init(), with the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT. "
+                "If that much time is needed, raise DPL_STALL_TIMEOUT (0 means never).",
+                self._late,
+            )
+        if waited > self._warn_after and not self._warned:
+            self._warned = True
+            text = "dpl: rank %d has waited %.0f s for %s to join the job"
+            _log.warning(text, self._rank, waited, self._awaited)
+
+    def nap(self) -> None:
+        self.check()
+        time.sleep(min(0.1, 0.002 + (time.monotonic() - self._began) / 10))
+
+
+def open_store(launch: TorchLaunch, deadline: Deadline) -> Store:
+    """Serves the store or connects to it, as torch's env:// does, so that torch can share it."""
+    serves = launch.rank == 0 and not launch.agent_serves
+    where = f"{launch.address}:{launch.port}"
+    # torch's own retries cannot be interrupted, and fill the screen.
+    while not serves:
+        try:
+            socket.create_connection((launch.address, launch.port), timeout=2).close()
+            break
+        except OSError as error:
+            deadline.waits_for([0], f", with the store at {where} ({error.strerror or error}),")
+            deadline.nap()
+
+    def connect() -> Store:
+        timeout = timedelta(minutes=1)
+        return c10d.TCPStore(
+            launch.address, launch.port, None, serves, timeout, False, multi_tenant=serves
+        )
+
+    try:
+        return interruptibly(connect, deadline.check)
+    except c10d.DistError as error:
+        raise DplError(
+            f"rank {launch.rank} cannot {'serve' if serves else 'reach'} the job's store at "
+            f"{where}: {error}. Check MASTER_ADDR, and choose a MASTER_PORT that no other job uses."
+        ) from None
+
+
+def meet(store: Store, rank: int, size: int, deadline: Deadline) -> tuple[Store, list[Place]]:
+    """Returns a part of the store that is this attempt's alone, and all ranks' places."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    own = Place(
+        rank, size, socket.gethostname(), boot_id, Process.own(), _route(store), secrets.token_hex()
+    )
+    try:
+        store = c10d.PrefixStore("dpl", store.clone())
+        store.set_timeout(NEVER)
+        attempt, roll = (_call_roll if rank == 0 else _answer)(store, own, deadline)
+    except c10d.DistError as error:
+        raise DplError(f"the job's store went away before all ranks had joined: {error}") from None
+    if len(sizes := {place.size for place in roll}) > 1:
+        told = {place.rank: f"a world size of {place.size}" for place in roll}
+        raise disagreement(f"the ranks were started for {len(sizes)} different jobs", told)
+    if twice := [rank for rank, count in Counter(p.rank for p in roll).items() if count > 1]:
+        hosts = ", ".join(dict.fromkeys(p.host_name for p in roll if p.rank in twice))
+        raise DplError(
+            f"more than one process has joined as {name_ranks(twice)} (on {hosts}). Give each "
+            "process its own RANK, and each job its own MASTER_PORT.",
+            twice,
+        )
+    return c10d.PrefixStore(attempt, store), sorted(roll, key=lambda place: place.rank)
+
+
+def _call_roll(store: Any, own: Place, deadline: Deadline) -> tuple[str, list[Place]]:
+    attempt = own.nonce[:12]
+    store.set(f"{attempt}/arrived", pickle.dumps(own))
+    store.set("attempt", attempt)
+    while True:
+        roll = _arrivals(store, attempt, own.size, deadline)
+        clash = len({p.rank for p in roll}) < len(roll) or any(p.size != own.size for p in roll)
+        if clash or len(roll) == own.size:
+            store.set(f"{attempt}/roll", pickle.dumps(roll))
+            if clash:
+                time.sleep(0.5)  # for the others to read it, as the store may end with this rank
+            return attempt, roll
+        deadline.nap()
+
+
+def _answer(store: Any, own: Place, deadline: Deadline) -> tuple[str, list[Place]]:
+    attempt = ""
+
+    def look() -> list[Place]:
+        nonlocal attempt
+        if store.check(["attempt"]) and (newest := store.get("attempt").decode()) != attempt:
+            attempt = newest
+            store.append(f"{attempt}/arrived", pickle.dumps(own))
+        key = f"{attempt}/roll"
+        return list(pickle.loads(store.get(key))) if store.check([key]) else []
+
+    next_count = time.monotonic() + 0.5
+    while own not in (roll := interruptibly(look, deadline.check)):
+        if attempt and not roll and time.monotonic() > next_count:
+            _arrivals(store, attempt, own.size, deadline)
+            next_count = time.monotonic() + own.size / 10  # since it grows with the job
+        deadline.nap()
+    return attempt, roll
+
+
+def _arrivals(store: Any, attempt: str, size: int, deadline: Deadline) -> list[Place]:
+    """Returns who has arrived so far, and tells the deadline who has not."""
+    data = interruptibly(lambda: store.get(f"{attempt}/arrived"), deadline.check)
+    places = list(unpickle_all(data))
+    deadline.waits_for(sorted(set(range(size)) - {place.rank for place in places}) or [0])
+    return places
+
+
+def _route(store: Store) -> tuple[str, str] | None:
+    while isinstance(store, c10d.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, c10d.TCPStore):
+        return None
+    for family, kind, *_, address in socket.getaddrinfo(
+        store.host, store.port, type=socket.SOCK_DGRAM
+    ):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(address)  # only looks the route up
+                return probe.getsockname()[0], probe.getpeername()[0]
+        except OSError:
+            continue
+    return None

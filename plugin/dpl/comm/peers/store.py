@@ -1,0 +1,193 @@
+"""The ranks of a job that met through torch's store, which also carries their mail.
+
+No launcher need be watching the hosts of such a job, so the first rank of each does (lifeline.py).
+"""
+
+import contextlib
+import ipaddress
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from dpl.comm.peers import gloo_groups
+from dpl.comm.peers.base import Peers
+from dpl.comm.peers.gloo_groups import Store, c10d
+from dpl.comm.peers.lifeline import Lifeline
+from dpl.comm.peers.rendezvous import Deadline, Place, meet, unpickle_all
+from dpl.errors import DplError, group_by_value
+
+_LOOKOUT_SECONDS = 0.5
+_CLOSING_SECONDS = 5.0
+_EMPTY = pickle.dumps(None)  # a mailbox never has no bytes, which to a store means no key
+
+
+class _Died(NamedTuple):
+    rank: int
+
+
+class StorePeers(Peers):
+    """Any call of the store may block, as when its host is stopped, so a thread makes them all."""
+
+    network = "gloo"
+
+    def __init__(self, store: Store, rank: int, size: int, deadline: Deadline) -> None:
+        self._given: Any = store  # on rank 0, it may be the server
+        self.store: Any
+        self.store, self._places = meet(store, rank, size, deadline)
+        by_host = group_by_value((place.rank, place.host) for place in self._places)
+        super().__init__(
+            rank,
+            [by_host[place.host][0] for place in self._places],
+            [place.host_name for place in self._places],
+            {peer: self._places[peer].process for peer in by_host[self._places[rank].host]},
+        )
+        self.gloo_groups: dict[str, Any] = {}  # by name; the Gloo backend fills it
+        self._outbox: deque[tuple[list[int], bytes]] = deque()
+        self._inbox: deque[tuple[int, Any]] = deque()
+        self._bytes_read = 0
+        self._suspects: deque[int] = deque()
+        self._announced: set[int] = set()
+        self._dead: set[int] = set()
+        self._wanted, self._closing = threading.Event(), False
+        self._lifeline = self._connect_lifeline(deadline)
+        self._postman = threading.Thread(target=self._carry_mail, name="dpl-mail", daemon=True)
+        self._postman.start()
+
+    def address_among(self, ranks: Iterable[int]) -> str | None:
+        """Returns the address at which these ranks can reach this one, if it is known."""
+        if all(self.hosts[rank] == self.hosts[self.rank] for rank in ranks):
+            return "127.0.0.1"
+        if (own := self._places[self.rank].route) is None:
+            return None
+        # On the store's own host its name may mean loopback. The other hosts know better.
+        addresses = [own[0], *(place.route[1] for place in self._places if place.route)]
+        return next((a for a in addresses if not ipaddress.ip_address(a).is_loopback), None)
+
+    def _connect_lifeline(self, deadline: Deadline) -> Lifeline | None:
+        def sees(place: Place) -> object:
+            return place.host, place.process.namespace
+
+        within_sight = group_by_value(enumerate(map(sees, self._places)))
+        lookouts = [ranks[0] for ranks in within_sight.values()]
+        if len(lookouts) == 1 or self.rank not in lookouts:
+            return None
+        store, address = c10d.PrefixStore("lifeline", self.store), self.address_among(lookouts)
+        deadline.waits_for([rank for rank in lookouts if rank != self.rank], ", through Gloo,")
+        try:
+            group = gloo_groups.interruptibly(
+                lambda: gloo_groups.connect(
+                    store, lookouts.index(self.rank), len(lookouts), address
+                ),
+                deadline.check,
+            )
+        except DplError:
+            raise
+        except RuntimeError as error:
+            raise DplError(
+                f"rank {self.rank} cannot connect to the other hosts: {error}. Name the network "
+                "interface in GLOO_SOCKET_IFNAME."
+            ) from None
+        return Lifeline(group, lookouts, self._suspect)
+
+    def send(self, peers: Iterable[int], message: Any) -> None:
+        self._outbox.append((list(peers), pickle.dumps((self.rank, message))))
+        self._wanted.set()
+
+    def receive(self) -> list[tuple[int, Any]]:
+        """Returns what the thread has fetched, and has it look for more."""
+        self._wanted.set()
+        messages = []
+        with contextlib.suppress(IndexError):
+            while True:
+                messages.append(self._inbox.popleft())
+        return messages
+
+    @property
+    def sending(self) -> bool:
+        return bool(self._outbox) and self._postman.is_alive()
+
+    def dead(self) -> list[int]:
+        return sorted({*self.dead_neighbours(), *self._dead.copy()})
+
+    def close(self, failed: bool) -> None:
+        self._closing = True
+        self._wanted.set()
+        self._postman.join(_CLOSING_SECONDS)
+        limit = time.monotonic() + _CLOSING_SECONDS
+
+        def check() -> None:
+            if time.monotonic() > limit:
+                raise DplError("the other ranks did not leave")
+
+        if not (self._postman.is_alive() or 0 in self.dead()):
+            with contextlib.suppress(DplError, c10d.DistError):
+                gloo_groups.interruptibly(lambda: self._leave(failed, check), check)
+        # Gloo's threads would abort the process if they woke while Python shuts down.
+        if self._lifeline is not None:
+            self._lifeline.close()
+        self.gloo_groups.clear()
+        self.store = self._given = None  # a FileStore removes its file with its last client
+
+    def _leave(self, failed: bool, check: Callable[[], None]) -> None:
+        """Tells the lookouts that this rank's end is no death. Rank 0's store must be the last."""
+        if not failed:
+            self.store.set(f"left/{self.rank}", "")
+        left = self.store.add("left", 1)
+        while self.rank == 0 and not failed and left < self.size:
+            check()
+            time.sleep(0.005)
+            left = self.store.add("left", 0)
+
+    def _suspect(self, rank: int) -> None:
+        self._suspects.append(rank)
+        self._wanted.set()
+
+    # The thread.
+
+    def _carry_mail(self) -> None:
+        try:
+            self.store.append(f"mail/{self.rank}", _EMPTY)
+            while True:
+                self._wanted.wait(_LOOKOUT_SECONDS if self._lifeline else None)
+                self._wanted.clear()
+                last = self._closing
+                if self._lifeline is not None:
+                    self._announce_deaths()
+                self._deliver()
+                self._fetch()  # being answered, it also shows that all was delivered
+                if last:
+                    return
+                time.sleep(self.size / 2000)  # bounds the load on the store, whatever the size
+        except c10d.DistError:
+            self._dead.add(0)  # the store is served by rank 0, or by its launcher
+
+    def _announce_deaths(self) -> None:
+        self._suspects.extend(self.dead_neighbours())
+        while self._suspects:
+            if (rank := self._suspects.popleft()) not in self._announced:
+                self._announced.add(rank)
+                if not self.store.check([f"left/{rank}"]):
+                    self.send(range(self.size), _Died(rank))
+
+    def _deliver(self) -> None:
+        while self._outbox:
+            peers, letter = self._outbox[0]
+            for peer in peers:
+                self.store.append(f"mail/{peer}", letter)
+            self._outbox.popleft()
+
+    def _fetch(self) -> None:
+        key = f"mail/{self.rank}"
+        if (held := self.store.get(key)) == _EMPTY:
+            return
+        for sender, message in filter(None, unpickle_all(held[self._bytes_read :])):
+            if isinstance(message, _Died):
+                self._dead.add(message.rank)
+            else:
+                self._inbox.append((sender, message))
+        # The mailbox is emptied only if nothing has been added meanwhile.
+        emptied = self.store.compare_set(key, held, _EMPTY) == _EMPTY
+        self._bytes_read = 0 if emptied else len(held)
