@@ -1,5 +1,7 @@
 import copy
 import inspect
+import re
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.testing import assert_close
 
 import dpl
 from support.process_groups import on_dpl_backend
-from support.ranks import on_ranks
+from support.ranks import on_ranks, wait_for
 
 
 class Net(nn.Module):
@@ -196,6 +198,21 @@ def test_subgroups_count_their_own_ranks():
         assert names == ["r1", "r2"]
 
 
+@on_dpl_backend("3-shm")
+def test_groups_split_and_merge(tmp_path):
+    def members_of(group):
+        group.allgather(parts := [*torch.zeros(group.size(), 1)], torch.ones(1) * dpl.rank()).wait()
+        assert parts[group.rank()] == dpl.rank()
+        return [int(part) for part in parts]
+
+    assert dist.group.WORLD.split_group([(dpl.rank() + 1) % 3]) is None
+    members = [1] if dpl.rank() == 1 else [2, 0]
+    part = dist.group.WORLD.split_group(members, group_name="part")
+    assert (members_of(part), part.group_name) == (members, "part")
+    whole = part.merge_remote_group(dist.FileStore(str(tmp_path / "store")), 3)
+    assert sorted(members_of(whole)) == [0, 1, 2]
+
+
 @on_dpl_backend("2-shm")
 def test_groups_of_the_same_ranks_match_in_any_order():
     groups, totals = [dist.new_group(), dist.new_group()], [torch.ones(1), torch.full([1], 10.0)]
@@ -233,17 +250,62 @@ def test_objects():
     assert (shared, own) == (["from 1"], ["x" * rank])
 
 
+# Those of torch's own methods that need no backend, with arguments to try them on.
+INHERITED = {
+    "rank": (),
+    "size": (),
+    "name": (),
+    "boxed": (),
+    "_id": (),
+    "_set_group_name": ("renamed",),
+    "_set_group_desc": ("described",),
+    "_enable_collectives_timing": (),
+    "_add_ephemeral_timeout": (timedelta(seconds=1),),
+}
+# torch builds its own groups with these, and never calls them on a group that a backend has made.
+FOR_CONSTRUCTION = {"_register_backend", "_set_default_backend", "_backend_id", "unbox"}
+
+
 @on_dpl_backend("2-shm")
-def test_what_is_missing_is_refused_by_name():
-    with pytest.raises(NotImplementedError, match="no recv from any source"):
-        dist.recv(torch.ones(1))
-    if "sort_ranks" in inspect.signature(dist.new_group).parameters:
-        with pytest.raises(NotImplementedError, match="sort_ranks"):
-            dist.new_group([1, 0], sort_ranks=False)
-    # Torch's own version of a method would complain of a missing backend.
-    own = set(vars(type(dist.group.WORLD)))
-    verbs = "reduce", "gather", "scatter", "all", "broadcast", "send", "recv", "barrier"
-    assert {n for n in vars(dist.ProcessGroup) if any(verb in n for verb in verbs)} <= own
+def test_no_method_of_a_process_group_is_unhandled():
+    """Torch's own version of any other would complain of a missing backend."""
+    group = dist.new_group()
+    members = {n: m for n, m in vars(dist.ProcessGroup).items() if not re.match("__|_pybind", n)}
+    left = {name for name in members if name not in vars(type(group))} - FOR_CONSTRUCTION
+    methods = {name for name in left if inspect.isroutine(members[name])}
+    assert len(members) > 40 and methods - set(INHERITED) == set()
+    for name in left - methods:
+        getattr(group, name)
+    name = group.group_name
+    for each in methods:
+        getattr(group, each)(*INHERITED[each])
+    assert (group.name(), group.group_name, group.group_desc) == ("dpl", "renamed", "described")
+    group._set_group_name(name)
+
+
+@on_dpl_backend("2-shm")
+def test_what_gloo_lacks_too_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="no coalescing on a device"):
+        dist.group.WORLD._start_coalescing(torch.device("cpu"))
+    with pytest.raises(NotImplementedError, match=r"no ReduceOp\.MAX for sparse"):
+        dist.all_reduce(torch.ones(2).to_sparse(), dist.ReduceOp.MAX)
+
+
+@pytest.mark.parametrize("of_the_group", [True, False])
+@on_dpl_backend("2-shm")
+def test_a_timeout_ends_a_wait(tmp_path, of_the_group):
+    group, limit = dist.group.WORLD, timedelta(seconds=0.05)
+    if dpl.rank():
+        return wait_for(tmp_path / "raised")
+    try:
+        with pytest.raises(dpl.StallError, match=r"test_group\.py.*its timeout of 0\.05 s"):
+            if of_the_group:
+                group.set_timeout(limit)
+                dist.all_reduce(torch.ones(1))
+            else:
+                group.barrier(timeout=limit).wait()
+    finally:
+        (tmp_path / "raised").touch()
 
 
 @pytest.mark.skipif(not hasattr(dist.ProcessGroup, "new_window"), reason="new in torch 2.14")

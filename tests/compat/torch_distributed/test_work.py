@@ -63,6 +63,22 @@ def test_a_finished_operation_keeps_no_tensor():
     assert reference() is None
 
 
+@pytest.mark.slow
+@on_dpl_backend("2-shm")
+def test_the_profiler_shows_an_asynchronous_call_until_its_end():
+    with torch.profiler.profile() as profile:
+        if dpl.rank() == 0:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+        with torch.profiler.record_function("meanwhile"):
+            torch.ones(1)
+        dpl.barrier()
+        if dpl.rank() == 1:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+        work.get_future().wait()
+    spans = {event.name: event.time_range for event in profile.events()}
+    assert spans["dpl:all_reduce"].end > spans["meanwhile"].end
+
+
 @on_dpl_backend("3-sim", "2-gpu")
 def test_on_a_gpu_the_caller_sees_the_results_after_waiting():
     rank, size, device = dpl.rank(), dpl.size(), dpl.device()

@@ -52,6 +52,8 @@ class Operation:
     callbacks: tuple[Callable[[], object], ...] = ()  # see GroupScheduler.when_done
     announced: int | None = None  # when the engine got it, for traces
     awaited_since: float | None = None
+    timeout: float | None = None  # the script's own limit on that wait, beside the stall timeout
+    in_background = False  # its callbacks are no sign that the script waits for it
     warned = False
     result: Any = None
     error: BaseException | None = None

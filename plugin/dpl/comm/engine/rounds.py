@@ -8,7 +8,7 @@ A rank with nothing pending stays out, since nothing can match without it.
 """
 
 import threading
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Protocol
 
 from dpl import tracing
@@ -18,6 +18,7 @@ from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.callers import Callers
 from dpl.comm.engine.negotiation import REFUSAL, Failure, Request, RequestList, Response, negotiate
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.comm.engine.probe import Probe
 from dpl.comm.engine.queue import OperationQueue
 from dpl.comm.engine.streams import Streams
 from dpl.errors import MismatchError
@@ -178,6 +179,7 @@ class Rounds:
         )
         response = negotiate(comm.compare(own), self._ranks)
         self.lacking = response.lacking
+        self._end_probes(heads.values())
         if response.unexplained:
             inquiry.explain_failures(response, heads, awaited, self.witness, comm, self._ranks)
         for channel in response.mixed:
@@ -195,6 +197,15 @@ class Rounds:
                 shadow = offers[header.kind].shadow(header)
                 shadow.any_thread = True
                 self.enqueue(shadow, first=True)
+
+    def _end_probes(self, heads: Iterable[Operation]) -> None:
+        for probe in heads:
+            if isinstance(probe, Probe):
+                found = self._rank in self.lacking.get(probe.target, ())
+                # Another thread may have given the matching operation during this round.
+                probe.result = found and not self._queue.on(probe.target)
+                if probe.result or not probe.wanted():
+                    self._queue.finish(probe)
 
     def _carry_out(
         self, response: Response, heads: dict[Hashable, Operation], comm: Communicator

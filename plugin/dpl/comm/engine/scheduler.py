@@ -21,13 +21,13 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.callers import Callers
 from dpl.comm.engine.inquiry import Witness
-from dpl.comm.engine.negotiation import REFUSAL, Failure
+from dpl.comm.engine.negotiation import REFUSAL, Failure, describe
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.queue import OperationQueue
 from dpl.comm.engine.rounds import DeadlockDetector, JoinHook, Rounds
 from dpl.comm.engine.streams import Streams
 from dpl.comm.no_compile import no_compile
-from dpl.errors import DplError
+from dpl.errors import DplError, StallError
 
 WORLD_KEY = 0  # groups are numbered, and the world is the first
 
@@ -283,7 +283,7 @@ class GroupScheduler:
             blocks_rank = self._detector.sole_caller(self._detector.note_caller())
         elif waiters := list(queue.waiters.items()):
             operation, blocks_rank = waiters[0][0], self._detector.sole_caller(waiters[0][1])
-        elif operation := next((each for each in list(queue.pending) if each.callbacks), None):
+        elif operation := next(filter(_is_watched, list(queue.pending)), None):
             blocks_rank = False  # it may be waiting on a future, where the engine cannot see it
         else:
             return None
@@ -294,6 +294,21 @@ class GroupScheduler:
         if self._queue.broken:
             raise self._queue.broken
         self._detector.check(self)
+        if (awaited := self.awaited()) is not None:
+            self._check_timeout(awaited[0])
+
+    def _check_timeout(self, operation: Operation) -> None:
+        limit, since = operation.timeout, operation.awaited_since
+        if limit is not None and since is not None and time.monotonic() - since > limit:
+            raise StallError(
+                f"{describe(operation.header)} at {operation.site} did not end within its "
+                f"timeout of {limit:g} s",
+                [self.ranks[1 - self.rank]] if self.size == 2 else [],
+            )
+
+
+def _is_watched(operation: Operation) -> bool:
+    return bool(operation.callbacks) and not operation.in_background
 
 
 def _never_runs(comm: Communicator, all_metadata: AllMetadata) -> None:

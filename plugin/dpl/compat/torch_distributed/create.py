@@ -28,9 +28,8 @@ def create(settings: Any, options: Any) -> ProcessGroup:
             f"of, as with `dpl-run -np {whole} script.py`. If the script starts its own, call "
             "dpl.init() only after init_process_group."
         )
-    if list(ranks) != sorted(ranks):
-        raise NotImplementedError("the dpl backend has no new_group(sort_ranks=False)")
-    return ProcessGroup(world.engine().among(ranks), settings.group_id, settings.store)
+    scheduler = world.engine().among(tuple(sorted(ranks)))
+    return ProcessGroup(scheduler, settings.group_id, settings.store, ranks)
 
 
 def _has_joined() -> bool:

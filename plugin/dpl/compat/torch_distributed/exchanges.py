@@ -5,7 +5,6 @@ number of elements, not on the shape.
 """
 
 from collections.abc import Hashable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from dpl.comm import builders, tensors
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.compat.torch_distributed.rank_order import RankOrder
 from dpl.compat.torch_distributed.reduce_ops import ReduceOp
 
 Tensors = Sequence[Tensor]
@@ -59,11 +59,17 @@ def _room_for(outputs: Tensors, like: Tensor) -> Tensor:
 
 
 class Exchanges:
-    """Builds the operations of one process group, or of one direction between two ranks."""
+    """Builds the operations of one process group, or of one direction between two ranks.
 
-    def __init__(self, scheduler: GroupScheduler, channel: Hashable) -> None:
-        self._scheduler, self._channel = scheduler, channel
-        self._ranks, self._rank, self._size = scheduler.ranks, scheduler.rank, scheduler.size
+    Roots, counts and lists of tensors are in the group's order of ranks.
+    """
+
+    def __init__(self, scheduler: GroupScheduler, channel: Hashable, order: RankOrder) -> None:
+        self._scheduler, self._channel, self._order = scheduler, channel, order
+        self._rank, self._size = order.group_rank(scheduler.rank), scheduler.size
+
+    def _global(self, rank: int) -> int:
+        return self._scheduler.ranks[self._order.index(rank)]
 
     def _header(self, kind: str, like: Tensor, **details: object) -> Header:
         alike = ("dtype", like.dtype), ("device", like.device.type)
@@ -116,11 +122,11 @@ class Exchanges:
         self, kind: str, outputs: Tensors, source: Tensor, counts: list[int], op: ReduceOp
     ) -> Operation:
         _check_outputs(outputs, source)
-        source, size = op.before(source), self._size
+        source, size = self._order.to_engine(op.before(source), counts), self._size
+        shape, counts = (size, counts[self._rank]), self._order.counts(counts)
         header = self._header(kind, source, elements=tuple(counts), op=op.name)
         # Into a new tensor, since an output may be a part of the source.
         if op.is_bitwise:
-            shape = size, counts[self._rank]
             exchange = builders.alltoall_rows(self._scheduler, header, source, counts)
             return exchange.then(lambda got: _store(outputs, op.fold(got[0].view(shape))))
         how = op.reduction(source.dtype, size)
@@ -131,23 +137,24 @@ class Exchanges:
         counts = self.counts_in(outputs, own, "all_gather", "output")
         values, whole = _flat(own), _room_for(outputs, own)
         header = self._header("all_gather", own, elements=tuple(counts))
-        return builders.allgather_rows(header, values, counts, whole).then(partial(_store, outputs))
+        gather = builders.allgather_rows(header, values, self._order.counts(counts), whole)
+        return gather.then(lambda _: _store(outputs, self._order.from_engine(whole, counts)))
 
     def broadcast(self, tensor: Tensor, root: int, kind: str = "broadcast") -> Operation:
         outputs = [] if self._rank == root else [tensor]
         values = _flat(tensor, written=bool(outputs))
-        header = self._header(kind, tensor, elements=len(values), src=self._ranks[root])
-        return builders.broadcast_values(header, values, root).then(
+        header = self._header(kind, tensor, elements=len(values), src=self._global(root))
+        return builders.broadcast_values(header, values, self._order.index(root)).then(
             lambda _: _store(outputs, values)
         )
 
     def gather(self, parts: Tensors, counts: list[int], own: Tensor, root: int) -> Operation:
         received, sent = counts or [0] * self._size, self._all_for(root, own)
-        return self.all_to_all(parts, received, [own], sent, "gather", dst=self._ranks[root])
+        return self.all_to_all(parts, received, [own], sent, "gather", dst=self._global(root))
 
     def scatter(self, own: Tensor, parts: Tensors, root: int) -> Operation:
         received, sent = self._all_for(root, own), sizes(parts) or [0] * self._size
-        return self.all_to_all([own], received, parts, sent, "scatter", src=self._ranks[root])
+        return self.all_to_all([own], received, parts, sent, "scatter", src=self._global(root))
 
     def all_to_all(
         self,
@@ -161,15 +168,19 @@ class Exchanges:
         """Sends the next `sent[r]` elements to each rank r, and takes `received[r]` from it."""
         if not len(received) == len(sent) == self._size:
             raise ValueError(f"{kind} needs a part for each of {self._size} ranks")
-        source = _joined(inputs) if inputs else outputs[0].new_empty(0)
+        order = self._order
+        source = order.to_engine(_joined(inputs) if inputs else outputs[0].new_empty(0), sent)
         whole = _room_for(outputs, source)
         if whole.untyped_storage().data_ptr() == source.untyped_storage().data_ptr():
             whole = torch.empty_like(whole)
         header = self._header(kind, source, **details)
-        exchange = builders.alltoall_rows(self._scheduler, header, source, sent, received, whole)
-        return exchange.then(lambda _: _store(outputs, whole))
+        exchange = builders.alltoall_rows(
+            self._scheduler, header, source, order.counts(sent), order.counts(received), whole
+        )
+        return exchange.then(lambda _: _store(outputs, order.from_engine(whole, received)))
 
     def _all_for(self, root: int, tensor: Tensor) -> list[int]:
+        self._order.index(root)  # raises for a rank that is no member
         return [tensor.numel() * (rank == root) for rank in range(self._size)]
 
     def counts_in(self, many: Tensors, own: Tensor, kind: str, role: str) -> list[int]:

@@ -1,12 +1,13 @@
 """The handles and futures that torch.distributed gets back for its calls."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -16,6 +17,7 @@ from dpl.comm.engine.negotiation import describe
 from dpl.comm.engine.operation import Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile, no_compile_methods
+from dpl.compat.torch_distributed.options import seconds_of
 
 # A future's callbacks may communicate and wait in turn, so they cannot run inside the engine, nor
 # queue behind each other. The pool starts a thread only when none is idle.
@@ -56,6 +58,12 @@ class Finished(dist.Work):
         self.wait()
         return self._outputs
 
+    def source_rank(self) -> int:
+        return self._source_rank()
+
+    def _source_rank(self) -> int:
+        raise RuntimeError("only the handle of a recv has a source rank")
+
     def get_future(self) -> Future[Any]:
         future = _new_future(self._outputs)
         future.set_result(self._outputs)
@@ -63,28 +71,84 @@ class Finished(dist.Work):
 
 
 @no_compile_methods
-class Submitted(Finished):
+class Unfinished(Finished):
+    """The handle of a call that ends later. A subclass says how to wait for that."""
+
+    _future: Future[Any] | None = None
+
+    def _wait(self) -> None:
+        raise NotImplementedError
+
+    def _when_done(self, callback: Callable[[], object]) -> None:
+        """The callback may run inside the engine."""
+        raise NotImplementedError
+
+    def _prepare_thread(self) -> None:
+        """Readies one of the pool's threads for waiting."""
+
+    def _describe(self) -> str:
+        raise NotImplementedError
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if (seconds := seconds_of(timeout)) and not self.ends_within(seconds):
+            raise dist.DistBackendError(f"{self._describe()} did not end within {seconds:g} s")
+        self._wait()
+        return True
+
+    def ends_within(self, seconds: float) -> bool:
+        ended = threading.Event()
+        self._when_done(ended.set)
+        return ended.wait(seconds)
+
+    def get_future(self) -> Future[Any]:
+        if self._future is None:
+            self._future = _new_future(self._outputs)
+            self._when_done(self._complete_soon)
+        return self._future
+
+    def _complete_soon(self) -> None:
+        with suppress(RuntimeError):  # the pool takes no work once the interpreter is exiting
+            _future_threads.submit(self._complete, self._future)
+
+    def _complete(self, future: Any) -> None:
+        self._prepare_thread()
+        try:
+            self.wait()
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(self._outputs)
+
+
+@no_compile_methods
+class Submitted(Unfinished):
     """The handle of one call's submitted operations. They end in order, so it watches the last."""
 
     def __init__(
-        self, scheduler: GroupScheduler, operations: Sequence[Operation], outputs: list[Tensor]
+        self,
+        scheduler: GroupScheduler,
+        operations: Sequence[Operation],
+        outputs: list[Tensor],
+        source: int | None = None,
     ) -> None:
+        """`source` is the sender's rank in the group, if the call is a recv."""
         super().__init__(outputs)
         self._scheduler, self._operations, self._last = scheduler, operations, operations[-1]
-        self._future: Future[Any] | None = None
+        self._source = source
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout and not self._ends_within(timeout.total_seconds()):
-            what = describe(self._last.header)
-            raise dist.DistBackendError(f"{what} did not end within {timeout.total_seconds():g} s")
+    def _wait(self) -> None:
         for operation in self._operations:
             self._scheduler.wait(operation)
-        return True
 
-    def _ends_within(self, seconds: float) -> bool:
-        ended = threading.Event()
-        self._scheduler.when_done(self._last, ended.set)
-        return ended.wait(seconds)
+    def _when_done(self, callback: Callable[[], object]) -> None:
+        self._scheduler.when_done(self._last, callback)
+
+    def _prepare_thread(self) -> None:
+        # The future takes its events from the current stream, and its users' streams wait for them.
+        self._scheduler.prepare_thread()
+
+    def _describe(self) -> str:
+        return describe(self._last.header)
 
     def is_completed(self) -> bool:
         # On a GPU, only waiting orders the caller's stream behind the operation.
@@ -96,25 +160,19 @@ class Submitted(Finished):
     def exception(self) -> BaseException | None:
         return next((each.error for each in self._operations if each.error), None)
 
-    def get_future(self) -> Future[Any]:
-        if self._future is None:
-            self._future = _new_future(self._outputs)
-            self._scheduler.when_done(self._last, self._complete_soon)
-        return self._future
+    def _source_rank(self) -> int:
+        return super()._source_rank() if self._source is None else self._source
 
-    def _complete_soon(self) -> None:
-        with suppress(RuntimeError):  # the pool takes no work once the interpreter is exiting
-            _future_threads.submit(self._complete, self._future)
 
-    def _complete(self, future: Any) -> None:
-        # The future takes its events from the current stream, and its users' streams wait for them.
-        self._scheduler.prepare_thread()
-        try:
-            self.wait()
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            future.set_result(self._outputs)
+def profiled(name: str, start: Callable[..., Finished], *arguments: Any) -> Finished:
+    """Starts a call. torch.profiler shows it until its end, under a name like those of Gloo."""
+    if not _torch.is_profiling():
+        return start(*arguments)
+    with torch.profiler.record_function(f"dpl:{name}") as record:
+        work = start(*arguments)
+        if isinstance(work, Unfinished):
+            _torch.end_record_with(record, work.get_future())
+    return work
 
 
 def in_backward() -> bool:
