@@ -8,8 +8,8 @@ import torch
 import dpl
 from support.ranks import ON_GPUS, ONE_HOST, SIMULATED, TWO_HOSTS, on_ranks
 
-every_backend = on_ranks("1", *ONE_HOST, "8-shm", *TWO_HOSTS, *ON_GPUS)
-some_backends = on_ranks("1", "3-shm", "3-mpi", "2+1", *ON_GPUS)
+every_backend = on_ranks("1", *ONE_HOST, "8-shm", *TWO_HOSTS, *ON_GPUS, "2-torchrun-sim")
+some_backends = on_ranks("1", "3-shm", "3-mpi", "3-gloo", "2+1", *ON_GPUS)
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]

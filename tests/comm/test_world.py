@@ -17,7 +17,7 @@ from dpl.comm.world import scheduler_of
 from support.double import libnccl
 from support.ranks import on_ranks, wait_for
 
-everywhere = on_ranks("1", "3-shm", "3-mpi", "2+1", "3-sim", "2-gpu")
+everywhere = on_ranks("1", "3-shm", "3-mpi", "2+1", "2+1-torchrun", "3-sim", "2-gpu")
 
 
 def assert_usable(group=None):

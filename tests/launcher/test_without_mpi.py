@@ -56,6 +56,9 @@ ALL_INTERFACES = """
             dpl.init("mpi")
         dpl.init()
         joined.train()
+        before = psutil.Process().memory_info().rss
+        torch.ones(1 << 25)
+        assert psutil.Process().memory_info().rss > before + (1 << 26)  # the heap is kept
         assert not [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
         if dpl.rank() == 0:
             process = multiprocessing.get_context("spawn").Process(target=child)

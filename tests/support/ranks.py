@@ -122,6 +122,7 @@ class Job:
             hosts = self._cleanup.enter_context(TwoHosts(folder.parent))
         if hardware.startswith("torchrun"):
             commands = torchrun_commands(counts, program[2:], hosts)
+            commands = [["env", "MALLOC_MMAP_MAX_=65536", *command] for command in commands]
         elif hosts:
             commands = [hosts.dpl_run_command("-H", "n1:{},n2:{}".format(*counts), *program)]
         else:

@@ -26,10 +26,11 @@ from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.gpu import placement
 from dpl.comm.gpu.device import RankGpu, take_gpu, wants_nccl
 from dpl.comm.gpu.watchdog import end_process
+from dpl.comm.heap import keep_heap
 from dpl.comm.job import JobInfo, at_exit, join_job
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError, PeerError, name_ranks
-from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime import env_vars, reporting
 
 BACKENDS = ("auto", "shm", "mpi", "gloo", "nccl")
 USER = "user"  # the channel of the script's own calls
@@ -82,6 +83,8 @@ class Engine:
         infos = self.scheduler.run(Operation(Header(USER, "init"), _metadata_by_rank, info))
         self.gpu = take_gpu(infos, self.choice, self.job, self._detector)
         self._give_streams(self.scheduler)
+        if self.gpu is None and self.job.network == "gloo" and not reporting.supervised():
+            keep_heap()
 
     @property
     def backend_name(self) -> str:

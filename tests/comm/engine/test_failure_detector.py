@@ -12,7 +12,7 @@ from dpl.comm.engine.failure_detector import Notice, Wait, find_cycle
 from dpl_launcher.runtime import env_vars
 from support.ranks import on_ranks, wait_for
 
-everywhere = on_ranks("3-shm", "3-mpi", "2+1")
+everywhere = on_ranks("3-shm", "3-mpi", "2+1", "3-gloo", "2+1-torchrun")
 
 
 def init_again(**environment):

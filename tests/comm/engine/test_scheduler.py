@@ -12,7 +12,7 @@ from dpl.comm import builders
 from dpl.comm.world import scheduler_of
 from support.ranks import on_ranks
 
-everywhere = on_ranks("3-shm", "3-mpi", "2+1")
+everywhere = on_ranks("3-shm", "3-mpi", "2+1", "3-gloo", "2+1-torchrun")
 
 
 def assert_still_usable():
