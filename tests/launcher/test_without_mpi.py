@@ -127,6 +127,8 @@ SPAWNED = """
         if rank == faulty:
             raise ValueError("the true cause")
         joined.train()
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     if __name__ == "__main__":
         file, tcp = f"file://{os.getcwd()}/store", f"tcp://127.0.0.1:{sys.argv[1]}"
