@@ -17,8 +17,8 @@ import dpl
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 # The page's order. A new public name needs a place here.
 TOPICS = {
-    "The job": "init shutdown is_initialized rank size local_rank local_size device new_group "
-    "Group reset stats",
+    "The job": "init run shutdown is_initialized rank size local_rank local_size device first "
+    "new_group Group reset stats",
     "Training": "DistributedOptimizer WrappedOptimizer local join clip_grad_norm_ Lamb "
     "SyncBatchNorm convert_sync_batchnorm Pipeline",
     "Data and weights": "DataLoader MicrobatchLoader set_weight average Mean",
@@ -28,6 +28,7 @@ TOPICS = {
     "Errors": "DplError MismatchError PeerError StallError DplWarning",
 }
 NOT_CONSTRUCTED = {"Group", "WrappedOptimizer"}  # scripts get these from dpl
+_NOT_RUN = {"run": "it starts a job of its own"}  # examples that cannot run on a rank
 _TORCH_HOOKS = {"extra_repr"}  # public by name, but only torch calls them
 _WIDTH = 100
 _INTRODUCTION = """\
@@ -125,6 +126,8 @@ def _entry(name: str, thing: Any) -> Iterator[str]:
     if returns := docstring.sections.get("Returns"):
         yield f"**Returns:** {returns}"
     if example := docstring.sections.get("Example"):
+        if reason := _NOT_RUN.get(name):
+            yield f"<!-- not run: {reason} -->"
         yield f"```python\n{example}\n```"
 
 

@@ -16,6 +16,7 @@ from dpl.comm.collectives import (
     reduce_scatter,
     send,
 )
+from dpl.comm.first import first
 from dpl.comm.world import (
     Group,
     device,
@@ -31,6 +32,7 @@ from dpl.comm.world import (
     stats,
 )
 from dpl.errors import DplError, DplWarning, MismatchError, PeerError, StallError
+from dpl.launch.run import run
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.checkpoint.save_load import load, save
 from dpl.train.clip_grad_norm import clip_grad_norm_
@@ -92,6 +94,7 @@ __all__ = [
     "clip_grad_norm_",
     "convert_sync_batchnorm",
     "device",
+    "first",
     "init",
     "is_initialized",
     "join",
@@ -104,6 +107,7 @@ __all__ = [
     "recv",
     "reduce_scatter",
     "reset",
+    "run",
     "save",
     "send",
     "set_weight",

@@ -53,7 +53,7 @@ class Operation:
     announced: int | None = None  # when the engine got it, for traces
     awaited_since: float | None = None
     timeout: float | None = None  # the script's own limit on that wait, beside the stall timeout
-    in_background = False  # its callbacks are no sign that the script waits for it
+    patient_since: float | None = None  # if a long wait is its purpose: only `timeout` ends that
     warned = False
     result: Any = None
     error: BaseException | None = None
@@ -77,6 +77,10 @@ class Operation:
 
     def run(self, comm: Communicator, all_metadata: AllMetadata) -> Any:
         return self._run(comm, all_metadata)
+
+    def watched(self) -> "Operation | None":
+        """What the script may be waiting for on a future, where the engine cannot see it."""
+        return self if self.callbacks else None
 
     def attempt(self, comm: Communicator) -> bool:
         """Runs the operation if all ranks now give just this, with equal metadata."""

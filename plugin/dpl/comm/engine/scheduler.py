@@ -7,6 +7,7 @@ A blocking call runs the rounds itself. The progress thread does so only for sub
 that nobody waits for yet. The main thread takes no lock but the queue's.
 """
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -283,10 +284,16 @@ class GroupScheduler:
             blocks_rank = self._detector.sole_caller(self._detector.note_caller())
         elif waiters := list(queue.waiters.items()):
             operation, blocks_rank = waiters[0][0], self._detector.sole_caller(waiters[0][1])
-        elif operation := next(filter(_is_watched, list(queue.pending)), None):
-            blocks_rank = False  # it may be waiting on a future, where the engine cannot see it
+        elif operation := next(
+            filter(None, (each.watched() for each in list(queue.pending))), None
+        ):
+            blocks_rank = False
         else:
             return None
+        if operation.patient_since is not None:
+            operation = copy.copy(
+                operation
+            )  # so the failure detector's clock starts anew each time
         operation.awaited_since = operation.awaited_since or time.monotonic()
         return operation, blocks_rank
 
@@ -298,17 +305,13 @@ class GroupScheduler:
             self._check_timeout(awaited[0])
 
     def _check_timeout(self, operation: Operation) -> None:
-        limit, since = operation.timeout, operation.awaited_since
+        limit, since = operation.timeout, operation.patient_since or operation.awaited_since
         if limit is not None and since is not None and time.monotonic() - since > limit:
             raise StallError(
                 f"{describe(operation.header)} at {operation.site} did not end within its "
                 f"timeout of {limit:g} s",
                 [self.ranks[1 - self.rank]] if self.size == 2 else [],
             )
-
-
-def _is_watched(operation: Operation) -> bool:
-    return bool(operation.callbacks) and not operation.in_background
 
 
 def _never_runs(comm: Communicator, all_metadata: AllMetadata) -> None:

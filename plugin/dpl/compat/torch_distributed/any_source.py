@@ -5,7 +5,6 @@ waiting receive into a plain one from that peer. A silent peer's probe serves th
 """
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -96,10 +95,10 @@ class Inbox:
 
     def _set_deadlines(self) -> None:
         for probe in self._probes.values():
-            probe.awaited_since, probe.warned = time.monotonic(), False
             if self._awaited:
-                probe.site, probe.timeout = self._awaited[0].site, self._awaited[0].seconds
-            probe.in_background = not self._awaited
+                probe.begin_wait(self._awaited[0].site, self._awaited[0].seconds)
+            else:
+                probe.end_wait()
 
     def _probe(self) -> None:
         for peer, route in self._routes.items():

@@ -1,23 +1,14 @@
 """`horovod.run`: runs a function on the ranks of a new job, through dpl-run."""
 
-import contextlib
-import pickle
 import shlex
-import subprocess
-import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from dpl_launcher.runtime.hosts import is_local, parse_hosts
+from dpl.launch.call import FunctionCall
+from dpl.launch.job import run_on_ranks
 
 __all__ = ["run"]
-
-_TASK = str(Path(__file__).with_name("task.py"))
 
 
 def run(
@@ -61,42 +52,28 @@ def run(
     interfaces = _renamed(
         "network_interface", network_interface, "network_interfaces", network_interfaces
     )
-    values = {
-        "-np": _renamed("np", np, "num_proc", num_proc),
-        "--min-np": least,
-        "--max-np": _renamed("max_np", max_np, "max_num_proc", max_num_proc),
-        "--slots-per-host": slots,
-        "--reset-limit": reset_limit,
-        "--hosts": hosts,
-        "--hostfile": hostfile,
-        "--host-discovery-script": host_discovery_script,
-        "--start-timeout": start_timeout,
-        "--ssh-port": ssh_port,
-        "--ssh-identity-file": ssh_identity_file,
-        "--output-filename": output_filename,
-        "--mpi-args": mpi_args,
-        "--network-interfaces": (
-            interfaces if isinstance(interfaces, str | None) else ",".join(interfaces)
-        ),
+    options = {
+        "horovod": True,
+        "stdin": "none",
+        "np": _renamed("np", np, "num_proc", num_proc),
+        "min-np": least,
+        "max-np": _renamed("max_np", max_np, "max_num_proc", max_num_proc),
+        "slots-per-host": slots,
+        "reset-limit": reset_limit,
+        "hosts": hosts,
+        "hostfile": hostfile,
+        "host-discovery-script": host_discovery_script,
+        "start-timeout": start_timeout,
+        "ssh-port": ssh_port,
+        "ssh-identity-file": ssh_identity_file,
+        "output-filename": output_filename,
+        "mpi-args": mpi_args,
+        "network-interfaces": interfaces,
+        "verbose": bool(verbose),
     }
-    command = [sys.executable, "-m", "dpl_launcher", "--horovod", "--stdin=none"]
-    command += [f"{flag}={value}" for flag, value in values.items() if value is not None]
-    command += ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
-    command += ["--verbose"] if verbose else []
-
-    named = parse_hosts(hosts) if hosts else []
-    all_local = not (hostfile or host_discovery_script) and all(
-        is_local(host.name) for host in named
-    )
-    with tempfile.TemporaryDirectory(prefix=".dpl-", dir=None if all_local else Path.cwd()) as name:
-        folder = Path(name)
-        with (folder / "call").open("wb") as file:
-            pickle.dump(sys.path, file)
-            cloudpickle.dump((func, tuple(args), dict(kwargs or {})), file)
-        _launch([*command, *shlex.split(executable or ""), _TASK, name])
-        size, first = pickle.loads((folder / "0").read_bytes())
-        ranks = range(1, min(size, least or size))
-        return [first, *(pickle.loads((folder / str(rank)).read_bytes())[1] for rank in ranks)]
+    call = FunctionCall(func, tuple(args), dict(kwargs or {}))
+    words = ["--blacklist-cooldown-range", *map(str, cooldown_range)] if cooldown_range else []
+    return run_on_ranks(call, options, [*words, *shlex.split(executable or "")])[: least or None]
 
 
 def _renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
@@ -104,15 +81,3 @@ def _renamed(old_name: str, old: Any, new_name: str, new: Any) -> Any:
         return new
     warnings.warn(f"{old_name} is deprecated; use {new_name}", DeprecationWarning, stacklevel=3)
     return old
-
-
-def _launch(command: list[str]) -> None:
-    launcher = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    try:
-        status = launcher.wait()
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            launcher.kill()  # its ranks end with it
-        launcher.wait()
-    if status:
-        raise RuntimeError(f"the job failed with status {status}; dpl-run has printed the cause")
