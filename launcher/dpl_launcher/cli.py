@@ -14,7 +14,7 @@ from dpl_launcher.plan.job import Job, plan_job
 from dpl_launcher.runtime.mpi_library import Mpi, choose_mpi
 from dpl_launcher.runtime.wording import format_ranges
 from dpl_launcher.self_check import run_check
-from dpl_launcher.supervisor.attempt import START_FAILURE_STATUS
+from dpl_launcher.supervisor.diagnosis import START_FAILURE_STATUS
 from dpl_launcher.supervisor.restarts import run_job
 
 
@@ -52,15 +52,16 @@ def _run(arguments: Sequence[str]) -> int:
         return run_check(settings)
 
     job = discovery.plan_first_job(settings, _say) if settings.discovery else plan_job(settings)
-    mpi = choose_mpi(os.environ, settings.mpi)
-    command = build_command(job, mpi, "HOSTFILE")
-    for note in dict.fromkeys(settings.notes + command.notes):
+    mpi = None if job.node else choose_mpi(os.environ, settings.mpi)
+    command = build_command(job, mpi, "HOSTFILE") if mpi else None
+    for note in dict.fromkeys(settings.notes + (command.notes if command else [])):
         _say(f"note: {note}")
+    plan = describe_plan(job, mpi, command) if mpi and command else describe_node(job)
     if settings.action == "dry-run":
-        print(describe_plan(job, mpi, command))
+        print(plan)
         return 0
     if settings.verbose:
-        print(describe_plan(job, mpi, command), file=sys.stderr)
+        print(plan, file=sys.stderr)
     return run_job(job, mpi)
 
 
@@ -82,6 +83,12 @@ def describe_plan(job: Job, mpi: Mpi, command: Command) -> str:
     if command.hostfile:
         lines += ["HOSTFILE:", *(f"  {line}" for line in command.hostfile.splitlines())]
     return "\n".join(lines)
+
+
+def describe_node(job: Job) -> str:
+    assert job.node
+    program = shlex.join(job.settings.program.argv)
+    return f"{job.node.describe()}\nRanks on this host: {job.size}\nProgram: {program}"
 
 
 def _assignments(variables: dict[str, str]) -> list[str]:

@@ -22,6 +22,9 @@ def run_check(settings: Settings) -> int:
     if settings.stall_timeout == Settings().stall_timeout:
         settings.stall_timeout = _STALL_SECONDS
     job = plan_job(settings)
+    if job.node:
+        print(job.node.describe(), flush=True)
+        return run_job(job, None)
     asked = settings.program.count or settings.per_host
     has_room = settings.share_gpus or not hardware.visible_gpus(os.environ | settings.environment)
     if job.size == 1 and not asked and has_room:

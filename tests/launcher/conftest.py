@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import termios
 import textwrap
 import time
 from pathlib import Path
@@ -59,6 +60,35 @@ def until(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()
+
+
+class Terminal:
+    """A real terminal. Start a job in it with `preexec_fn=terminal.log_in`."""
+
+    def __init__(self):
+        self._keyboard, self._device = os.openpty()
+        termios.tcsetwinsize(self._device, (30, 111))
+        os.set_blocking(self._keyboard, False)
+        self.seen = b""
+
+    def log_in(self):
+        os.login_tty(self._device)
+
+    def type(self, keys):
+        os.write(self._keyboard, keys)
+
+    def wait_for(self, text, times=1):
+        def shows():
+            with contextlib.suppress(OSError):
+                self.seen += os.read(self._keyboard, 4096)
+            return self.seen.count(text) >= times
+
+        assert until(shows), self.seen
+        return self
+
+    def close(self):
+        os.close(self._keyboard)
+        os.close(self._device)
 
 
 class OneHost:
@@ -157,6 +187,12 @@ class Cluster(OneHost):
 def local(tmp_path):
     with contextlib.closing(OneHost(tmp_path)) as place:
         yield place
+
+
+@pytest.fixture
+def terminal():
+    with contextlib.closing(Terminal()) as terminal:
+        yield terminal
 
 
 @pytest.fixture

@@ -118,6 +118,7 @@ def test_standard_input_reaches_rank_0_alone(anywhere):
     [
         (["-np", 0, "hello.py"], "-np 0: must be a whole number of at least 1"),
         (["-np", 10**9, "hello.py"], "past the limit of 256 per host"),
+        (["-np", 2, "--show-ranks", "0-2", "true"], "names rank 2, but the last rank is 1"),
         (["-np", 2], "no program to run"),
         (
             ["-np", 2, "absent.py"],
@@ -145,7 +146,10 @@ def test_a_dry_run_prints_the_placement_and_the_command_and_runs_nothing(local):
 
 
 def test_help_and_version(local):
-    assert "--stall-timeout SECONDS" in local.run("--help").out
+    text = local.run("--help").out
+    assert text.split()[:4] == ["dpl-run", "-np", "4", "train.py"]
+    for option in ("--stall-timeout SECONDS", "--nnodes N", "--node-rank K", "--master-port PORT"):
+        assert option in text
     assert local.run("-V").out.startswith("dpl-run 0.")
 
 

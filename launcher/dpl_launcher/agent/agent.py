@@ -1,8 +1,9 @@
 """Runs one rank as its child: starts it, relays its messages, reports its end and cleans up.
 
-    supervisor -> agent    prepare, commit, start, stdin, signal, terminate, stack, end
-    agent -> supervisor    ready, output, stdin (wants more), stopped, stack, exited, abandoned,
-                           and whatever the rank itself reports
+    supervisor -> agent    prepare, commit, start, stdin, unread, signal, terminate, stack, pause,
+                           end, and the answers to the rank's debugger
+    agent -> supervisor    ready, output, stdin (wants more), unread, stopped, stack, exited,
+                           abandoned, and whatever the rank itself reports
 
 The agent stays until the supervisor ends the job, so mpiexec never sees a rank fail and never
 starts killing on its own.
@@ -19,12 +20,13 @@ from typing import Any
 
 from dpl_launcher.agent import scratch
 from dpl_launcher.agent.program import resolve_program
+from dpl_launcher.agent.rank_input import RankInput
 from dpl_launcher.agent.rank_process import RankProcess
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import auth, cleanup, process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
-from dpl_launcher.runtime import env_vars, hardware
+from dpl_launcher.runtime import deadline_clock, env_vars, hardware
 from dpl_launcher.runtime.rank_variables import read_launch
 
 
@@ -33,12 +35,15 @@ def run_agent(lifeline: int, daemon: int, scratch_choices: list[str]) -> None:
 
     `lifeline` closes when mpiexec kills the shim; `daemon` is the shim's parent.
     """
-    launch = read_launch(os.environ)
-    if launch is None:
+    if place := os.environ.pop(env_vars.PLACE, None):
+        rank, size = map(int, place.split("/"))
+    elif launch := read_launch(os.environ):
+        rank, size = launch.rank, launch.size
+    else:
         raise LaunchError("mpiexec gave this process no rank; try --mpi bundled")
     address, secret = os.environ.pop(env_vars.SUPERVISOR), os.environ.pop(env_vars.SECRET)
-    supervisor = auth.connect(address, bytes.fromhex(secret), launch.rank)
-    agent = Agent(supervisor, launch.size, daemon, scratch_choices)
+    supervisor = auth.connect(address, bytes.fromhex(secret), rank)
+    agent = Agent(supervisor, size, daemon, scratch_choices)
     try:
         agent.serve(lifeline)
     finally:
@@ -61,7 +66,7 @@ class Agent:
         self._running = False
         self._ending = False
         self._cut_off = False
-        self._input = b""
+        self._input: RankInput | None = None
         self._terminate_by: float | None = None
 
     def serve(self, lifeline: int) -> None:
@@ -170,7 +175,7 @@ class Agent:
             self._loop.watch(fd, partial(self._relay_output, rank, stream))
         self._loop.watch(rank.link.socket.fileno(), partial(self._relay_reports, rank))
         if rank.stdin is not None:
-            self._supervisor.send("stdin")
+            self._input = RankInput(self._loop, rank.stdin, partial(self._supervisor.send, "stdin"))
 
     def _pass_on(self, message: Message, rank: RankProcess) -> None:
         if message["kind"] == "signal" and self._running:
@@ -182,12 +187,14 @@ class Agent:
             stopped = rank.stopped
             stack = rank.python_stack(message["wake"]) if self._running else ""
             self._supervisor.send("stack", stack=stack, stopped=stopped)
-        elif message["kind"] == "stdin" and rank.stdin is not None:
-            self._input = message["data"]
-            if self._input:
-                self._loop.watch(rank.stdin, partial(self._write_stdin, rank.stdin), write=True)
-            else:
-                os.close(rank.stdin)
+        elif message["kind"] == "stdin" and self._input:
+            self._input.feed(message["data"])
+        elif message["kind"] == "unread" and self._input:
+            self._supervisor.send("unread", self._input.take_back_line())
+        elif message["kind"] == "pause":
+            deadline_clock.set_paused(message["paused"])
+        elif message["kind"] in ("turn", "line", "closed"):
+            rank.link.send(**message)
 
     def _terminate_when_due(self) -> None:
         """Sends a delayed SIGTERM once the script can catch it, or the delay is over.
@@ -199,18 +206,6 @@ class Agent:
             self._terminate_by = None
             if self._running:
                 rank.signal(signal.SIGTERM, whole_group=False)
-
-    def _write_stdin(self, stdin: int) -> None:
-        try:
-            self._input = self._input[os.write(stdin, self._input) :]
-        except BlockingIOError:
-            return
-        except BrokenPipeError:
-            self._loop.forget(stdin)
-            return
-        if not self._input:
-            self._loop.forget(stdin)
-            self._supervisor.send("stdin")
 
     def _relay_output(self, rank: RankProcess, stream: int) -> bool:
         """Sends the rank's waiting output to the supervisor, and returns whether there was any."""

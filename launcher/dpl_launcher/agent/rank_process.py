@@ -10,7 +10,7 @@ from typing import Any
 
 from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.wire import Link
-from dpl_launcher.runtime import env_vars, reporting
+from dpl_launcher.runtime import deadline_clock, env_vars, reporting
 from dpl_launcher.runtime.anonymous_file import anonymous_file
 
 
@@ -44,19 +44,20 @@ class RankProcess:
         readers, writers = zip(*map(_open_output, terminals), strict=True)
         self.outputs: dict[int, int] = dict(enumerate(readers, 1))
         channel = ranks_end.detach()
-        address = f"{channel}:{os.fstat(channel).st_ino}:{self._stacks}"
+        clock = deadline_clock.share()
+        address = f"{channel}:{os.fstat(channel).st_ino}:{self._stacks}:{clock}"
 
         # fork and exec keep the descriptor through which MPI reaches mpiexec.
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _enter_rank(cpus, [stdin, *writers], [channel, self._stacks])
+                _enter_rank(cpus, [stdin, *writers], [channel, self._stacks, clock])
                 os.execve(executable, list(argv), environ | {env_vars.REPORT: address})
             except OSError as error:
                 os.write(2, f"cannot execute {executable}: {error.strerror}\n".encode())
             finally:
                 os._exit(126)
-        for fd in (stdin, *writers, channel):
+        for fd in (stdin, *writers, channel, clock):
             os.close(fd)
         for fd in (*readers, self.stdin):
             if fd is not None:

@@ -6,7 +6,8 @@ Both sides prove that they know the job's secret without sending it:
     agent -> supervisor    rank, challenge, HMAC("agent", both challenges, rank)
     supervisor -> agent    HMAC("supervisor", both challenges, rank)
 
-A job on one host uses an abstract Unix socket, so it opens no port and leaves no file.
+A job on one host uses an abstract Unix socket, so it opens no port and leaves no file. Where each
+host has its own dpl-run, the others call that of node 0 in the same way, by their node ranks.
 """
 
 import hmac
@@ -27,19 +28,24 @@ def _proof(secret: bytes, role: bytes, challenges: bytes, rank: int) -> bytes:
 
 
 class Listener:
-    def __init__(self, local: bool, port: int = 0) -> None:
-        self.secret = os.urandom(32)
+    def __init__(
+        self, local: bool, port: int = 0, secret: bytes | None = None, loopback: bool = False
+    ) -> None:
+        self.secret = os.urandom(32) if secret is None else secret
         if local:
             address = f"@dpl-{os.urandom(8).hex()}"
             self.socket = socket.socket(socket.AF_UNIX)
             self.socket.bind("\0" + address[1:])
         else:
-            both = socket.has_dualstack_ipv6()
+            both = socket.has_dualstack_ipv6() and not loopback
             family = socket.AF_INET6 if both else socket.AF_INET
+            where = "127.0.0.1" if loopback else "", port
             try:
-                self.socket = socket.create_server(("", port), family=family, dualstack_ipv6=both)
+                self.socket = socket.create_server(where, family=family, dualstack_ipv6=both)
             except OSError as error:
-                raise LaunchError(f"cannot listen on port {port}: {error.strerror}") from None
+                raise LaunchError(
+                    f"cannot listen on port {port}: {os.strerror(error.errno or 0)}"
+                ) from None
             address = ",".join([str(self.socket.getsockname()[1]), *_own_addresses()])
         self.socket.listen(4096)
         self.socket.setblocking(False)
@@ -91,14 +97,16 @@ def connect(address: str, secret: bytes, rank: int) -> Link:
     for patience in (2, 20):
         for host in hosts or [first]:
             try:
-                with _open(host, first, patience) as connection:
-                    _introduce(connection, secret, rank)
-                    connection.settimeout(None)
-                    return Link(connection.dup())
+                return _introduce(_open(host, first, patience), secret, rank)
             except OSError as error:
                 problems[host] = error.strerror or str(error)
     tried = "; ".join(f"{host}: {problem}" for host, problem in problems.items())
     raise LaunchError(f"cannot reach dpl-run at {first} ({tried}). See --report-port")
+
+
+def call(host: str, port: int, secret: bytes, number: int, patience: float) -> Link:
+    """Calls once. Raises PermissionError if what answers has another secret."""
+    return _introduce(socket.create_connection((host, port), patience), secret, number)
 
 
 def give_up_after(connection: socket.socket, seconds: float) -> None:
@@ -125,20 +133,23 @@ def _open(host: str, port: str, patience: float) -> socket.socket:
     return connection
 
 
-def _introduce(connection: socket.socket, secret: bytes, rank: int) -> None:
-    own = os.urandom(_CHALLENGE_SIZE)
-    challenges = _read_exactly(connection, _CHALLENGE_SIZE) + own
-    connection.sendall(_ANSWER.pack(rank, own, _proof(secret, b"agent", challenges, rank)))
-    proof = _read_exactly(connection, _PROOF_SIZE)
-    if not hmac.compare_digest(proof, _proof(secret, b"supervisor", challenges, rank)):
-        raise PermissionError("not this job's supervisor")
+def _introduce(connection: socket.socket, secret: bytes, rank: int) -> Link:
+    with connection:
+        own = os.urandom(_CHALLENGE_SIZE)
+        challenges = _read_exactly(connection, _CHALLENGE_SIZE, ConnectionResetError) + own
+        connection.sendall(_ANSWER.pack(rank, own, _proof(secret, b"agent", challenges, rank)))
+        proof = _read_exactly(connection, _PROOF_SIZE, PermissionError)
+        if not hmac.compare_digest(proof, _proof(secret, b"supervisor", challenges, rank)):
+            raise PermissionError("not this job's supervisor")
+        connection.settimeout(None)
+        return Link(connection.dup())
 
 
-def _read_exactly(connection: socket.socket, size: int) -> bytes:
+def _read_exactly(connection: socket.socket, size: int, if_closed: type[OSError]) -> bytes:
     data = b""
     while len(data) < size:
         if not (chunk := connection.recv(size - len(data))):
-            raise ConnectionResetError("turned away")
+            raise if_closed("turned away")
         data += chunk
     return data
 

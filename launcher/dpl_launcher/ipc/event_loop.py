@@ -3,7 +3,10 @@
 import os
 import selectors
 import signal
+import time
 from collections.abc import Callable
+
+TICK = 0.05  # seconds between looks at what no descriptor announces
 
 
 class EventLoop:
@@ -33,6 +36,11 @@ class EventLoop:
         for key, _ in self._selector.select(timeout):
             if self._selector.get_map().get(key.fd) is key:  # an earlier callback may forget it
                 key.data()
+
+    def run_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (left := deadline - time.monotonic()) > 0:
+            self.run_once(min(left, TICK))
 
     def _dispatch_signals(self) -> None:
         for number in os.read(self._wakeup, 256):

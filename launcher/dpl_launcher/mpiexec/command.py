@@ -19,7 +19,7 @@ from dpl_launcher.runtime.hosts import LOOPBACK
 from dpl_launcher.runtime.mpi_library import Mpi
 from dpl_launcher.runtime.rank_variables import hide_launch
 
-_SHIM = [sys.executable, "-P", "-m", "dpl_launcher.agent.shim"]
+SHIM = [sys.executable, "-P", "-m", "dpl_launcher.agent.shim"]
 _NEEDED_BY_SHIM = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
 
 
@@ -52,7 +52,7 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
         notes.append("the options for ssh have no effect: no host is reached by a remote shell")
     if os.environ.get("MPI4PY_LIBMPI", mpi.library) != mpi.library:
         notes.append("MPI4PY_LIBMPI has no effect: the library follows mpiexec (see --mpi)")
-    argv = [mpi.mpiexec, *arguments, "-n", str(job.size), *_SHIM]
+    argv = [mpi.mpiexec, *arguments, "-n", str(job.size), *SHIM]
     return Command(argv, variables, hostfile, notes)
 
 

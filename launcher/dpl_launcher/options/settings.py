@@ -27,6 +27,7 @@ class Settings:
     hostfile: str | None = None
     per_host: int | None = None
     host_count: int | None = None
+    node_rank: int = 0
     spread: bool = False
     share_gpus: bool = False
     keep_heap: bool = True
@@ -44,6 +45,7 @@ class Settings:
 
     tag_output: bool = False
     output_folder: str | None = None
+    shown_ranks: list[range] | None = None  # None: all
     timestamp_output: bool = False
     stdin_rank: int | None = 0
 

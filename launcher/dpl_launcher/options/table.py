@@ -5,6 +5,7 @@ To add one, add a row to SECTIONS and, if needed, a field to Settings.
 
 import fnmatch
 import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 
@@ -24,12 +25,18 @@ from dpl_launcher.runtime.env_vars import seconds
 from dpl_launcher.runtime.hosts import parse_hosts
 
 USAGE = """\
+  dpl-run -np 4 train.py              four ranks on this host (without -np, one per GPU)
+  dpl-run -H a:8,b:8 train.py         two hosts, by ssh; in a batch job, leave out -H
+  dpl-run --nnodes 2 --node-rank K --master-addr a --nproc-per-node 8 train.py
+                                      two hosts, no ssh: run it on each, as with torchrun
+  dpl-run --check                     test this installation
+
 usage: dpl-run [options] train.py [arguments]
        dpl-run [options] -m module [arguments]
        dpl-run [options] program [arguments] [: [options] program [arguments]]...
 
 Starts one process per rank and watches over them. Options take one dash or two, and the
-spellings of Open MPI's and MPICH's mpirun are understood."""
+spellings of torchrun, horovodrun and Open MPI's and MPICH's mpirun are understood."""
 
 _DEFAULT_VARIABLES = {
     env_vars.STALL_TIMEOUT: "stall_timeout",
@@ -219,6 +226,17 @@ def _stdin_rank(text: str) -> int | None:
     return None if text == "none" else whole_number(text, least=0)
 
 
+def _ranks(text: str) -> list[range]:
+    spans = []
+    for item in text.split(","):
+        if not (match := re.fullmatch(r" *([0-9]{1,9})(?:-([0-9]{1,9}))? *", item)):
+            raise ValueError("must be a list of ranks, such as 0 or 0,4-7")
+        spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
+        if not spans[-1]:
+            raise ValueError(f"{item.strip()} runs backwards")
+    return spans
+
+
 def _verbose_or_version(settings: Settings, _: str) -> None:
     """Takes -v for --verbose as mpirun does, or for --version as horovodrun does."""
     settings.verbose = True
@@ -240,7 +258,6 @@ SECTIONS: dict[str, list[Option]] = {
         Option("-H --host -hosts", "LIST", _hosts, "hosts and their slots: a:4,b:4"),
         Option("--hostfile -f -machinefile -machine --default-hostfile", "FILE", store("hostfile"),
                "a line per host: NAME, NAME:N or NAME slots=N"),
-        *torchrun_options.OPTIONS,
         Option("--map-by", "POLICY", _map_by, "slot, node or ppr:N:node; :PE=N cores per rank"),
         Option("--cpus-per-proc --cpus-per-rank", "N", store("cores_per_rank", whole_number)),
         Option("--bind-to", "LEVEL", _bind_to, "none: do not pin ranks to their cores"),
@@ -250,18 +267,24 @@ SECTIONS: dict[str, list[Option]] = {
         Option("--share-gpus", "", _share_gpus, "allow more ranks than GPUs; slow, for testing"),
         Option("--no-keep-heap", "", switch("keep_heap", False), "give freed memory back at once"),
     ],
+    "From torchrun, with --nproc-per-node, --max-restarts and --standalone": [
+        *torchrun_options.OPTIONS,
+        Option("--master-addr", "ADDRESS", _sets("MASTER_ADDR"), "node 0's name or address"),
+        Option("--master-port", "PORT", _sets("MASTER_PORT", _port),
+               "the port at which the hosts meet (default 29500)"),
+    ],
     "Environment": [
         Option("-x", "NAME[=VALUE]", _export, "set a variable in all ranks"),
         Option("-genv", "NAME VALUE", _set_for_all, "the same"),
         Option("-env", "NAME VALUE", _set_for_program, "set a variable for this program"),
         Option("-genvlist -envlist", "NAMES", _export_list),
         Option("-wdir -wd", "FOLDER", _folder, "working folder"),
-        Option("--master-port", "PORT", _sets("MASTER_PORT", _port)),
-        Option("--master-addr", "ADDRESS", _sets("MASTER_ADDR")),
     ],
     "Input and output": [
         Option("--tag-output -l -prepend-rank", "", switch("tag_output"),
                "start each line with its rank"),
+        Option("--show-ranks", "LIST", store("shown_ranks", _ranks),
+               "show only these ranks' output, such as 0 or 0,4-7"),
         Option("--output-filename", "FOLDER", store("output_folder"),
                "also write FOLDER/rank.N/stdout and stderr"),
         Option("--output", "DIRECTIVES", _output),

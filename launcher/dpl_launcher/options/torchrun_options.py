@@ -1,9 +1,7 @@
-"""Accepts torchrun's options for its rendezvous and its own agent, which dpl-run does without."""
+"""Defines torchrun's options for its nodes, and accepts those that dpl-run does without."""
 
 from dpl_launcher.options.parser import Option, no_effect, refuse, store, whole_number
 from dpl_launcher.options.settings import Settings
-
-_ONE_COMMAND = "start dpl-run once, with all hosts in -H or in the allocation"
 
 
 def _nodes(settings: Settings, _: str, text: str) -> None:
@@ -13,14 +11,14 @@ def _nodes(settings: Settings, _: str, text: str) -> None:
         raise ValueError("a range is not supported; give the most hosts, and --min-np")
 
 
-def _node_rank(settings: Settings, _: str, text: str) -> None:
-    if whole_number(text, least=0):
-        raise ValueError(_ONE_COMMAND)
-
-
 OPTIONS = [
-    Option("--nnodes", "N", _nodes),
-    Option("--node-rank", "N", _node_rank),
+    Option("--nnodes", "N", _nodes, "hosts in the job; of a list, the first N"),
+    Option(
+        "--node-rank",
+        "K",
+        store("node_rank", lambda text: whole_number(text, least=0)),
+        "this host's number, with one dpl-run on each",
+    ),
     Option("--rdzv-id", "NAME", store("run_id")),
     Option(
         "--rdzv-endpoint --rdzv-backend --rdzv-conf --local-addr",

@@ -10,10 +10,12 @@ from dpl_launcher.errors import LaunchError
 from dpl_launcher.options.settings import Program, Settings
 from dpl_launcher.plan.allocation import read_allocation
 from dpl_launcher.plan.hostfile import read_hostfile
+from dpl_launcher.plan.node import Node, find_node
 from dpl_launcher.runtime import hardware
 from dpl_launcher.runtime.hosts import Host, is_local, machine, merge
 
 MAX_RANKS_PER_HOST = 256
+_TOKEN = int.from_bytes(os.urandom(8))
 
 
 class Block(NamedTuple):
@@ -30,6 +32,9 @@ class Job:
     program_sizes: list[int]
     spare_hosts: list[Host]  # listed, but not needed so far
     scheduler: str | None
+    # Where each host has its own dpl-run. Until they have met, `blocks` has only this host.
+    node: Node | None = None
+    token: int = _TOKEN  # tells this job from others, and stays the same in all its attempts
 
     @property
     def size(self) -> int:
@@ -38,6 +43,32 @@ class Job:
     @property
     def is_local(self) -> bool:
         return len(self.blocks) == 1 and is_local(self.blocks[0].host)
+
+    @property
+    def own_ranks(self) -> range:
+        """Returns the ranks that this dpl-run starts."""
+        return self.blocks[self.node.rank].ranks if self.node else range(self.size)
+
+    def among(self, nodes: Sequence[tuple[str, int]], token: int = _TOKEN) -> "Job":
+        """Returns the whole job, given the host and the number of ranks of each node."""
+        assert self.node
+        if len(nodes) != self.node.total or nodes[self.node.rank][1] != self.size:
+            raise ValueError("this host is not among these nodes")
+        ends = itertools.accumulate(count for _, count in nodes)
+        blocks = [
+            Block(host, range(end - n, end)) for (host, n), end in zip(nodes, ends, strict=True)
+        ]
+        job = replace(self, blocks=blocks, program_sizes=[blocks[-1].ranks.stop], token=token)
+        job.check_named_ranks()
+        return job
+
+    def check_named_ranks(self) -> None:
+        settings, last = self.settings, self.size - 1
+        if (settings.stdin_rank or 0) > last:
+            raise LaunchError(f"--stdin {settings.stdin_rank}: the last rank is {last}")
+        highest = max((ranks[-1] for ranks in settings.shown_ranks or ()), default=0)
+        if highest > last and not settings.discovery:  # which may find more hosts later
+            raise LaunchError(f"--show-ranks names rank {highest}, but the last rank is {last}")
 
     def programs_by_rank(self) -> Iterator[Program]:
         for program, size in zip(self.settings.programs, self.program_sizes, strict=True):
@@ -72,6 +103,14 @@ def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job
     listed = merge(read_hostfile(hostfile)) if hostfile else None
     known = allocation.hosts if listed is None and allocation else listed
     slots_are_cores = bool(allocation and listed is None and not allocation.slots_are_ranks)
+    scheduler = allocation.scheduler if allocation else None
+    named = [host for program in programs for host in program.hosts]
+    if node := find_node(settings, environ, named or listed or (), allocation):
+        here = _choose_hosts(replace(settings, host_count=1), named, listed)
+        ((host, count),) = _one_rank_per_gpu(here, settings, environ, slots_are_cores=False)
+        if settings.mpi or settings.remote_shell or settings.ssh_arguments or settings.report_port:
+            settings.notes.append("the options for MPI and ssh have no effect with --node-rank")
+        return Job(settings, _blocks([(host, count or 1)]), [count or 1], [], scheduler, node)
 
     def place(named: Sequence[Host], count: int | None) -> tuple[list[Host], list[int]]:
         hosts = _choose_hosts(settings, named, known)
@@ -94,11 +133,10 @@ def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job
     pairs = [pair for hosts, counts in placed for pair in zip(hosts, counts, strict=True)]
     blocks = _blocks([(host.name, count) for host, count in pairs if count])
     spares = [host for host, count in pairs if not count]
-    job = Job(settings, blocks, sizes, spares, allocation.scheduler if allocation else None)
+    job = Job(settings, blocks, sizes, spares, scheduler)
     if (settings.min_ranks or 0) > job.size:
         raise LaunchError(f"--min-np {settings.min_ranks} is more than the job's {job.size} ranks")
-    if (settings.stdin_rank or 0) >= job.size:
-        raise LaunchError(f"--stdin {settings.stdin_rank}: the last rank is {job.size - 1}")
+    job.check_named_ranks()
     return job
 
 

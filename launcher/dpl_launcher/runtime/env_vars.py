@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 # Set by users, or by dpl-run from its options.
 BACKEND = "DPL_BACKEND"
+JOB_SECRET = "DPL_JOB_SECRET"
 MPI = "DPL_MPI"
 STALL_TIMEOUT = "DPL_STALL_TIMEOUT"
 STALL_WARNING = "DPL_STALL_WARNING"
@@ -18,6 +19,7 @@ HOROVOD = "DPL_HOROVOD"  # spelt out again in horovod_path/horovod.py, which imp
 # From the supervisor to each agent, through mpiexec.
 SUPERVISOR = "DPL_SUPERVISOR"  # its address
 SECRET = "DPL_SECRET"
+PLACE = "DPL_PLACE"  # RANK/SIZE, where no mpiexec tells them
 
 # From the supervisor or the agent to a rank.
 RESTART_COUNT = "DPL_RESTART_COUNT"

@@ -1,7 +1,8 @@
 """Sends a rank's reports to dpl-run, through its agent. Without dpl-run, they go nowhere.
 
-The rank inherits two descriptors from its agent, named in DPL_REPORT: a socket for messages, and
-a file into which `faulthandler` writes Python stacks, on a crash or when the agent signals.
+The rank inherits three descriptors from its agent, named in DPL_REPORT: a socket for messages, a
+file into which `faulthandler` writes Python stacks, on a crash or when the agent signals, and the
+clock for deadlines.
 """
 
 import atexit
@@ -16,8 +17,11 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from dpl_launcher.ipc.wire import Link
-from dpl_launcher.runtime import env_vars
+from dpl_launcher.ipc.wire import Link, Message, encode
+from dpl_launcher.runtime import deadline_clock, env_vars
+from dpl_launcher.runtime.debugging import BreakpointHook
+
+_PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT
 
 _link: Link | None = None
 _sending = threading.RLock()
@@ -56,9 +60,9 @@ def stop_requested() -> bool:
     if signal.SIGTERM not in _replaced_handlers:
         _catch_stop_signal(signal.SIGTERM)
         _catch_stop_signal(signal.SIGUSR1)
-        # The agent's only message says that it is holding back a SIGTERM.
+        held_back = encode("stop")  # how the agent says that it is holding back a SIGTERM
         with contextlib.suppress(BlockingIOError):
-            if _link and _link.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT):
+            if _link and _link.socket.recv(len(held_back), _PEEK) == held_back:
                 _stop = True
     return _stop
 
@@ -74,6 +78,16 @@ def send(kind: str, data: bytes = b"", **fields: Any) -> None:
     if _link is not None:
         with _sending:
             _link.send(kind, data, **fields)
+
+
+def _receive(kind: str) -> Message:
+    """Waits for the answer to a request."""
+    global _stop
+    while _link and (messages := _link.receive()) is not None:
+        _stop |= any(message["kind"] == "stop" for message in messages)
+        if answers := [message for message in messages if message["kind"] == kind]:
+            return answers[-1]
+    return {"kind": kind, "data": b""}
 
 
 def has_failed() -> bool:
@@ -136,7 +150,7 @@ def attach(by_runner: bool = False) -> None:
     address = os.environ.pop(env_vars.REPORT, None)
     if address is None:
         return
-    channel, inode, stacks = map(int, address.split(":"))
+    channel, inode, stacks, clock = map(int, address.split(":"))
     try:
         if os.fstat(channel).st_ino != inode:  # a wrapper closed it, and the number was reused
             return
@@ -145,6 +159,9 @@ def attach(by_runner: bool = False) -> None:
     os.set_inheritable(channel, False)
     os.set_inheritable(stacks, False)
     _link = Link(socket.socket(fileno=channel))
+    deadline_clock.follow(clock)
+    os.close(clock)
+    sys.breakpointhook = BreakpointHook(send, _receive)
     faulthandler.enable(stacks)
     faulthandler.register(stack_signal(), stacks)
     _catch_stop_signal(signal.SIGUSR1)

@@ -2,39 +2,36 @@
 
 import socket
 import time
-from collections.abc import Callable
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.ipc import process_tree
-from dpl_launcher.ipc.event_loop import EventLoop
+from dpl_launcher.ipc.event_loop import TICK, EventLoop
 from dpl_launcher.ipc.wire import Message
 from dpl_launcher.mpiexec.command import remote_shell
-from dpl_launcher.mpiexec.process import MpiexecProcess
 from dpl_launcher.plan.job import Job
+from dpl_launcher.runtime import deadline_clock
 from dpl_launcher.runtime.hosts import is_local
 from dpl_launcher.runtime.mpi_library import Mpi
-from dpl_launcher.runtime.wording import format_ranges
 from dpl_launcher.supervisor.commit_store import CommitStore
-from dpl_launcher.supervisor.connections import Connections
 from dpl_launcher.supervisor.diagnosis import (
+    START_FAILURE_STATUS,
     Verdict,
     diagnose,
     find_abort,
     is_follow_on,
     late_ranks,
+    with_hidden_errors,
 )
 from dpl_launcher.supervisor.host_check import HostCheck, describe_problems
+from dpl_launcher.supervisor.leader import Leader
 from dpl_launcher.supervisor.output import Output
+from dpl_launcher.supervisor.own_ranks import OwnRanks
 from dpl_launcher.supervisor.profiles import ProfileCollector
-from dpl_launcher.supervisor.rank_specs import prepare_specs, start_specs
+from dpl_launcher.supervisor.rank_specs import agree
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.signals import TIMEOUT_STATUS, Interrupts
 from dpl_launcher.supervisor.stacks import ANSWER_TIME, ask_for_stacks, describe_late, have_answered
 from dpl_launcher.supervisor.stalls import StallMonitor
-from dpl_launcher.supervisor.stdin import StdinForwarder
 
-START_FAILURE_STATUS = 2
-_TICK = 0.05
 _CHECK_HOSTS_AFTER = 3.0
 # After the first failure: time for the true cause to arrive, and for a failed rank's exit hooks.
 _SETTLING_TIME = 0.2
@@ -45,13 +42,14 @@ class Attempt:
     def __init__(
         self,
         job: Job,
-        mpi: Mpi,
+        mpi: Mpi | None,
         restart_count: int,
         loop: EventLoop,
         output: Output,
         interrupts: Interrupts,
         profiles: ProfileCollector,
         commits: CommitStore,
+        leader: Leader | None,
     ) -> None:
         self.ranks = [
             RankState(number, socket.gethostname() if is_local(host) else host)
@@ -66,17 +64,18 @@ class Attempt:
         self._interrupts = interrupts
         self._profiles = profiles
         self._commits = commits
+        self._leader = leader
         self._stalls = StallMonitor(self.ranks, job.settings, output.say)
-        self._specs = prepare_specs(job, mpi, restart_count)
-        self._stdin = StdinForwarder(loop)
         self._abort: tuple[int, int, float] | None = None  # rank, code, time
         self._ending = False
         self._state_changed = False
         self._early_output = b""  # of mpiexec; shown unless we can name the cause ourselves
-        self._connections = Connections(loop, job, self.ranks, self._handle)
-        self._mpiexec = MpiexecProcess(
-            loop, job, mpi, self._connections.variables, self._from_mpiexec
+        self._own = OwnRanks(
+            job, mpi, restart_count, loop, output, self.ranks, self._handle, self._from_mpiexec
         )
+        self._mpiexec = self._own.starter
+        if leader:
+            leader.begin_attempt(job, restart_count, self.ranks, self._handle)
 
     def run(self) -> Verdict:
         verdict = Verdict(1)
@@ -86,6 +85,9 @@ class Attempt:
             verdict = Verdict(START_FAILURE_STATUS, str(error), may_restart=False)
         finally:
             self._end(verdict)
+        if verdict.report and not self._interrupts.received:
+            report = with_hidden_errors(verdict.report, self.ranks, self._output.hidden_errors)
+            return verdict._replace(report=report)
         return verdict
 
     def _start(self) -> Verdict | None:
@@ -104,12 +106,10 @@ class Attempt:
             raise LaunchError("\n  ".join(lines))
         self._output.from_mpiexec(self._early_output)
         self._commits.hand_back(self.ranks[0].send)
-        terminals = self._output.terminal_sizes()
-        for rank, spec in zip(self.ranks, list(start_specs(self._job, self.ranks)), strict=True):
-            if self._job.settings.verbose:
-                cpus = format_ranges(spec["cpus"]) or "any"
-                self._output.say(f"{name_ranks([rank])}: CPUs {cpus}")
-            rank.send("start", terminals=terminals, **spec)
+        agreement = agree(self._job, self.ranks)
+        self._own.start(agreement)
+        if self._leader:
+            self._leader.start(agreement)
         self.started = True
         self._profiles.begin_attempt()
         self._interrupts.ranks = self.ranks
@@ -117,7 +117,7 @@ class Attempt:
 
     def _wait_for_agents(self) -> Verdict | None:
         began, limit = time.monotonic(), self._job.settings.start_timeout or float("inf")
-        shell, check = remote_shell(self._job), None
+        shell, check = remote_shell(self._job) if self._mpi else None, None
         try:
             while missing := [rank for rank in self.ranks if not rank.ready or rank.is_gone]:
                 if verdict := self._interrupts.verdict():
@@ -127,13 +127,13 @@ class Attempt:
                 in_doubt = (
                     broken or self._early_output or waited > min(_CHECK_HOSTS_AFTER, limit / 3)
                 )
-                if shell and in_doubt and check is None:
+                if self._mpi and shell and in_doubt and check is None:
                     remote = {rank.host: None for rank in missing if not is_local(rank.host)}
                     check = HostCheck(self._loop, shell, self._mpi, remote)
                 checked = check is None or check.finished
                 if waited > limit or (checked and (broken or (check and check.problems))):
                     return self._explain_start(missing, check, timed_out=waited > limit)
-                self._loop.run_once(_TICK)
+                self._loop.run_once(TICK)
         finally:
             if check:
                 check.close()
@@ -148,18 +148,19 @@ class Attempt:
         if problems:
             return Verdict(START_FAILURE_STATUS, describe_problems(problems), frozenset(problems))
         self._output.from_mpiexec(self._early_output)
-        why = silence if timed_out else f"did not start under {self._mpi.mpiexec}"
+        under = f" under {self._mpi.mpiexec}" if self._mpi else ""
+        why = silence if timed_out else f"did not start{under}"
         return Verdict(START_FAILURE_STATUS, f"{name_ranks(missing)} {why}")
 
     def _watch(self) -> Verdict:
         next_tick = 0.0
         while True:
-            self._loop.run_once(_TICK)
+            self._loop.run_once(TICK)
             if not self._state_changed and time.monotonic() < next_tick:
                 continue  # mere output; the checks below look at every rank
-            self._state_changed, next_tick = False, time.monotonic() + _TICK
-            self._output.show_prompts()
-            self._stdin.refresh()
+            self._state_changed, next_tick = False, time.monotonic() + TICK
+            self._pause(any(rank.debugging and not rank.is_gone for rank in self.ranks))
+            self._own.console.tick()
             if verdict := self._interrupts.verdict():
                 if verdict.status == TIMEOUT_STATUS:
                     return self._with_stacks(verdict, [r for r in self.ranks if not r.is_gone])
@@ -176,6 +177,12 @@ class Attempt:
             elif overdue := self._stalls.tick():
                 return self._with_stacks(Verdict(1, overdue.report), overdue.late)
 
+    def _pause(self, paused: bool) -> None:
+        if paused != deadline_clock.is_paused():
+            deadline_clock.set_paused(paused)
+            for rank in self.ranks:
+                rank.send("pause", paused=paused)
+
     def _diagnose(self) -> Verdict:
         """Waits a moment for more reports, then names the rank at fault.
 
@@ -186,12 +193,14 @@ class Attempt:
             own = [rank for rank in self.ranks if rank.failed_at and not is_follow_on(rank)]
             return bool(own) and all(rank.is_gone for rank in own)
 
-        self._wait(self._all_gone, _SETTLING_TIME)
-        self._wait(lambda: self._all_gone() or cause_is_known(), _EXIT_HOOK_TIME - _SETTLING_TIME)
+        self._loop.run_until(self._all_gone, _SETTLING_TIME)
+        self._loop.run_until(
+            lambda: self._all_gone() or cause_is_known(), _EXIT_HOOK_TIME - _SETTLING_TIME
+        )
         if all(rank.has_returned or rank.vanished for rank in self.ranks):
             return Verdict(0)  # os._exit(0) at the very end has cut nobody short
         if any(rank.abandoned for rank in self.ranks):
-            self._wait(lambda: self._mpiexec.status is not None, 1)
+            self._loop.run_until(lambda: self._mpiexec.status is not None, 1)
         if self._abort and self._abort[0] < len(self.ranks):
             caller = self.ranks[self._abort[0]]
             if caller.failed_at:  # otherwise the notice was merely somebody's output
@@ -206,31 +215,17 @@ class Attempt:
 
     def _collect_stacks(self, ranks: list[RankState]) -> None:
         ask_for_stacks(ranks, wake=True)
-        self._wait(lambda: have_answered(ranks), ANSWER_TIME)
+        self._loop.run_until(lambda: have_answered(ranks), ANSWER_TIME)
 
     def _end(self, verdict: Verdict) -> None:
         self._ending = True
         self._interrupts.ranks = ()
-        self._stdin.wanted_by(None)
-        self._connections.stop_listening()
-        for rank in self.ranks:
-            rank.send("end")
-        reachable = [rank for rank in self.ranks if rank.host not in verdict.lost_hosts]
-        self._wait(lambda: not any(rank.link for rank in reachable), 10)
-        self._connections.close()
-        # Left to end by itself, mpiexec removes its own files.
-        if self.started and not verdict.lost_hosts:
-            self._wait(lambda: self._mpiexec.status is not None, 5)
-        self._mpiexec.ask_to_end()
-        self._wait(lambda: self._mpiexec.status is not None, 5)
-        self._mpiexec.close()
-        process_tree.end_descendants()
-        self._output.finish()
-
-    def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while not condition() and (left := deadline - time.monotonic()) > 0:
-            self._loop.run_once(min(left, _TICK))
+        deadline_clock.set_paused(False)
+        if self._leader:
+            self._leader.end_attempt()
+        self._own.end(frozenset() if self._leader else verdict.lost_hosts)
+        if self._leader:
+            self._leader.wait_for_the_end(self._job, verdict.lost_hosts)
 
     def _all_gone(self) -> bool:
         return all(rank.is_gone for rank in self.ranks)
@@ -238,13 +233,8 @@ class Attempt:
     def _handle(self, rank: RankState, message: Message) -> None:
         kind = message["kind"]
         if kind == "output":
-            self._output.from_rank(rank.number, message["stream"], message["data"])
             if message["stream"] == 2 and (abort := find_abort(message["data"])):
                 self._abort = rank.number, abort[1], time.monotonic()
-        elif kind == "connected":
-            rank.send("prepare", **self._specs[rank.number])
-        elif kind == "stdin":
-            self._stdin.wanted_by(None if self._ending else rank)
         elif kind == "stalled":
             self._stalls.report(rank.number, message)
         elif kind == "commit":

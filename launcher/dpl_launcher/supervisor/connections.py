@@ -1,18 +1,17 @@
 """Accepts one connection from each rank's agent, and passes their messages to the supervisor."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from socket import socket
 
 from dpl_launcher.ipc import auth
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
+from dpl_launcher.supervisor.gate import Gate
 from dpl_launcher.supervisor.rank_specs import silence_limit
 from dpl_launcher.supervisor.rank_state import RankState
-
-_SPARE_CALLERS = 64
 
 
 class Connections:
@@ -29,58 +28,33 @@ class Connections:
         self._ranks = ranks
         self._handle = handle
         self._silence_limit = silence_limit(job)
-        self._expected = set(range(len(ranks)))
-        self._callers: list[auth.Caller] = []
-        self._listener = auth.Listener(job.is_local, job.settings.report_port)
+        self._expected = {rank.number: rank for rank in ranks}
+        listener = auth.Listener(job.is_local or job.node is not None, job.settings.report_port)
         self.variables = {
-            env_vars.SUPERVISOR: self._listener.address,
-            env_vars.SECRET: self._listener.secret.hex(),
+            env_vars.SUPERVISOR: listener.address,
+            env_vars.SECRET: listener.secret.hex(),
         }
-        loop.watch(self._listener.socket.fileno(), self._accept)
+        self._gate = Gate(loop, listener, len(ranks), self._admit)
 
     def stop_listening(self) -> None:
-        for caller in list(self._callers):
-            self._turn_away(caller)
-        if self._listener.socket.fileno() >= 0:
-            self._loop.forget(self._listener.socket.fileno())
-            self._listener.socket.close()
+        self._gate.close()
 
     def close(self) -> None:
         self.stop_listening()
         for rank in self._ranks:
             self._disconnect(rank)
 
-    def _accept(self) -> None:
-        if caller := self._listener.accept():
-            if len(self._callers) > len(self._ranks) + _SPARE_CALLERS:
-                self._turn_away(self._callers[0])
-            self._callers.append(caller)
-            self._loop.watch(caller.socket.fileno(), partial(self._identify, caller))
-
-    def _identify(self, caller: auth.Caller) -> None:
-        with contextlib.suppress(OSError):
-            number = caller.read_rank()
-            if number is None:
-                return
-            if number in self._expected:
-                self._admit(caller, self._ranks[number])
-                return
-        self._turn_away(caller)
-
-    def _admit(self, caller: auth.Caller, rank: RankState) -> None:
-        auth.give_up_after(caller.socket, self._silence_limit)
-        self._callers.remove(caller)
-        self._expected.remove(rank.number)
-        rank.link = Link(caller.socket)
-        self._loop.watch(caller.socket.fileno(), partial(self._receive, rank, rank.link))
+    def _admit(self, number: int, connection: socket) -> None:
+        rank = self._expected.pop(number, None)
+        if rank is None:
+            connection.close()
+            return
+        auth.give_up_after(connection, self._silence_limit)
+        link = rank.link = Link(connection)
+        self._loop.watch(connection.fileno(), partial(self._receive, rank, link))
         if not self._expected:
             self.stop_listening()
         self._handle(rank, {"kind": "connected"})
-
-    def _turn_away(self, caller: auth.Caller) -> None:
-        self._callers.remove(caller)
-        self._loop.forget(caller.socket.fileno())
-        caller.socket.close()
 
     def _receive(self, rank: RankState, link: Link) -> None:
         messages = link.receive()
@@ -91,7 +65,7 @@ class Connections:
             self._handle(rank, message)
 
     def _disconnect(self, rank: RankState) -> None:
-        if rank.link:
+        if isinstance(rank.link, Link):
             self._loop.forget(rank.link.socket.fileno())
             rank.link.socket.close()
             rank.link = None

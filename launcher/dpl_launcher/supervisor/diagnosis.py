@@ -3,7 +3,7 @@
 import re
 import signal
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dpl_launcher.ipc.wire import Message
@@ -11,6 +11,7 @@ from dpl_launcher.runtime.wording import name_hosts
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.stacks import describe_late, format_frames, parse_dump, users_line
 
+START_FAILURE_STATUS = 2
 # How Gloo, NCCL and sockets say that the other side went away.
 _PEER_WENT_AWAY = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 _MOST_OTHER_FAULTS = 3
@@ -58,6 +59,18 @@ def diagnose(ranks: Sequence[RankState], mpiexec_status: int | None = None) -> V
     if rest := [rank for group in others[_MOST_OTHER_FAULTS:] for rank in group]:
         lines.append(f"  Also failed: {name_ranks(rest)}")
     return Verdict(status, "\n".join(lines), _lost_hosts(ranks))
+
+
+def with_hidden_errors(
+    report: str, ranks: Sequence[RankState], hidden_errors: Callable[[int], str]
+) -> str:
+    """Adds what --show-ranks hid of a rank that failed with no traceback to tell why."""
+    own = [rank for rank in ranks if rank.failed_at and not is_follow_on(rank)]
+    if first := min(own, key=lambda rank: rank.failed_at or 0, default=None):
+        is_told = first.raised and "builtins.SystemExit" not in first.raised["classes"]
+        if not is_told and (text := hidden_errors(first.number)):
+            return f"{report}\n  rank {first.number} last wrote:\n{_indent(text, 4)}"
+    return report
 
 
 def find_abort(stderr: bytes) -> tuple[int, int] | None:

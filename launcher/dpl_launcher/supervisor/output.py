@@ -3,11 +3,13 @@
 import os
 import select
 import time
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
 from dpl_launcher.errors import LaunchError
+from dpl_launcher.supervisor.hidden_output import HiddenErrors
 
 _LONGEST_HELD_LINE = 4 << 20
 _PROMPT_DELAY = 0.1
@@ -67,6 +69,19 @@ class Screen:
                     self._show(line, len(line.text))
                     return
 
+    def show_prompt_of(self, source: Hashable) -> None:
+        if line := self._lines.get(source):
+            self._show(line, len(line.text))
+
+    def note_echo(self, source: Hashable) -> None:
+        """Forgets a prompt whose line the user has ended, so that it is not drawn again."""
+        if self._is_terminal and (line := self._lines.pop(source, None)) and line is self._open:
+            self._open = None
+
+    def end_line(self, source: Hashable) -> None:
+        if line := self._lines.get(source):
+            self.write(source, line.fd, line.tag, b"\n")
+
     def finish(self) -> None:
         """Writes the lines that the ranks left unfinished."""
         lines, self._lines = self._lines, {}
@@ -106,19 +121,27 @@ class Screen:
 class Output:
     """dpl-run's standard output (stream 1) and standard error (stream 2)."""
 
-    def __init__(self, tag: str = "", folder: str | None = None, size: int = 1) -> None:
-        """Opens the screens and files.
+    def __init__(self, tag: str = "", shown: Sequence[range] | None = None) -> None:
+        """Opens the screens, for the ranks in `shown`, or for all.
 
         `tag` starts each line of a rank, and may name {rank}, {stream} and {time}.
         """
         self._template = tag
+        self._shown = shown
+        self._hidden: dict[int, HiddenErrors] = defaultdict(HiddenErrors)
+        self._debugged: int | None = None
         self._screens = {stream: Screen(os.isatty(stream)) for stream in (1, 2)}
         if os.path.sameopenfile(1, 2):
             self._screens[2] = self._screens[1]
-        self._width = len(str(size - 1))
+        self._width = 0
         self._files: dict[tuple[int, int], BinaryIO] = {}
+
+    def prepare(self, folder: str | None, ranks: range, size: int) -> None:
+        """Readies the output for an attempt in which it serves these of the job's `size` ranks."""
+        self._hidden.clear()
+        self._width = self._width or len(str(size - 1))
         if folder is not None:
-            self._open_files(folder, size)
+            self._open_files(folder, [rank for rank in ranks if (rank, 1) not in self._files])
 
     @property
     def broken(self) -> bool:
@@ -131,7 +154,11 @@ class Output:
         return [size and (size.lines, max(0, size.columns - margin)) for size in sizes]
 
     def from_rank(self, rank: int, stream: int, data: bytes) -> None:
-        self._screens[stream].write((rank, stream), stream, self._tag(rank, stream), data)
+        shown = data
+        if self._hides(rank):
+            shown = self._hidden[rank].sift(data) if stream == 2 else b""
+        if shown:
+            self._screens[stream].write((rank, stream), stream, self._tag(rank, stream), shown)
         if file := self._files.get((rank, stream)):
             try:
                 file.write(data)
@@ -150,17 +177,38 @@ class Output:
         for screen in self._screens.values():
             screen.show_prompts()
 
+    def attend_to(self, rank: int | None) -> None:
+        """Shows the rank whose debugger has the turn, and ends the last one's prompt."""
+        for stream, screen in self._screens.items():
+            screen.end_line((self._debugged, stream))
+        self._debugged = rank
+
+    def show_prompt_of(self, rank: int) -> None:
+        self._screens[1].show_prompt_of((rank, 1))
+
+    def note_echo(self, rank: int) -> None:
+        self._screens[1].note_echo((rank, 1))
+
+    def hidden_errors(self, rank: int) -> str:
+        """Returns the last lines of a rank's standard error that the screen did not get."""
+        return self._hidden[rank].last_lines()
+
     def finish(self) -> None:
         for screen in self._screens.values():
             screen.finish()
+
+    def _hides(self, rank: int) -> bool:
+        if self._shown is None or rank == self._debugged:
+            return False
+        return not any(rank in ranks for ranks in self._shown)
 
     def _tag(self, rank: int, stream: int) -> bytes:
         name = "stdout" if stream == 1 else "stderr"
         return self._template.format(rank=rank, stream=name, time=time.asctime()).encode()
 
-    def _open_files(self, folder: str, size: int) -> None:
+    def _open_files(self, folder: str, ranks: Sequence[int]) -> None:
         try:
-            for rank in range(size):
+            for rank in ranks:
                 ranks_folder = os.path.join(folder, f"rank.{rank:0{self._width}}")
                 os.makedirs(ranks_folder, exist_ok=True)
                 for stream, name in ((1, "stdout"), (2, "stderr")):

@@ -5,9 +5,10 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpl_launcher.errors import LaunchError
+from dpl_launcher.ipc.wire import Link
 from dpl_launcher.options.settings import Program
 from dpl_launcher.plan import gpu_sharing
 from dpl_launcher.plan.affinity import divide_cores
@@ -30,14 +31,21 @@ _SILENCE_MARGIN = 5
 # glibc maps each large block afresh and unmaps it when freed, so a rank that trains on the CPU
 # would fault in all its gradients and activations again at every step.
 _KEEP_HEAP = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 4 << 30}
-_RUN_ID = f"dpl-{os.urandom(8).hex()}"  # the same in all attempts
+
+
+class Agreement(NamedTuple):
+    """What is settled for all hosts once they have answered."""
+
+    master_addr: str
+    master_port: int
+    sharing: bool  # of GPUs: for all hosts or none, since NCCL's ranks must agree on the network
 
 
 def silence_limit(job: Job) -> float:
     return job.settings.stall_timeout and job.settings.stall_timeout + _SILENCE_MARGIN
 
 
-def prepare_specs(job: Job, mpi: Mpi, restart_count: int) -> list[RankSpec]:
+def prepare_specs(job: Job, mpi: Mpi | None, restart_count: int) -> list[RankSpec]:
     settings = job.settings
     inherited = dict(os.environ)
     hide_launch(inherited)
@@ -50,15 +58,16 @@ def prepare_specs(job: Job, mpi: Mpi, restart_count: int) -> list[RankSpec]:
         inherited["PATH"] = os.pathsep.join([own_folder, *os.get_exec_path()])
     # Sets of strings then have one order on all ranks, and again after a restart or a resume.
     inherited["PYTHONHASHSEED"] = inherited.get("PYTHONHASHSEED") or "0"
+    if mpi:
+        inherited["MPI4PY_LIBMPI"] = mpi.library
     inherited |= {
-        "MPI4PY_LIBMPI": mpi.library,
         env_vars.STALL_TIMEOUT: f"{settings.stall_timeout:g}",
         env_vars.STALL_WARNING: f"{settings.stall_warning:g}",
         env_vars.RESTART_COUNT: str(restart_count),
         env_vars.KEEPS_COMMITS: "1" if settings.max_restarts else "",
         env_vars.LAST_COMMIT: "",  # the agent of rank 0 may have one
         # By the first of these, Lightning knows to take its rank from RANK rather than from Slurm.
-        "TORCHELASTIC_RUN_ID": settings.run_id or _RUN_ID,
+        "TORCHELASTIC_RUN_ID": settings.run_id or f"dpl-{job.token:016x}",
         "TORCHELASTIC_RESTART_COUNT": str(restart_count),
         "TORCHELASTIC_MAX_RESTARTS": str(settings.max_restarts),
     }
@@ -82,30 +91,34 @@ def prepare_specs(job: Job, mpi: Mpi, restart_count: int) -> list[RankSpec]:
     ]
 
 
-def start_specs(job: Job, ranks: Sequence[RankState]) -> Iterator[RankSpec]:
-    """Yields each rank's CPUs and variables, from the hardware that its host has reported."""
+def agree(job: Job, ranks: Sequence[RankState]) -> Agreement:
+    """Settles what depends on all hosts' hardware, and refuses ranks that would lack a GPU."""
+    sharing = False
+    for block in job.blocks:
+        first, count = ranks[block.ranks[0]], len(block.ranks)
+        gpus = len(_gpus(job, first))
+        sharing |= job.settings.share_gpus and count > gpus
+        if 0 < gpus < count and not sharing:
+            raise LaunchError(
+                f"{count} ranks on {first.host}, but only {gpus} GPU{'s' * (gpus > 1)} for them. "
+                "Start fewer, add --cpu to train on CPUs, or add --share-gpus for a slow test"
+            )
+    address = job.node.master_addr if job.node else _address_of_rank_0(ranks)
+    return Agreement(address, (ranks[0].ready or {})["free_port"], sharing)
+
+
+def start_specs(job: Job, ranks: Sequence[RankState], agreement: Agreement) -> Iterator[RankSpec]:
+    """Yields each own rank's CPUs and variables, from the hardware that its host has reported."""
     settings = job.settings
-    surveys = [ranks[block.ranks[0]].ready or {} for block in job.blocks]
-    master = {"MASTER_ADDR": _address_of_rank_0(ranks), "MASTER_PORT": surveys[0]["free_port"]}
-    own_masks = any("CUDA_VISIBLE_DEVICES" in program.environment for program in settings.programs)
+    master = {"MASTER_ADDR": agreement.master_addr, "MASTER_PORT": agreement.master_port}
     own_variables = os.environ | settings.environment
     own_threads = own_variables.get("OMP_NUM_THREADS", "")
     sizes = [len(block.ranks) for block in job.blocks]
-    gpus_by_host: list[list[list[int]]] = [
-        [] if own_masks else survey["gpus"] for survey in surveys
-    ]
-    # For all hosts or none, since NCCL's ranks must agree on the network.
-    sharing = settings.share_gpus and any(
-        size > len(gpus) for size, gpus in zip(sizes, gpus_by_host, strict=True)
-    )
-    for index, (block, survey) in enumerate(zip(job.blocks, surveys, strict=True)):
-        count, gpus = sizes[index], gpus_by_host[index]
-        if gpus and count > len(gpus) and not sharing:
-            raise LaunchError(
-                f"{count} ranks on {ranks[block.ranks[0]].host}, but only {len(gpus)} "
-                f"GPU{'s' * (len(gpus) > 1)} for them. Start fewer, add --cpu to train on CPUs, "
-                "or add --share-gpus for a slow test"
-            )
+    for index, block in enumerate(job.blocks):
+        first = ranks[block.ranks[0]]
+        if first.number not in job.own_ranks:
+            continue
+        count, survey, gpus = sizes[index], first.ready or {}, _gpus(job, first)
         near_cpus = list(itertools.islice(itertools.cycle(gpus), count))
         shares = divide_cores(
             survey["cores"], count, near_cpus, survey["quota"], settings.cores_per_rank
@@ -134,7 +147,9 @@ def start_specs(job: Job, ranks: Sequence[RankState]) -> Iterator[RankSpec]:
                 "HOROVOD_CROSS_SIZE": sum(size > local_rank for size in sizes),
                 "HOROVOD_HOSTNAME": block.host,
             }
-            if sharing:
+            if job.node:  # the port that the user gave is dpl-run's own
+                position |= master
+            if agreement.sharing:
                 defaults |= gpu_sharing.defaults(own_variables, one_host=len(job.blocks) == 1)
                 position |= gpu_sharing.required(rank)
             threads_fit = not own_threads.isdigit() or int(own_threads) <= len(share.cpus)
@@ -146,13 +161,19 @@ def start_specs(job: Job, ranks: Sequence[RankState]) -> Iterator[RankSpec]:
             }
 
 
+def _gpus(job: Job, first: RankState) -> list[list[int]]:
+    """Returns the CPUs next to each GPU of a host, unless the programs choose their own GPUs."""
+    own_masks = any("CUDA_VISIBLE_DEVICES" in each.environment for each in job.settings.programs)
+    return [] if own_masks else (first.ready or {})["gpus"]
+
+
 def _address_of_rank_0(ranks: Sequence[RankState]) -> str:
     """Returns an address of rank 0 that is known to be routed.
 
     Its host's name may resolve to loopback.
     """
     first, last = ranks[0].link, ranks[-1].link
-    if ranks[0].host == ranks[-1].host or not first or not last:
+    if ranks[0].host == ranks[-1].host or not (isinstance(first, Link) and isinstance(last, Link)):
         return "127.0.0.1"
     is_here = ranks[0].host == socket.gethostname()
     address = last.socket.getsockname() if is_here else first.socket.getpeername()

@@ -3,16 +3,22 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, Protocol
 
-from dpl_launcher.ipc.wire import Link, Message
+from dpl_launcher.ipc.wire import Message
+from dpl_launcher.runtime import deadline_clock
 from dpl_launcher.runtime.wording import format_ranges, name_hosts
+
+
+class Sender(Protocol):
+    def send(self, kind: str, data: bytes = b"", **fields: Any) -> None: ...
 
 
 @dataclass
 class RankState:
     number: int
     host: str
-    link: Link | None = None  # while its agent is connected
+    link: Sender | None = None  # while its agent is connected
 
     ready: Message | None = None  # the agent has checked the host
     joining_since: float | None = None  # set while the rank is inside MPI_Init
@@ -25,11 +31,12 @@ class RankState:
     abandoned: bool = False  # mpiexec killed its shim
     lost: bool = False  # its agent's connection broke
     stopped_since: float | None = None
+    debugging: bool = False  # at a debugger's prompt, or waiting for its turn
     stack: Message | None = None  # the answer to the last request
     failed_at: float | None = None
 
     def record(self, message: Message) -> None:
-        kind, now = message["kind"], time.monotonic()
+        kind, now = message["kind"], deadline_clock.now()
         if kind in ("ready", "raised", "exited", "stack"):
             setattr(self, kind, message)
         elif kind in ("finalising", "abandoned", "lost"):
@@ -42,8 +49,10 @@ class RankState:
             self.must_finalise = False
         elif kind == "stopped":
             self.stopped_since = now if message["stopped"] else None
+        elif kind == "debugger":
+            self.debugging = message["open"]
         if self.failed_at is None and self._has_failed():
-            self.failed_at = now
+            self.failed_at = time.monotonic()
 
     @property
     def is_gone(self) -> bool:

@@ -17,18 +17,38 @@ from dpl_launcher.runtime.mpi_library import Mpi
 from dpl_launcher.runtime.wording import name_hosts
 from dpl_launcher.supervisor.attempt import Attempt
 from dpl_launcher.supervisor.commit_store import CommitStore
+from dpl_launcher.supervisor.diagnosis import START_FAILURE_STATUS, Verdict
+from dpl_launcher.supervisor.follower import Follower
+from dpl_launcher.supervisor.leader import Leader
 from dpl_launcher.supervisor.output import Output
 from dpl_launcher.supervisor.profiles import ProfileCollector
 from dpl_launcher.supervisor.signals import Interrupts
 
 
-def run_job(job: Job, mpi: Mpi) -> int:
-    settings = job.settings
-    _make_room_for_descriptors(job.size)
+def run_job(job: Job, mpi: Mpi | None) -> int:
+    """Returns the job's status. There is no `mpi` where each host has its own dpl-run."""
+    settings, node = job.settings, job.node
+    _make_room_for_descriptors(job.size + (node.total if node else 0))
     process_tree.adopt_orphans()
-    output = Output(_line_tag(settings), settings.output_folder, job.size)
-    with contextlib.closing(ProfileCollector(settings, output.say)) as profiles:
-        return _run_attempts(job, mpi, output, profiles)
+    output = Output(_line_tag(settings), settings.shown_ranks)
+    loop = EventLoop()
+    loop.on_signal(signal.SIGCHLD, lambda _: None)  # wakes the loop when mpiexec ends
+    if node and node.rank:
+        return Follower(job, node, loop, output).run()
+    interrupts = Interrupts(loop, settings, output)
+    leader = Leader(job, node, loop, interrupts, output.say) if node else None
+    status = START_FAILURE_STATUS
+    try:
+        with contextlib.closing(ProfileCollector(settings, output.say)) as profiles:
+            status = _run_attempts(job, mpi, loop, output, interrupts, profiles, leader)
+    except LaunchError as error:
+        if leader:
+            leader.announce(str(error))
+        raise
+    finally:
+        if leader:
+            leader.finish(status)
+    return status
 
 
 def _line_tag(settings: Settings) -> str:
@@ -37,18 +57,34 @@ def _line_tag(settings: Settings) -> str:
     return "[{rank}] " * settings.tag_output
 
 
-def _run_attempts(job: Job, mpi: Mpi, output: Output, profiles: ProfileCollector) -> int:
+def _run_attempts(
+    job: Job,
+    mpi: Mpi | None,
+    loop: EventLoop,
+    output: Output,
+    interrupts: Interrupts,
+    profiles: ProfileCollector,
+    leader: Leader | None,
+) -> int:
+    def report(verdict: Verdict) -> None:
+        if verdict.report:
+            output.say(verdict.report)
+            if leader:
+                leader.announce(verdict.report)
+
     settings = job.settings
-    loop = EventLoop()
-    loop.on_signal(signal.SIGCHLD, lambda _: None)  # wakes the loop when mpiexec ends
-    interrupts = Interrupts(loop, settings, output)
     commits, restarts = CommitStore(), 0
     excluded: set[str] = set()
     while True:
-        attempt = Attempt(job, mpi, restarts, loop, output, interrupts, profiles, commits)
+        if leader:
+            gathered = leader.gather()
+            if isinstance(gathered, Verdict):
+                report(gathered)
+                return gathered.status
+            job = gathered
+        attempt = Attempt(job, mpi, restarts, loop, output, interrupts, profiles, commits, leader)
         verdict = attempt.run()
-        if verdict.report:
-            output.say(verdict.report)
+        report(verdict)
         if verdict.status == 0 or not verdict.may_restart or interrupts.received:
             return verdict.status
 

@@ -3,10 +3,12 @@
 import os
 import signal
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.options.settings import Settings
+from dpl_launcher.runtime import deadline_clock
 from dpl_launcher.supervisor.diagnosis import Verdict
 from dpl_launcher.supervisor.output import Output
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
@@ -17,6 +19,32 @@ _DEFAULT_GRACE = 30.0
 _CTRL_C_GRACE = 3.0
 # A script that has never asked whether to stop probably never will, unless the user says so.
 _DEFAULT_HOLD = 1.0
+_CAUGHT = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+
+
+def catch(
+    loop: EventLoop, on_signal: Callable[[int], None], ranks: Callable[[], Sequence[RankState]]
+) -> None:
+    """Calls back for the signals that are meant for the job. Ctrl-Z suspends `ranks` too."""
+
+    def suspend(_: int) -> None:
+        _tell(ranks(), signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        _tell(ranks(), signal.SIGCONT)
+
+    for number in _CAUGHT:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            loop.on_signal(number, on_signal)
+    loop.on_signal(signal.SIGTSTP, suspend)
+
+
+def grace_period(settings: Settings, received: signal.Signals) -> float:
+    grace = _DEFAULT_GRACE if settings.grace_period is None else settings.grace_period
+    return min(grace, _CTRL_C_GRACE) if received == signal.SIGINT else grace
+
+
+def describe(received: signal.Signals) -> str:
+    return "interrupted" if received == signal.SIGINT else f"stopped by {received.name}"
 
 
 class Interrupts:
@@ -26,20 +54,28 @@ class Interrupts:
         self._settings = settings
         self._output = output
         self._grace_ends = 0.0
-        self._time_is_up = time.monotonic() + (settings.timeout or float("inf"))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-            loop.on_signal(number, self._stop)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
-            loop.on_signal(signal.SIGHUP, self._stop)
-        loop.on_signal(signal.SIGUSR2, lambda _: self._tell_ranks(signal.SIGUSR2))
-        loop.on_signal(signal.SIGTSTP, self._suspend)
+        self._time_is_up = deadline_clock.now() + (settings.timeout or float("inf"))
+        self._counts: Counter[tuple[int, signal.Signals]] = Counter()
+        catch(loop, self.receive, lambda: self.ranks)
+
+    def receive(self, number: int, node: int = 0) -> None:
+        """Acts on a signal to the dpl-run of a node. One that is sent to all nodes counts once."""
+        received = signal.Signals(number)
+        most = max((n for (_, each), n in self._counts.items() if each == received), default=0)
+        self._counts[node, received] += 1
+        if self._counts[node, received] <= most:
+            return
+        if received == signal.SIGUSR2:
+            _tell(self.ranks, received)
+        else:
+            self._stop(received)
 
     def verdict(self) -> Verdict | None:
         """Returns a verdict once the job has to end now, whatever the ranks are doing."""
         now = time.monotonic()
         if self._output.broken:
             return Verdict(128 + signal.SIGPIPE, may_restart=False)
-        if now > self._time_is_up:
+        if deadline_clock.now() > self._time_is_up:
             report = f"the job ran past its --timeout of {self._settings.timeout:g} s"
             return Verdict(TIMEOUT_STATUS, report, may_restart=False)
         if self.received and (now > self._grace_ends or not self.ranks):
@@ -49,15 +85,12 @@ class Interrupts:
 
     def stopped(self, remark: str = "") -> Verdict:
         assert self.received
-        cause = (
-            "interrupted" if self.received == signal.SIGINT else f"stopped by {self.received.name}"
-        )
         places: dict[str, list[RankState]] = {}
         for rank in self.ranks:
             if rank.raised and (where := users_line(rank.raised["frames"])):
                 places.setdefault(where, []).append(rank)
         lines = [f"  {name_ranks(group)}{where}" for where, group in places.items()]
-        report = "\n".join([cause + remark, *lines[:4]])
+        report = "\n".join([describe(self.received) + remark, *lines[:4]])
         return Verdict(128 + self.received, report, may_restart=False)
 
     def explains(self, rank: RankState) -> bool:
@@ -68,12 +101,9 @@ class Interrupts:
         passed_on = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
         return self.received is not None and any(status in (-n, 128 + n) for n in passed_on)
 
-    def _stop(self, number: int) -> None:
-        received, now = signal.Signals(number), time.monotonic()
-        asked = self._settings.grace_period
-        grace = _DEFAULT_GRACE if asked is None else asked
-        if received == signal.SIGINT:
-            grace = min(grace, _CTRL_C_GRACE)
+    def _stop(self, received: signal.Signals) -> None:
+        now, asked = time.monotonic(), self._settings.grace_period
+        grace = grace_period(self._settings, received)
         if self.received is None:
             self.received, self._grace_ends = received, now + grace
             if received != signal.SIGINT and self.ranks:
@@ -81,18 +111,14 @@ class Interrupts:
         elif received == signal.SIGINT:
             self._grace_ends = now
         if received in (signal.SIGINT, signal.SIGUSR1):
-            self._tell_ranks(received)
+            _tell(self.ranks, received)
         else:
             for rank in self.ranks:
                 rank.send("terminate", hold=_DEFAULT_HOLD if asked is None else asked)
 
-    def _suspend(self, _: int) -> None:
-        self._tell_ranks(signal.SIGSTOP)
-        os.kill(os.getpid(), signal.SIGSTOP)
-        self._tell_ranks(signal.SIGCONT)
 
-    def _tell_ranks(self, number: signal.Signals) -> None:
-        # A terminal signals loader workers too. A batch scheduler's signal would only kill them.
-        whole_group = number in (signal.SIGINT, signal.SIGSTOP, signal.SIGCONT)
-        for rank in self.ranks:
-            rank.send("signal", name=number.name, whole_group=whole_group)
+def _tell(ranks: Sequence[RankState], number: signal.Signals) -> None:
+    # A terminal signals loader workers too. A batch scheduler's signal would only kill them.
+    whole_group = number in (signal.SIGINT, signal.SIGSTOP, signal.SIGCONT)
+    for rank in ranks:
+        rank.send("signal", name=number.name, whole_group=whole_group)

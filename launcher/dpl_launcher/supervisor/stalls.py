@@ -4,13 +4,13 @@ The engine reports waits in collectives and ends them itself. Two stalls are out
 are timed here: ranks that wait inside MPI_Init, and a process that is stopped.
 """
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dpl_launcher.ipc.wire import Message
 from dpl_launcher.options.settings import Settings
+from dpl_launcher.runtime import deadline_clock
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.stacks import ANSWER_TIME, ask_for_stacks, describe_late, have_answered
 
@@ -50,7 +50,7 @@ class StallMonitor:
     def tick(self) -> Overdue | None:
         """Prints a warning that is due. Returns why the job must end, if it must."""
         overdue = self._watch_what_the_engine_cannot()
-        stall, now = self._stall, time.monotonic()
+        stall, now = self._stall, deadline_clock.now()
         if stall and not stall.announced and now > stall.reported_at + _GATHERING_TIME:
             numbers = stall.late - stall.waiting.keys() or stall.late
             late = [rank for rank in self._ranks if rank.number in numbers]
@@ -63,7 +63,7 @@ class StallMonitor:
         return overdue
 
     def _note(self, waiting: dict[int, str], late: set[int], seconds: float) -> None:
-        stall, now = self._stall, time.monotonic()
+        stall, now = self._stall, deadline_clock.now()
         if stall and stall.announced:
             same_cause = late == stall.late or not late.isdisjoint(stall.late)
             overlaps = now - seconds < stall.reported_at and same_cause
@@ -103,7 +103,7 @@ class StallMonitor:
             return Overdue("\n".join([headline, *self._describe_waiting(waiting)]), [])
 
         late = [self._ranks[n] for n in stopped] or absent or [self._ranks[n] for n in joining]
-        since, now = min((stopped or joining).values()), time.monotonic()
+        since, now = min((stopped or joining).values()), deadline_clock.now()
         waited = now - since - (_ENGINES_LEAD if stopped else 0)
         if not stopped and not absent:  # nobody is late; MPI itself is slow to start
             waited = now - max(joining.values()) - _TIME_FOR_MPI_INIT

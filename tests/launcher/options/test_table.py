@@ -72,6 +72,10 @@ def test_what_is_not_followed_to_the_letter_is_noted(text):
         ("--map-by dist", "must be node"),
         ("-x =1", "not the name of a variable"),
         ("-i absent", "no such file"),
+        ("--show-ranks 0,,1", "--show-ranks 0,,1: must be a list of ranks, such as 0 or 0,4-7"),
+        ("--show-ranks -1", "must be a list of ranks"),
+        ("--show-ranks=", "must be a list of ranks"),
+        ("--show-ranks 0,7-4", "7-4 runs backwards"),
         ("--mca", "--mca needs NAME VALUE"),
     ],
 )

@@ -20,7 +20,7 @@ def test_the_usual_line_for_one_host_is_understood():
 
 @pytest.mark.parametrize(
     ("line", "remedy"),
-    [("--node_rank=1", "once"), ("--nnodes 1:4", "--min-np"), ("--tee 3", "--output-filename")],
+    [("--nnodes 1:4", "--min-np"), ("--tee 3", "--output-filename")],
 )
 def test_what_would_change_the_job_is_refused_with_the_remedy(line, remedy):
     with pytest.raises(LaunchError, match=remedy):

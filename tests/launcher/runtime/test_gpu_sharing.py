@@ -7,7 +7,7 @@ import pytest
 
 from dpl_launcher.options.table import parse_options
 from dpl_launcher.plan.job import plan_job
-from dpl_launcher.supervisor.rank_specs import start_specs
+from dpl_launcher.supervisor.rank_specs import agree, start_specs
 
 
 def variables_by_rank(job):
@@ -53,5 +53,6 @@ def test_ranks_that_share_a_gpu_share_the_cores_next_to_it(monkeypatch):
     job = plan_job(parse_options(["--share-gpus", "-np", "3", "true"]), {})
     cores = [[cpu] for cpu in range(4)]
     survey = {"cores": cores, "gpus": [[2, 3], [0, 1]], "quota": None, "free_port": 1}
-    orders = start_specs(job, [SimpleNamespace(ready=survey, host="here", link=None)] * 3)
+    ranks = [SimpleNamespace(number=0, ready=survey, host="here", link=None)] * 3
+    orders = start_specs(job, ranks, agree(job, ranks))
     assert [order["cpus"] for order in orders] == [[2], [0, 1], [3]]

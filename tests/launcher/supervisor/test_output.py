@@ -1,7 +1,4 @@
-import contextlib
-import os
 import signal
-import termios
 
 import pytest
 from hypothesis import given, settings
@@ -63,7 +60,7 @@ def test_long_lines_of_real_ranks_never_mix(anywhere):
     assert (anywhere.folder / "logs/rank.2/stdout").read_text() == ("2" * 100_000 + "\n") * 20
 
 
-def test_on_a_terminal_bars_prompts_and_ctrl_c_work(local):
+def test_on_a_terminal_bars_prompts_and_ctrl_c_work(local, terminal):
     script = """
         import os, sys, time
         if os.environ["RANK"] == "0":
@@ -71,24 +68,8 @@ def test_on_a_terminal_bars_prompts_and_ctrl_c_work(local):
             sys.stderr.write("\\r50%")
         time.sleep(600)
     """
-    keyboard, terminal = os.openpty()
-    termios.tcsetwinsize(terminal, (30, 111))
-    os.set_blocking(keyboard, False)
-    seen = bytearray()
-
-    def shows(text):
-        with contextlib.suppress(OSError):
-            seen.extend(os.read(keyboard, 4096))
-        return text in seen
-
-    job = local.start(
-        "-np", 2, local.write("ask.py", script), preexec_fn=lambda: os.login_tty(terminal)
-    )
-    assert local.until(lambda: shows(b"name? "))
-    os.write(keyboard, b"you\n")
-    assert local.until(lambda: shows(b"hello you 111 True") and shows(b"\r50%")), seen
-    os.write(keyboard, b"\x03")
+    job = local.start("-np", 2, local.write("ask.py", script), preexec_fn=terminal.log_in)
+    terminal.wait_for(b"name? ").type(b"you\n")
+    terminal.wait_for(b"hello you 111 True").wait_for(b"\r50%").type(b"\x03")
     job.finish(128 + signal.SIGINT)
-    assert local.until(lambda: shows(b"dpl-run: interrupted"))
-    os.close(keyboard)
-    os.close(terminal)
+    terminal.wait_for(b"dpl-run: interrupted")

@@ -75,11 +75,11 @@ def test_a_late_rank_that_arrives_and_waits_for_the_rest_is_no_new_stall(monkeyp
     def warnings_after(rank, late):
         monitor.report(rank, {"waiting_in": "barrier", "late": late, "seconds": 5})
         for _ in range(3):
-            clock.monotonic.return_value += 10
+            clock.now.return_value += 10
             monitor.tick()
         return len(said)
 
-    monkeypatch.setattr(stalls, "time", clock := mock.Mock(**{"monotonic.return_value": 0}))
+    monkeypatch.setattr(stalls, "deadline_clock", clock := mock.Mock(**{"now.return_value": 0}))
     said = []
     monitor = StallMonitor([RankState(n, "host") for n in range(3)], Settings(), said.append)
     assert warnings_after(0, late=[1, 2]) == 1

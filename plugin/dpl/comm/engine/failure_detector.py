@@ -20,7 +20,7 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.job import JobInfo
 from dpl.errors import DplError, PeerError, StallError, name_ranks
-from dpl_launcher.runtime import env_vars, reporting
+from dpl_launcher.runtime import deadline_clock, env_vars, reporting
 
 _SECONDS_BETWEEN_PULSE_CHECKS = 0.1
 _log = logging.getLogger(__name__)
@@ -129,6 +129,7 @@ class FailureDetector:
         )
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._round_seen: dict[Hashable, tuple[int, float]] = {}
+        self._awaited_since = weakref.WeakKeyDictionary[Operation, float]()
         self._told: Notice | None = None
         self._left = False
         self._fault: DplError | None = None
@@ -278,8 +279,8 @@ class FailureDetector:
                     scheduler.refuse(failure._replace(channel=wait.channel))
 
     def _check_deadline(self, operation: Operation, text: str, late: list[int]) -> None:
-        assert operation.awaited_since is not None
-        waited = time.monotonic() - operation.awaited_since
+        now = deadline_clock.now()
+        waited = now - self._awaited_since.setdefault(operation, now)
         if waited > self._give_up_after:
             raise self._stall(text, late)
         if waited > self._warn_after and late and not operation.warned:

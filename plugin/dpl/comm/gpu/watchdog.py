@@ -24,7 +24,7 @@ from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.events import Mark
 from dpl.comm.gpu import nccl_library
 from dpl.errors import DplError, PeerError
-from dpl_launcher.runtime import reporting
+from dpl_launcher.runtime import deadline_clock, reporting
 
 POLL_SECONDS = 0.1
 PATIENCE_SECONDS = 10.0  # with an abort or a destruction, either of which can hang
@@ -128,9 +128,9 @@ class NcclWatchdog:
                     self._retire()
                     previous, oldest = oldest, self._work[0] if self._work else None
                     if oldest is not previous:
-                        since = time.monotonic()
+                        since = deadline_clock.now()
                     elif oldest is not None:
-                        self._examine(oldest, time.monotonic() - since)
+                        self._examine(oldest, deadline_clock.now() - since)
             except DplError as fault:
                 self._give_up(fault.with_traceback(None))
             except Exception as error:  # such as a status of NCCL that CuPy does not know

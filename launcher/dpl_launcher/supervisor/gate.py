@@ -1,0 +1,58 @@
+"""Lets in the callers that know the secret, while no other caller can hold it up."""
+
+from collections.abc import Callable
+from functools import partial
+from socket import socket
+
+from dpl_launcher.ipc import auth
+from dpl_launcher.ipc.event_loop import EventLoop
+
+_SPARE_CALLERS = 64
+
+
+class Gate:
+    """Calls `admit` with each such caller's number and connection, which is then the callee's."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        listener: auth.Listener,
+        expected: int,
+        admit: Callable[[int, socket], None],
+    ) -> None:
+        self.wrong_secrets = 0
+        self._loop = loop
+        self._listener = listener
+        self._most_callers = expected + _SPARE_CALLERS
+        self._admit = admit
+        self._callers: list[auth.Caller] = []
+        loop.watch(listener.socket.fileno(), self._accept)
+
+    def close(self) -> None:
+        for caller in list(self._callers):
+            self._release(caller).close()
+        if self._listener.socket.fileno() >= 0:
+            self._loop.forget(self._listener.socket.fileno())
+            self._listener.socket.close()
+
+    def _accept(self) -> None:
+        if caller := self._listener.accept():
+            if len(self._callers) > self._most_callers:
+                self._release(self._callers[0]).close()
+            self._callers.append(caller)
+            self._loop.watch(caller.socket.fileno(), partial(self._identify, caller))
+
+    def _identify(self, caller: auth.Caller) -> None:
+        try:
+            number = caller.read_rank()
+        except OSError as error:
+            self.wrong_secrets += isinstance(error, PermissionError)
+            self._release(caller).close()
+            return
+        if number is not None:
+            self._admit(number, self._release(caller))
+
+    def _release(self, caller: auth.Caller) -> socket:
+        self._callers.remove(caller)
+        self._loop.forget(caller.socket.fileno())
+        return caller.socket
