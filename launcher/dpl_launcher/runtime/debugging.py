@@ -46,6 +46,7 @@ class BreakpointHook:
         import queue
 
         self._follow_pdb()
+        _have_ipdb_read_lines()
         self._open()
         # Python drops `call` when it returns. Another thread sees to the rest, since the debugger
         # would step into any code that ran on this one.
@@ -114,6 +115,13 @@ class BreakpointHook:
                     sys.stdin = sys.__stdin__
                 self._send("debugger", open=False, stepping=stepping)
                 self._receive("closed")  # or the script's next output could pass for the debugger's
+
+
+def _have_ipdb_read_lines() -> None:
+    """Switches off the prompt of IPython's debugger, which would read past `sys.stdin`."""
+    os.environ.setdefault("IPY_TEST_SIMPLE_PROMPT", "1")
+    if module := sys.modules.get("IPython.terminal.debugger"):
+        vars(module)["_use_simple_prompt"] = True
 
 
 class _DebuggerInput:

@@ -67,6 +67,7 @@ def test_ranks_take_turns_and_each_gets_its_own_lines(local):
     assert answers(job) == [rank for rank in turns for _ in range(2)]
 
 
+@pytest.mark.slow
 def test_rank_0_finds_the_commands_that_it_has_read_ahead(local):
     body = "if rank == 0:\n    x = int(input())\n    breakpoint()\npass"
     assert answers(piped(local, body, "7\np x\nc\n")) == ["7"]
@@ -101,6 +102,7 @@ def test_a_pipe_that_stays_silent_counts_as_ended(monkeypatch):
         rank.link.send.assert_called_with(last, b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hook", "expected"), [("0", []), ("mine.ask", ["0 a note", "1 a note"])], ids=["0", "mine"]
 )
@@ -113,6 +115,14 @@ def test_the_users_pythonbreakpoint_is_followed(local, hook, expected):
         local, "breakpoint('note')\nworld.Barrier()", "a\na\n", env={"PYTHONBREAKPOINT": hook}
     )
     assert sorted(job.out.splitlines()) == expected
+
+
+@pytest.mark.slow
+def test_ipythons_debugger_works_too(local):
+    variables = {"PYTHONBREAKPOINT": "IPython.terminal.debugger.set_trace"}
+    variables["IPYTHONDIR"] = str(local.folder / "ipython")
+    job = piped(local, "if rank:\n    breakpoint()\npass", "p rank + 40\nc\n", env=variables)
+    assert "ipdb> 41" in job.out
 
 
 def test_on_a_terminal_the_debugger_comes_before_a_rank_that_waits_for_input(local, terminal):

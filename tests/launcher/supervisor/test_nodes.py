@@ -158,6 +158,7 @@ def test_a_host_that_comes_back_joins_the_restart(here):
     here.finish([first, here.start(1, code, "--max-restarts", 1)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("node", "message"), [(0, "nodes 1-2 of 3 did not come"), (1, "cannot reach node 0 at 127")]
 )
@@ -165,6 +166,7 @@ def test_a_missing_node_is_named(here, node, message):
     assert message in here.start(node, "", "--start-timeout", 0.1, total=3).finish(2).err
 
 
+@pytest.mark.slow
 def test_hosts_that_disagree_both_say_so(here):
     for job in here.finish([here.start(0, ""), here.start(1, "", total=3)], 2):
         assert "has --nnodes 2, but node 1 on" in job.err
