@@ -4,12 +4,14 @@ A sample may use the names of `Given` without defining them. A comment on the li
 changes how it is treated:
 
     <!-- given: tokens -->       its samples are sequences of tokens; or "text", or "pipeline"
+    <!-- given: trainer -->      it is for that framework, and slow; or "accelerate", or "lightning"
     <!-- not run: REASON -->     it is only compiled
 """
 
 import ast
 import contextlib
 import logging
+import os
 import re
 import sys
 import textwrap
@@ -24,10 +26,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import dpl
 from support.ranks import on_ranks
+from support.torchrun import free_port
 
 ROOT = Path(__file__).parents[2]
 IMPORTED = {"contextlib": contextlib, "dpl": dpl, "nn": nn, "sys": sys, "torch": torch}
@@ -131,7 +134,41 @@ class GivenPipeline(Given):
         return nn.ModuleDict({"head": nn.Linear(8, CLASSES)})
 
 
+class GivenAccelerate(Given):
+    loader = cached_property(lambda self: DataLoader(self.dataset, 8))
+    opt = cached_property(lambda self: torch.optim.AdamW(self.model.parameters()))
+
+
+class GivenTrainer(Given):
+    class Model(Net):
+        def forward(self, x, labels):
+            return {"loss": cross_entropy(super().forward(x), labels)}
+
+    model = cached_property(lambda self: self.Model())
+
+    @cached_property
+    def dataset(self):
+        return [{"x": x, "labels": y} for x, y in super().dataset]
+
+
+class GivenLightning(GivenAccelerate):
+    @cached_property
+    def model(self):
+        from lightning import LightningModule
+
+        class Model(LightningModule, Net):
+            def training_step(self, batch):
+                return cross_entropy(self.blocks(batch[0]), batch[1])
+
+            def configure_optimizers(self):
+                return torch.optim.AdamW(self.parameters())
+
+        return Model()
+
+
+FRAMEWORKS = {"trainer": GivenTrainer, "accelerate": GivenAccelerate, "lightning": GivenLightning}
 GIVEN = {None: Given, "tokens": GivenTokens, "text": GivenText, "pipeline": GivenPipeline}
+GIVEN |= FRAMEWORKS
 
 
 def blocks_in(text):
@@ -163,7 +200,13 @@ def leaving_no_trace():
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = [
-    pytest.param(str(page), marker, code, id=f"{page.name}:{line}")
+    pytest.param(
+        str(page),
+        marker,
+        code,
+        id=f"{page.name}:{line}",
+        marks=[pytest.mark.slow] * (marker.get("given") in FRAMEWORKS),
+    )
     for page in PAGES
     for line, marker, code in blocks_in(page.read_text())
 ]
@@ -177,10 +220,17 @@ def test_sample(page, marker, code, tmp_path):
         pytest.skip(f"only compiled: {reason}")
     given = GIVEN[marker.get("given")]()
     names = [name for name in free_names(code) if hasattr(type(given), name)]
+    is_framework = marker.get("given") in FRAMEWORKS
+    if is_framework:  # it may hold on to its store, which later tests must not meet
+        os.environ["MASTER_PORT"] = str(dpl.broadcast_object(free_port()))
+    sent = dpl.stats()["bytes_sent"]
     with contextlib.chdir(tmp_path), leaving_no_trace(), warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+        # Frameworks give their tips as warnings.
+        warnings.simplefilter("error", dpl.DplWarning if is_framework else UserWarning)
         exec(compiled, IMPORTED | {name: getattr(given, name) for name in names})
         dpl.barrier()  # a sample must leave the ranks in step
+    if is_framework:  # which could have trained alone, or on Gloo
+        assert dpl.stats()["bytes_sent"] - sent > sum(p.nbytes for p in given.model.parameters())
 
 
 def test_no_block_is_overlooked():
