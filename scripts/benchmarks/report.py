@@ -279,6 +279,19 @@ def compatibility(options: argparse.Namespace) -> str:
     )
 
 
+def frameworks(options: argparse.Namespace) -> str:
+    found = launch("frameworks.py")
+    rows = []
+    for framework, workloads in found.items():
+        peer = next(name for name in workloads["lenet"][0] if name != "dpl")
+        cells = (
+            f"{milliseconds(turns, 'dpl')}: {spread(ratios(turns, 'dpl', peer))}"
+            for turns in workloads.values()
+        )
+        rows.append([framework, *cells])
+    return table([f"Step on dpl: over that on {peer}", *workloads], rows)
+
+
 SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
     section.__name__: section
     for section in (
@@ -293,6 +306,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         distilgpt2,
         hosts,
         compatibility,
+        frameworks,
         pipeline,
         host_cost,
         model,

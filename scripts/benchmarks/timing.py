@@ -13,19 +13,19 @@ import torch.distributed
 import dpl
 
 
-def _wait_for_device() -> None:
+def wait_for_device() -> None:
     if dpl.device().type == "cuda":
         torch.cuda.synchronize()
 
 
 def _seconds_per_call(work: Callable[[], object], calls: int) -> float:
     """Of the slowest rank."""
-    _wait_for_device()
+    wait_for_device()
     dpl.barrier()
     start = time.perf_counter()
     for _ in range(calls):
         work()
-    _wait_for_device()
+    wait_for_device()
     elapsed = torch.tensor(time.perf_counter() - start, dtype=torch.float64)
     return dpl.allreduce(elapsed, "max").item() / calls
 

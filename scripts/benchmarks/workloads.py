@@ -1,7 +1,7 @@
 """The models that the step-time benchmarks train, each with one global batch."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -88,7 +88,27 @@ def distilgpt2() -> Workload:
     return _with_adamw(_Logits(model), *torch.randint(0, model.config.vocab_size, [2, 4, 64]))
 
 
-WORKLOADS = {make.__name__: make for make in (lenet, wide, deep, transformer, distilgpt2)}
+def gpt2() -> Workload:
+    """Hugging Face's GPT-2 at the size of `transformer`: 7M parameters, as its head is tied."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 8192, "n_positions": 64, "n_embd": 256, "n_layer": 6, "n_head": 4}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    return _with_adamw(_Logits(model), *torch.randint(0, sizes["vocab_size"], [2, 8, 64]))
+
+
+def lora() -> Workload:
+    """`gpt2` with peft's default adapters: 49K parameters train, so there is little to send."""
+    from peft import LoraConfig, get_peft_model
+
+    workload = gpt2()
+    adapted = get_peft_model(workload.model.model, LoraConfig(fan_in_fan_out=True))
+    return replace(workload, model=_Logits(adapted))
+
+
+WORKLOADS = {
+    make.__name__: make for make in (lenet, wide, deep, transformer, distilgpt2, gpt2, lora)
+}
 
 
 def load(name: str) -> Workload:
