@@ -10,7 +10,7 @@ import dpl
 from support.process_groups import on_dpl_backend
 from support.ranks import on_ranks, wait_for
 
-SETUPS = ("3-shm", "3-mpi", "2+1", "3-gloo")
+SETUPS = ("3-shm", "3-mpi", "2+1", "3-gloo", "3-sim")
 
 
 @on_dpl_backend(*SETUPS)
@@ -72,8 +72,9 @@ def test_it_outlasts_a_peer_that_ends_and_raises_once_all_have(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("by_future", [False, True])
 @on_ranks("3-shm")
-def test_the_stall_timeout_counts_only_while_the_script_waits(tmp_path):
+def test_the_stall_timeout_counts_only_while_the_script_waits(tmp_path, by_future):
     rank, got = dpl.rank(), torch.zeros(1)
     dpl.shutdown()
     os.environ["DPL_STALL_TIMEOUT"] = "1"
@@ -85,7 +86,7 @@ def test_the_stall_timeout_counts_only_while_the_script_waits(tmp_path):
             time.sleep(1.3)
             assert work.exception() is None
             with pytest.raises(dpl.StallError, match=r"recv from any source.*test_any_source\.py"):
-                work.wait()
+                (work.get_future() if by_future else work).wait()
     finally:
         (tmp_path / "raised").touch() if rank == 0 else wait_for(tmp_path / "raised")
         dist.destroy_process_group()

@@ -6,9 +6,8 @@ waiting receive into a plain one from that peer. A silent peer's probe serves th
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 
 from torch import Tensor
@@ -28,15 +27,15 @@ class FromAnySource(Unfinished):
     def __init__(self, inbox: "Inbox", tensor: Tensor, seconds: float | None) -> None:
         super().__init__([tensor])
         self.tensor, self.seconds, self.site, self._inbox = tensor, seconds, call_site(), inbox
-        self.plain: Future[Submitted] = Future()
+        self.plain: Future[Submitted] = Future()  # the receive from the peer that is found
+        self.is_awaited = False
 
     def _wait(self) -> None:
-        if not self.plain.done():
-            with self._inbox.awaited_by(self):
-                self.plain.exception()
+        self._inbox.note_wait(self)
         self.plain.result().wait()
 
     def _when_done(self, callback: Callable[[], object]) -> None:
+        self._inbox.note_wait(self)
         self.plain.add_done_callback(
             lambda plain: callback() if plain.exception() else plain.result()._when_done(callback)
         )
@@ -64,7 +63,6 @@ class Inbox:
         """`routes` come from the other members, by their ranks in the group."""
         self._routes = routes
         self._waiting: deque[FromAnySource] = deque()
-        self._awaited: list[FromAnySource] = []
         self._probes: dict[int, Probe] = {}
         self._lost: dict[int, BaseException] = {}
         self._lock = threading.RLock()  # a probe on a broken route ends inside `submit`
@@ -79,26 +77,22 @@ class Inbox:
     def close(self) -> None:
         with self._lock:
             self._fail(DplError(f"the process group was destroyed during a {_KIND}"))
+            self._set_deadlines()
 
-    @contextmanager
-    def awaited_by(self, work: FromAnySource) -> Iterator[None]:
+    def note_wait(self, work: FromAnySource) -> None:
         """The probes' deadlines run only while the script waits, and anew in each wait."""
         with self._lock:
-            self._awaited.append(work)
-            self._set_deadlines()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._awaited.remove(work)
+            if not (work.plain.done() or work.is_awaited):
+                work.is_awaited = True
                 self._set_deadlines()
 
     def _set_deadlines(self) -> None:
+        awaited = next((work for work in self._waiting if work.is_awaited), None)
         for probe in self._probes.values():
-            if self._awaited:
-                probe.begin_wait(self._awaited[0].site, self._awaited[0].seconds)
-            else:
+            if awaited is None:
                 probe.end_wait()
+            else:
+                probe.begin_wait(awaited.site, awaited.seconds)
 
     def _probe(self) -> None:
         for peer, route in self._routes.items():
@@ -107,8 +101,7 @@ class Inbox:
                 probe.callbacks = (partial(self._probed, peer),)
                 self._probes[peer] = probe
                 route.pair.submit(probe)
-        if self._awaited:
-            self._set_deadlines()
+        self._set_deadlines()
         # Some peers may well end while others still send.
         if len(self._lost) == len(self._routes):
             self._fail(next(reversed(self._lost.values())))
