@@ -6,7 +6,6 @@
 A rank waits in a meeting whenever another is in the block, so a collective there cannot match.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -17,6 +16,7 @@ from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, engine
 from dpl.errors import DplError, MismatchError, PeerError, name_ranks
+from dpl_launcher.runtime import deadline_clock
 
 _LONGEST_REASON = 300
 _ADVICE = "The ranks take turns in `with dpl.first():`, so the block can hold no collective."
@@ -101,7 +101,7 @@ def _end_turn(scheduler: GroupScheduler, timeout: float, reason: str | None = No
     """Waits until no rank is in the block, and raises if one has given a reason for failing."""
     operation = _meeting(("waiting for", "the ranks in the block"))
     operation.metadata, operation.advice = reason, _ADVICE
-    operation.timeout, operation.patient_since = timeout, time.monotonic()
+    operation.timeout, operation.patient_since = timeout, deadline_clock.now()
     try:
         reasons = scheduler.run(operation)
     except MismatchError as error:

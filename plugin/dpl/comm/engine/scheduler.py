@@ -9,7 +9,6 @@ that nobody waits for yet. The main thread takes no lock but the queue's.
 
 import copy
 import threading
-import time
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Protocol
@@ -29,6 +28,7 @@ from dpl.comm.engine.rounds import DeadlockDetector, JoinHook, Rounds
 from dpl.comm.engine.streams import Streams
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError, StallError
+from dpl_launcher.runtime import deadline_clock
 
 WORLD_KEY = 0  # groups are numbered, and the world is the first
 
@@ -294,7 +294,7 @@ class GroupScheduler:
             operation = copy.copy(
                 operation
             )  # so the failure detector's clock starts anew each time
-        operation.awaited_since = operation.awaited_since or time.monotonic()
+        operation.awaited_since = operation.awaited_since or deadline_clock.now()
         return operation, blocks_rank
 
     def check(self) -> None:
@@ -306,7 +306,7 @@ class GroupScheduler:
 
     def _check_timeout(self, operation: Operation) -> None:
         limit, since = operation.timeout, operation.patient_since or operation.awaited_since
-        if limit is not None and since is not None and time.monotonic() - since > limit:
+        if limit is not None and since is not None and deadline_clock.now() - since > limit:
             raise StallError(
                 f"{describe(operation.header)} at {operation.site} did not end within its "
                 f"timeout of {limit:g} s",
