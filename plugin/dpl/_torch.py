@@ -268,14 +268,6 @@ def keep_step_hooks_off(step: Callable[..., Any]) -> None:
 _PROFILING = "_is_profiler_enabled"
 _optional(f"torch.autograd.profiler:{_PROFILING}")
 is_profiling = partial(vars(torch.autograd.profiler).get, _PROFILING, False)
-_end_on_future = _optional("torch.autograd.profiler:record_function._call_end_callbacks_on_future")
-
-
-def end_record_with(record: Any, future: Any) -> None:
-    """Makes an open `record_function` last until the future ends, rather than its own block."""
-    if _end_on_future is not None:
-        _end_on_future(record, future)
-
 
 # The compiler.
 

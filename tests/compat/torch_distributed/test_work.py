@@ -65,18 +65,17 @@ def test_a_finished_operation_keeps_no_tensor():
 
 @pytest.mark.slow
 @on_dpl_backend("2-shm")
-def test_the_profiler_shows_an_asynchronous_call_until_its_end():
-    with torch.profiler.profile() as profile:
-        if dpl.rank() == 0:
+def test_a_call_that_outlasts_the_profiler_leaves_no_record_open():
+    if dpl.rank() == 0:
+        with torch.profiler.profile() as profile:
             work = dist.all_reduce(torch.ones(1), async_op=True)
-        with torch.profiler.record_function("meanwhile"):
-            torch.ones(1)
-        dpl.barrier()
-        if dpl.rank() == 1:
-            work = dist.all_reduce(torch.ones(1), async_op=True)
-        work.get_future().wait()
-    spans = {event.name: event.time_range for event in profile.events()}
-    assert spans["dpl:all_reduce"].end > spans["meanwhile"].end
+            torch.zeros(1)
+        spans = {event.name: event.time_range for event in profile.events()}
+    dpl.barrier()
+    if dpl.rank() == 1:
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+    assert work.result() == [2]
+    assert dpl.rank() or spans["dpl:all_reduce"].end <= spans["aten::zeros"].start
 
 
 @on_dpl_backend("3-sim", "2-gpu")

@@ -165,14 +165,15 @@ class Submitted(Unfinished):
 
 
 def profiled(name: str, start: Callable[..., Finished], *arguments: Any) -> Finished:
-    """Starts a call. torch.profiler shows it until its end, under a name like those of Gloo."""
+    """Starts a call, which torch.profiler shows under a name like those of Gloo.
+
+    Of an asynchronous call it shows only the start: a record that ends after its profiler has
+    stopped makes torch write to freed memory. The engine has a span of its own for the wait.
+    """
     if not _torch.is_profiling():
         return start(*arguments)
-    with torch.profiler.record_function(f"dpl:{name}") as record:
-        work = start(*arguments)
-        if isinstance(work, Unfinished):
-            _torch.end_record_with(record, work.get_future())
-    return work
+    with torch.profiler.record_function(f"dpl:{name}"):
+        return start(*arguments)
 
 
 def in_backward() -> bool:
