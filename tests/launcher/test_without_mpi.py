@@ -214,6 +214,21 @@ def test_a_clean_job_on_two_hosts_is_silent(cluster):
 
 
 @pytest.mark.slow
+def test_a_job_that_meets_on_loopback_listens_nowhere_else(local):
+    code = """if True:
+        import dpl, psutil, torch
+        dpl.init()
+        dpl.alltoall(torch.ones(2))  # which connects Gloo
+        sockets = psutil.Process().net_connections()
+        print(*{each.laddr.ip for each in sockets if each.status == "LISTEN"})
+        torch.distributed.init_process_group("gloo")  # shares the store
+        torch.distributed.destroy_process_group()
+    """
+    for job in start_bare(local, 2, "-c", code):
+        assert "127.0.0.1" in job.finish().out.splitlines()
+
+
+@pytest.mark.slow
 def test_drift_in_the_last_step_is_noticed_at_exit(local):
     code = """if True:
         import dpl, torch

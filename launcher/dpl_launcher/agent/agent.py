@@ -13,41 +13,19 @@ import contextlib
 import os
 import select
 import signal
-import socket
 import time
 from functools import partial
 from typing import Any
 
 from dpl_launcher.agent import scratch
-from dpl_launcher.agent.program import resolve_program
+from dpl_launcher.agent.preparation import prepare
 from dpl_launcher.agent.rank_input import RankInput
 from dpl_launcher.agent.rank_process import RankProcess
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import auth, cleanup, process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
-from dpl_launcher.runtime import deadline_clock, env_vars, hardware
-from dpl_launcher.runtime.rank_variables import read_launch
-
-
-def run_agent(lifeline: int, daemon: int, scratch_choices: list[str]) -> None:
-    """Connects to the supervisor, and serves one rank until the job ends.
-
-    `lifeline` closes when mpiexec kills the shim; `daemon` is the shim's parent.
-    """
-    if place := os.environ.pop(env_vars.PLACE, None):
-        rank, size = map(int, place.split("/"))
-    elif launch := read_launch(os.environ):
-        rank, size = launch.rank, launch.size
-    else:
-        raise LaunchError("mpiexec gave this process no rank; try --mpi bundled")
-    address, secret = os.environ.pop(env_vars.SUPERVISOR), os.environ.pop(env_vars.SECRET)
-    supervisor = auth.connect(address, bytes.fromhex(secret), rank)
-    agent = Agent(supervisor, size, daemon, scratch_choices)
-    try:
-        agent.serve(lifeline)
-    finally:
-        agent.clean_up()
+from dpl_launcher.runtime import deadline_clock, env_vars
 
 
 class Agent:
@@ -120,18 +98,12 @@ class Agent:
 
     def _prepare(self, spec: Message) -> dict[str, Any]:
         auth.give_up_after(self._supervisor.socket, spec["silence_limit"])
-        self._environ = spec["defaults"] | self._environ | spec["environment"]
         try:
-            if self._launched_size != spec["size"]:
-                raise LaunchError(f"mpiexec started {self._launched_size} of {spec['size']} ranks")
-            os.chdir(spec["folder"])
-            self._program = resolve_program(spec["argv"], self._environ)
+            self._environ, self._program, survey = prepare(spec, self._environ, self._launched_size)
             self._make_scratch_folder()
-        except OSError as error:
-            return {"problem": f"cannot enter the folder {spec['folder']}: {error.strerror}"}
         except LaunchError as error:
             return {"problem": str(error)}
-        return self._survey() if spec["survey"] else {}
+        return survey
 
     def _make_scratch_folder(self) -> None:
         """Makes the rank's temporary folder.
@@ -142,17 +114,6 @@ class Agent:
         folder = scratch.make_folder(self._scratch_choices)
         self._files_to_remove.add(folder)
         self._environ[env_vars.SCRATCH] = folder
-
-    def _survey(self) -> dict[str, Any]:
-        with socket.socket() as probe:
-            probe.bind(("", 0))
-            free_port = probe.getsockname()[1]
-        return {
-            "cores": hardware.usable_cores(),
-            "quota": hardware.cpu_quota(),
-            "gpus": [gpu.near_cpus for gpu in hardware.visible_gpus(self._environ)],
-            "free_port": free_port,
-        }
 
     def _store_commit(self, piece: bytes) -> None:
         path = os.path.join(self._environ[env_vars.SCRATCH], "commit")

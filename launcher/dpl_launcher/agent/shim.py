@@ -12,9 +12,11 @@ import signal
 import sys
 
 from dpl_launcher.agent import scratch
-from dpl_launcher.agent.agent import run_agent
+from dpl_launcher.agent.agent import Agent
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.ipc import cleanup, process_tree
+from dpl_launcher.ipc import auth, cleanup, process_tree
+from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime.rank_variables import read_launch
 
 _OUTLIVED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
@@ -32,7 +34,7 @@ def main() -> int:
             return 0 if os.waitpid(agent, 0)[1] == 0 else 1
         os.close(held_by_shim)
         os.setsid()
-        run_agent(lifeline, daemon, scratch_choices)
+        _run_agent(lifeline, daemon, scratch_choices)
         return 0
     except LaunchError as error:
         with contextlib.suppress(OSError):
@@ -41,6 +43,26 @@ def main() -> int:
     finally:
         process_tree.end_descendants()
         cleanup.remove(scratch_choices)
+
+
+def _run_agent(lifeline: int, daemon: int, scratch_choices: list[str]) -> None:
+    """Connects to the supervisor, and serves one rank until the job ends.
+
+    `lifeline` closes when mpiexec kills the shim; `daemon` is the shim's parent.
+    """
+    if place := os.environ.pop(env_vars.PLACE, None):
+        rank, size = map(int, place.split("/"))
+    elif launch := read_launch(os.environ):
+        rank, size = launch.rank, launch.size
+    else:
+        raise LaunchError("mpiexec gave this process no rank; try --mpi bundled")
+    address, secret = os.environ.pop(env_vars.SUPERVISOR), os.environ.pop(env_vars.SECRET)
+    supervisor = auth.connect(address, bytes.fromhex(secret), rank)
+    agent = Agent(supervisor, size, daemon, scratch_choices)
+    try:
+        agent.serve(lifeline)
+    finally:
+        agent.clean_up()
 
 
 if __name__ == "__main__":

@@ -171,7 +171,8 @@ def test_an_abort_that_hangs_ends_the_process():
 
 ENDS_UNAWARE = """
 import sys, dpl
-from comm.gpu import test_watchdog
+sys.path.append("comm/gpu")
+import test_watchdog
 from support import double
 double.install(sys.argv[1])
 dpl.init()

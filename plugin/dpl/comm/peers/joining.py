@@ -52,6 +52,7 @@ def _meet_at_store(given: GivenStore | None) -> Peers | None:
     from dpl.comm.peers.rendezvous import Deadline, open_store
     from dpl.comm.peers.store import StorePeers
 
+    reporting.send("joining")
     deadline = Deadline(place.rank)
     if isinstance(place, GivenStore):
         store = place.store

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from dpl.comm.peers.base import Process
 from dpl.comm.peers.gloo_groups import NEVER, Store, c10d, interruptibly
 from dpl.errors import DplError, StallError, disagreement, name_ranks
-from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime import deadline_clock, env_vars
 from dpl_launcher.runtime.torch_launch import TorchLaunch
 
 _log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Deadline:
     """Applies the stall limits to the wait for the other ranks' start."""
 
     def __init__(self, rank: int) -> None:
-        self._rank, self._began, self._warned = rank, time.monotonic(), False
+        self._rank, self._began, self._warned = rank, deadline_clock.now(), False
         self._warn_after, self._give_up_after = env_vars.stall_limits()
         self._awaited, self._late = "rank 0", [0]
 
@@ -62,7 +62,7 @@ class Deadline:
         self._awaited, self._late = name_ranks(ranks) + detail, ranks
 
     def check(self) -> None:
-        waited = time.monotonic() - self._began
+        waited = deadline_clock.now() - self._began
         if waited > self._give_up_after:
             raise StallError(
                 f"{self._awaited} did not join the job within {self._give_up_after:g} s. Every "
@@ -77,7 +77,7 @@ class Deadline:
 
     def nap(self) -> None:
         self.check()
-        time.sleep(min(0.1, 0.002 + (time.monotonic() - self._began) / 10))
+        time.sleep(min(0.1, 0.002 + (deadline_clock.now() - self._began) / 10))
 
 
 def open_store(launch: TorchLaunch, deadline: Deadline) -> Store:
@@ -94,9 +94,14 @@ def open_store(launch: TorchLaunch, deadline: Deadline) -> Store:
             deadline.nap()
 
     def connect() -> Store:
-        timeout = timedelta(minutes=1)
         return c10d.TCPStore(
-            launch.address, launch.port, None, serves, timeout, False, multi_tenant=serves
+            launch.address,
+            launch.port,
+            is_master=serves,
+            timeout=timedelta(minutes=1),
+            wait_for_workers=False,
+            multi_tenant=serves,
+            master_listen_fd=_loopback_listener(launch) if serves else None,
         )
 
     try:
@@ -106,6 +111,16 @@ def open_store(launch: TorchLaunch, deadline: Deadline) -> Store:
             f"rank {launch.rank} cannot {'serve' if serves else 'reach'} the job's store at "
             f"{where}: {error}. Check MASTER_ADDR, and choose a MASTER_PORT that no other job uses."
         ) from None
+
+
+def _loopback_listener(launch: TorchLaunch) -> int | None:
+    """Opens the store's port on loopback alone, if the ranks look for it there. torch opens all."""
+    if launch.address not in ("127.0.0.1", "localhost"):
+        return None
+    try:
+        return socket.create_server(("127.0.0.1", launch.port), backlog=socket.SOMAXCONN).detach()
+    except OSError:  # torch serves a store there already, or will say what else is wrong
+        return None
 
 
 def meet(store: Store, rank: int, size: int, deadline: Deadline) -> tuple[Store, list[Place]]:

@@ -18,6 +18,7 @@ from dpl.comm.peers.gloo_groups import Store, c10d
 from dpl.comm.peers.lifeline import Lifeline
 from dpl.comm.peers.rendezvous import Deadline, Place, meet, unpickle_all
 from dpl.errors import DplError, group_by_value
+from dpl_launcher.runtime import reporting
 
 _LOOKOUT_SECONDS = 0.5
 _CLOSING_SECONDS = 5.0
@@ -130,6 +131,8 @@ class StorePeers(Peers):
             self._lifeline.close()
         self.gloo_groups.clear()
         self.store = self._given = None  # a FileStore removes its file with its last client
+        if not failed:
+            reporting.send("finalised")
 
     def _leave(self, failed: bool, check: Callable[[], None]) -> None:
         """Tells the lookouts that this rank's end is no death. Rank 0's store must be the last."""
