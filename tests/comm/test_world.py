@@ -1,10 +1,13 @@
 """Joining and leaving the job, choosing a backend, and resets."""
 
+import contextlib
 import gc
 import os
 import signal
 import threading
 import time
+import weakref
+from pathlib import Path
 from unittest import mock
 
 import psutil
@@ -13,7 +16,7 @@ import torch
 
 import dpl
 from dpl.comm import builders
-from dpl.comm.world import scheduler_of
+from dpl.comm.world import engine, scheduler_of
 from support.double import libnccl
 from support.ranks import on_ranks, wait_for
 
@@ -213,3 +216,58 @@ def test_a_thousand_resets_leak_nothing():
     assert after == before
     assert memory_after - memory_before < 2 << 20
     assert dpl.stats()["generation"] == 1051
+
+
+@everywhere
+def test_a_freed_group_leaves_nothing():
+    def cycle():
+        group = dpl.new_group(range(min(1, dpl.size() - 1), dpl.size()))
+        if dpl.rank() in group.ranks:
+            assert_usable(group)
+            scheduler_of(group).wait(scheduler_of(group).submit(builders.barrier("has a thread")))
+        group.free()
+        group.free()
+        dpl.barrier()
+        mapped = Path("/proc/self/maps").read_text().count("memfd:dpl-")
+        return group, (*resources(), mapped, len(engine().schedulers))
+
+    groups, held = zip(*(cycle() for _ in range(4)), strict=True)
+    assert held[1:] == held[-1:] * 3
+    if dpl.rank() in groups[0].ranks:
+        with pytest.raises(dpl.DplError, match=r"dpl group of rank.* has been freed"):
+            dpl.barrier(group=groups[0])
+    dpl.reset()
+    assert_usable()
+
+
+@pytest.mark.slow
+@on_ranks("2-mpi")
+def test_mpis_limit_on_groups_is_named_and_freeing_them_lifts_it():
+    groups = []
+    with pytest.raises(dpl.DplError, match=r"cannot make another communicator.*Call free\(\)"):
+        for _ in range(2100):
+            groups.append(dpl.new_group([0, 1]))
+            assert_usable(groups[-1])
+    for group in groups:
+        group.free()
+    for _ in range(2100):
+        assert_usable(group := dpl.new_group([0, 1]))
+        group.free()
+
+
+@on_ranks("2-mpi", "3-shm", "3-gloo")
+def test_a_failed_wait_does_not_keep_its_callers_objects():
+    def attempt():
+        model = torch.nn.Linear(2, 2)
+        with contextlib.suppress(dpl.PeerError):
+            if dpl.rank() == 0:
+                dpl.allreduce(torch.ones(1))  # the others leave instead
+        dpl.shutdown()
+        return weakref.ref(model)
+
+    backend = dpl.stats()["backend"]
+    dpl.barrier()
+    model = attempt()
+    dpl.init(backend)
+    gc.collect()
+    assert model() is None

@@ -65,6 +65,8 @@ class TwoHosts:
     """`rate` limits each direction of the link, in tc's words. `setup` is shell code that each
     host runs once, in its own mount namespace."""
 
+    addresses = ADDRESSES
+
     def __init__(self, folder, rate=None, setup=""):
         self.folder = Path(folder).resolve()
         self._state = self.folder / ".hosts"
@@ -164,7 +166,7 @@ class TwoHosts:
     def _build(self):
         shutil.rmtree(self._state, ignore_errors=True)
         self._state.mkdir()
-        names = "".join(f"{address} {host}\n" for host, address in ADDRESSES.items())
+        names = "".join(f"{address} {host}\n" for host, address in self.addresses.items())
         (self._state / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
         client = shlex.join([*_THIS, "rsh", str(self._state)])
         Path(self.rsh).write_text(f'#!/bin/sh\nexec {client} "$@"\n')
@@ -173,7 +175,7 @@ class TwoHosts:
         mounts = _PRIVATE_MOUNTS.format(
             state=shlex.quote(str(self._state)), kept=shlex.join(map(str, self._kept_below_tmp()))
         )
-        for host in ADDRESSES:
+        for host in self.addresses:
             serve = shlex.join([*_THIS, "serve", str(self._state), host])
             script = f"hostname {host}; ip link set lo up\n{self._setup}\n{mounts}\nexec {serve}"
             self._daemons[host] = subprocess.Popen(
@@ -188,14 +190,31 @@ class TwoHosts:
             self._namespaces[host] = os.readlink(network)
             # Or powering off one host would take the other's end of the link with it.
             self._held.enter_context(network.open("rb"))
-        peer = self._daemons["n2"].pid
-        self.shell("n1", f"ip link add eth0 type veth peer name eth0 netns {peer}")
-        for host, address in ADDRESSES.items():
+        self._link()
+        for host, address in self.addresses.items():
             self.shell(host, f"ip addr add {address}/24 dev eth0; ip link set eth0 up")
-        for host in ADDRESSES:  # MPI passes over an interface that has no carrier yet
+        for host in self.addresses:  # MPI passes over an interface that has no carrier yet
             self.shell(host, "until grep -q up /sys/class/net/eth0/operstate; do sleep 0.02; done")
         if self._rate:
             self.limit_rate(self._rate)
+
+    def _link(self):
+        peer = self._daemons["n2"].pid
+        self.shell("n1", f"ip link add eth0 type veth peer name eth0 netns {peer}")
+
+
+class ManyHosts(TwoHosts):
+    """Hosts n1, n2, ... on one switch, inside n1. Its links cannot be limited or cut."""
+
+    def __init__(self, folder, count):
+        super().__init__(folder)
+        self.addresses = {f"n{number}": f"10.77.0.{number}" for number in range(1, count + 1)}
+
+    def _link(self):
+        self.shell("n1", "ip link add switch type bridge; ip link set switch up")
+        for host in self.addresses:
+            cable = f"ip link add {host} type veth peer name eth0 netns {self._daemons[host].pid}"
+            self.shell("n1", f"{cable}; ip link set {host} master switch up")
 
 
 def _serve(state, host):

@@ -1,6 +1,7 @@
 """Knows this process's place in the job, and sends notices to the other ranks, past shutdown()."""
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import socket
@@ -9,16 +10,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dpl.comm.peers.base import Peers
+from dpl.comm.peers.bulletin import Bulletin
 from dpl.comm.peers.joining import GivenStore, find_peers
 from dpl.errors import DplError
-from dpl_launcher.runtime import reporting
+from dpl_launcher.runtime import env_vars, reporting
 from dpl_launcher.runtime.mpi_start import LaunchError
 
 _SECONDS_FOR_CULPRIT = 3.0
+_SECONDS_FOR_LAST_MAIL = 5.0
 
 
 class _Farewell(NamedTuple):
-    last_words: dict[Any, Any]
+    last_words: dict[Any, Any] | None = None  # only in the one that is sent to rank 0
 
 
 class JobInfo:
@@ -35,9 +38,12 @@ class JobInfo:
         self.exited: dict[int, dict[Any, Any]] = {}  # on rank 0, with each one's last words
         self.last_words: dict[Any, Any] = {}  # go to rank 0 when this process ends
         self.on_last_words: Callable[[dict[int, Any]], None] | None = None  # gets all, by rank
+        # By session, then rank. A quick rank's may come before this one has begun that session.
+        self.notices: dict[int, dict[int, Any]] = {}
         self.pid = os.getpid()
         self._ended = False
         if peers is not None:
+            self._bulletin = Bulletin(peers, min(env_vars.stall_limits()))
             self.rank, self.size = peers.rank, peers.size
             self.hosts, self.host_names = peers.hosts, peers.host_names
             self.local_rank = sorted(peers.local).index(self.rank)
@@ -57,16 +63,15 @@ class JobInfo:
 
     def tell_all(self, message: Any) -> None:
         """Sends without waiting. Meant for rare events: it costs a message to each rank."""
-        assert self.peers is not None
-        self.peers.send((peer for peer in range(self.size) if peer != self.rank), message)
+        self._bulletin.post(message)
 
     def take_messages(self) -> list[tuple[int, Any]]:
         messages = []
-        for peer, message in self.peers.receive() if self.peers else ():
-            if isinstance(message, _Farewell):
-                self.exited[peer] = message.last_words
-            else:
+        for peer, message in self._bulletin.read() if self.peers else ():
+            if not isinstance(message, _Farewell):
                 messages.append((peer, message))
+            elif self.rank != 0 or message.last_words is not None:
+                self.exited[peer] = message.last_words or {}
         return messages
 
     def dead_ranks(self) -> list[int]:
@@ -79,13 +84,13 @@ class JobInfo:
         self._ended = True
         if self.rank != 0:
             self.peers.send([0], _Farewell(self.last_words))
-        self.peers.send((peer for peer in range(1, self.size) if peer != self.rank), _Farewell({}))
+        self.tell_all(_Farewell())
         failed = reporting.has_failed()  # then the launcher ends the others
-        nap = 0.0005
-        while not failed and self._others_remain(self.peers):
-            time.sleep(nap)
-            nap = min(0.05, nap * 1.2)
-            self.take_messages()
+        if not failed:
+            self._read_mail_while(self._others_remain, math.inf)
+        self._bulletin.close()
+        if not failed:
+            self._read_mail_while(lambda peers: peers.sending, _SECONDS_FOR_LAST_MAIL)
         self.peers.close(failed)
         if failed and not reporting.supervised():
             # torchrun and mp.spawn show the error of the first process to end.
@@ -94,10 +99,18 @@ class JobInfo:
             self.take_messages()
             self.on_last_words({0: self.last_words, **self.exited})
 
+    def _read_mail_while(self, condition: Callable[[Peers], bool], seconds: float) -> None:
+        assert self.peers is not None
+        nap, limit = 0.0005, time.monotonic() + seconds
+        while condition(self.peers) and time.monotonic() < limit:
+            time.sleep(nap)
+            nap = min(0.05, nap * 1.2)
+            self.take_messages()
+
     def _others_remain(self, peers: Peers) -> bool:
-        if 0 in (dead := peers.dead()):  # the mail may have gone with it
-            return False
-        return len({*self.exited, *dead}) < self.size - 1 or (peers.sending and not dead)
+        dead = peers.dead()
+        # With rank 0, the mail itself may have gone.
+        return 0 not in dead and len(self.exited.keys() | dead) < self.size - 1
 
 
 _job: JobInfo | None = None

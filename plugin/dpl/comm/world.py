@@ -34,13 +34,13 @@ from dpl_launcher.runtime import env_vars, reporting
 
 BACKENDS = ("auto", "shm", "mpi", "gloo", "nccl")
 USER = "user"  # the channel of the script's own calls
-_TAG_OF_LARGER_SETS = 32767  # they connect one at a time, so they can share the highest sure tag
+_TAG_OF_LARGER_SETS = -1  # they connect one at a time, so they can share it
 
 
 class Group:
     """A set of the job's ranks, for the `group` argument of dpl's calls.
 
-    Only `dpl.new_group` makes one. It lasts until `dpl.shutdown()`.
+    Only `dpl.new_group` makes one. It lasts until its `free()`, or `dpl.shutdown()`.
 
     Attributes:
         ranks: The members' global ranks, as a tuple in rising order.
@@ -53,6 +53,21 @@ class Group:
     def __init__(self, ranks: tuple[int, ...], scheduler: GroupScheduler | None) -> None:
         self.ranks = ranks
         self._scheduler = scheduler
+
+    @no_compile
+    def free(self) -> None:
+        """Ends the group, and frees its shared memory and its communicators.
+
+        Collective over the group's members. On other ranks, and the second time, it does nothing.
+
+        Example:
+            for step in range(3):
+                group = dpl.new_group(range(dpl.size()))
+                dpl.barrier(group=group)
+                group.free()
+        """
+        if self._scheduler is not None and _engine is not None:
+            _engine.free(self._scheduler, DplError(f"{self} has been freed"))
 
     def __repr__(self) -> str:
         return f"<dpl group of {name_ranks(self.ranks)}>"
@@ -71,6 +86,7 @@ class Engine:
             job, session, lambda: list(self.schedulers.values()), self._scheduler_for
         )
         self._group_numbers = itertools.count(WORLD_KEY)
+        self._freed: list[GroupScheduler] = []
         self._lock = threading.Lock()
         self._connector = Connector(job, choice, session) if job.size > 1 else None
         self.world = self.add_group(tuple(range(job.size)))
@@ -96,9 +112,31 @@ class Engine:
     def add_group(self, ranks: tuple[int, ...]) -> Group:
         """Makes a group. Every rank, member or not, adds the same groups in the same order."""
         number = next(self._group_numbers)
+        self._forget_freed()
         if self.job.rank not in ranks:
             return Group(ranks, None)
         return Group(ranks, self._add_scheduler(number, ranks, tag=self.job.size + number))
+
+    def free(self, scheduler: GroupScheduler, reason: DplError) -> None:
+        """Ends a group, together with its other members."""
+        if self.schedulers.get(scheduler.key) is not scheduler or scheduler in self._freed:
+            return
+        if not scheduler.broken:
+            _disconnect_together(scheduler, kind="free")
+        scheduler.close(reason)
+        self._freed.append(scheduler)
+
+    def unfreed(self) -> list[GroupScheduler]:
+        return [each for each in list(self.schedulers.values()) if each not in self._freed]
+
+    def _forget_freed(self) -> None:
+        """Runs after a call of the whole job. Until then, a member may still be in `free`."""
+        while self._freed:
+            key = self._freed.pop().key
+            del self.schedulers[key]
+            self._detector.forget(key)
+            if self._connector is not None and isinstance(key, int):
+                self._connector.forget(self.job.size + key)
 
     def pair(self, peer: int) -> GroupScheduler:
         """Returns the scheduler of this rank and one other, which needs no call from the rest."""
@@ -392,7 +430,7 @@ def reset() -> None:
         dpl.barrier()  # connects again
     """
     current = engine()
-    schedulers = list(current.schedulers.values())
+    schedulers = current.unfreed()
     pairs = [scheduler for scheduler in schedulers if isinstance(scheduler.key, tuple)]
     connected = tuple(pair.ranks for pair in pairs if pair.connected)
     theirs = _disconnect_together(current.scheduler, connected)
@@ -436,12 +474,14 @@ def _metadata_by_rank(comm: Communicator, all_metadata: AllMetadata) -> list[Any
     return by_rank(all_metadata)
 
 
-def _disconnect_together(scheduler: GroupScheduler, metadata: Hashable = None) -> list[Any]:
+def _disconnect_together(
+    scheduler: GroupScheduler, metadata: Hashable = None, kind: str = "reset"
+) -> list[Any]:
     def run(comm: Communicator, all_metadata: AllMetadata) -> list[Any]:
         scheduler.disconnect()
         return by_rank(all_metadata)
 
-    all_metadata: list[Any] = scheduler.run(Operation(Header(USER, "reset"), run, metadata))
+    all_metadata: list[Any] = scheduler.run(Operation(Header(USER, kind), run, metadata))
     return all_metadata
 
 

@@ -66,3 +66,14 @@ def test_dynamic_sets():
     assert not hvd.remove_process_set(hvd.global_process_set)
     with pytest.raises(hvd.HorovodInternalError, match="disagree on the ranks"):
         hvd.add_process_set([hvd.rank()])
+
+
+@pytest.mark.slow
+@on_ranks("3-mpi")
+def test_removed_sets_do_not_use_up_mpis_communicators():
+    hvd.init(process_sets="dynamic")
+    for _ in range(2100):
+        added = hvd.add_process_set([0, 2])
+        if added.included():
+            assert hvd.allreduce(torch.ones(1), op=hvd.Sum, process_set=added) == 2
+        hvd.remove_process_set(added)

@@ -72,6 +72,9 @@ class Connector:
         leaders = flat.split([[members[0] for members in hosts]])
         return HierarchicalBackend(flat, shm.ShmBackend(segment, nearby), leaders, hosts)
 
+    def forget(self, tag: int) -> None:
+        self._network.forget(tag)
+
     def close(self) -> None:
         self._network.close()
 

@@ -1,5 +1,6 @@
 """The Gloo backend, for jobs that met through torch's store."""
 
+import ctypes
 import hashlib
 import pickle
 import time
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from dpl.comm import _native, kernels
 from dpl.comm.backends.base import Range, Waiter, ranges_of
-from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, bytes_at, cut
+from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, Window, cut
 from dpl.comm.job import JobInfo
 from dpl.comm.peers import gloo_groups
 from dpl.comm.peers.gloo_groups import c10d
@@ -33,7 +34,7 @@ _SUMMED_BY_GLOO = (torch.float32, torch.float64)
 def _tensor_at(address: int, length: int, dtype: torch.dtype = torch.uint8) -> Tensor:
     if length == 0:
         return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer(bytes_at(address, length), dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * length).from_address(address), dtype=dtype)
 
 
 class GlooNetwork(Network):
@@ -59,6 +60,12 @@ class GlooNetwork(Network):
     def next_meeting(self, name: str) -> str:
         self._meetings[name] += 1
         return f"{name}/{self._meetings[name]}"
+
+    def forget(self, tag: int) -> None:
+        for held in (self.peers.gloo_groups, self._meetings):
+            for name in list(held):
+                if name.startswith(f"{self._session}/{tag}/"):
+                    del held[name]
 
     def close(self) -> None:
         pass
@@ -114,8 +121,8 @@ class GlooBackend(NetworkBackend):
         self._complete(lambda group: [group.alltoall_base(theirs, own, [], [])])
         return torch.equal(own, theirs)
 
-    def _reduce_window(self, address: int, length: int, dtype: torch.dtype, op: str) -> None:
-        dtype = dtype.to_real()
+    def _reduce_window(self, window: Window, dtype: torch.dtype, op: str) -> None:
+        (address, length, _), dtype = window, dtype.to_real()
         if op == "sum" and dtype in _SUMMED_BY_GLOO:
             pieces = _tensor_at(address, length, dtype).split(PIECE_BYTES // dtype.itemsize)
             return self._complete(lambda group: [group.allreduce([piece]) for piece in pieces])
@@ -123,23 +130,23 @@ class GlooBackend(NetworkBackend):
         count, extra = divmod(length // dtype.itemsize, self.size)
         lengths = [(count + (rank < extra)) * dtype.itemsize for rank in range(self.size)]
         owned, own = ranges_of(lengths), lengths[self.rank]
-        window = _tensor_at(address, length)
-        parts = window.new_empty(self.size, own)
-        self.alltoall(window, owned, parts, ranges_of([own] * self.size))
+        whole = _tensor_at(address, length)
+        parts = whole.new_empty(self.size, own)
+        self.alltoall(whole, owned, parts, ranges_of([own] * self.size))
         codes = kernels.TYPE_CODES[dtype], kernels.OP_CODES[op]
         for part in parts[1:] if own else ():
             _native.combine(*codes, part.data_ptr(), parts.data_ptr(), own)
-        window[slice(*owned[self.rank])] = parts[0]
-        self._gather_window(address, length, owned)
+        whole[slice(*owned[self.rank])] = parts[0]
+        self._gather_window(window, owned)
 
-    def _broadcast_window(self, address: int, length: int, root: int) -> None:
-        owned = [(0, length if rank == root else 0) for rank in range(self.size)]
-        self._gather_window(address, length, owned)
+    def _broadcast_window(self, window: Window, root: int) -> None:
+        owned = [(0, window.length if rank == root else 0) for rank in range(self.size)]
+        self._gather_window(window, owned)
 
-    def _gather_window(self, address: int, length: int, owned: Sequence[Range]) -> None:
+    def _gather_window(self, window: Window, owned: Sequence[Range]) -> None:
         # Gloo's own all-gather wants parts of one length.
         pieces = [
-            (_tensor_at(address + begin, end - begin), root)
+            (_tensor_at(window.address + begin, end - begin), root)
             for root, span in enumerate(owned)
             for begin, end in cut(*span, PIECE_BYTES)
         ]

@@ -4,7 +4,8 @@ import math
 import os
 import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from dpl.comm import _native, kernels
 from dpl.comm.backends.base import Range, Waiter
-from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, cut
+from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, Window, cut
 from dpl.comm.job import JobInfo
 from dpl.comm.peers.mpi import MpiPeers
+from dpl.errors import DplError
 
 T = TypeVar("T")
 
+_SURE_TAGS = 1 << 15
 _SPIN_SECONDS = 0.02
 _CHECK_SECONDS = 0.02
 _LONGEST_NAP = 0.0005
@@ -31,15 +34,20 @@ _SUMMED_BY_MPI = {
 }
 _WORDS = {1: MPI.UINT8_T, 2: MPI.UINT16_T, 4: MPI.UINT32_T, 8: MPI.UINT64_T}
 
-# MPI cannot cancel a collective and may still write to its buffers; the traceback keeps them alive.
-_abandoned: list[BaseException] = []
+# MPI cannot cancel a collective and may still write to its buffers; so they are kept alive.
+_abandoned: list[tuple[list[MPI.Request], list[torch.UntypedStorage]]] = []
 # Communicators on which a peer may have sent what this rank never received. MPI would reuse a freed
 # one's context, and deliver that message to the new owner. The next init() decides what to do.
 _retired: list[MPI.Intracomm] = []
 
 
-def complete(requests: list[MPI.Request], waiter: Waiter, oversubscribed: bool) -> None:
-    """Drives `requests` to their end: MPI makes progress only while it is being called."""
+def complete(
+    requests: list[MPI.Request], waiter: Waiter, oversubscribed: bool, memory: Sequence[Tensor] = ()
+) -> None:
+    """Drives `requests` to their end: MPI makes progress only while it is being called.
+
+    `memory` has the tensors that the requests know by address alone.
+    """
     if MPI.Request.Testall(requests):
         return
     start = checked = time.monotonic()
@@ -64,8 +72,8 @@ def complete(requests: list[MPI.Request], waiter: Waiter, oversubscribed: bool) 
                 idle_calls = 0
             elif oversubscribed:
                 os.sched_yield()
-    except BaseException as error:
-        _abandoned.append(error)
+    except BaseException:
+        _abandoned.append((requests, [tensor.untyped_storage() for tensor in memory]))
         raise
 
 
@@ -96,47 +104,59 @@ def _bytes_at(address: int, begin: int, end: int) -> MPI.buffer:
     return MPI.buffer.fromaddress(address + begin, end - begin)
 
 
+@contextmanager
+def _within_limit() -> Iterator[None]:
+    try:
+        yield
+    except MPI.Exception as error:
+        cause = str(error).rpartition(": ")[2]
+        raise DplError(
+            f"MPI cannot make another communicator ({cause}). MPICH has about 2,000, and a group "
+            "takes up to three. Call free() on the groups that are no longer needed."
+        ) from error
+
+
 class MpiBackend(NetworkBackend):
     def __init__(self, comm: MPI.Intracomm, waiter: Waiter, oversubscribed: bool) -> None:
         """Takes over `comm`."""
         super().__init__(comm.rank, comm.size)
         self._comm, self._waiter, self._oversubscribed = comm, waiter, oversubscribed
 
-    def _complete(self, *requests: MPI.Request) -> None:
-        complete(list(requests), self._waiter, self._oversubscribed)
+    def _complete(self, requests: list[MPI.Request], *memory: Tensor) -> None:
+        complete(requests, self._waiter, self._oversubscribed, memory)
 
     def gather_objects(self, value: T) -> list[T]:
         return self._comm.allgather(value)
 
     def split(self, parts: Sequence[Sequence[int]]) -> "MpiBackend | None":
         colour = next((part[0] for part in parts if self.rank in part), MPI.UNDEFINED)
-        if comm := self._comm.Split(colour, self.rank):
-            return MpiBackend(MPI.Intracomm(comm), self._waiter, self._oversubscribed)
-        return None
+        with _within_limit():
+            comm = self._comm.Split(colour, self.rank)
+        return MpiBackend(MPI.Intracomm(comm), self._waiter, self._oversubscribed) if comm else None
 
     def agree(self, digest: int) -> bool:
         extremes = array("q", (digest, -digest))
-        self._complete(self._comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX))
+        self._complete([self._comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)])
         return extremes[0] == -extremes[1]
 
-    def _reduce_window(self, address: int, length: int, dtype: torch.dtype, op: str) -> None:
+    def _reduce_window(self, window: Window, dtype: torch.dtype, op: str) -> None:
         code = kernels.TYPE_CODES[dtype]
         if op == "sum" and code in _SUMMED_BY_MPI:
             datatype, combine = _SUMMED_BY_MPI[code], MPI.SUM
         else:
             datatype, combine = _labelled_type(dtype), _kernel_op(op)
-        pieces = [_bytes_at(address, *piece) for piece in cut(0, length, PIECE_BYTES)]
-        self._complete(
-            *(self._comm.Iallreduce(MPI.IN_PLACE, [piece, datatype], combine) for piece in pieces)
-        )
+        pieces = [_bytes_at(window.address, *piece) for piece in cut(0, window.length, PIECE_BYTES)]
+        requests = [self._comm.Iallreduce(MPI.IN_PLACE, [p, datatype], combine) for p in pieces]
+        self._complete(requests, window.owner)
 
-    def _broadcast_window(self, address: int, length: int, root: int) -> None:
-        self._complete(self._comm.Ibcast([_bytes_at(address, 0, length), MPI.BYTE], root))
+    def _broadcast_window(self, window: Window, root: int) -> None:
+        whole = _bytes_at(window.address, 0, window.length)
+        self._complete([self._comm.Ibcast([whole, MPI.BYTE], root)], window.owner)
 
-    def _gather_window(self, address: int, length: int, owned: Sequence[Range]) -> None:
+    def _gather_window(self, window: Window, owned: Sequence[Range]) -> None:
         starts, counts = [begin for begin, _ in owned], [end - begin for begin, end in owned]
-        window = [_bytes_at(address, 0, length), counts, starts, MPI.BYTE]
-        self._complete(self._comm.Iallgatherv(MPI.IN_PLACE, window))
+        parts = [_bytes_at(window.address, 0, window.length), counts, starts, MPI.BYTE]
+        self._complete([self._comm.Iallgatherv(MPI.IN_PLACE, parts)], window.owner)
 
     def alltoall(
         self, source: Tensor, sent: Sequence[Range], out: Tensor, received: Sequence[Range]
@@ -148,7 +168,7 @@ class MpiBackend(NetworkBackend):
             for peer, span in enumerate(ranges)
             for part in cut(*span)
         ]
-        self._complete(*requests)
+        self._complete(requests, source, out)
 
     def close(self) -> None:
         if self._waiter.broken:
@@ -163,11 +183,12 @@ class MpiNetwork(Network):
         self._parent: MPI.Intracomm | None = None
 
     def connect(self, ranks: tuple[int, ...], tag: int, waiter: Waiter) -> MpiBackend:
-        parent = self._parent or self._open(waiter)
+        parent, tag = self._parent or self._open(waiter), tag % _SURE_TAGS
         self._await_members(parent, ranks, tag, waiter)
         everyone = parent.Get_group()
         members = everyone.Incl(ranks)
-        comm = parent.Create_group(members, tag)
+        with _within_limit():
+            comm = parent.Create_group(members, tag)
         members.Free()
         everyone.Free()
         return MpiBackend(comm, waiter, self._job.oversubscribed)
@@ -195,6 +216,9 @@ class MpiNetwork(Network):
             ]
             complete(requests, waiter, self._job.oversubscribed)
             distance *= 2
+
+    def forget(self, tag: int) -> None:
+        pass
 
     def close(self) -> None:
         if self._parent is not None:

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,27 +23,28 @@ WINDOW_BYTES = 8 << 20
 PIECE_BYTES = 1 << 20
 
 
-def bytes_at(address: int, length: int) -> Any:
-    """Returns a writable buffer over memory that something else keeps alive."""
-    return (ctypes.c_char * length).from_address(address)
+class Window(NamedTuple):
+    address: int
+    length: int
+    owner: Tensor  # whose memory it lies in
 
 
 def cut(begin: int, end: int, step: int = WINDOW_BYTES) -> Iterator[Range]:
     return ((at, min(end, at + step)) for at in range(begin, end, step))
 
 
-def windows(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """Yields the bytes, by address and length: a tensor's own memory, or small ones packed."""
+def windows(tensors: Sequence[Tensor]) -> Iterator[Window]:
+    """Yields the bytes: a tensor's own memory, or small ones packed."""
     addresses, lengths = kernels.stream(tensors)
     starts = list(accumulate(lengths, initial=0))
     for begin, end in cut(0, starts[-1]):
         index = bisect_right(starts, begin) - 1
         if end <= starts[index + 1]:
-            yield addresses[index] - starts[index] + begin, end - begin
+            yield Window(addresses[index] - starts[index] + begin, end - begin, tensors[index])
         else:
             scratch = torch.empty(end - begin, dtype=torch.uint8, device="cpu")
             _native.pack(addresses, lengths, begin, end, scratch.data_ptr())
-            yield scratch.data_ptr(), end - begin
+            yield Window(scratch.data_ptr(), end - begin, scratch)
             _native.unpack(addresses, lengths, begin, end, scratch.data_ptr())
 
 
@@ -77,39 +78,39 @@ class NetworkBackend(HostBackend):
         """Returns the backend of the part that this rank is in, if any. All ranks call it."""
 
     @abstractmethod
-    def _reduce_window(self, address: int, length: int, dtype: torch.dtype, op: str) -> None: ...
+    def _reduce_window(self, window: Window, dtype: torch.dtype, op: str) -> None: ...
 
     @abstractmethod
-    def _broadcast_window(self, address: int, length: int, root: int) -> None: ...
+    def _broadcast_window(self, window: Window, root: int) -> None: ...
 
     @abstractmethod
-    def _gather_window(self, address: int, length: int, owned: Sequence[Range]) -> None: ...
+    def _gather_window(self, window: Window, owned: Sequence[Range]) -> None: ...
 
     @widening_halves
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
         dtype = tensors[0].dtype
         code = kernels.TYPE_CODES[dtype]
-        # Named, so that a traceback keeps the scratch memory of an abandoned transfer alive.
-        each_window = windows(tensors)
-        for address, length in each_window:
+        for window in windows(tensors):
+            address, length, _ = window
             if how.weight == 0:
                 ctypes.memset(address, 0, length)
             elif how.weight != 1:
                 _native.scale(code, [address], [length], how.weight, 1)
-            self._reduce_window(address, length, dtype, how.op)
+            self._reduce_window(window, dtype, how.op)
             if how.divisor != 1:
                 _native.scale(code, [address], [length], 1, how.divisor)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
-        each_window = windows(tensors)
-        for address, length in each_window:
-            self._broadcast_window(address, length, root)
+        for window in windows(tensors):
+            self._broadcast_window(window, root)
 
     def allgather(self, tensors: Sequence[Tensor], owned: Sequence[Range]) -> None:
-        each_window = windows(tensors)
-        for (low, high), window in zip(cut(0, owned[-1][1]), each_window, strict=True):
-            within = [tuple(min(max(at, low), high) - low for at in span) for span in owned]
-            self._gather_window(*window, [(begin, end) for begin, end in within])
+        for (low, high), window in zip(cut(0, owned[-1][1]), windows(tensors), strict=True):
+            within = [
+                (min(max(begin, low), high) - low, min(max(end, low), high) - low)
+                for begin, end in owned
+            ]
+            self._gather_window(window, within)
 
 
 class Network(ABC):
@@ -121,6 +122,10 @@ class Network(ABC):
 
         Only the members take part, and all have come when it returns.
         """
+
+    @abstractmethod
+    def forget(self, tag: int) -> None:
+        """Frees what is left of a group that all its members have closed."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -102,10 +102,6 @@ def find_cycle(me: int, notices: dict[int, Notice]) -> list[int] | None:
     return None
 
 
-# By session, then rank. A quick rank's notices may come before this one has begun that session.
-_notices: dict[int, dict[int, Notice]] = {}
-
-
 class FailureDetector:
     """Checks the waits of all groups of a process. Its lock guards the notices."""
 
@@ -123,7 +119,7 @@ class FailureDetector:
             scheduler_for,
         )
         self._warn_after, self._give_up_after = env_vars.stall_limits()
-        # Everybody tells everybody, so a large job waits longer before it does.
+        # Every rank hears of it, so a large job waits longer before it does.
         self._tell_after = min(
             max(0.2, job.size / 100), self._warn_after / 2, self._give_up_after / 2
         )
@@ -135,9 +131,12 @@ class FailureDetector:
         self._fault: DplError | None = None
         self._pulse_checked = 0.0
         self._lock = threading.RLock()
-        for earlier in [each for each in _notices if each < session]:
-            del _notices[earlier]
-        self._notices = _notices.setdefault(session, {})
+        for earlier in [each for each in job.notices if each < session]:
+            del job.notices[earlier]
+        self._notices: dict[int, Notice] = job.notices.setdefault(session, {})
+
+    def forget(self, scheduler: Hashable) -> None:
+        self._round_seen.pop(scheduler, None)
 
     def note_caller(self) -> threading.Thread:
         thread = threading.current_thread()
@@ -190,7 +189,7 @@ class FailureDetector:
     def _check_peers(self, scheduler: GroupScheduler, round: int, doing: str) -> None:
         for rank, news in self._job.take_messages():
             if news.session >= self._session:
-                _notices.setdefault(news.session, {})[rank] = news
+                self._job.notices.setdefault(news.session, {})[rank] = news
         dead: list[int] = []
         if time.monotonic() - self._pulse_checked > _SECONDS_BETWEEN_PULSE_CHECKS:
             dead, self._pulse_checked = self._job.dead_ranks(), time.monotonic()

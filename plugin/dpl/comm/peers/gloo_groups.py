@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -31,9 +31,12 @@ def interruptibly(call: Callable[[], T], check: Callable[[], None]) -> T:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="dpl-store", daemon=True).start()
-    while not wait([future], CHECK_SECONDS).done:
+    thread = threading.Thread(target=run, name="dpl-store", daemon=True)
+    thread.start()
+    thread.join(CHECK_SECONDS)
+    while thread.is_alive():
         check()
+        thread.join(CHECK_SECONDS)
     return future.result()
 
 

@@ -23,14 +23,25 @@ class MpiPeers(Peers):
         self._sending: list[MPI.Request] = []
         self._receiving: list[tuple[int, MPI.Request]] = []
         self._lock = threading.Lock()
+        self._finalizing = False
+        # MPI_Finalize first deletes these. A script may call it while a hub's thread reads mail.
+        self._guard = MPI.Comm.Create_keyval(delete_fn=self._stop)
+        MPI.COMM_SELF.Set_attr(self._guard, True)
+
+    def _stop(self, *_: object) -> None:
+        with self._lock:
+            self._finalizing = True
 
     def send(self, peers: Iterable[int], message: Any) -> None:
         with self._lock:
-            self._sending += [self._mail.isend(message, peer) for peer in peers]
+            if not self._finalizing:
+                self._sending += [self._mail.isend(message, peer) for peer in peers]
 
     def receive(self) -> list[tuple[int, Any]]:
         messages, status = [], MPI.Status()
         with self._lock:
+            if self._finalizing:
+                return []
             self._sending = [request for request in self._sending if not request.Test()]
             # A probe may only move a message along, and leave it for the next one to find.
             while found := self._mail.improbe(status=status) or self._mail.improbe(status=status):
@@ -53,7 +64,7 @@ class MpiPeers(Peers):
 
     @property
     def finalized(self) -> bool:
-        return MPI.Is_finalized()
+        return self._finalizing
 
     def close(self, failed: bool) -> None:
-        pass  # whoever started MPI finalises it
+        MPI.COMM_SELF.Delete_attr(self._guard)  # whoever started MPI finalises it

@@ -54,8 +54,7 @@ class Session:
 
     def remove_group(self, id: int) -> None:
         if (scheduler := self.groups.pop(id)._scheduler) is not None:
-            scheduler.close(DplError("this process set has been removed"))
-            del self.engine.schedulers[scheduler.key]
+            self.engine.free(scheduler, DplError("this process set has been removed"))
 
     def _members(self, ranks: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.scheduler.ranks[rank] for rank in ranks)
