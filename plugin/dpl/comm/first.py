@@ -16,7 +16,6 @@ from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, engine
 from dpl.errors import DplError, MismatchError, PeerError, name_ranks
-from dpl_launcher.runtime import deadline_clock
 
 _LONGEST_REASON = 300
 _ADVICE = "The ranks take turns in `with dpl.first():`, so the block can hold no collective."
@@ -101,7 +100,7 @@ def _end_turn(scheduler: GroupScheduler, timeout: float, reason: str | None = No
     """Waits until no rank is in the block, and raises if one has given a reason for failing."""
     operation = _meeting(("waiting for", "the ranks in the block"))
     operation.metadata, operation.advice = reason, _ADVICE
-    operation.timeout, operation.patient_since = timeout, deadline_clock.now()
+    operation.timeout, operation.patient = timeout, True
     try:
         reasons = scheduler.run(operation)
     except MismatchError as error:

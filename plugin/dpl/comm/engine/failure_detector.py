@@ -7,6 +7,7 @@ in turn waiting for it. A steady job sends none.
 
 import copy
 import logging
+import math
 import threading
 import time
 import weakref
@@ -125,7 +126,6 @@ class FailureDetector:
         )
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._round_seen: dict[Hashable, tuple[int, float]] = {}
-        self._awaited_since = weakref.WeakKeyDictionary[Operation, float]()
         self._told: Notice | None = None
         self._left = False
         self._fault: DplError | None = None
@@ -168,7 +168,8 @@ class FailureDetector:
                 blocks_rank,
             )
             late = [scheduler.ranks[index] for index in scheduler.rounds.lacking.get(channel, ())]
-            if self._seconds_in_round(scheduler) > self._tell_after:
+            tell_after = min(self._tell_after, (operation.timeout or math.inf) / 2)
+            if self._seconds_in_round(scheduler) > tell_after:
                 self._look_for_cycle(wait)
                 late = [rank for rank in scheduler.ranks if self._holds_up(rank, wait)] or late
             self._check_deadline(operation, text, late)
@@ -278,8 +279,15 @@ class FailureDetector:
                     scheduler.refuse(failure._replace(channel=wait.channel))
 
     def _check_deadline(self, operation: Operation, text: str, late: list[int]) -> None:
-        now = deadline_clock.now()
-        waited = now - self._awaited_since.setdefault(operation, now)
+        assert operation.awaited_since is not None
+        waited = deadline_clock.now() - operation.awaited_since
+        if operation.timeout is not None and waited > operation.timeout:
+            cause = f", as {self._name(late)} did not come" if late else ""
+            raise StallError(
+                f"{text} did not end within its timeout of {operation.timeout:g} s{cause}", late
+            )
+        if operation.patient:
+            return
         if waited > self._give_up_after:
             raise self._stall(text, late)
         if waited > self._warn_after and late and not operation.warned:

@@ -53,7 +53,7 @@ class Operation:
     announced: int | None = None  # when the engine got it, for traces
     awaited_since: float | None = None
     timeout: float | None = None  # the script's own limit on that wait, beside the stall timeout
-    patient_since: float | None = None  # if a long wait is its purpose: only `timeout` ends that
+    patient = False  # a long wait is its purpose, and only `timeout` ends that
     warned = False
     result: Any = None
     error: BaseException | None = None

@@ -7,7 +7,6 @@ A blocking call runs the rounds itself. The progress thread does so only for sub
 that nobody waits for yet. The main thread takes no lock but the queue's.
 """
 
-import copy
 import threading
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -21,13 +20,13 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.callers import Callers
 from dpl.comm.engine.inquiry import Witness
-from dpl.comm.engine.negotiation import REFUSAL, Failure, describe
+from dpl.comm.engine.negotiation import REFUSAL, Failure
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.queue import OperationQueue
 from dpl.comm.engine.rounds import DeadlockDetector, JoinHook, Rounds
 from dpl.comm.engine.streams import Streams
 from dpl.comm.no_compile import no_compile
-from dpl.errors import DplError, StallError
+from dpl.errors import DplError
 from dpl_launcher.runtime import deadline_clock
 
 WORLD_KEY = 0  # groups are numbered, and the world is the first
@@ -290,10 +289,6 @@ class GroupScheduler:
             blocks_rank = False
         else:
             return None
-        if operation.patient_since is not None:
-            operation = copy.copy(
-                operation
-            )  # so the failure detector's clock starts anew each time
         operation.awaited_since = operation.awaited_since or deadline_clock.now()
         return operation, blocks_rank
 
@@ -301,17 +296,6 @@ class GroupScheduler:
         if self._queue.broken:
             raise self._queue.broken
         self._detector.check(self)
-        if (awaited := self.awaited()) is not None:
-            self._check_timeout(awaited[0])
-
-    def _check_timeout(self, operation: Operation) -> None:
-        limit, since = operation.timeout, operation.patient_since or operation.awaited_since
-        if limit is not None and since is not None and deadline_clock.now() - since > limit:
-            raise StallError(
-                f"{describe(operation.header)} at {operation.site} did not end within its "
-                f"timeout of {limit:g} s",
-                [self.ranks[1 - self.rank]] if self.size == 2 else [],
-            )
 
 
 def _never_runs(comm: Communicator, all_metadata: AllMetadata) -> None:

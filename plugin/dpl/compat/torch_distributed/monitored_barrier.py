@@ -5,7 +5,6 @@ the same error, and the group's messages stay in step.
 """
 
 import functools
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -18,6 +17,7 @@ from dpl.comm.engine.call_site import call_site
 from dpl.compat.torch_distributed.messages import PeerRoute
 from dpl.compat.torch_distributed.work import Submitted
 from dpl.errors import StallError, name_ranks
+from dpl_launcher.runtime import deadline_clock
 
 TAG = "monitored_barrier"
 
@@ -35,10 +35,10 @@ def monitored_barrier(
     if rank:
         works = [start(0, is_late.new_zeros(1), sends=True), start(0, is_late, sends=False)]
     else:
-        peers, deadline = range(1, len(ranks)), time.monotonic() + seconds
+        peers, deadline = range(1, len(ranks)), deadline_clock.now() + seconds
         reports = {peer: start(peer, is_late.new_zeros(1), sends=False) for peer in peers}
         for peer, report in reports.items():
-            came = report.ends_within(deadline - time.monotonic()) and report.is_success()
+            came = report.ends_within(deadline - deadline_clock.now()) and report.is_success()
             is_late[peer] = not came
         answers = {peer: start(peer, is_late, sends=True) for peer in peers}
         works = [answer for peer, answer in answers.items() if not is_late[peer]]
