@@ -24,6 +24,7 @@ def run(case, folder, ranks):
     backend = None if ranks == 1 else "gloo" if "gloo" in variants else "dpl"
     module = importlib.import_module(f"with_{framework}")
     if backend == "gloo":  # with a new store, as it would read an earlier group's addresses
+        os.environ["ACCELERATE_USE_CPU"] = "true"
         store = dist.FileStore(str(folder / f"{case}.store"))
         dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=ranks)
     before = bytes_sent()

@@ -1,5 +1,7 @@
 """A loop on Accelerate that accumulates, clips, evaluates, and resumes from its own checkpoint."""
 
+import os
+
 import classifier
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -11,6 +13,7 @@ from torch.utils.data import DataLoader
 def train(backend, ranks, folder, padded):
     AcceleratorState._reset_state(reset_partial_state=True)  # of an earlier case
     if backend == "dpl":
+        os.environ.pop("ACCELERATE_USE_CPU", None)  # likewise
         torch.distributed.init_process_group("dpl")
     dataset = classifier.samples(classifier.SAMPLES - padded)
     first = one_epoch(0, dataset, ranks, folder)
@@ -21,7 +24,6 @@ def train(backend, ranks, folder, padded):
 
 def one_epoch(epoch, dataset, ranks, folder):
     accelerator = Accelerator(
-        cpu=True,
         gradient_accumulation_steps=classifier.ACCUMULATED,
         dataloader_config=DataLoaderConfiguration(use_seedable_sampler=True),
     )

@@ -24,7 +24,6 @@ def train(backend, ranks, folder, padded):
 def make_trainer(ranks, folder, padded, seed):
     arguments = TrainingArguments(
         folder,
-        use_cpu=True,
         per_device_train_batch_size=BATCH // ranks,
         per_device_eval_batch_size=BATCH // ranks,
         gradient_accumulation_steps=ACCUMULATED,

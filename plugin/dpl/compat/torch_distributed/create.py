@@ -8,6 +8,7 @@ import torch.distributed as dist
 from dpl.comm import world
 from dpl.comm.job import join_job
 from dpl.comm.peers.joining import GivenStore
+from dpl.compat.torch_distributed.frameworks import announce_cpu_job
 from dpl.compat.torch_distributed.group import ProcessGroup
 from dpl.errors import DplError
 
@@ -28,6 +29,8 @@ def create(settings: Any, options: Any) -> ProcessGroup:
             f"of, as with `dpl-run -np {whole} script.py`. If the script starts its own, call "
             "dpl.init() only after init_process_group."
         )
+    if whole > 1 and not dist.is_initialized():  # the default group
+        announce_cpu_job()
     scheduler = world.engine().among(tuple(sorted(ranks)))
     return ProcessGroup(scheduler, settings.group_id, settings.store, ranks)
 
