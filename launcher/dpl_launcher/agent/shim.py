@@ -14,8 +14,9 @@ import sys
 from dpl_launcher.agent import scratch
 from dpl_launcher.agent.agent import Agent
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.ipc import auth, cleanup, process_tree
-from dpl_launcher.runtime import env_vars
+from dpl_launcher.ipc import auth, cleanup, process_tree, secret
+from dpl_launcher.ipc.wire import Link
+from dpl_launcher.runtime import env_vars, limits
 from dpl_launcher.runtime.rank_variables import read_launch
 
 _OUTLIVED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
@@ -27,9 +28,13 @@ def main() -> int:
     daemon = os.getppid()
     scratch_choices = scratch.candidates()
     lifeline, held_by_shim = os.pipe()
-    agent = os.fork()
-    process_tree.adopt_orphans()
     try:
+        try:
+            agent = os.fork()
+        except OSError as error:
+            _decline(f"cannot fork: {limits.explain(error)}")
+            return 0
+        process_tree.adopt_orphans()
         if agent:
             return 0 if os.waitpid(agent, 0)[1] == 0 else 1
         os.close(held_by_shim)
@@ -50,19 +55,35 @@ def _run_agent(lifeline: int, daemon: int, scratch_choices: list[str]) -> None:
 
     `lifeline` closes when mpiexec kills the shim; `daemon` is the shim's parent.
     """
+    supervisor, size = _connect()
+    agent = Agent(supervisor, size, daemon, scratch_choices)
+    try:
+        agent.serve(lifeline)
+    finally:
+        agent.clean_up()
+
+
+def _decline(problem: str) -> None:
+    """Tells the supervisor why there is no agent, and stays until it ends the job."""
+    supervisor, _ = _connect()
+    supervisor.send("ready", problem=problem)
+    while (messages := supervisor.receive()) is not None:
+        if any(message["kind"] == "end" for message in messages):
+            return
+
+
+def _connect() -> tuple[Link, int]:
+    """Returns the link to the supervisor, and how many ranks were launched."""
     if place := os.environ.pop(env_vars.PLACE, None):
         rank, size = map(int, place.split("/"))
     elif launch := read_launch(os.environ):
         rank, size = launch.rank, launch.size
     else:
         raise LaunchError("mpiexec gave this process no rank; try --mpi bundled")
-    address, secret = os.environ.pop(env_vars.SUPERVISOR), os.environ.pop(env_vars.SECRET)
-    supervisor = auth.connect(address, bytes.fromhex(secret), rank)
-    agent = Agent(supervisor, size, daemon, scratch_choices)
-    try:
-        agent.serve(lifeline)
-    finally:
-        agent.clean_up()
+    limits.raise_descriptor_limit(size)
+    form = os.environ.pop(env_vars.SECRET)
+    key = secret.read(os.environ.pop(env_vars.CARRIED_SECRET, form))
+    return auth.connect(os.environ[env_vars.SUPERVISOR], key, rank), size
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Connects each rank's agent to the supervisor, and nobody else.
+"""Connects each rank's agent to the supervisor, and turns away callers that lack the secret.
 
 Both sides prove that they know the job's secret without sending it:
 
@@ -6,7 +6,9 @@ Both sides prove that they know the job's secret without sending it:
     agent -> supervisor    rank, challenge, HMAC("agent", both challenges, rank)
     supervisor -> agent    HMAC("supervisor", both challenges, rank)
 
-A job on one host uses an abstract Unix socket, so it opens no port and leaves no file. Where each
+What follows is neither signed nor encrypted. `secret.py` has how an agent comes by the secret.
+
+On one host the channel is an abstract Unix socket, which needs no port and no file. Where each
 host has its own dpl-run, the others call that of node 0 in the same way, by their node ranks.
 """
 
@@ -14,6 +16,7 @@ import hmac
 import os
 import socket
 import struct
+from collections.abc import Sequence
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc.wire import Link
@@ -29,8 +32,14 @@ def _proof(secret: bytes, role: bytes, challenges: bytes, rank: int) -> bytes:
 
 class Listener:
     def __init__(
-        self, local: bool, port: int = 0, secret: bytes | None = None, loopback: bool = False
+        self,
+        local: bool,
+        port: int = 0,
+        secret: bytes | None = None,
+        loopback: bool = False,
+        cards: Sequence[str] = (),
     ) -> None:
+        """Callers try the addresses of `cards` first."""
         self.secret = os.urandom(32) if secret is None else secret
         if local:
             address = f"@dpl-{os.urandom(8).hex()}"
@@ -46,7 +55,7 @@ class Listener:
                 raise LaunchError(
                     f"cannot listen on port {port}: {os.strerror(error.errno or 0)}"
                 ) from None
-            address = ",".join([str(self.socket.getsockname()[1]), *_own_addresses()])
+            address = ",".join([str(self.socket.getsockname()[1]), *_own_addresses(cards)])
         self.socket.listen(4096)
         self.socket.setblocking(False)
         self.address = address
@@ -154,14 +163,24 @@ def _read_exactly(connection: socket.socket, size: int, if_closed: type[OSError]
     return data
 
 
-def _own_addresses() -> list[str]:
+def network_cards() -> dict[str, list[str]]:
+    """Returns the addresses of each card that is up and has any."""
     import psutil
 
-    addresses = [
-        address.address
-        for interface in psutil.net_if_addrs().values()
-        for address in interface
-        if address.family in (socket.AF_INET, socket.AF_INET6)
-        and not address.address.startswith(("127.", "::1", "fe80"))
-    ]
-    return [socket.gethostname(), *addresses]
+    cards: dict[str, list[str]] = {}
+    down = {name for name, state in psutil.net_if_stats().items() if not state.isup}
+    for label, entries in psutil.net_if_addrs().items():
+        name = label.partition(":")[0]  # eth0:1 labels a further address of eth0
+        for family, address, *_ in entries:
+            is_ip = family in (socket.AF_INET, socket.AF_INET6)
+            if is_ip and name not in down and not address.startswith("fe80"):
+                cards.setdefault(name, []).append(address)
+    return cards
+
+
+def _own_addresses(favoured: Sequence[str]) -> list[str]:
+    cards = network_cards()
+    first = [address for name in favoured for address in cards.get(name, ())]
+    rest = [address for addresses in cards.values() for address in addresses]
+    outer = [address for address in rest if not address.startswith(("127.", "::1"))]
+    return list(dict.fromkeys([*first, socket.gethostname(), *outer]))

@@ -13,14 +13,17 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dpl_launcher.errors import LaunchError
+from dpl_launcher.ipc import auth
+from dpl_launcher.plan import environment
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.hosts import LOOPBACK
 from dpl_launcher.runtime.mpi_library import Mpi
-from dpl_launcher.runtime.rank_variables import hide_launch
 
 SHIM = [sys.executable, "-P", "-m", "dpl_launcher.agent.shim"]
 _NEEDED_BY_SHIM = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
+_HYDRA_EXTRA = "HYDRA_LAUNCHER_EXTRA_ARGS"
+_OPEN_MPI_EXTRA = ["OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args"]
 
 
 class Command(NamedTuple):
@@ -30,13 +33,15 @@ class Command(NamedTuple):
     notes: list[str]
 
 
-def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
+def build_command(job: Job, mpi: Mpi, hostfile_path: str, relay: str | None = None) -> Command:
+    """`relay` is a program that stands in for the remote shell."""
     own = socket.gethostname()
     # Remote daemons call back to the local host's name, which "localhost" would not give them.
     shares = [(own if host.lower() in LOOPBACK else host, len(ranks)) for host, ranks in job.blocks]
     build = _hydra if mpi.family == "MPICH" else _open_mpi
-    arguments, variables, hostfile = build(job, shares, hostfile_path)
-    notes = []
+    shell = [relay] if relay else whole_shell(job, mpi)
+    arguments, variables, hostfile = build(job, shares, hostfile_path, shell)
+    notes = environment.notes(job, os.environ)
     for family, spelling, extra in job.settings.mpiexec_arguments:
         if family not in (None, mpi.family):
             notes += [f"{spelling} has no effect on {mpi.family}"] if spelling else []
@@ -48,7 +53,7 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
         arguments += ["-wdir", "/"]  # the agent changes folder, and says so if it cannot
         if job.scheduler == "Slurm":
             variables["SLURM_CPU_BIND"] = "none"  # the daemon's cores are divided among its ranks
-    if remote_shell(job) is None and (job.settings.remote_shell or job.settings.ssh_arguments):
+    if shell is None and (job.settings.remote_shell or job.settings.ssh_arguments):
         notes.append("the options for ssh have no effect: no host is reached by a remote shell")
     if os.environ.get("MPI4PY_LIBMPI", mpi.library) != mpi.library:
         notes.append("MPI4PY_LIBMPI has no effect: the library follows mpiexec (see --mpi)")
@@ -57,12 +62,9 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str) -> Command:
 
 
 def mpiexec_environment(job: Job, command: Command, environ: Mapping[str, str]) -> dict[str, str]:
-    result = dict(environ)
-    hide_launch(result)
+    result = environment.for_daemons(job, environ)
     for name in ("MPIEXEC_TIMEOUT", "HYDRA_HOST_FILE"):  # dpl-run has read these itself
         result.pop(name, None)
-    if job.scheduler and not job.is_local:
-        result.pop("CUDA_VISIBLE_DEVICES", None)  # the batch scheduler sets it for each host
     return result | command.variables
 
 
@@ -91,6 +93,23 @@ def remote_shell(job: Job) -> list[str] | None:
     return command
 
 
+def whole_shell(job: Job, mpi: Mpi) -> list[str] | None:
+    """Returns the remote shell with the arguments that mpiexec's variables have for it."""
+    shell = remote_shell(job)
+    if shell is None:
+        return None
+    names = [_HYDRA_EXTRA] if mpi.family == "MPICH" else _OPEN_MPI_EXTRA
+    extra = next(filter(None, map(os.environ.get, names)), "").split()
+    no_x11 = ["-x"] if os.path.basename(shell[0]) == "ssh" and mpi.family != "MPICH" else []
+    return [shell[0], *no_x11, *extra, *shell[1:]]
+
+
+def _named_cards_here(job: Job) -> list[str]:
+    """Returns the named cards that this host has. The agents tell of a host that has none."""
+    cards = auth.network_cards() if job.settings.interfaces else {}
+    return [name for name in job.settings.interfaces if name in cards]
+
+
 def _site_remote_shell() -> list[str]:
     names = ("HYDRA_LAUNCHER_EXEC", "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
     return next((shlex.split(os.environ[name]) for name in names if name in os.environ), [])
@@ -99,19 +118,24 @@ def _site_remote_shell() -> list[str]:
 _Parts = tuple[list[str], dict[str, str], str]
 
 
-def _hydra(job: Job, shares: list[tuple[str, int]], hostfile_path: str) -> _Parts:
+def _hydra(
+    job: Job, shares: list[tuple[str, int]], hostfile_path: str, shell: list[str] | None
+) -> _Parts:
     if job.is_local:
         return ["-launcher", "fork", "-hosts", "localhost"], {}, ""
     arguments, variables = ["-f", hostfile_path], {}
-    if shell := remote_shell(job):
+    if cards := _named_cards_here(job):
+        arguments += ["-iface", cards[0]]
+    if shell:
         arguments += ["-launcher", "ssh", "-launcher-exec", shell[0]]
-        extra = [*os.environ.get("HYDRA_LAUNCHER_EXTRA_ARGS", "").split(), *shell[1:]]
-        if extra:
-            variables["HYDRA_LAUNCHER_EXTRA_ARGS"] = " ".join(extra)
+        if shell[1:] or _HYDRA_EXTRA in os.environ:
+            variables[_HYDRA_EXTRA] = " ".join(shell[1:])
     return arguments, variables, "".join(f"{name}:{count}\n" for name, count in shares)
 
 
-def _open_mpi(job: Job, shares: list[tuple[str, int]], hostfile_path: str) -> _Parts:
+def _open_mpi(
+    job: Job, shares: list[tuple[str, int]], hostfile_path: str, shell: list[str] | None
+) -> _Parts:
     arguments = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--map-by", "slot"]
     for name in (env_vars.SUPERVISOR, env_vars.SECRET, *filter(os.environ.get, _NEEDED_BY_SHIM)):
         arguments += ["-x", name]
@@ -119,12 +143,15 @@ def _open_mpi(job: Job, shares: list[tuple[str, int]], hostfile_path: str) -> _P
     variables = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
     if job.is_local:
         return [*arguments, "-H", f"localhost:{job.size}"], variables, ""
-    if shell := remote_shell(job):
+    if _named_cards_here(job):
+        for name in ("OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"):
+            variables[name] = os.environ.get(name, ",".join(job.settings.interfaces))
+    if shell:
         variables |= {"OMPI_MCA_plm": "rsh", "PRTE_MCA_plm": "ssh"}
         for prefix in ("OMPI_MCA_plm_rsh", "PRTE_MCA_plm_ssh"):
             variables[f"{prefix}_agent"] = shell[0]
             variables[f"{prefix}_no_tree_spawn"] = "1"  # only this host may hold the key
-            if shell[1:]:
+            if shell[1:] or f"{prefix}_args" in os.environ:
                 variables[f"{prefix}_args"] = " ".join(shell[1:])
     hostfile = "".join(f"{name} slots={count}\n" for name, count in shares)
     return [*arguments, "--hostfile", hostfile_path], variables, hostfile

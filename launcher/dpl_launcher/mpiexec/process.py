@@ -1,20 +1,24 @@
 """Forks the mpiexec guard, and gives the supervisor mpiexec's output and status."""
 
 import contextlib
+import errno
 import gc
 import os
+import re
 import signal
 import socket
 import sys
 from collections.abc import Callable, Collection, Mapping
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.ipc import process_tree
+from dpl_launcher.ipc import process_tree, secret
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link
-from dpl_launcher.mpiexec.command import build_command, mpiexec_environment
+from dpl_launcher.mpiexec.command import build_command, mpiexec_environment, whole_shell
 from dpl_launcher.mpiexec.guard import guard_mpiexec
+from dpl_launcher.mpiexec.relay import REFUSAL, relay_script
 from dpl_launcher.plan.job import Job
+from dpl_launcher.runtime import env_vars, limits
 from dpl_launcher.runtime.anonymous_file import anonymous_file
 from dpl_launcher.runtime.mpi_library import Mpi
 
@@ -31,16 +35,23 @@ class MpiexecProcess:
         self._loop = loop
         self._on_output = on_output
         self._status: int | None = None
-        hostfile = anonymous_file("dpl-hosts")  # no file can stay behind
-        command = build_command(job, mpi, f"/proc/self/fd/{hostfile}")
+        self._refused = False
+        self._files: list[int] = []  # in memory, so that none can stay behind
+        relay, form = self._hide_secret(job, mpi, variables[env_vars.SECRET])
+        hostfile = anonymous_file("dpl-hosts")
+        command = build_command(job, mpi, f"/proc/self/fd/{hostfile}", relay)
         with open(hostfile, "w", closefd=False) as file:
             file.write(command.hostfile)
-        environ = mpiexec_environment(job, command, os.environ) | dict(variables)
+        environ = mpiexec_environment(job, command, os.environ)
+        environ |= {**variables, env_vars.SECRET: form}
         self._output, writer = os.pipe()
         own_end, guards_end = socket.socketpair()
         self._guard_link = Link(own_end)
 
-        self._guard = os.fork()  # a second interpreter would slow every start
+        try:
+            self._guard = os.fork()  # a second interpreter would slow every start
+        except OSError as error:
+            raise LaunchError(f"cannot start {mpi.mpiexec}: {limits.explain(error)}") from None
         if self._guard == 0:
             try:
                 # Without a reader, its last words would kill mpiexec before it has cleaned up.
@@ -57,7 +68,10 @@ class MpiexecProcess:
         for answer in self._guard_link.receive() or ():
             if answer["kind"] == "failed":
                 self.close()
-                raise LaunchError(f"cannot start {mpi.mpiexec}: {answer['reason']}")
+                why = answer["reason"]
+                if why == os.strerror(errno.EAGAIN):
+                    why = limits.explain(OSError(errno.EAGAIN, why))
+                raise LaunchError(f"cannot start {mpi.mpiexec}: {why}")
 
     @property
     def status(self) -> int | None:
@@ -74,7 +88,31 @@ class MpiexecProcess:
             self._reap()
         self._guard_link.socket.close()
         self._loop.forget(self._output)
-        os.close(self._output)
+        for fd in (self._output, *self._files):
+            os.close(fd)
+
+    def _hide_secret(self, job: Job, mpi: Mpi, key: str) -> tuple[str | None, str]:
+        """Returns the remote shell's stand-in, if any, and the secret in the form for mpiexec.
+
+        That is the secret itself only on one host, or where nothing else can carry it.
+        """
+        if shell := whole_shell(job, mpi):
+            key_file = self._publish("dpl-secret", f"{key}\n", 0o400)
+            relay = self._publish("dpl-rsh", relay_script(job, shell, key_file), 0o500)
+            if os.access(relay, os.X_OK):
+                return relay, key_file
+        elif job.scheduler == "Slurm" and not job.is_local:
+            return None, secret.seal(key) or key
+        return None, key
+
+    def _publish(self, label: str, text: str, mode: int) -> str:
+        """Returns the path of a new file, which holds for all of this user's processes here."""
+        self._files.append(fd := anonymous_file(label))
+        with open(fd, "wb", closefd=False) as file:
+            file.write(os.fsencode(text))
+        with contextlib.suppress(PermissionError):  # code may not run from memory here
+            os.fchmod(fd, mode)
+        return f"{os.path.realpath('/proc/self')}/fd/{fd}"
 
     def _reap(self, options: int = 0) -> None:
         ended, status = os.waitpid(self._guard, options)
@@ -82,10 +120,16 @@ class MpiexecProcess:
             self._status = process_tree.shell_status(os.waitstatus_to_exitcode(status))
 
     def _read(self) -> None:
-        if data := os.read(self._output, 1 << 16):
-            self._on_output(data)
-        else:
+        if not (data := os.read(self._output, 1 << 16)):
             self._loop.forget(self._output)
+        elif self._refused:
+            return  # mpiexec's complaints about its end are only noise
+        elif refusal := re.search(f"{REFUSAL}.*\n".encode(), data):
+            self._refused = True
+            self._on_output(refusal[0])
+            self.ask_to_end()  # it would wait for that host's daemon
+        else:
+            self._on_output(data)
 
 
 def _leave_dpl_run(output: int, kept: Collection[int]) -> None:

@@ -74,7 +74,7 @@ def _tcp(settings: Settings, _: str) -> None:
     settings.environment |= {"OMPI_MCA_btl": "^openib,uct,ofi", "FI_PROVIDER": "tcp"}
 
 
-def _interfaces(settings: Settings, _: str, text: str) -> None:
+def interfaces(settings: Settings, _: str, text: str) -> None:
     names = [name.strip() for name in text.split(",")]
     if not all(names) or any(name.startswith("-") for name in names):
         raise ValueError("must be names of network interfaces, such as eth0,eth1")
@@ -98,7 +98,7 @@ OPTIONS = [
     Option("--elastic-timeout", "SECONDS", store("discovery_timeout", seconds)),
     Option("--reset-limit", "N", store("reset_limit", lambda text: whole_number(text, 0))),
     Option("--blacklist-cooldown-range", "MIN MAX", _cooldown),
-    Option("--network-interfaces --network-interface", "NAMES", _interfaces),
+    Option("--network-interfaces --network-interface", "NAMES", interfaces),
     Option("-prefix-timestamp --prefix-output-with-timestamp", "", switch("timestamp_output")),
     Option("--disable-cache", "", no_effect("dpl-run remembers nothing between jobs")),
     Option("-cb --check-build", "", switch("action", "check-build")),
@@ -127,10 +127,6 @@ def complete(settings: Settings) -> None:
         raise LaunchError(str(error)) from None
     settings.stall_warning = settings.stall_warning if warning is None else warning
     settings.stall_timeout = settings.stall_timeout if limit is None else limit
-    if settings.interfaces:
-        names = ",".join(settings.interfaces)
-        settings.environment |= {"NCCL_SOCKET_IFNAME": names, "OMPI_MCA_btl_tcp_if_include": names}
-        settings.mpiexec_arguments.append(("MPICH", "", ["-iface", settings.interfaces[0]]))
     _complete_elastic(settings)
     if settings.horovod:
         _put_alias_first(settings)

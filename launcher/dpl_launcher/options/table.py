@@ -186,6 +186,8 @@ def _mca(settings: Settings, spelling: str, name: str, value: str) -> None:
         settings.remote_shell = shlex.split(value)
     elif name in ("plm_rsh_args", "plm_ssh_args"):
         settings.ssh_arguments += shlex.split(value)
+    elif f"OMPI_MCA_{name}" in (env_vars.OPEN_MPI_INCLUDE, env_vars.OPEN_MPI_EXCLUDE):
+        settings.environment[f"OMPI_MCA_{name}"] = value  # dpl-run reads these under any MPI
     else:
         flag = "--" + spelling.lstrip("-")
         settings.mpiexec_arguments.append(("Open MPI", f"{spelling} {name}", [flag, name, value]))
@@ -324,7 +326,8 @@ SECTIONS: dict[str, list[Option]] = {
                store("remote_shell", shlex.split), "remote shell in place of ssh"),
         Option("--report-port", "PORT", store("report_port", _port),
                "port on which remote ranks reach dpl-run (default: any)"),
-        Option("-iface", "NAME", _passed_to("MPICH", "-iface")),
+        Option("-iface", "NAMES", horovod_options.interfaces,
+               "network cards for MPI, NCCL and Gloo (default: all that work)"),
         Option("-launcher -bootstrap", "NAME", _passed_to("MPICH", "-launcher")),
         Option("-rmk", "NAME", _passed_to("MPICH", "-rmk")),
         Option("-localhost", "NAME", _passed_to("MPICH", "-localhost")),

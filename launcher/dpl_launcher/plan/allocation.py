@@ -14,6 +14,7 @@ class Allocation(NamedTuple):
     scheduler: str
     hosts: list[Host]
     slots_are_ranks: bool = False  # the user asked for that many tasks; otherwise they are cores
+    components: int = 1  # of a heterogeneous job; `hosts` are the first one's
 
 
 def read_allocation(environ: Mapping[str, str]) -> Allocation | None:
@@ -24,7 +25,9 @@ def read_allocation(environ: Mapping[str, str]) -> Allocation | None:
             except ValueError as error:
                 raise LaunchError(f"cannot read the {scheduler} allocation: {error}") from None
             asked = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
-            return Allocation(scheduler, hosts, scheduler == "Slurm" and asked)
+            if scheduler != "Slurm":
+                return Allocation(scheduler, hosts)
+            return Allocation(scheduler, hosts, asked, _components(environ))
     return None
 
 
@@ -61,6 +64,11 @@ def _slurm(environ: Mapping[str, str]) -> list[Host]:
     if len(counts) != len(names):
         raise ValueError(f"SLURM_TASKS_PER_NODE={tasks} does not fit {len(names)} nodes")
     return list(map(make_host, names, counts))
+
+
+def _components(environ: Mapping[str, str]) -> int:
+    size = environ.get("SLURM_HET_SIZE") or environ.get("SLURM_PACK_SIZE", "")  # before 20.02
+    return int(size) if size.isdecimal() else 1
 
 
 def _pbs(environ: Mapping[str, str]) -> list[Host]:

@@ -14,11 +14,9 @@ def required(rank: int) -> dict[str, str]:
     return {env_vars.SHARE_GPUS: "1", "NCCL_HOSTID": f"dpl-rank-{rank}", "NCCL_MNNVL_ENABLE": "0"}
 
 
-def defaults(own: Mapping[str, str], one_host: bool) -> dict[str, str]:
+def defaults(own: Mapping[str, str]) -> dict[str, str]:
     """Returns the variables that give way to the user's `own` values."""
     variables = {"NCCL_NVLS_ENABLE": "0", "NCCL_RAS_ENABLE": "0"}
     if "NCCL_NET" not in own:
         variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
-    if one_host:
-        variables["NCCL_SOCKET_IFNAME"] = "lo"
     return variables

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.options.settings import Program, Settings
-from dpl_launcher.plan.allocation import read_allocation
+from dpl_launcher.plan.allocation import Allocation, read_allocation
 from dpl_launcher.plan.hostfile import read_hostfile
 from dpl_launcher.plan.node import Node, find_node
 from dpl_launcher.runtime import hardware
@@ -81,15 +81,14 @@ class Job:
         """
         shares = [(block.host, len(block.ranks)) for block in self.blocks if block.host not in lost]
         missing = self.size - sum(count for _, count in shares)
-        spares = list(self.spare_hosts)
-        while missing and spares:
-            spare = spares.pop(0)
+        unused = iter(self.spare_hosts)
+        while missing and (spare := next(unused, None)):
             shares.append((spare.name, min(missing, spare.slots or 1)))
             missing -= shares[-1][1]
         size = self.size - missing
         if size < (self.settings.min_ranks or self.size):
             return None
-        return replace(self, blocks=_blocks(shares), program_sizes=[size], spare_hosts=spares)
+        return replace(self, blocks=_blocks(shares), program_sizes=[size], spare_hosts=[*unused])
 
 
 def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job:
@@ -111,6 +110,13 @@ def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job
         if settings.mpi or settings.remote_shell or settings.ssh_arguments or settings.report_port:
             settings.notes.append("the options for MPI and ssh have no effect with --node-rank")
         return Job(settings, _blocks([(host, count or 1)]), [count or 1], [], scheduler, node)
+
+    if allocation and allocation.components > 1 and not named and listed is None:
+        raise LaunchError(
+            f"this is a heterogeneous job of {allocation.components} components, and dpl-run would "
+            "use only the first. Name the hosts with -H, and add --rsh ssh to reach those of other "
+            "components; or start the script with srun"
+        )
 
     def place(named: Sequence[Host], count: int | None) -> tuple[list[Host], list[int]]:
         hosts = _choose_hosts(settings, named, known)
@@ -137,7 +143,27 @@ def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job
     if (settings.min_ranks or 0) > job.size:
         raise LaunchError(f"--min-np {settings.min_ranks} is more than the job's {job.size} ranks")
     job.check_named_ranks()
+    is_counted = named or listed or settings.per_host or any(each.count for each in programs)
+    if allocation and allocation.slots_are_ranks and not is_counted:
+        settings.notes += _idle_gpus(job, allocation, environ)
     return job
+
+
+def _idle_gpus(job: Job, allocation: Allocation, environ: Mapping[str, str]) -> list[str]:
+    """Returns a note if the tasks are fewer than the GPUs, as in a batch script for torchrun."""
+    variables = {**environ, **job.settings.environment}
+    if hardware.hides_all_gpus(variables):
+        return []
+    asked = environ.get("SLURM_GPUS_PER_NODE", "").rpartition(":")[2]  # this may be a login node
+    gpus = int(asked) if asked.isdecimal() else len(hardware.visible_gpus(variables))
+    tasks = max(len(block.ranks) for block in job.blocks)
+    if tasks >= gpus:
+        return []
+    return [
+        f"{allocation.scheduler} was asked for {tasks} task{'s' * (tasks > 1)} per node, so ranks "
+        f"get only {tasks} of each node's {gpus} GPUs. Add -N {gpus} for one rank per GPU, or "
+        f"-N {tasks} if this is meant"
+    ]
 
 
 def _choose_hosts(

@@ -16,9 +16,14 @@ TIMELINE = "DPL_TIMELINE"
 SHARE_GPUS = "DPL_SHARE_GPUS"
 HOROVOD = "DPL_HOROVOD"  # spelt out again in horovod_path/horovod.py, which imports nothing of ours
 
+# Open MPI's lists of network cards, which dpl-run applies to every library.
+OPEN_MPI_INCLUDE = "OMPI_MCA_btl_tcp_if_include"
+OPEN_MPI_EXCLUDE = "OMPI_MCA_btl_tcp_if_exclude"
+
 # From the supervisor to each agent, through mpiexec.
 SUPERVISOR = "DPL_SUPERVISOR"  # its address
-SECRET = "DPL_SECRET"
+SECRET = "DPL_SECRET"  # in a form of ipc/secret.py
+CARRIED_SECRET = "DPL_CARRIED_SECRET"  # the same, but through the remote shell; it comes first
 PLACE = "DPL_PLACE"  # RANK/SIZE, where no mpiexec tells them
 
 # From the supervisor or the agent to a rank.
@@ -26,6 +31,7 @@ RESTART_COUNT = "DPL_RESTART_COUNT"
 KEEPS_COMMITS = "DPL_KEEPS_COMMITS"  # set where the job may be restarted
 LAST_COMMIT = "DPL_LAST_COMMIT"  # the file that holds it
 REPORT = "DPL_REPORT"  # the descriptors of the report channel
+NETWORK = "DPL_NETWORK"  # the variables that dpl-run chose for the cards; an inner job drops them
 SCRATCH = "DPL_SCRATCH"  # a folder that the agent removes
 
 # From a rank to its children: this step of Slurm's has its ranks already.

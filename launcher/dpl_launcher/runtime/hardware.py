@@ -1,4 +1,4 @@
-"""Finds the cores and GPUs that this process may use, without loading CUDA."""
+"""Finds the cores, GPUs and RDMA ports that this process may use, without loading CUDA."""
 
 import glob
 import math
@@ -41,6 +41,12 @@ def cpu_quota(sysfs: str = "/sys") -> int | None:
         _read(f"{cgroup}/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")
     ]
     return math.ceil(int(words[0]) / int(words[1])) if all(map(str.isdigit, words)) else None
+
+
+def rdma_ports(sysfs: str = "/sys") -> list[str]:
+    """Returns the active ports of InfiniBand, RoCE and EFA, by UCX's names such as mlx5_0:1."""
+    states = sorted(glob.glob(f"{sysfs}/class/infiniband/*/ports/*/state"))
+    return [":".join(path.split("/")[-4::2]) for path in states if "ACTIVE" in _read(path)]
 
 
 def hides_all_gpus(environ: Mapping[str, str]) -> bool:

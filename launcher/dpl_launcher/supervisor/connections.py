@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from socket import socket
 
-from dpl_launcher.ipc import auth
+from dpl_launcher.ipc import auth, loopback
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.plan.job import Job
-from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime import env_vars, limits
+from dpl_launcher.runtime.hosts import is_local
 from dpl_launcher.supervisor.gate import Gate
 from dpl_launcher.supervisor.rank_specs import silence_limit
 from dpl_launcher.supervisor.rank_state import RankState
+
+_OWN_DESCRIPTORS = 20
 
 
 class Connections:
@@ -29,7 +32,11 @@ class Connections:
         self._handle = handle
         self._silence_limit = silence_limit(job)
         self._expected = {rank.number: rank for rank in ranks}
-        listener = auth.Listener(job.is_local or job.node is not None, job.settings.report_port)
+        self._unready = set(self._expected)
+        self._must_confine = job.is_local and not job.node
+        limits.require_descriptors(_descriptors_needed(job))
+        is_private, settings = job.is_local or job.node is not None, job.settings
+        listener = auth.Listener(is_private, settings.report_port, cards=settings.interfaces)
         self.variables = {
             env_vars.SUPERVISOR: listener.address,
             env_vars.SECRET: listener.secret.hex(),
@@ -49,11 +56,12 @@ class Connections:
         if rank is None:
             connection.close()
             return
+        if self._must_confine:  # by now, mpiexec has opened its ports
+            self._must_confine = False
+            loopback.confine_above(connection)
         auth.give_up_after(connection, self._silence_limit)
         link = rank.link = Link(connection)
         self._loop.watch(connection.fileno(), partial(self._receive, rank, link))
-        if not self._expected:
-            self.stop_listening()
         self._handle(rank, {"kind": "connected"})
 
     def _receive(self, rank: RankState, link: Link) -> None:
@@ -62,6 +70,10 @@ class Connections:
             self._disconnect(rank)
             messages = [] if rank.abandoned else [{"kind": "lost"}]
         for message in messages:
+            if message["kind"] == "ready":  # until then, its host may probe the port for routes
+                self._unready.discard(rank.number)
+                if not self._unready:
+                    self.stop_listening()
             self._handle(rank, message)
 
     def _disconnect(self, rank: RankState) -> None:
@@ -69,3 +81,13 @@ class Connections:
             self._loop.forget(rank.link.socket.fileno())
             rank.link.socket.close()
             rank.link = None
+
+
+def _descriptors_needed(job: Job) -> int:
+    """Returns the most open files of dpl-run, mpiexec or the daemon on this host."""
+    hosts, files = len(job.blocks), 2 if job.settings.output_folder else 0
+    own = _OWN_DESCRIPTORS + len(job.own_ranks) * (1 + files) + hosts
+    if job.node:
+        return own
+    at_home = sum(len(ranks) for host, ranks in job.blocks if is_local(host))
+    return max(own, limits.daemons_descriptors(hosts), limits.daemons_descriptors(at_home))

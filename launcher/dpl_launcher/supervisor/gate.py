@@ -25,7 +25,7 @@ class Gate:
         self._listener = listener
         self._most_callers = expected + _SPARE_CALLERS
         self._admit = admit
-        self._callers: list[auth.Caller] = []
+        self._callers: dict[auth.Caller, None] = {}  # oldest first
         loop.watch(listener.socket.fileno(), self._accept)
 
     def close(self) -> None:
@@ -38,8 +38,8 @@ class Gate:
     def _accept(self) -> None:
         if caller := self._listener.accept():
             if len(self._callers) > self._most_callers:
-                self._release(self._callers[0]).close()
-            self._callers.append(caller)
+                self._release(next(iter(self._callers))).close()
+            self._callers[caller] = None
             self._loop.watch(caller.socket.fileno(), partial(self._identify, caller))
 
     def _identify(self, caller: auth.Caller) -> None:
@@ -53,6 +53,6 @@ class Gate:
             self._admit(number, self._release(caller))
 
     def _release(self, caller: auth.Caller) -> socket:
-        self._callers.remove(caller)
+        del self._callers[caller]
         self._loop.forget(caller.socket.fileno())
         return caller.socket

@@ -8,8 +8,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
+from dpl_launcher.runtime import limits
 from dpl_launcher.runtime.mpi_library import Mpi
 from dpl_launcher.runtime.wording import name_hosts
 
@@ -69,15 +71,22 @@ class HostCheck:
         while self._queue and len(self._running) < _AT_ONCE:
             host = self._queue.pop()
             reader, writer = os.pipe()
-            self._running[reader] = subprocess.Popen(
-                [*self._shell, host, self._script],
-                stdin=subprocess.DEVNULL,
-                stdout=writer,
-                stderr=writer,
-                start_new_session=True,
-                preexec_fn=partial(process_tree.die_with_parent, signal.SIGKILL),
-            )
-            os.close(writer)
+            try:
+                self._running[reader] = subprocess.Popen(
+                    [*self._shell, host, self._script],
+                    stdin=subprocess.DEVNULL,
+                    stdout=writer,
+                    stderr=writer,
+                    start_new_session=True,
+                    preexec_fn=partial(process_tree.die_with_parent, signal.SIGKILL),
+                )
+            except OSError as error:
+                os.close(reader)
+                self.close()
+                why = limits.explain(error)
+                raise LaunchError(f"cannot start {self._shell[0]}: {why}") from None
+            finally:
+                os.close(writer)
             self._loop.watch(reader, partial(self._read, reader, host, bytearray()))
 
     def _read(self, fd: int, host: str, said: bytearray) -> None:

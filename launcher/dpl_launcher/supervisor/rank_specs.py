@@ -1,30 +1,27 @@
 """Builds what each agent is told: first how to prepare its rank, then how to start it."""
 
 import itertools
+import json
 import os
 import socket
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc.wire import Link
 from dpl_launcher.options.settings import Program
-from dpl_launcher.plan import gpu_sharing
+from dpl_launcher.plan import gpu_sharing, network
 from dpl_launcher.plan.affinity import divide_cores
+from dpl_launcher.plan.environment import split_environment
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.mpi_library import Mpi
-from dpl_launcher.runtime.rank_variables import hide_launch
 from dpl_launcher.supervisor.rank_state import RankState
 
 RankSpec = dict[str, Any]
 
-# For these, the value that a rank's own host has beats the one that dpl-run has.
-_PER_HOST = (
-    *("HOSTNAME", "TMPDIR", "DISPLAY", "SSH_", "XDG_", "KRB5CCNAME"),
-    *("SLURM", "PBS_", "LSB_", "SGE_", "OMPI_", "PMIX_", "PRTE_"),
-)
 # Ranks notice a cut link first, and their report says more than a broken connection does.
 _SILENCE_MARGIN = 5
 
@@ -47,10 +44,7 @@ def silence_limit(job: Job) -> float:
 
 def prepare_specs(job: Job, mpi: Mpi | None, restart_count: int) -> list[RankSpec]:
     settings = job.settings
-    inherited = dict(os.environ)
-    hide_launch(inherited)
-    per_host = (*_PER_HOST, "CUDA_VISIBLE_DEVICES") if job.scheduler else _PER_HOST
-    defaults = {name: inherited.pop(name) for name in list(inherited) if name.startswith(per_host)}
+    inherited, defaults, at_home = split_environment(job, os.environ)
     defaults["PYTHONUNBUFFERED"] = "1"  # or a kill would lose what the rank has printed
     own_folder = os.path.dirname(sys.executable)
     is_environment = sys.prefix != sys.base_prefix or os.path.isdir(f"{sys.prefix}/conda-meta")
@@ -79,15 +73,20 @@ def prepare_specs(job: Job, mpi: Mpi | None, restart_count: int) -> list[RankSpe
             "folder": folder,
             "environment": inherited | {"PWD": folder} | settings.environment | program.environment,
             "defaults": defaults,
+            "home": socket.gethostname(),
+            "at_home": at_home,
+            "interfaces": settings.interfaces,
+            "mpi": mpi and mpi.family,
+            "library": mpi.library if mpi else "",
             "size": job.size,
             "silence_limit": silence_limit(job),
         }
 
     shared = {id(program): spec(program) for program in settings.programs}
-    firsts = {block.ranks[0] for block in job.blocks}
+    places = ((rank, ranks) for _, ranks in job.blocks for rank in ranks)
     return [
-        shared[id(program)] | {"survey": rank in firsts}
-        for rank, program in enumerate(job.programs_by_rank())
+        shared[id(program)] | {"survey": rank == ranks[0], "local_size": len(ranks)}
+        for (rank, ranks), program in zip(places, job.programs_by_rank(), strict=True)
     ]
 
 
@@ -114,17 +113,22 @@ def start_specs(job: Job, ranks: Sequence[RankState], agreement: Agreement) -> I
     own_variables = os.environ | settings.environment
     own_threads = own_variables.get("OMP_NUM_THREADS", "")
     sizes = [len(block.ranks) for block in job.blocks]
+    cross_sizes = Counter(itertools.chain.from_iterable(map(range, sizes)))
+    cross_ranks: Counter[int] = Counter()  # the hosts so far that have each local rank
+    steering = iter(_steering(job, ranks, agreement))
     for index, block in enumerate(job.blocks):
         first = ranks[block.ranks[0]]
+        cross_ranks.update(range(sizes[index]))
         if first.number not in job.own_ranks:
             continue
+        cards = next(steering)
         count, survey, gpus = sizes[index], first.ready or {}, _gpus(job, first)
         near_cpus = list(itertools.islice(itertools.cycle(gpus), count))
         shares = divide_cores(
             survey["cores"], count, near_cpus, survey["quota"], settings.cores_per_rank
         )
         for local_rank, (rank, share) in enumerate(zip(block.ranks, shares, strict=True)):
-            defaults = master | {"OMP_NUM_THREADS": share.threads}
+            defaults = master | cards | {"OMP_NUM_THREADS": share.threads}
             if count > sum(map(len, survey["cores"])):
                 defaults["OMPI_MCA_mpi_yield_when_idle"] = 1
             if settings.keep_heap and not gpus:
@@ -143,14 +147,15 @@ def start_specs(job: Job, ranks: Sequence[RankState], agreement: Agreement) -> I
                 "HOROVOD_SIZE": job.size,
                 "HOROVOD_LOCAL_RANK": local_rank,
                 "HOROVOD_LOCAL_SIZE": count,
-                "HOROVOD_CROSS_RANK": sum(size > local_rank for size in sizes[:index]),
-                "HOROVOD_CROSS_SIZE": sum(size > local_rank for size in sizes),
+                "HOROVOD_CROSS_RANK": cross_ranks[local_rank] - 1,
+                "HOROVOD_CROSS_SIZE": cross_sizes[local_rank],
                 "HOROVOD_HOSTNAME": block.host,
+                env_vars.NETWORK: json.dumps(cards),
             }
             if job.node:  # the port that the user gave is dpl-run's own
                 position |= master
             if agreement.sharing:
-                defaults |= gpu_sharing.defaults(own_variables, one_host=len(job.blocks) == 1)
+                defaults |= gpu_sharing.defaults(own_variables)
                 position |= gpu_sharing.required(rank)
             threads_fit = not own_threads.isdigit() or int(own_threads) <= len(share.cpus)
             yield {
@@ -159,6 +164,15 @@ def start_specs(job: Job, ranks: Sequence[RankState], agreement: Agreement) -> I
                 "environment": {name: str(value) for name, value in position.items()},
                 "reads_stdin": rank == settings.stdin_rank,
             }
+
+
+def _steering(job: Job, ranks: Sequence[RankState], agreement: Agreement) -> list[dict[str, str]]:
+    """Returns the variables that choose the network cards, for each host of this dpl-run."""
+    firsts = (block.ranks[0] for block in job.blocks)
+    surveys = [ranks[first].ready or {} for first in firsts if first in job.own_ranks]
+    if len(job.blocks) == 1:
+        return [network.on_one_host(surveys[0]["rdma_ports"])]
+    return network.between_hosts(surveys, agreement.master_addr)
 
 
 def _gpus(job: Job, first: RankState) -> list[list[int]]:

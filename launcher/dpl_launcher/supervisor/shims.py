@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.mpiexec.command import SHIM
+from dpl_launcher.plan.environment import inheritable
 from dpl_launcher.plan.job import Job
-from dpl_launcher.runtime import env_vars
-from dpl_launcher.runtime.rank_variables import hide_launch
+from dpl_launcher.runtime import env_vars, limits
 
 
 class Shims:
@@ -24,8 +24,7 @@ class Shims:
     ) -> None:
         self._loop = loop
         self._on_output = on_output
-        environ = dict(os.environ)
-        hide_launch(environ)
+        environ = inheritable(os.environ)
         self._output, writer = os.pipe()
         try:
             self._shims = [
@@ -40,7 +39,7 @@ class Shims:
                 for rank in job.own_ranks
             ]
         except OSError as error:
-            raise LaunchError(f"cannot start {SHIM[0]}: {error.strerror}") from None
+            raise LaunchError(f"cannot start {SHIM[0]}: {limits.explain(error)}") from None
         finally:
             os.close(writer)
         loop.watch(self._output, self._read)

@@ -51,8 +51,8 @@ def test_tuning_flags_set_variables_and_get_one_note_each():
         ("HOROVOD_AUTOTUNE", "0"),
         ("HOROVOD_LOG_HIDE_TIME", "1"),
         ("HOROVOD_TIMELINE", "t.json"),
-        ("NCCL_SOCKET_IFNAME", "a,b"),
     }
+    assert settings.interfaces == ["a", "b"]
     noted = [note.partition(" has no effect: ")[0] for note in settings.notes]
     assert noted == ["--fusion-threshold-mb", "--no-autotune", "--log-hide-timestamp"]
     assert (settings.program.count, settings.stall_timeout, settings.mpi) == (2, 0, None)

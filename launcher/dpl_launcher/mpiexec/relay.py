@@ -1,0 +1,61 @@
+"""Writes the script that mpiexec takes for its remote shell, and that calls the real one.
+
+mpiexec would send the job's secret in clear, as it does all variables. The script sends it on the
+remote shell's standard input instead, into the environment of that host's daemon. It also raises
+the daemon's limit on open files, which nothing that the daemon starts could do in time.
+"""
+
+import shlex
+from collections.abc import Sequence
+
+from dpl_launcher.plan.job import Job
+from dpl_launcher.runtime import env_vars, limits
+
+REFUSAL = "dpl-run: cannot start on "  # after this line, no daemon will come
+_NO_INPUT = 97
+
+# On one line and without single quotes, so that any login shell passes it on as it is.
+_ON_THE_HOST = (
+    '[ "$(ulimit -Hn)" -ge {needed} ] || {{ echo "{refusal}$(uname -n): {problem}" >&2; exit 1; }};'
+    ' [ "$(ulimit -Sn)" -ge {ample} ] || ulimit -Sn {ample} 2>/dev/null ||'
+    ' ulimit -Sn "$(ulimit -Hn)";'
+    " read -r {variable} || exit {no_input}; export {variable};"
+    ' exec "${{SHELL:-sh}}" -c "$(cat)"'
+)
+_SCRIPT = """#!/bin/sh
+flags=
+while :; do
+    case $1 in
+        -[BbcEFIiJlmoPpS]) flags="$flags $1 $2"; shift 2 ;;
+        -*) flags="$flags $1"; shift ;;
+        *) break ;;
+    esac
+done
+host=$1
+shift
+read -r secret < {secret_file}
+printf '%s\\n' "$secret" "$*" | {shell} $flags "$host" {on_the_host}
+status=$?
+[ $status = {no_input} ] || exit $status
+echo "dpl-run: note: the remote shell passes no input to $host, \\
+so the job's secret is on its command line" >&2
+exec {shell} $flags "$host" "export {variable}=$secret;" "$@"
+"""
+
+
+def relay_script(job: Job, shell: Sequence[str], secret_file: str) -> str:
+    needed = limits.daemons_descriptors(max(len(block.ranks) for block in job.blocks))
+    words = {"variable": env_vars.CARRIED_SECRET, "no_input": _NO_INPUT}
+    on_the_host = _ON_THE_HOST.format(
+        needed=needed,
+        ample=limits.ample_descriptors(job.size),
+        refusal=REFUSAL,
+        problem=limits.too_few_descriptors(needed, "$(ulimit -Hn)"),
+        **words,
+    )
+    return _SCRIPT.format(
+        secret_file=shlex.quote(secret_file),
+        shell=shlex.join(shell),
+        on_the_host=shlex.quote(f"sh -c '{on_the_host}'"),
+        **words,
+    )

@@ -1,0 +1,43 @@
+"""Raises the limit on open files, and puts the limits that stop a job into words."""
+
+import contextlib
+import errno
+import resource
+
+from dpl_launcher.errors import LaunchError
+
+
+def ample_descriptors(ranks: int) -> int:
+    """Returns a number of open files that is plenty for any process of a job."""
+    return 8 * ranks + 1024
+
+
+def daemons_descriptors(local_ranks: int) -> int:
+    """Returns how many mpiexec's daemon needs: three pipes and a socket for each of its ranks."""
+    return 4 * local_ranks + 20
+
+
+def raise_descriptor_limit(ranks: int) -> None:
+    """Stops short of the hard limit, since some programs loop over all possible descriptors."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(max(soft, ample_descriptors(ranks)), hard)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def require_descriptors(needed: int) -> None:
+    if (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < needed:
+        raise LaunchError(too_few_descriptors(needed, hard))
+
+
+def too_few_descriptors(needed: int, hard: int | str) -> str:
+    return f"this job needs {needed} open files, but the hard limit (ulimit -Hn) is {hard}"
+
+
+def explain(error: OSError) -> str:
+    """Returns why a process could not be started, with the limit that may be the cause."""
+    if error.errno != errno.EAGAIN:
+        return error.strerror or str(error)
+    soft = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    limit = "unlimited" if soft == resource.RLIM_INFINITY else soft
+    return f"too many processes (ulimit -u is {limit}; a cgroup's pids.max counts too)"
