@@ -44,7 +44,7 @@ def survey(spec: Mapping[str, Any], environ: Mapping[str, str], address: str) ->
 
 def matching(entries: Sequence[str], cards: Cards) -> list[str]:
     """Returns the cards that a list of names and subnets, such as eth0,10.1.0.0/16, stands for."""
-    found = []
+    found: list[str] = []
     for entry in entries:
         found += {entry.partition(":")[0]} & cards.keys()
         with contextlib.suppress(ValueError):

@@ -57,6 +57,11 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str, relay: str | None = No
         notes.append("the options for ssh have no effect: no host is reached by a remote shell")
     if os.environ.get("MPI4PY_LIBMPI", mpi.library) != mpi.library:
         notes.append("MPI4PY_LIBMPI has no effect: the library follows mpiexec (see --mpi)")
+    if "CRAY_MPICH_DIR" in os.environ and not job.is_local:
+        notes.append(
+            "Cray's MPICH is not used, since only srun and PALS can start it: "
+            "see Cray systems in docs/clusters.md"
+        )
     argv = [mpi.mpiexec, *arguments, "-n", str(job.size), *SHIM]
     return Command(argv, variables, hostfile, notes)
 

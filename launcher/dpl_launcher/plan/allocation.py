@@ -9,6 +9,8 @@ from dpl_launcher.errors import LaunchError
 from dpl_launcher.plan.hostfile import read_hostfile, read_lines
 from dpl_launcher.runtime.hosts import Host, make_host, merge
 
+_FIRST = "_HET_GROUP_0"
+
 
 class Allocation(NamedTuple):
     scheduler: str
@@ -18,6 +20,9 @@ class Allocation(NamedTuple):
 
 
 def read_allocation(environ: Mapping[str, str]) -> Allocation | None:
+    # In a heterogeneous job, salloc sets the variables of each component, and no plain ones.
+    first = {name.removesuffix(_FIRST): environ[name] for name in environ if name.endswith(_FIRST)}
+    environ = {**environ, **first}
     for scheduler, (variable, read) in _READERS.items():
         if environ.get(variable):
             try:
@@ -27,7 +32,8 @@ def read_allocation(environ: Mapping[str, str]) -> Allocation | None:
             asked = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
             if scheduler != "Slurm":
                 return Allocation(scheduler, hosts)
-            return Allocation(scheduler, hosts, asked, _components(environ))
+            components = sum(name.startswith("SLURM_JOB_NODELIST_HET_GROUP_") for name in environ)
+            return Allocation(scheduler, hosts, asked, components or 1)
     return None
 
 
@@ -64,11 +70,6 @@ def _slurm(environ: Mapping[str, str]) -> list[Host]:
     if len(counts) != len(names):
         raise ValueError(f"SLURM_TASKS_PER_NODE={tasks} does not fit {len(names)} nodes")
     return list(map(make_host, names, counts))
-
-
-def _components(environ: Mapping[str, str]) -> int:
-    size = environ.get("SLURM_HET_SIZE") or environ.get("SLURM_PACK_SIZE", "")  # before 20.02
-    return int(size) if size.isdecimal() else 1
 
 
 def _pbs(environ: Mapping[str, str]) -> list[Host]:

@@ -52,7 +52,13 @@ def test_ranks_that_share_a_gpu_share_the_cores_next_to_it(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     job = plan_job(parse_options(["--share-gpus", "-np", "3", "true"]), {})
     cores = [[cpu] for cpu in range(4)]
-    survey = {"cores": cores, "gpus": [[2, 3], [0, 1]], "quota": None, "free_port": 1}
+    survey = {
+        "cores": cores,
+        "gpus": [[2, 3], [0, 1]],
+        "quota": None,
+        "rdma_ports": [],
+        "free_port": 1,
+    }
     ranks = [SimpleNamespace(number=0, ready=survey, host="here", link=None)] * 3
     orders = start_specs(job, ranks, agree(job, ranks))
     assert [order["cpus"] for order in orders] == [[2], [0, 1], [3]]

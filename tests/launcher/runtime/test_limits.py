@@ -1,0 +1,72 @@
+"""Tight limits are raised where they can be, and named in one line where they cannot."""
+
+import sys
+
+import pytest
+
+from support.hosts import DPL_RUN, needs_hosts
+
+BARRIER = "from dpl_launcher.runtime.mpi_start import start_mpi; start_mpi().barrier()"
+# Root may always fork, so the kernel's answer under `ulimit -u` is raised here instead.
+NO_FORK = """
+    import errno, os, sys
+    def fork():
+        raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+    if any(os.environ["CANNOT_FORK"] in word for word in sys.orig_argv[:4]):
+        os.fork = fork
+"""
+
+
+def test_a_hard_limit_that_is_too_low_is_refused_before_any_host_is_reached(local):
+    shell = local.write("rsh", "#!/bin/sh\ntouch reached\n")
+    argv = ["prlimit", "--nofile=28", DPL_RUN, "--rsh", shell, "-H", "n2:24", "true"]
+    assert local.spawn(argv).finish(2).err == (
+        "dpl-run: this job needs 45 open files, but the hard limit (ulimit -Hn) is 28\n"
+    )
+    assert not (local.folder / "reached").exists()
+
+
+@pytest.mark.parametrize("who", ["bin/dpl-run", "agent.shim"])
+def test_a_failed_fork_names_the_limit(local, who):
+    folder = local.write("site/sitecustomize.py", NO_FORK).parent
+    job = local.run("-np", 2, "true", env={"PYTHONPATH": str(folder), "CANNOT_FORK": who}, status=2)
+    (line,) = job.err.splitlines()
+    assert "too many processes (ulimit -u is " in line
+    assert local.until(lambda: not local.leftovers()), local.leftovers()
+
+
+def test_a_missing_dev_shm_is_named(local):
+    needs_hosts()
+    bare = "mount -t tmpfs tmpfs /dev && for n in null:3 urandom:9; do"
+    bare += ' mknod -m 666 /dev/${n%:*} c 1 ${n#*:}; done && exec "$@"'
+    argv = [
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        bare,
+        "sh",
+        DPL_RUN,
+        "-np",
+        2,
+        sys.executable,
+        "-c",
+        BARRIER,
+    ]
+    (line,) = local.spawn(argv).finish(2).err.splitlines()
+    assert "/dev/shm is missing" in line
+
+
+@pytest.mark.slow
+def test_the_soft_limit_is_raised_for_remote_daemons_and_ranks(make_cluster):
+    cluster = make_cluster("ulimit -Sn 24")  # too few for a daemon of 6 ranks, and for any rank
+    cluster.run("-H", "n1:1,n2:6", "python", "-c", BARRIER)
+
+
+@pytest.mark.slow
+def test_a_remote_hard_limit_is_named_with_its_host(make_cluster):
+    cluster = make_cluster("ulimit -n 36")
+    assert cluster.run("-H", "n1:6,n2:1", "true", status=2).err.splitlines()[0] == (
+        "dpl-run: cannot start on n2: this job needs 44 open files, but the hard limit "
+        "(ulimit -Hn) is 36"
+    )
