@@ -70,6 +70,7 @@ def mpiexec_environment(job: Job, command: Command, environ: Mapping[str, str]) 
     result = environment.for_daemons(job, environ)
     for name in ("MPIEXEC_TIMEOUT", "HYDRA_HOST_FILE"):  # dpl-run has read these itself
         result.pop(name, None)
+    result.pop("LSB_AFFINITY_HOSTFILE", None)  # Open MPI would place the ranks by it
     return result | command.variables
 
 
