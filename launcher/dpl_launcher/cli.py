@@ -15,7 +15,7 @@ from dpl_launcher.runtime.mpi_library import Mpi, choose_mpi
 from dpl_launcher.runtime.wording import format_ranges
 from dpl_launcher.self_check import run_check
 from dpl_launcher.supervisor.diagnosis import START_FAILURE_STATUS
-from dpl_launcher.supervisor.restarts import run_job
+from dpl_launcher.supervisor.restarts import check_working_folder, run_job
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,6 +36,7 @@ def _say(text: str) -> None:
 
 
 def _run(arguments: Sequence[str]) -> int:
+    check_working_folder()
     settings = parse_options(arguments)
     if settings.action == "help":
         print(help_text())

@@ -1,8 +1,8 @@
 """Runs one rank as its child: starts it, relays its messages, reports its end and cleans up.
 
-    supervisor -> agent    prepare, commit, start, stdin, unread, signal, terminate, stack, pause,
-                           end, and the answers to the rank's debugger
-    agent -> supervisor    ready, output, stdin (wants more), unread, stopped, stack, exited,
+    supervisor -> agent    prepare, commit, start, stdin, unread, credit, signal, terminate, stack,
+                           pause, ping, end, and the answers to the rank's debugger
+    agent -> supervisor    ready, output, stdin (wants more), unread, stopped, stack, pong, exited,
                            abandoned, and whatever the rank itself reports
 
 The agent stays until the supervisor ends the job, so mpiexec never sees a rank fail and never
@@ -17,9 +17,10 @@ import time
 from functools import partial
 from typing import Any
 
-from dpl_launcher.agent import scratch
+from dpl_launcher.agent import mpi_failure, scratch
 from dpl_launcher.agent.preparation import prepare
 from dpl_launcher.agent.rank_input import RankInput
+from dpl_launcher.agent.rank_output import RankOutput
 from dpl_launcher.agent.rank_process import RankProcess
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import auth, cleanup, process_tree
@@ -35,9 +36,11 @@ class Agent:
         self._supervisor = supervisor
         self._launched_size = launched_size
         self._daemon = daemon
+        self._daemons_name = process_tree.look_at(daemon)[0]
         self._scratch_choices = scratch_choices
         self._environ = dict(os.environ)
         self._files_to_remove: set[str] = set()
+        self._daemons_files: set[str] = set()
         self._loop = EventLoop()
         self._program: tuple[str, list[str]] = ("", [])
         self._rank: RankProcess | None = None
@@ -45,9 +48,13 @@ class Agent:
         self._ending = False
         self._cut_off = False
         self._input: RankInput | None = None
+        self._outputs: dict[int, RankOutput] = {}
         self._terminate_by: float | None = None
+        self._joining = False  # the rank is inside MPI_Init
+        self._older_files: set[str] = set()
 
     def serve(self, lifeline: int) -> None:
+        process_tree.die_with_parent(signal.SIGCONT)  # a stopped agent must wake to clean up
         self._loop.watch(self._supervisor.socket.fileno(), self._receive)
         self._loop.watch(lifeline, self._abandoned)
         self._loop.on_signal(signal.SIGCHLD, lambda _: self._check_rank())
@@ -69,10 +76,16 @@ class Agent:
         self._note_files()
         if rank:
             self._relay_all_output()
-            rank.outputs.clear()  # what its children say of its death is only noise
+            self._outputs.clear()  # what its children say of its death is only noise
             os.kill(rank.pid, signal.SIGKILL)
         process_tree.end_descendants(patience=0.02)
-        cleanup.remove(self._files_to_remove)
+        cleanup.remove(self._files_to_remove | self._daemons_files)
+        # The rank or the daemon may have died too soon for us to see which files are its own.
+        if self._rank and (self._joining or process_tree.look_at(self._daemon)[1] == "gone"):
+            cleanup.remove_unused(cleanup.all_mpi_files() - self._older_files)
+        for pid in (os.getppid(), self._daemon):  # a stopped one would stay for ever
+            if process_tree.look_at(pid)[1] == "stopped":
+                process_tree.resume(pid)
         if self._cut_off:  # the daemon would wait for mpiexec, which it cannot reach either
             with contextlib.suppress(OSError):
                 os.kill(self._daemon, signal.SIGKILL)
@@ -91,6 +104,8 @@ class Agent:
                 self._store_commit(message["data"])
             elif message["kind"] == "start":
                 self._start(message)
+            elif message["kind"] == "ping":
+                self._tell_of_daemon()
             elif message["kind"] == "end":
                 self._ending = True
             elif self._rank:
@@ -128,12 +143,19 @@ class Agent:
         environ = spec["defaults"] | self._environ | spec["environment"]
         # From a torchrun above dpl-run. With it, torch would wait for a store that nobody hosts.
         environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-        rank = self._rank = RankProcess(
-            *self._program, environ, spec["cpus"], spec["terminals"], spec["reads_stdin"]
-        )
+        self._older_files = cleanup.all_mpi_files()
+        try:
+            rank = self._rank = RankProcess(
+                *self._program, environ, spec["cpus"], spec["terminals"], spec["reads_stdin"]
+            )
+        except OSError as error:
+            problem = process_tree.why_no_process(error)
+            self._supervisor.send("exited", code=126, stack="", not_started=problem)
+            return
         self._running = True
         for stream, fd in rank.outputs.items():
-            self._loop.watch(fd, partial(self._relay_output, rank, stream))
+            send = partial(self._supervisor.send, "output", stream=stream)
+            self._outputs[stream] = RankOutput(self._loop, fd, send)
         self._loop.watch(rank.link.socket.fileno(), partial(self._relay_reports, rank))
         if rank.stdin is not None:
             self._input = RankInput(self._loop, rank.stdin, partial(self._supervisor.send, "stdin"))
@@ -146,8 +168,13 @@ class Agent:
             self._terminate_by = self._terminate_by or time.monotonic() + message["hold"]
         elif message["kind"] == "stack":
             stopped = rank.stopped
-            stack = rank.python_stack(message["wake"]) if self._running else ""
-            self._supervisor.send("stack", stack=stack, stopped=stopped)
+            held_back = any(output.is_held_back for output in self._outputs.values())
+            # The signal would cut the rank's write short, and unbuffered Python drops the rest.
+            may_ask = self._running and (message["wake"] or not held_back)
+            stack = rank.python_stack(message["wake"]) if may_ask else ""
+            self._supervisor.send("stack", stack=stack, stopped=stopped, held_back=held_back)
+        elif message["kind"] == "credit":
+            self._outputs[message["stream"]].add_credit(message["size"])
         elif message["kind"] == "stdin" and self._input:
             self._input.feed(message["data"])
         elif message["kind"] == "unread" and self._input:
@@ -168,26 +195,20 @@ class Agent:
             if self._running:
                 rank.signal(signal.SIGTERM, whole_group=False)
 
-    def _relay_output(self, rank: RankProcess, stream: int) -> bool:
-        """Sends the rank's waiting output to the supervisor, and returns whether there was any."""
-        try:
-            data = os.read(rank.outputs[stream], 1 << 16)
-        except BlockingIOError:
-            return False
-        except OSError:  # how a terminal says that its last writer is gone
-            data = b""
-        if data:
-            self._supervisor.send("output", data, stream=stream)
-        else:
-            self._loop.forget(rank.outputs.pop(stream))
-        return bool(data)
+    def _relay_all_output(self, last_words: bool = True) -> None:
+        for output in self._outputs.values():
+            output.flush(last_words)
 
-    def _relay_all_output(self) -> None:
-        if self._rank:
-            for stream in list(self._rank.outputs):
-                for _ in range(64):  # a child may go on writing for ever
-                    if not self._relay_output(self._rank, stream):
-                        break
+    def _tell_of_daemon(self) -> None:
+        state = process_tree.look_at(self._daemon)[1]
+        self._supervisor.send("pong", daemon=self._daemons_name, state=state)
+
+    def _why_mpi_failed(self) -> dict[str, Any]:
+        if not self._joining:
+            return {}
+        return {
+            "mpi_failure": mpi_failure.explain(b"\n".join(o.tail for o in self._outputs.values()))
+        }
 
     def _relay_reports(self, rank: RankProcess) -> None:
         connection = rank.link.socket
@@ -199,12 +220,17 @@ class Agent:
             for report in reports:
                 if report["kind"] == "attached":
                     rank.python_pid = report["pid"]
+                elif report["kind"] == "joining":
+                    self._joining = True
                 elif report["kind"] == "joined":
+                    self._joining = False
                     self._files_to_remove.update(report.pop("segments"))
                     self._note_files()
                 elif report["kind"] == "raised":
                     self._note_files()
-                self._relay_all_output()
+                elif report["kind"] == "finalising":  # a wrapper script may have more to do
+                    report["is_last"] = rank.python_pid == rank.pid
+                self._relay_all_output(last_words=report["kind"] == "raised")
                 self._supervisor.send(**report)
 
     def _check_rank(self) -> None:
@@ -217,7 +243,9 @@ class Agent:
             self._running = False
             self._relay_reports(rank)
             self._relay_all_output()
-            self._supervisor.send("exited", **ending)
+            if ending["code"]:  # MPI ends a rank whose daemon is gone
+                self._tell_of_daemon()
+            self._supervisor.send("exited", **ending, **self._why_mpi_failed())
             if ending["code"] == 0:
                 process_tree.wait_for_descendants(0.2)  # a `tee` may still be writing
         elif rank.stopped != was_stopped:
@@ -230,11 +258,12 @@ class Agent:
         """
         if self._rank and self._running:
             self._rank.freeze()
+            self._relay_reports(self._rank)
         self._relay_all_output()
-        self._supervisor.send("abandoned")
+        self._supervisor.send("abandoned", **self._why_mpi_failed())
         self._ending = True
 
     def _note_files(self) -> None:
-        self._files_to_remove |= cleanup.hydra_files(self._daemon)
+        self._daemons_files = self._daemons_files or cleanup.hydra_files(self._daemon)
         if self._rank and self._running:
             self._files_to_remove |= cleanup.mpi_segments(self._rank.python_pid or self._rank.pid)

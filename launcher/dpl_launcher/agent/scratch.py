@@ -6,12 +6,19 @@ from collections.abc import Iterable
 
 from dpl_launcher.errors import LaunchError
 
+# multiprocessing keeps sockets there, whose paths may have 107 bytes.
+_LONGEST_PATH = 107 - len("/listener-12345678")
+
 
 def candidates() -> list[str]:
     """Returns the paths that a rank's temporary folder may take, best first. Makes nothing."""
     name = f"dpl-{os.urandom(4).hex()}"
     parents = filter(None, (os.environ.get("TMPDIR"), "/tmp", "/dev/shm"))
-    return [os.path.join(os.path.abspath(parent), name) for parent in parents]
+    paths = []
+    for parent in parents:
+        with contextlib.suppress(FileNotFoundError):  # a relative path, in a deleted folder
+            paths.append(os.path.join(os.path.abspath(parent), name))
+    return sorted(paths, key=lambda path: len(os.fsencode(path)) > _LONGEST_PATH)
 
 
 def make_folder(choices: Iterable[str]) -> str:

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import errno
 import os
+import signal
 import time
 
 _PR_SET_PDEATHSIG = 1
@@ -20,6 +22,49 @@ def adopt_orphans() -> None:
 
 def die_with_parent(signal_number: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, int(signal_number), 0, 0, 0)
+
+
+def look_at(pid: int) -> tuple[str, str]:
+    """Returns a process's name, and whether it is "running", "stopped" or "gone"."""
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as stat:
+            name, _, rest = stat.read().partition("(")[2].rpartition(") ")
+    except OSError:  # /proc may hide another user's process
+        try:
+            os.kill(pid, 0)
+        except OSError as error:
+            return "", "gone" if isinstance(error, ProcessLookupError) else "running"
+        return "", "running"
+    return name, {"T": "stopped", "Z": "gone", "X": "gone"}.get(rest[:1], "running")
+
+
+def children(pid: int) -> list[int]:
+    """Returns the children of a process's main thread, without reading all the host's processes."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{pid}/children") as listing:
+        return list(map(int, listing.read().split()))
+    return []
+
+
+def resume(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, signal.SIGCONT)
+
+
+def limit_reached() -> str:
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    shown = "unlimited" if limit == resource.RLIM_INFINITY else limit
+    return f"the limit on processes is reached (`ulimit -u` is {shown}; a cgroup may set pids.max)"
+
+
+def why_no_process(error: OSError) -> str:
+    """Explains the failure to start a process."""
+    if error.errno == errno.EAGAIN:
+        return f"fork failed, since {limit_reached()}"
+    if error.errno == errno.EMFILE:
+        return "the limit on open files is reached (`ulimit -n`)"
+    return error.strerror or str(error)
 
 
 def shell_status(code: int) -> int:

@@ -3,9 +3,15 @@
 import json
 import socket
 import struct
+from collections import deque
 from typing import Any
 
+from dpl_launcher.ipc.event_loop import EventLoop
+
 Message = dict[str, Any]
+
+# Bytes of one stream that an agent may send before dpl-run gives it new credit.
+OUTPUT_WINDOW = 1 << 16
 
 _LENGTHS = struct.Struct("!II")
 
@@ -22,8 +28,19 @@ class Link:
         self.socket = connection
         self.timed_out = False  # the other host went silent, rather than closing the connection
         self._buffer = bytearray()
+        self._loop: EventLoop | None = None
+        self._unsent: deque[memoryview] = deque()
+
+    def never_block(self, loop: EventLoop) -> None:
+        """From now on, `loop` sends what the peer is not ready for."""
+        self._loop = loop
 
     def send(self, kind: str, data: bytes = b"", **fields: Any) -> None:
+        if self._loop:
+            self._unsent.append(memoryview(encode(kind, data, **fields)))
+            if len(self._unsent) == 1:
+                self._send_unsent()
+            return
         try:
             self.socket.sendall(encode(kind, data, **fields), socket.MSG_NOSIGNAL)
         except OSError as error:
@@ -51,6 +68,21 @@ class Link:
             messages.append(message)
             del self._buffer[:end]
         return messages
+
+    def _send_unsent(self) -> None:
+        assert self._loop
+        try:
+            while self._unsent:
+                sent = self.socket.send(self._unsent[0], socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+                if rest := self._unsent.popleft()[sent:]:
+                    self._unsent.appendleft(rest)
+        except BlockingIOError:
+            self._loop.watch(self.socket.fileno(), self._send_unsent, write=True)
+            return
+        except OSError as error:
+            self._note(error)
+            self._unsent.clear()
+        self._loop.forget(self.socket.fileno(), only_writing=True)
 
     def _note(self, error: OSError) -> None:
         self.timed_out |= not isinstance(error, ConnectionError)

@@ -4,7 +4,7 @@ import socket
 import time
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.ipc.event_loop import TICK, EventLoop
+from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Message
 from dpl_launcher.mpiexec.command import remote_shell
 from dpl_launcher.plan.job import Job
@@ -28,6 +28,7 @@ from dpl_launcher.supervisor.own_ranks import OwnRanks
 from dpl_launcher.supervisor.profiles import ProfileCollector
 from dpl_launcher.supervisor.rank_specs import agree
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
+from dpl_launcher.supervisor.roll_call import RollCall
 from dpl_launcher.supervisor.signals import TIMEOUT_STATUS, Interrupts
 from dpl_launcher.supervisor.stacks import ANSWER_TIME, ask_for_stacks, describe_late, have_answered
 from dpl_launcher.supervisor.stalls import StallMonitor
@@ -36,6 +37,7 @@ _CHECK_HOSTS_AFTER = 3.0
 # After the first failure: time for the true cause to arrive, and for a failed rank's exit hooks.
 _SETTLING_TIME = 0.2
 _EXIT_HOOK_TIME = 0.5
+_EXIT_HOOK_TIME_OF_A_FINISHED_JOB = 5.0  # it is not run again
 
 
 class Attempt:
@@ -66,9 +68,9 @@ class Attempt:
         self._commits = commits
         self._leader = leader
         self._stalls = StallMonitor(self.ranks, job.settings, output.say)
+        self._roll_call = RollCall(self.ranks, has_mpiexec=mpi is not None)
         self._abort: tuple[int, int, float] | None = None  # rank, code, time
         self._ending = False
-        self._state_changed = False
         self._early_output = b""  # of mpiexec; shown unless we can name the cause ourselves
         self._own = OwnRanks(
             job, mpi, restart_count, loop, output, self.ranks, self._handle, self._from_mpiexec
@@ -85,6 +87,10 @@ class Attempt:
             verdict = Verdict(START_FAILURE_STATUS, str(error), may_restart=False)
         finally:
             self._end(verdict)
+        if verdict.status and verdict.may_restart and self._all_finished():
+            remark = "\n  The script had finished on all ranks"
+            remark += ", so it is not run again." if self._job.settings.max_restarts else "."
+            verdict = verdict._replace(report=verdict.report + remark, may_restart=False)
         if verdict.report and not self._interrupts.received:
             report = with_hidden_errors(verdict.report, self.ranks, self._output.hidden_errors)
             return verdict._replace(report=report)
@@ -116,13 +122,13 @@ class Attempt:
         return None
 
     def _wait_for_agents(self) -> Verdict | None:
-        began, limit = time.monotonic(), self._job.settings.start_timeout or float("inf")
+        began, limit = deadline_clock.now(), self._job.settings.start_timeout or float("inf")
         shell, check = remote_shell(self._job) if self._mpi else None, None
         try:
             while missing := [rank for rank in self.ranks if not rank.ready or rank.is_gone]:
                 if verdict := self._interrupts.verdict():
                     return verdict
-                waited, status = time.monotonic() - began, self._mpiexec.status
+                waited, status = deadline_clock.now() - began, self._mpiexec.status
                 broken = status is not None or any(rank.is_gone for rank in missing)
                 in_doubt = (
                     broken or self._early_output or waited > min(_CHECK_HOSTS_AFTER, limit / 3)
@@ -133,7 +139,8 @@ class Attempt:
                 checked = check is None or check.finished
                 if waited > limit or (checked and (broken or (check and check.problems))):
                     return self._explain_start(missing, check, timed_out=waited > limit)
-                self._loop.run_once(TICK)
+                self._loop.run_spell()
+                self._output.tick()
         finally:
             if check:
                 check.close()
@@ -153,12 +160,8 @@ class Attempt:
         return Verdict(START_FAILURE_STATUS, f"{name_ranks(missing)} {why}")
 
     def _watch(self) -> Verdict:
-        next_tick = 0.0
         while True:
-            self._loop.run_once(TICK)
-            if not self._state_changed and time.monotonic() < next_tick:
-                continue  # mere output; the checks below look at every rank
-            self._state_changed, next_tick = False, time.monotonic() + TICK
+            self._loop.run_spell()
             self._pause(any(rank.debugging and not rank.is_gone for rank in self.ranks))
             self._own.console.tick()
             if verdict := self._interrupts.verdict():
@@ -174,8 +177,9 @@ class Attempt:
                 return self._diagnose()
             elif self._all_gone():
                 return Verdict(0)
-            elif overdue := self._stalls.tick():
-                return self._with_stacks(Verdict(1, overdue.report), overdue.late)
+            elif overdue := self._stalls.tick(self._roll_call.tick()):
+                verdict = Verdict(1, overdue.report, overdue.lost_hosts)
+                return self._with_stacks(verdict, overdue.late)
 
     def _pause(self, paused: bool) -> None:
         if paused != deadline_clock.is_paused():
@@ -193,10 +197,13 @@ class Attempt:
             own = [rank for rank in self.ranks if rank.failed_at and not is_follow_on(rank)]
             return bool(own) and all(rank.is_gone for rank in own)
 
+        self._roll_call.ask()
         self._loop.run_until(self._all_gone, _SETTLING_TIME)
         self._loop.run_until(
             lambda: self._all_gone() or cause_is_known(), _EXIT_HOOK_TIME - _SETTLING_TIME
         )
+        if self._all_finished():
+            self._loop.run_until(self._all_gone, _EXIT_HOOK_TIME_OF_A_FINISHED_JOB)
         if all(rank.has_returned or rank.vanished for rank in self.ranks):
             return Verdict(0)  # os._exit(0) at the very end has cut nobody short
         if any(rank.abandoned for rank in self.ranks):
@@ -230,6 +237,9 @@ class Attempt:
     def _all_gone(self) -> bool:
         return all(rank.is_gone for rank in self.ranks)
 
+    def _all_finished(self) -> bool:
+        return all(rank.finished for rank in self.ranks)
+
     def _handle(self, rank: RankState, message: Message) -> None:
         kind = message["kind"]
         if kind == "output":
@@ -242,7 +252,6 @@ class Attempt:
         elif kind == "profile":
             self._profiles.receive(rank.number, message["data"])
         elif not self._ending:
-            self._state_changed = True
             rank.record(message)
 
     def _from_mpiexec(self, data: bytes) -> None:

@@ -15,6 +15,7 @@ START_FAILURE_STATUS = 2
 # How Gloo, NCCL and sockets say that the other side went away.
 _PEER_WENT_AWAY = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 _MOST_OTHER_FAULTS = 3
+_MPIS_OWN_SIGNALS = (signal.SIGABRT, signal.SIGBUS, signal.SIGSEGV)
 _ABORT_NOTICES = (
     re.compile(rb"called MPI_Abort\(.*, (?P<code>-?\d+)\) - process (?P<rank>\d+)"),
     re.compile(
@@ -37,6 +38,8 @@ def diagnose(ranks: Sequence[RankState], mpiexec_status: int | None = None) -> V
     """
     failed = sorted((rank for rank in ranks if rank.failed_at), key=lambda r: r.failed_at or 0)
     own = [rank for rank in failed if not is_follow_on(rank)]
+    if verdict := _diagnose_daemon(failed, own) or _diagnose_mpi_start(failed, own):
+        return verdict
     if not own:
         return _diagnose_follow_ons(ranks, failed, mpiexec_status)
     crashed = [rank for rank in own if _signal_of(rank) not in (None, signal.SIGABRT)]
@@ -95,7 +98,7 @@ def is_follow_on(rank: RankState) -> bool:
             or "mpi4py.MPI.Exception" in rank.raised["classes"]
             or bool(_PEER_WENT_AWAY.search(rank.raised["summary"]))
         )
-    return rank.abandoned and not rank.exited
+    return (rank.abandoned or rank.daemon_lost) and not (rank.exited or rank.lost)
 
 
 def late_ranks(ranks: Sequence[RankState]) -> list[RankState]:
@@ -173,7 +176,9 @@ def _cause(rank: RankState) -> tuple[str, int, str]:
         hint = "\n  Memory ran out." if "builtins.MemoryError" in error["classes"] else ""
         return f"raised {name}{where}", status, _indent(error["traceback"]) + hint
     if rank.exited is None:
-        return "was lost: the host is down, cut off, or its processes were killed", 1, ""
+        return "was lost: its agent was killed, or the host is down or cut off", 1, ""
+    if problem := rank.exited.get("not_started"):
+        return f"could not be started: {problem}", START_FAILURE_STATUS, ""
     code = rank.exited["code"]
     if code < 0:
         return _death_by_signal(-code, rank.exited)
@@ -197,6 +202,36 @@ def _death_by_signal(number: int, exited: Message) -> tuple[str, int, str]:
     elif number == signal.SIGBUS:
         details.append("  This often means that /dev/shm is full or that a mapped file shrank.")
     return f"was killed by {name}{users_line(frames)}", 128 + number, "\n".join(details)
+
+
+def _diagnose_daemon(failed: list[RankState], own: list[RankState]) -> Verdict | None:
+    """Blames a daemon that died by itself. One that ends a job on purpose kills its shims first."""
+    orphans = [rank for rank in failed if rank.daemon_lost and not rank.abandoned]
+    if not orphans or any(rank.abort_code is not None for rank in own):
+        return None
+    if (
+        not is_follow_on(failed[0])
+        and not failed[0].daemon_lost
+        and not _library_may_have_quit(failed[0])
+    ):
+        return None
+    hosts = name_hosts(rank.host for rank in orphans)
+    return Verdict(1, f"MPI's daemon ({orphans[0].daemon}) on {hosts} was killed or has crashed")
+
+
+def _diagnose_mpi_start(failed: list[RankState], own: list[RankState]) -> Verdict | None:
+    """Explains the end of ranks inside MPI_Init, unless something else has ended them."""
+    if any(r.mpi_failure is None or _signal_of(r) not in (None, *_MPIS_OWN_SIGNALS) for r in own):
+        return None
+    inside = [rank for rank in failed if rank.mpi_failure is not None]
+    if cause := next((rank.mpi_failure for rank in [*own, *inside] if rank.mpi_failure), None):
+        kind = cause.partition("(")[0]  # the figures differ from host to host
+        inside = [rank for rank in inside if (rank.mpi_failure or "").startswith(kind)]
+    elif own:
+        inside, cause = own, f"it {_cause(own[0])[0]}. MPI's own words, if any, are above"
+    else:
+        return None
+    return Verdict(START_FAILURE_STATUS, f"MPI could not start in {name_ranks(inside)}: {cause}")
 
 
 def _diagnose_stall(ranks: Sequence[RankState], first: RankState) -> Verdict:

@@ -7,11 +7,11 @@ from collections import deque
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import auth
-from dpl_launcher.ipc.event_loop import TICK, EventLoop
+from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.plan.job import Job
 from dpl_launcher.plan.node import Node
-from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime import deadline_clock, env_vars
 from dpl_launcher.supervisor import node_protocol, signals
 from dpl_launcher.supervisor.diagnosis import Verdict, with_hidden_errors
 from dpl_launcher.supervisor.output import Output
@@ -37,6 +37,7 @@ class Follower:
         self._own: OwnRanks | None = None
         self._received: signal.Signals | None = None
         self._give_up_at = float("inf")
+        self._time_is_up = deadline_clock.now() + (job.settings.timeout or float("inf"))
         signals.catch(loop, self._signalled, lambda: self._own.ranks if self._own else ())
 
     def run(self) -> int:
@@ -49,6 +50,9 @@ class Follower:
         if verdict.report:
             self._output.say(verdict.report)
         return verdict.status
+
+    def in_a_hurry(self) -> bool:
+        return self._received is not None or deadline_clock.now() > self._time_is_up
 
     def _connect(self) -> Verdict | None:
         node, settings = self._node, self._job.settings
@@ -67,6 +71,7 @@ class Follower:
                 problem = f"node 0 at {node.master} ({error.strerror or error})"
             else:
                 auth.give_up_after(leader.socket, silence_limit(self._job))
+                leader.never_block(self._loop)
                 terms = node_protocol.terms(settings)
                 leader.send("hello", host=socket.gethostname(), count=self._job.size, terms=terms)
                 self._loop.watch(leader.socket.fileno(), self._receive)
@@ -86,7 +91,7 @@ class Follower:
 
     def _serve(self) -> Verdict:
         while True:
-            self._loop.run_once(TICK)
+            self._loop.run_spell()
             while self._inbox:
                 message = self._inbox.popleft()
                 if message["kind"] == "finish":
@@ -97,6 +102,7 @@ class Follower:
             if self._leader is None:
                 why = "the host is down, cut off, or its dpl-run was killed"
                 return Verdict(1, f"node 0 at {self._node.master} was lost: {why}")
+            deadline_clock.now()  # it goes on only while it is read
             if self._output.broken:
                 return Verdict(128 + signal.SIGPIPE)
             if self._own:
@@ -121,6 +127,8 @@ class Follower:
             own.start(Agreement(self._node.master_addr, port, sharing))
         elif kind == "order" and own and message["order"]["kind"] in node_protocol.ORDERS:
             own.ranks[message["rank"] - own.ranks[0].number].send(**message["order"])
+        elif kind == "ping" and own:
+            own.ranks[message["rank"] - own.ranks[0].number].send("ping")
         elif kind == "end":
             self._end_ranks()
             if own and (hidden := with_hidden_errors("", own.ranks, self._output.hidden_errors)):
@@ -146,7 +154,9 @@ class Follower:
                 self._report(rank, {"kind": "lost"})
 
     def _report(self, rank: RankState, message: Message) -> None:
-        if self._own and message["kind"] in node_protocol.REPORTS:
+        if message["kind"] == "pong":
+            self._tell("pong", rank=rank.number)
+        elif self._own and message["kind"] in node_protocol.REPORTS:
             rank.record(message)
             report = {name: value for name, value in message.items() if name != "data"}
             self._tell("report", message.get("data", b""), rank=rank.number, report=report)

@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +13,7 @@ from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.plan.job import Job
 from dpl_launcher.plan.node import Node
-from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime import deadline_clock, env_vars
 from dpl_launcher.runtime.hosts import LOOPBACK
 from dpl_launcher.runtime.wording import format_ranges
 from dpl_launcher.supervisor import node_protocol
@@ -46,7 +45,10 @@ class _Relay:
     rank: int
 
     def send(self, kind: str, data: bytes = b"", **fields: Any) -> None:
-        self.link.send("order", rank=self.rank, order={"kind": kind, **fields})
+        if kind == "ping":
+            self.link.send("ping", rank=self.rank)
+        else:
+            self.link.send("order", rank=self.rank, order={"kind": kind, **fields})
 
 
 class Leader:
@@ -85,11 +87,13 @@ class Leader:
             return bool(not self._missing() or self._dispute or self._interrupts.verdict())
 
         limit = self._job.settings.start_timeout or float("inf")
-        began = time.monotonic()
+        began = deadline_clock.now()
         self._loop.run_until(is_settled, min(limit, _SAY_WHO_IS_MISSING_AFTER))
         if not is_settled() and limit > _SAY_WHO_IS_MISSING_AFTER:
             self._say(f"waiting for {self._missing()} at {self._node.master}")
-            self._loop.run_until(is_settled, began + limit - time.monotonic())
+            self._loop.run_until(
+                lambda: is_settled() or deadline_clock.now() - began > limit, float("inf")
+            )
         if verdict := self._interrupts.verdict():
             return verdict
         try:
@@ -164,6 +168,7 @@ class Leader:
     def _admit(self, number: int, connection: socket.socket) -> None:
         auth.give_up_after(connection, silence_limit(self._job))
         caller = _Follower(number, Link(connection))
+        caller.link.never_block(self._loop)
         self._loop.watch(connection.fileno(), partial(self._receive, caller))
 
     def _receive(self, follower: _Follower) -> None:
@@ -213,6 +218,9 @@ class Leader:
             self._interrupts.receive(signal.Signals[message["name"]], follower.number)
         elif message["kind"] == "ended":
             follower.is_ending = False
+        elif follower.ranks and message["kind"] == "pong":
+            pong = {"kind": "pong", "daemon": "", "state": "running"}  # there is no MPI
+            self._pass_on(follower.ranks[message["rank"]], pong)
         elif follower.ranks and message["report"]["kind"] in node_protocol.REPORTS:
             report = message["report"] | {"data": message["data"]}
             self._pass_on(follower.ranks[message["rank"]], report)

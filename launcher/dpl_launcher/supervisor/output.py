@@ -1,121 +1,19 @@
-"""Writes the ranks' output so that lines of different ranks never mix."""
+"""Takes all that dpl-run writes to its screens and files, and never waits for a reader."""
 
 import os
-import select
 import time
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from dpl_launcher.errors import LaunchError
+from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.supervisor.hidden_output import HiddenErrors
+from dpl_launcher.supervisor.rank_files import RankFiles
+from dpl_launcher.supervisor.screen import Screen
+from dpl_launcher.supervisor.spool import Spool
 
-_LONGEST_HELD_LINE = 4 << 20
-_PROMPT_DELAY = 0.1
-
-
-@dataclass
-class _Line:
-    """The unfinished line of one stream of one rank."""
-
-    fd: int
-    tag: bytes
-    text: bytearray
-    since: float
-    shown: int = 0  # how much of it is on the screen
-
-
-class Screen:
-    """One terminal, pipe or file.
-
-    An unfinished line is held back, unless it is a progress bar (it has a carriage return) or a
-    prompt on a terminal. If another rank then writes, the line is set aside and later redrawn.
-    """
-
-    def __init__(self, is_terminal: bool) -> None:
-        self.broken = False
-        self._is_terminal = is_terminal
-        self._lines: dict[Hashable, _Line] = {}
-        self._open: _Line | None = None
-
-    def write(self, source: Hashable, fd: int, tag: bytes, data: bytes) -> None:
-        line = self._lines.get(source) or _Line(fd, tag, bytearray(), time.monotonic())
-        line.tag = tag
-        line.text += data
-        if b"\n" in data:
-            end = line.text.rindex(b"\n") + 1
-            self._show(line, end)
-            del line.text[:end]
-            line.shown, line.since, self._open = 0, time.monotonic(), None
-        # A lone return at the end may be the first half of a Windows line ending.
-        if line.shown or b"\r" in line.text[-len(data) - 1 : -1]:
-            self._show(line, len(line.text))
-            del line.text[: max(0, line.text.rfind(b"\r", 0, -1))]
-            line.shown = len(line.text)
-        if len(line.text) > _LONGEST_HELD_LINE:
-            self._show(line, len(line.text))
-            del line.text[:-1]
-            line.shown = 1
-        if line.text:
-            self._lines[source] = line
-        else:
-            self._lines.pop(source, None)
-
-    def show_prompts(self) -> None:
-        if self._is_terminal and self._open is None:
-            for line in self._lines.values():
-                if time.monotonic() - line.since > _PROMPT_DELAY:
-                    self._show(line, len(line.text))
-                    return
-
-    def show_prompt_of(self, source: Hashable) -> None:
-        if line := self._lines.get(source):
-            self._show(line, len(line.text))
-
-    def note_echo(self, source: Hashable) -> None:
-        """Forgets a prompt whose line the user has ended, so that it is not drawn again."""
-        if self._is_terminal and (line := self._lines.pop(source, None)) and line is self._open:
-            self._open = None
-
-    def end_line(self, source: Hashable) -> None:
-        if line := self._lines.get(source):
-            self.write(source, line.fd, line.tag, b"\n")
-
-    def finish(self) -> None:
-        """Writes the lines that the ranks left unfinished."""
-        lines, self._lines = self._lines, {}
-        for line in sorted(lines.values(), key=lambda line: line is not self._open):
-            self._show(line, len(line.text))
-
-    def _show(self, line: _Line, end: int) -> None:
-        lead = b""
-        if self._open is not line:
-            if self._open is not None:
-                redrawn = any(other is self._open for other in self._lines.values())
-                lead = b"\r\x1b[K" if self._is_terminal and redrawn else b"\n"
-                self._open.shown = 0
-            line.shown = 0
-        text = bytes(line.text[line.shown : end])
-        if line.tag:
-            continues = line.shown and line.text[line.shown - 1] != ord("\r")
-            text = b"".join(
-                piece if piece == b"\r" or (continues and not index) else line.tag + piece
-                for index, piece in enumerate(text.splitlines(keepends=True))
-            )
-        self._write_fully(line.fd, lead + text)
-        line.shown, self._open = end, line
-
-    def _write_fully(self, fd: int, data: bytes) -> None:
-        view = memoryview(data)
-        while view:
-            try:
-                view = view[os.write(fd, view) :]
-            except BlockingIOError:
-                select.select([], [fd], [])
-            except OSError as error:  # a full disk must not end the job; `| head` should
-                self.broken |= isinstance(error, BrokenPipeError)
-                return
+_MOST_UNREAD_OF_MPIEXEC = 1 << 20
+_PATIENCE = 3.0  # at the end, with a reader that takes nothing
 
 
 class Output:
@@ -130,22 +28,41 @@ class Output:
         self._shown = shown
         self._hidden: dict[int, HiddenErrors] = defaultdict(HiddenErrors)
         self._debugged: int | None = None
-        self._screens = {stream: Screen(os.isatty(stream)) for stream in (1, 2)}
+        self.broken = False  # a reader has left, as `head` does
+        self._spools = {1: Spool("standard output")}
+        self._screens = {1: Screen(os.isatty(1), partial(self._spools[1].write, 1))}
         if os.path.sameopenfile(1, 2):
-            self._screens[2] = self._screens[1]
+            self._spools[2], self._screens[2] = self._spools[1], self._screens[1]
+        else:
+            self._spools[2] = Spool("standard error")
+            self._screens[2] = Screen(os.isatty(2), partial(self._spools[2].write, 2))
+        self._all_spools = list(dict.fromkeys(self._spools.values()))
         self._width = 0
-        self._files: dict[tuple[int, int], BinaryIO] = {}
+        self._files: RankFiles | None = None
+        self._notes: deque[str] = deque()
+        self._unread_of_mpiexec = 0
+        self._has_warned_of_files = False
 
     def prepare(self, folder: str | None, ranks: range, size: int) -> None:
         """Readies the output for an attempt in which it serves these of the job's `size` ranks."""
         self._hidden.clear()
         self._width = self._width or len(str(size - 1))
         if folder is not None:
-            self._open_files(folder, [rank for rank in ranks if (rank, 1) not in self._files])
+            if not self._files:
+                self._files = RankFiles(folder, self._width)
+                self._all_spools.append(self._files.spool)
+            self._files.open(ranks)
 
-    @property
-    def broken(self) -> bool:
-        return any(screen.broken for screen in self._screens.values())
+    def add_spool(self, name: str) -> Spool:
+        """Returns a new spool, which `close` waits for as for the others."""
+        self._all_spools.append(Spool(name))
+        return self._all_spools[-1]
+
+    def without_room(self, rank: int, stream: int) -> Spool | None:
+        """Returns the full spool, if any, for whose sake this stream of a rank has to wait."""
+        spools = [] if self._hides(rank) and stream == 1 else [self._spools[stream]]
+        spools += [self._files.spool] if self._files else []
+        return next((spool for spool in spools if spool.is_full), None)
 
     def terminal_sizes(self) -> list[tuple[int, int] | None]:
         """Returns the rows and columns left for a rank, for each stream that is a terminal."""
@@ -158,24 +75,31 @@ class Output:
         if self._hides(rank):
             shown = self._hidden[rank].sift(data) if stream == 2 else b""
         if shown:
-            self._screens[stream].write((rank, stream), stream, self._tag(rank, stream), shown)
-        if file := self._files.get((rank, stream)):
-            try:
-                file.write(data)
-            except OSError as error:
-                del self._files[rank, stream]
-                self.say(f"warning: cannot write {file.name}: {error.strerror}")
+            self._screens[stream].write((rank, stream), self._tag(rank, stream), shown)
+        if self._files:
+            self._files.write(rank, stream, data)
 
     def from_mpiexec(self, data: bytes) -> None:
-        self._screens[2].write("mpiexec", 2, b"", data)
+        """Shows it, or leaves it out if too much is unread: mpiexec cannot be held back."""
+        before = self._unread_of_mpiexec
+        self._unread_of_mpiexec = before + len(data) if self._spools[2].is_full else 0
+        if self._unread_of_mpiexec <= _MOST_UNREAD_OF_MPIEXEC:
+            self._screens[2].write("mpiexec", b"", data)
+        elif before <= _MOST_UNREAD_OF_MPIEXEC:
+            self.say("warning: output of mpiexec is left out here, since nobody was reading")
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, stream: int = 2) -> None:
         data = f"dpl-run: {text}\n".encode(errors="backslashreplace")
-        self._screens[2].write("dpl-run", 2, b"", data)
+        self._screens[stream].write("dpl-run", b"", data)
 
-    def show_prompts(self) -> None:
+    def say_later(self, text: str) -> None:
+        """Is `say` for a spool's tasks."""
+        self._notes.append(text)
+
+    def tick(self) -> None:
         for screen in self._screens.values():
             screen.show_prompts()
+        self._tell_of_failures()
 
     def attend_to(self, rank: int | None) -> None:
         """Shows the rank whose debugger has the turn, and ends the last one's prompt."""
@@ -197,6 +121,57 @@ class Output:
         for screen in self._screens.values():
             screen.finish()
 
+    def close(self, loop: EventLoop, failed: bool, in_a_hurry: Callable[[], bool]) -> bool:
+        """Waits until all is written, and returns False if any was lost without a word.
+
+        A job that `failed` waits without limit only for its report; one `in_a_hurry`, never.
+        """
+        errors = self._spools[2]
+        for spool in sorted(self._all_spools, key=lambda spool: spool is errors):
+            may_leave = (lambda: True) if failed and spool is not errors else in_a_hurry
+            if not self._drain(loop, spool, may_leave):
+                if spool is errors:
+                    return False
+                self.say(
+                    f"warning: gave up on {spool.name}, which took nothing for {_PATIENCE:g} s; "
+                    f"the last {spool.unwritten:,} bytes are lost"
+                )
+        if not errors.lost or self.broken:
+            return True
+        # The other stream may work, or the disk may have room again.
+        spool, lost = self._spools[1], self._spools[1].lost
+        self.say(f"warning: {errors.lost:,} bytes could not be written to {errors.name}", stream=1)
+        return self._drain(loop, spool, lambda: True) and spool.lost == lost
+
+    def _drain(self, loop: EventLoop, spool: Spool, may_leave: Callable[[], bool]) -> bool:
+        progress, since = spool.progress, time.monotonic()
+        while True:
+            was_idle = spool.is_idle
+            self._tell_of_failures()
+            if was_idle and spool.is_idle:
+                return True
+            waited = time.monotonic() - since
+            if may_leave() and waited > _PATIENCE and spool.progress == progress:
+                return False
+            if spool.progress != progress:
+                progress, since = spool.progress, time.monotonic()
+            loop.run_once(min(0.1, 0.001 + waited / 4))
+
+    def _tell_of_failures(self) -> None:
+        while self._notes:
+            self.say(self._notes.popleft())
+        for spool in self._all_spools:
+            while spool.failures:
+                destination, error = spool.failures.popleft()
+                is_screen = spool in self._spools.values()
+                if is_screen and isinstance(error, BrokenPipeError):
+                    self.broken = True
+                elif is_screen or not self._has_warned_of_files:  # a full disk ends no job
+                    self._has_warned_of_files |= not is_screen
+                    self.say(
+                        f"warning: cannot write {destination}: {error.strerror}; output is lost"
+                    )
+
     def _hides(self, rank: int) -> bool:
         if self._shown is None or rank == self._debugged:
             return False
@@ -205,14 +180,3 @@ class Output:
     def _tag(self, rank: int, stream: int) -> bytes:
         name = "stdout" if stream == 1 else "stderr"
         return self._template.format(rank=rank, stream=name, time=time.asctime()).encode()
-
-    def _open_files(self, folder: str, ranks: Sequence[int]) -> None:
-        try:
-            for rank in ranks:
-                ranks_folder = os.path.join(folder, f"rank.{rank:0{self._width}}")
-                os.makedirs(ranks_folder, exist_ok=True)
-                for stream, name in ((1, "stdout"), (2, "stderr")):
-                    path = os.path.join(ranks_folder, name)
-                    self._files[rank, stream] = open(path, "wb", buffering=0)  # noqa: SIM115
-        except OSError as error:
-            raise LaunchError(f"cannot write {error.filename}: {error.strerror}") from None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
-from dpl_launcher.ipc.wire import Message
+from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.mpiexec.process import MpiexecProcess
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime.mpi_library import Mpi
@@ -14,7 +14,10 @@ from dpl_launcher.supervisor.console import Console
 from dpl_launcher.supervisor.output import Output
 from dpl_launcher.supervisor.rank_specs import Agreement, prepare_specs, start_specs
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
+from dpl_launcher.supervisor.roll_call import silent_ranks, stopped_starters
 from dpl_launcher.supervisor.shims import Shims
+
+_TIME_FOR_WOKEN_AGENTS = 1.0
 
 
 class OwnRanks:
@@ -32,7 +35,7 @@ class OwnRanks:
         on_starters_output: Callable[[bytes], None],
     ) -> None:
         self.ranks = [ranks[number] for number in job.own_ranks]
-        self.console = Console(loop, output)
+        self.console = Console(loop, output, job.settings.stall_warning)
         self._job = job
         self._loop = loop
         self._output = output
@@ -63,22 +66,28 @@ class OwnRanks:
     def end(self, lost_hosts: Collection[str] = ()) -> None:
         self.console.close()
         self._connections.stop_listening()
+        for pid in stopped_starters():
+            process_tree.resume(pid)
         for rank in self.ranks:
             rank.send("end")
-        reachable = [rank for rank in self.ranks if rank.host not in lost_hosts]
+        silent = {rank.number for rank in silent_ranks(self.ranks)}
+        reachable = [r for r in self.ranks if r.host not in lost_hosts and r.number not in silent]
         self._loop.run_until(lambda: not any(rank.link for rank in reachable), 10)
+        all_ended = not lost_hosts and not any(rank.link for rank in self.ranks)
         self._connections.close()
         # Left to end by itself, mpiexec removes its own files.
-        if self._started and not lost_hosts:
+        if self._started and all_ended:
             self._loop.run_until(lambda: self.starter.status is not None, 5)
         self.starter.ask_to_end()
         self._loop.run_until(lambda: self.starter.status is not None, 5)
         self.starter.close()
-        process_tree.end_descendants()
+        process_tree.end_descendants(0 if all_ended else _TIME_FOR_WOKEN_AGENTS)
         self._output.finish()
 
     def _receive(self, rank: RankState, message: Message) -> None:
         if message["kind"] == "connected":
+            assert isinstance(rank.link, Link)
+            rank.link.never_block(self._loop)
             rank.send("prepare", **self._specs[rank.number])
         elif message["kind"] != "abandoned" or not self._job.node:  # else "lost" follows
             self.console.handle(rank, message)

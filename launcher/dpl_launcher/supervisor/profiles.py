@@ -2,34 +2,47 @@
 
 import json
 import os
-from collections.abc import Callable
+from functools import partial
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.options.settings import Settings
 from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.summary import Figures, summarise
 from dpl_launcher.runtime.trace_file import Event, TraceFile
+from dpl_launcher.supervisor.output import Output
+
+_MOST_UNWRITTEN = 32 << 20  # as JSON; in memory it is several times that
 
 
 class ProfileCollector:
     """Writes a timeline of all attempts at a job, and a summary of the last."""
 
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings, output: Output) -> None:
         path, self._wants_summary = env_vars.profiling_switches(os.environ | settings.environment)
-        self._say = say
+        self._say = output.say
+        self._has_left_out = False
         self._figures: dict[int, Figures] = {}
         self._unfinished: dict[int, list[Event]] = {}
         try:
-            self._file = TraceFile(path, say) if path else None
+            self._file = TraceFile(path, output.say_later) if path else None
         except OSError as error:
             raise LaunchError(f"cannot write the timeline {path}: {error.strerror}") from None
+        self._spool = output.add_spool(path) if path else None
 
     def receive(self, rank: int, data: bytes) -> None:
         profile = json.loads(data)
         self._figures[rank] = Figures(*profile["summary"]["figures"])
         self._unfinished[rank] = profile["summary"]["unfinished"]
-        if self._file is not None:
-            self._file.add(profile["events"])
+        self._add(profile["events"], len(data))
+
+    def _add(self, events: list[Event], size: int = 0) -> None:
+        if self._file is None or self._spool is None:
+            return
+        if self._spool.unwritten < _MOST_UNWRITTEN:
+            self._spool.submit(partial(self._file.add, events), size)
+        elif not self._has_left_out:
+            self._has_left_out = True
+            self._say(f"warning: events are left out of {self._spool.name}: its disk is too slow")
 
     def begin_attempt(self) -> None:
         self._write_unfinished()
@@ -39,12 +52,12 @@ class ProfileCollector:
         """Writes the spans that were open when each rank was last heard from."""
         while self._file is not None and self._unfinished:
             events = self._unfinished.popitem()[1]
-            self._file.add([event | {"args": {"unfinished": True}} for event in events])
+            self._add([event | {"args": {"unfinished": True}} for event in events])
 
     def close(self) -> None:
         self._write_unfinished()
-        if self._file is not None:
-            self._file.close()
+        if self._file is not None and self._spool:
+            self._spool.submit(self._file.close)
         if self._wants_summary and self._figures:
             self._say(summarise(sorted(self._figures.values())))
         elif (self._wants_summary or self._file is not None) and not self._figures:

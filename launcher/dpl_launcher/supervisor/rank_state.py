@@ -33,6 +33,12 @@ class RankState:
     stopped_since: float | None = None
     debugging: bool = False  # at a debugger's prompt, or waiting for its turn
     stack: Message | None = None  # the answer to the last request
+    asked_at: float | None = None  # while its agent owes the answer to a ping
+    daemon: str = ""  # the name of the process that started its shim
+    daemon_stopped_since: float | None = None
+    daemon_lost: bool = False
+    mpi_failure: str | None = None  # set if it ended inside MPI_Init: the cause, where known
+    finished: bool = False  # its program has come to its end, whatever happened after that
     failed_at: float | None = None
 
     def record(self, message: Message) -> None:
@@ -51,6 +57,11 @@ class RankState:
             self.stopped_since = now if message["stopped"] else None
         elif kind == "debugger":
             self.debugging = message["open"]
+        elif kind == "pong":
+            self._note_daemon(message, now)
+        self.mpi_failure = self.mpi_failure or message.get("mpi_failure", self.mpi_failure)
+        if message.get("is_last") or (kind == "exited" and not self._has_failed()):
+            self.finished = not (self.raised and self.raised["status"])
         if self.failed_at is None and self._has_failed():
             self.failed_at = time.monotonic()
 
@@ -76,12 +87,18 @@ class RankState:
         if self.link:
             self.link.send(kind, data, **fields)
 
+    def _note_daemon(self, pong: Message, now: float) -> None:
+        self.asked_at, self.daemon = None, str(pong["daemon"])
+        self.daemon_lost |= pong["state"] == "gone"
+        is_stopped = pong["state"] == "stopped"
+        self.daemon_stopped_since = (self.daemon_stopped_since or now) if is_stopped else None
+
     def _has_failed(self) -> bool:
         if self.raised and self.raised["status"]:
             return True
         if self.exited:
             return bool(self.exited["code"]) or self.vanished
-        return self.lost or self.abandoned
+        return self.lost or self.abandoned or self.daemon_lost
 
 
 def name_ranks(ranks: Iterable[RankState], hosts: bool = True) -> str:

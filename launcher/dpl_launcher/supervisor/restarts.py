@@ -1,10 +1,11 @@
 """Runs a job to its end: again after a failure, and without the hosts that are lost."""
 
 import contextlib
+import errno
 import os
 import resource
 import signal
-import time
+from collections.abc import Iterator
 from functools import partial
 
 from dpl_launcher.errors import LaunchError
@@ -33,13 +34,30 @@ def run_job(job: Job, mpi: Mpi | None) -> int:
     output = Output(_line_tag(settings), settings.shown_ranks)
     loop = EventLoop()
     loop.on_signal(signal.SIGCHLD, lambda _: None)  # wakes the loop when mpiexec ends
+    status = START_FAILURE_STATUS
+    role: Follower | Interrupts
     if node and node.rank:
-        return Follower(job, node, loop, output).run()
-    interrupts = Interrupts(loop, settings, output)
-    leader = Leader(job, node, loop, interrupts, output.say) if node else None
+        role = Follower(job, node, loop, output)
+    else:
+        role = Interrupts(loop, settings, output)
+    try:
+        with _limits_explained():
+            status = (
+                role.run() if isinstance(role, Follower) else _lead(job, mpi, loop, output, role)
+            )
+    except LaunchError as error:
+        output.say(str(error))
+    is_told = output.close(loop, status != 0, role.in_a_hurry)
+    return status or (128 + signal.SIGPIPE if output.broken else int(not is_told))
+
+
+def _lead(
+    job: Job, mpi: Mpi | None, loop: EventLoop, output: Output, interrupts: Interrupts
+) -> int:
+    leader = Leader(job, job.node, loop, interrupts, output.say) if job.node else None
     status = START_FAILURE_STATUS
     try:
-        with contextlib.closing(ProfileCollector(settings, output.say)) as profiles:
+        with contextlib.closing(ProfileCollector(job.settings, output)) as profiles:
             status = _run_attempts(job, mpi, loop, output, interrupts, profiles, leader)
     except LaunchError as error:
         if leader:
@@ -49,6 +67,24 @@ def run_job(job: Job, mpi: Mpi | None) -> int:
         if leader:
             leader.finish(status)
     return status
+
+
+@contextlib.contextmanager
+def _limits_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE):
+            raise
+        raise LaunchError(f"cannot start a process: {process_tree.why_no_process(error)}") from None
+
+
+def check_working_folder() -> None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        name = f" {os.environ['PWD']}" if os.environ.get("PWD") else ""
+        raise LaunchError(f"the working folder{name} has been deleted") from None
 
 
 def _line_tag(settings: Settings) -> str:
@@ -82,6 +118,7 @@ def _run_attempts(
                 report(gathered)
                 return gathered.status
             job = gathered
+        check_working_folder()
         attempt = Attempt(job, mpi, restarts, loop, output, interrupts, profiles, commits, leader)
         verdict = attempt.run()
         report(verdict)
@@ -121,11 +158,9 @@ def _run_attempts(
 
 
 def _pause(loop: EventLoop, interrupts: Interrupts, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while (left := deadline - time.monotonic()) > 0:
-        loop.run_once(left)
-        if interrupts.received or interrupts.verdict():
-            raise LaunchError("stopped while waiting for hosts")
+    loop.run_until(lambda: bool(interrupts.received or interrupts.verdict()), seconds)
+    if interrupts.received or interrupts.verdict():
+        raise LaunchError("stopped while waiting for hosts")
 
 
 def _make_room_for_descriptors(ranks: int) -> None:

@@ -83,6 +83,9 @@ class Interrupts:
             return self.stopped("; ranks still ran after the grace period" if late else "")
         return None
 
+    def in_a_hurry(self) -> bool:
+        return self.received is not None or deadline_clock.now() > self._time_is_up
+
     def stopped(self, remark: str = "") -> Verdict:
         assert self.received
         places: dict[str, list[RankState]] = {}

@@ -17,6 +17,8 @@ _LIBRARY = re.compile(
             r"/(site|dist)-packages/",
             r"/plugin/dpl/",
             "^<frozen ",
+            r"\.(pyx|pxd|pxi)$",  # Cython's frames have relative paths
+            "^<stringsource>$",
             "^" + re.escape(_LAUNCHER + os.sep),
             "^" + re.escape(os.path.join(sys.base_prefix, "lib", "python3")),
         ]
@@ -49,8 +51,15 @@ def users_line(frames: Sequence[Sequence[str | int]]) -> str:
     """Returns " at train.py:12" for the innermost frame outside libraries, if there is one."""
     for file, line, *_ in reversed(frames):
         if not _LIBRARY.search(str(file)):
-            return f" at {str(file).removeprefix(os.getcwd() + os.sep)}:{line}"
+            return f" at {str(file).removeprefix(_working_folder())}:{line}"
     return ""
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd() + os.sep
+    except FileNotFoundError:
+        return ""
 
 
 def format_frames(frames: Sequence[Frame]) -> str:
@@ -81,9 +90,12 @@ def _whereabouts(rank: RankState) -> str:
     if rank.exited:
         return "has exited"
     if rank.stack is None:
-        return "no answer from the host: it is down, or the link to it is cut"
+        return "no answer from the host: it is down or cut off, or the rank's agent is stopped"
     frames = parse_dump(rank.stack["stack"])
     state = "stopped by a signal (SIGSTOP)" if rank.stack["stopped"] else "running"
+    if rank.stack.get("held_back") and not rank.stack["stopped"]:
+        text = f"held back{users_line(frames)}, since nobody takes dpl-run's output"
+        return f"{text}\n{format_frames(frames)}".rstrip()
     if not frames:
         return f"{state}; no Python stack is available"
     return f"{state}{users_line(frames)}\n{format_frames(frames)}"

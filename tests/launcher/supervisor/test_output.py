@@ -4,18 +4,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpl_launcher.runtime.anonymous_file import anonymous_file
-from dpl_launcher.supervisor.output import Screen
+from dpl_launcher.supervisor.screen import Screen
 
 
 def written(*writes, tagged=False, terminal=False):
-    screen, fd = Screen(terminal), anonymous_file("screen")
-    with open(fd, "rb") as file:
-        for rank, data in writes:
-            screen.write(rank, fd, b"[%d] " % rank if tagged else b"", data)
-        screen.finish()
-        file.seek(0)
-        return file.read()
+    pieces = []
+    screen = Screen(terminal, pieces.append)
+    for rank, data in writes:
+        screen.write(rank, b"[%d] " % rank if tagged else b"", data)
+    screen.finish()
+    return b"".join(pieces)
 
 
 @settings(derandomize=True, max_examples=200, database=None, deadline=None)
@@ -36,13 +34,21 @@ def test_one_ranks_bytes_pass_unchanged():
 @pytest.mark.parametrize(
     ("terminal", "expected"),
     [
-        (False, b"\r[0] 1%\n[1] note\n\r[0] 1%\r[0] 2%\n"),
+        (False, b"\r[0] 1%\n[1] note\n\r[0] 2%\n"),
         (True, b"\r[0] 1%\r\x1b[K[1] note\n\r[0] 1%\r[0] 2%\n"),
     ],
 )
 def test_a_progress_bar_makes_way_for_a_line(terminal, expected):
     writes = [(0, b"\r1%"), (1, b"note\n"), (0, b"\r2%"), (0, b"\n")]
     assert written(*writes, tagged=True, terminal=terminal) == expected
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize("start", [b"", b"\r"])
+def test_endless_lines_are_never_repeated(terminal, start):
+    writes = [(rank, b"%d" % rank * 100_000) for _ in range(100) for rank in (0, 1)]
+    text = written((0, start), (1, start), *writes, terminal=terminal)
+    assert text.count(b"0") == text.count(b"1") == 10_000_000
 
 
 def test_long_lines_of_real_ranks_never_mix(anywhere):
