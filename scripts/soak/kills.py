@@ -1,91 +1,161 @@
-"""Kills a random rank of a job at random moments, and compares its weights with an unharmed job's.
+"""Harms a job at random moments, and compares its weights with an unharmed job's.
 
-Four kills in five come during training or saving, the others while the job starts. dpl-run restarts
-it. Prints one JSON line, and fails unless the weights are equal bit for bit.
+Most faults come during training or saving. Kills also come while the launcher starts, while the
+ranks start, and while they exit. Prints one JSON line, and fails unless the weights are equal bit
+for bit, each report in training names its fault, and nothing stays behind.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import random
-import signal
-import subprocess
+import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
 import torch
+from faults import REPORTS, STALL_TIMEOUT, strike, victims
+from watched_job import Place, WatchedJob, set_limit
 
-DPL_RUN = Path(sys.executable).with_name("dpl-run")
-TRAIN = Path(__file__).with_name("train.py")
-
-
-def await_events(output: IO[str], event: str, attempt: int) -> Iterator[float]:
-    for line in output:
-        name, its_attempt, value = line.split()
-        if (name, int(its_attempt)) == (event, attempt):
-            yield float(value)
-    raise RuntimeError(f"the job ended before attempt {attempt} had {event}")
+TESTS = Path(__file__).resolve().parents[2] / "tests"
+LONGEST_DELAY = {"launch": 0.3, "start": 5.0, "training": 0.03, "exit": 0.5}
 
 
-def run(folder: Path, ranks: int, epochs: int, kills: int, chance: random.Random) -> list[int]:
-    """Returns the steps at which the job was seen to resume."""
-    folder.mkdir()
-    limits = ["--max-restarts", str(kills), "--timeout", str(120 * (kills + 1))]
-    command = [DPL_RUN, "-np", str(ranks), *limits, TRAIN, folder, str(epochs)]
-    resumed_at = []
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, text=True
-        ) as job,
-    ):
-        assert job.stdout is not None
-        try:
-            for attempt, moment in enumerate(sorted(chance.random() for _ in range(kills))):
-                starts = await_events(job.stdout, "started", attempt)
-                victim = chance.choice([int(next(starts)) for _ in range(ranks)])
-                if chance.random() < 0.2:
-                    time.sleep(chance.uniform(0, 3))
-                else:
-                    resumed_at.append(int(next(await_events(job.stdout, "resumed", attempt))))
-                    next(p for p in await_events(job.stdout, "progress", attempt) if p >= moment)
-                    time.sleep(chance.uniform(0, 0.03))
-                os.kill(victim, signal.SIGKILL)
-                print(f"{time.strftime('%X')} kill {attempt + 1} of {kills}", file=sys.stderr)
-            resumed_at.append(int(next(await_events(job.stdout, "resumed", kills))))
-            (folder / "finish").touch()
-            job.communicate()
-            if job.returncode:
-                raise RuntimeError(f"the job ended with status {job.returncode}")
-        except BaseException:
-            job.kill()
-            log.seek(0)
-            sys.stderr.write(log.read())
-            raise
-    return resumed_at
+class Event(NamedTuple):
+    fault: str
+    phase: str
+    progress: float
+    delay: float
+    pick: float
+
+
+def plan(count: int, faults: list[str], chance: random.Random) -> list[Event]:
+    """Draws all events beforehand, so that the seed alone decides them."""
+    kinds = [faults[index % len(faults)] for index in range(count)]
+    kills = [fault for fault in faults if fault.startswith("kill")]
+    others = [phase for phase in ("launch", "start", "exit") if kills] * (count // 6)
+    pairs = [(kind, "training") for kind in kinds[len(others) :]]
+    pairs += [(chance.choice(kills), phase) for phase in others]
+    chance.shuffle(pairs)
+    moments = sorted(chance.random() for _ in pairs)
+    return [
+        Event(fault, phase, moment, chance.uniform(0, LONGEST_DELAY[phase]), chance.random())
+        for (fault, phase), moment in zip(pairs, moments, strict=True)
+    ]
+
+
+def harm(job: WatchedJob, event: Event, epochs: int, spared: set[int]) -> str:
+    """Returns what dpl-run has said of the fault. `spared` gains the attempt's processes."""
+    attempt, said = job.attempt, len(job.log)
+    if event.phase == "start":
+        job.until(lambda: len(job.told("started", attempt)) == job.place.ranks, "the ranks")
+    elif event.phase == "training":
+        job.until(lambda: job.told("resumed", attempt), "the checkpoint")
+    candidates = []
+    if REPORTS[event.fault]:
+        candidates = job.until(lambda: victims(job, event.fault, spared), "a victim")
+    if event.phase == "training":
+        set_limit(job.folder, min(1, event.progress + 1 / epochs))
+        job.until(
+            lambda: max(job.told("progress", attempt), default=0) >= event.progress, "progress"
+        )
+    time.sleep(event.delay)
+    strike(job, event.fault, candidates, event.pick)
+    if REPORTS[event.fault]:
+        spared |= {process.pid for process in candidates}
+        job.until(lambda: job.attempt > attempt, "a restart")
+    else:
+        time.sleep(2)
+    job.reading.set()
+    return job.log[said:]
+
+
+def harm_at_exit(place: Place, folder: Path, epochs: int, event: Event) -> str:
+    """Runs the finished job once more, and returns what is wrong with its end, if anything."""
+    (folder / "result.pt").unlink()
+    set_limit(folder, 1)
+    with WatchedJob(place, folder, epochs, "--max-restarts", 1) as job:
+        job.until(lambda: len(job.told("resumed", 0)) == place.ranks, "the checkpoint")
+        candidates = victims(job, event.fault)
+        set_limit(folder, 2)
+        job.until(lambda: len(job.told("done", 0)) == place.ranks, "the end")
+        time.sleep(event.delay)
+        strike(job, event.fault, candidates, event.pick)
+        status = job.wait()
+        tell(event, job.log)
+        return job.log if status and "had finished" not in job.log else ""
+
+
+def tell(event: Event, said: str) -> None:
+    reports = re.findall(r"^dpl-run: (?!restart|warning)(.*)", said, re.M)
+    print(f"{time.strftime('%X')} {event.fault} in {event.phase}: {reports}", file=sys.stderr)
+
+
+def soak(place: Place, root: Path, events: list[Event]) -> dict[str, object]:
+    calm, harmed, epochs = root / "calm", root / "harmed", 2 + len(events)
+    for folder, limit in ((calm, 2), (harmed, 0)):
+        folder.mkdir()
+        set_limit(folder, limit)
+    with WatchedJob(place, calm, epochs) as job:
+        if job.wait():
+            raise RuntimeError("the unharmed job has failed")
+    expected = torch.load(calm / "result.pt")["model"]
+
+    def has_same_weights() -> bool:
+        actual = torch.load(harmed / "result.pt")["model"]
+        return all(torch.equal(actual[name], expected[name]) for name in expected)
+
+    wrong, spared = [], set[int]()
+    waits = any(not event.fault.startswith("kill") for event in events)
+    options = ["--max-restarts", len(events), *["--stall-timeout", STALL_TIMEOUT] * waits]
+    with WatchedJob(place, harmed, epochs, *options) as job:
+        for event in (event for event in events if event.phase != "exit"):
+            said, words = harm(job, event, epochs, spared), REPORTS[event.fault]
+            tell(event, said)
+            if event.phase == "training" and not (re.search(words, said) if words else not said):
+                wrong.append(f"{event.fault}: {said}")
+        set_limit(harmed, 2)
+        if status := job.wait():
+            raise RuntimeError(f"the job ended with status {status}")
+    same, left = has_same_weights(), place.leftovers()
+    for event in (event for event in events if event.phase == "exit"):
+        if said := harm_at_exit(place, harmed, epochs, event):
+            wrong.append(f"{event.fault} at exit: {said}")
+        same &= has_same_weights()
+    return {
+        "same_weights": same,
+        "wrong_reports": wrong,
+        "left_behind": sorted({*left, *place.leftovers()}),
+        "stray_files": sorted(set(os.listdir(harmed)) - set(os.listdir(calm))),
+        "resumed_at": list(job.resumed_at.values()),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=50, help="the number of faults")
+    parser.add_argument("--faults", nargs="+", choices=["all", *REPORTS], default=["kill-rank"])
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--hosts", type=int, choices=[1, 2], default=1, help="2 needs root")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    chance, epochs = random.Random(options.seed), 2 + options.kills
-    with tempfile.TemporaryDirectory() as temporary:
-        calm, harmed = Path(temporary, "calm"), Path(temporary, "harmed")
-        run(calm, options.ranks, epochs, 0, chance)
-        resumed_at = run(harmed, options.ranks, epochs, options.kills, chance)
-        expected, actual = (torch.load(each / "result.pt")["model"] for each in (calm, harmed))
-        same = all(torch.equal(actual[name], expected[name]) for name in expected)
-        stray = sorted(set(os.listdir(harmed)) - set(os.listdir(calm)))
-    report = {"same_weights": same, "stray_files": stray, "resumed_at": resumed_at}
+    faults = list(REPORTS) if "all" in options.faults else options.faults
+    events = plan(options.kills, faults, random.Random(options.seed))
+    with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
+        hosts = None
+        if options.hosts == 2:
+            sys.path.insert(0, str(TESTS))
+            from support.hosts import TwoHosts
+
+            hosts = stack.enter_context(TwoHosts(root))
+        report = soak(Place(options.ranks, hosts), Path(root), events)
     print(json.dumps({"soak": "kills", **vars(options), **report}))
-    sys.exit(0 if same and not stray else 1)
+    flaws = ("wrong_reports", "left_behind", "stray_files")
+    sys.exit(0 if report["same_weights"] and not any(map(report.get, flaws)) else 1)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """The job that kills.py kills: dropout, batch norm, a schedule, and a loader worker that augments.
 
-Usage: train.py FOLDER EPOCHS. It tells its progress on stdout, and does not end before the file
-FOLDER/finish exists, so that it is still there for the last kill.
+Usage: train.py FOLDER EPOCHS. It tells its progress, from 0 to 1, on stdout, and waits when that
+reaches the number in FOLDER/limit, so that it is still at work for the last fault. While the file
+FOLDER/chatter exists, it writes much.
 """
 
 import os
@@ -13,6 +14,16 @@ from pathlib import Path
 def tell(event: str, value: object) -> None:
     line = f"{event} {os.environ['DPL_RESTART_COUNT']} {value}\n"
     os.write(1, line.encode())  # at once, so that a kill cannot cut it
+
+
+def wait_at_limit(folder: Path, progress: float) -> None:
+    while True:
+        if (folder / "chatter").exists():
+            for _ in range(64):
+                tell("chatter", "x" * 4000)
+        if progress < float((folder / "limit").read_text()):
+            return
+        time.sleep(0.01)
 
 
 def main(folder: Path, epochs: int) -> None:
@@ -51,15 +62,17 @@ def main(folder: Path, epochs: int) -> None:
             (model(x) - x.flip(1)).square().mean().backward()
             optimizer.step()
             step += 1
+            progress = step / (epochs * len(loader))
             if dpl.rank() == 0:
-                tell("progress", step / (epochs * len(loader)))
+                tell("progress", progress)
+            wait_at_limit(folder, progress)
             if step % 3 == 0:
                 dpl.save(folder / "run.pt", step=step, **parts)
         scheduler.step()
     tell("progress", 1)
-    while not (folder / "finish").exists():
-        time.sleep(0.01)
+    wait_at_limit(folder, 1)
     dpl.save(folder / "result.pt", model=model)
+    tell("done", 1)
 
 
 if __name__ == "__main__":
