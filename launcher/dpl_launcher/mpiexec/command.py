@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.ipc import auth
+from dpl_launcher.mpiexec import control_network
 from dpl_launcher.plan import environment
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
@@ -51,6 +51,8 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str, relay: str | None = No
             arguments += extra
     if not job.is_local:
         arguments += ["-wdir", "/"]  # the agent changes folder, and says so if it cannot
+        if mpi.family == "Open MPI":
+            variables |= control_network.open_mpi_variables(job, mpi)
         if job.scheduler == "Slurm":
             variables["SLURM_CPU_BIND"] = "none"  # the daemon's cores are divided among its ranks
     if shell is None and (job.settings.remote_shell or job.settings.ssh_arguments):
@@ -110,12 +112,6 @@ def whole_shell(job: Job, mpi: Mpi) -> list[str] | None:
     return [shell[0], *no_x11, *extra, *shell[1:]]
 
 
-def _named_cards_here(job: Job) -> list[str]:
-    """Returns the named cards that this host has. The agents tell of a host that has none."""
-    cards = auth.network_cards() if job.settings.interfaces else {}
-    return [name for name in job.settings.interfaces if name in cards]
-
-
 def _site_remote_shell() -> list[str]:
     names = ("HYDRA_LAUNCHER_EXEC", "OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent")
     return next((shlex.split(os.environ[name]) for name in names if name in os.environ), [])
@@ -130,7 +126,7 @@ def _hydra(
     if job.is_local:
         return ["-launcher", "fork", "-hosts", "localhost"], {}, ""
     arguments, variables = ["-f", hostfile_path], {}
-    if cards := _named_cards_here(job):
+    if cards := control_network.named_cards_here(job):
         arguments += ["-iface", cards[0]]
     if shell:
         arguments += ["-launcher", "ssh", "-launcher-exec", shell[0]]
@@ -149,9 +145,6 @@ def _open_mpi(
     variables = {"OMPI_MCA_odls_base_sigkill_timeout": "0"}
     if job.is_local:
         return [*arguments, "-H", f"localhost:{job.size}"], variables, ""
-    if _named_cards_here(job):
-        for name in ("OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"):
-            variables[name] = os.environ.get(name, ",".join(job.settings.interfaces))
     if shell:
         variables |= {"OMPI_MCA_plm": "rsh", "PRTE_MCA_plm": "ssh"}
         for prefix in ("OMPI_MCA_plm_rsh", "PRTE_MCA_plm_ssh"):

@@ -1,7 +1,8 @@
-"""Raises the limit on open files, and puts the limits that stop a job into words."""
+"""Raises the limit on open files, and names the limits that are too low for a job."""
 
 import contextlib
 import errno
+import os
 import resource
 
 from dpl_launcher.errors import LaunchError
@@ -32,6 +33,23 @@ def require_descriptors(needed: int) -> None:
 
 def too_few_descriptors(needed: int, hard: int | str) -> str:
     return f"this job needs {needed} open files, but the hard limit (ulimit -Hn) is {hard}"
+
+
+def require_processes(needed: int) -> None:
+    """Checks beforehand, since Hydra hangs without a word if it cannot fork."""
+    soft, user = resource.getrlimit(resource.RLIMIT_NPROC)[0], os.getuid()
+    if soft == resource.RLIM_INFINITY or user == 0:
+        return
+    running = 0
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if (threads := os.stat(f"/proc/{pid}/task")).st_uid == user:
+                running += threads.st_nlink - 2
+    if running + needed > soft:
+        raise LaunchError(
+            f"this job needs {needed} more processes here, but the limit (ulimit -u) is {soft}, "
+            f"and your processes and threads take {running}"
+        )
 
 
 def explain(error: OSError) -> str:

@@ -8,13 +8,11 @@ from dpl_launcher.ipc import auth, loopback
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.plan.job import Job
-from dpl_launcher.runtime import env_vars, limits
-from dpl_launcher.runtime.hosts import is_local
+from dpl_launcher.plan.needs import check_limits
+from dpl_launcher.runtime import env_vars
 from dpl_launcher.supervisor.gate import Gate
 from dpl_launcher.supervisor.rank_specs import silence_limit
 from dpl_launcher.supervisor.rank_state import RankState
-
-_OWN_DESCRIPTORS = 20
 
 
 class Connections:
@@ -34,7 +32,7 @@ class Connections:
         self._expected = {rank.number: rank for rank in ranks}
         self._unready = set(self._expected)
         self._must_confine = job.is_local and not job.node
-        limits.require_descriptors(_descriptors_needed(job))
+        check_limits(job)
         is_private, settings = job.is_local or job.node is not None, job.settings
         listener = auth.Listener(is_private, settings.report_port, cards=settings.interfaces)
         self.variables = {
@@ -81,13 +79,3 @@ class Connections:
             self._loop.forget(rank.link.socket.fileno())
             rank.link.socket.close()
             rank.link = None
-
-
-def _descriptors_needed(job: Job) -> int:
-    """Returns the most open files of dpl-run, mpiexec or the daemon on this host."""
-    hosts, files = len(job.blocks), 2 if job.settings.output_folder else 0
-    own = _OWN_DESCRIPTORS + len(job.own_ranks) * (1 + files) + hosts
-    if job.node:
-        return own
-    at_home = sum(len(ranks) for host, ranks in job.blocks if is_local(host))
-    return max(own, limits.daemons_descriptors(hosts), limits.daemons_descriptors(at_home))

@@ -1,9 +1,14 @@
 """Tight limits are raised where they can be, and named in one line where they cannot."""
 
 import sys
+from resource import RLIMIT_NPROC
 
 import pytest
 
+from dpl_launcher.errors import LaunchError
+from dpl_launcher.options.table import parse_options
+from dpl_launcher.plan.job import plan_job
+from dpl_launcher.plan.needs import check_limits
 from support.hosts import DPL_RUN, needs_hosts
 
 BARRIER = "from dpl_launcher.runtime.mpi_start import start_mpi; start_mpi().barrier()"
@@ -24,6 +29,14 @@ def test_a_hard_limit_that_is_too_low_is_refused_before_any_host_is_reached(loca
         "dpl-run: this job needs 45 open files, but the hard limit (ulimit -Hn) is 28\n"
     )
     assert not (local.folder / "reached").exists()
+
+
+def test_a_process_limit_that_is_too_low_is_refused(monkeypatch):
+    monkeypatch.setattr("os.getuid", lambda: 54321)  # a user who runs nothing
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (9 if kind == RLIMIT_NPROC else 99, 99))
+    check_limits(plan_job(parse_options(["-np", "2", "true"]), {}))
+    with pytest.raises(LaunchError, match=r"needs 12 more processes .*\(ulimit -u\) is 9"):
+        check_limits(plan_job(parse_options(["-np", "3", "true"]), {}))
 
 
 @pytest.mark.parametrize("who", ["bin/dpl-run", "agent.shim"])
