@@ -1,11 +1,8 @@
 """Runs a job to its end: again after a failure, and without the hosts that are lost."""
 
 import contextlib
-import errno
 import os
-import resource
 import signal
-from collections.abc import Iterator
 from functools import partial
 
 from dpl_launcher.errors import LaunchError
@@ -14,6 +11,7 @@ from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.options.settings import Settings
 from dpl_launcher.plan import discovery
 from dpl_launcher.plan.job import Job
+from dpl_launcher.runtime import limits
 from dpl_launcher.runtime.mpi_library import Mpi
 from dpl_launcher.runtime.wording import name_hosts
 from dpl_launcher.supervisor.attempt import Attempt
@@ -29,7 +27,8 @@ from dpl_launcher.supervisor.signals import Interrupts
 def run_job(job: Job, mpi: Mpi | None) -> int:
     """Returns the job's status. There is no `mpi` where each host has its own dpl-run."""
     settings, node = job.settings, job.node
-    _make_room_for_descriptors(job.size + (node.total if node else 0))
+    _fill_closed_streams()
+    limits.raise_descriptor_limit(job.size + (node.total if node else 0))
     process_tree.adopt_orphans()
     output = Output(_line_tag(settings), settings.shown_ranks)
     loop = EventLoop()
@@ -41,10 +40,7 @@ def run_job(job: Job, mpi: Mpi | None) -> int:
     else:
         role = Interrupts(loop, settings, output)
     try:
-        with _limits_explained():
-            status = (
-                role.run() if isinstance(role, Follower) else _lead(job, mpi, loop, output, role)
-            )
+        status = role.run() if isinstance(role, Follower) else _lead(job, mpi, loop, output, role)
     except LaunchError as error:
         output.say(str(error))
     is_told = output.close(loop, status != 0, role.in_a_hurry)
@@ -67,16 +63,6 @@ def _lead(
         if leader:
             leader.finish(status)
     return status
-
-
-@contextlib.contextmanager
-def _limits_explained() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE):
-            raise
-        raise LaunchError(f"cannot start a process: {process_tree.why_no_process(error)}") from None
 
 
 def check_working_folder() -> None:
@@ -163,14 +149,7 @@ def _pause(loop: EventLoop, interrupts: Interrupts, seconds: float) -> None:
         raise LaunchError("stopped while waiting for hosts")
 
 
-def _make_room_for_descriptors(ranks: int) -> None:
-    """Raises the limit on open files, and fills closed standard streams.
-
-    Each rank takes a connection and perhaps two files.
-    """
+def _fill_closed_streams() -> None:
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, 8 * ranks + 256), hard), hard))
