@@ -13,7 +13,7 @@ from dpl_launcher.runtime import env_vars, hardware, limits
 
 # On another host than dpl-run's, these are dropped if they name a file that is not there.
 _LOCAL_PATHS = ("TMPDIR", "XDG_RUNTIME_DIR", "SSH_AUTH_SOCK", "KRB5CCNAME")
-_RANKS_OWN_DESCRIPTORS = 32  # once MPICH has started
+_RANKS_OWN_DESCRIPTORS = 40  # while MPICH starts, with one network card
 
 
 class Prepared(NamedTuple):

@@ -32,7 +32,7 @@ def main() -> int:
         try:
             agent = os.fork()
         except OSError as error:
-            _decline(f"cannot fork: {limits.explain(error)}")
+            _decline(process_tree.why_no_process(error))
             return 0
         process_tree.adopt_orphans()
         if agent:

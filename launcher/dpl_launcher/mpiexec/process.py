@@ -1,7 +1,6 @@
 """Forks the mpiexec guard, and gives the supervisor mpiexec's output and status."""
 
 import contextlib
-import errno
 import gc
 import os
 import re
@@ -18,7 +17,7 @@ from dpl_launcher.mpiexec.command import build_command, mpiexec_environment, who
 from dpl_launcher.mpiexec.guard import guard_mpiexec
 from dpl_launcher.mpiexec.relay import REFUSAL, relay_script
 from dpl_launcher.plan.job import Job
-from dpl_launcher.runtime import env_vars, limits
+from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.anonymous_file import anonymous_file
 from dpl_launcher.runtime.mpi_library import Mpi
 
@@ -51,7 +50,8 @@ class MpiexecProcess:
         try:
             self._guard = os.fork()  # a second interpreter would slow every start
         except OSError as error:
-            raise LaunchError(f"cannot start {mpi.mpiexec}: {limits.explain(error)}") from None
+            why = process_tree.why_no_process(error)
+            raise LaunchError(f"cannot start {mpi.mpiexec}: {why}") from None
         if self._guard == 0:
             try:
                 # Without a reader, its last words would kill mpiexec before it has cleaned up.
@@ -68,10 +68,7 @@ class MpiexecProcess:
         for answer in self._guard_link.receive() or ():
             if answer["kind"] == "failed":
                 self.close()
-                why = answer["reason"]
-                if why == os.strerror(errno.EAGAIN):
-                    why = limits.explain(OSError(errno.EAGAIN, why))
-                raise LaunchError(f"cannot start {mpi.mpiexec}: {why}")
+                raise LaunchError(f"cannot start {mpi.mpiexec}: {answer['reason']}")
 
     @property
     def status(self) -> int | None:

@@ -1,7 +1,6 @@
 """Raises the limit on open files, and names the limits that are too low for a job."""
 
 import contextlib
-import errno
 import os
 import resource
 
@@ -50,12 +49,3 @@ def require_processes(needed: int) -> None:
             f"this job needs {needed} more processes here, but the limit (ulimit -u) is {soft}, "
             f"and your processes and threads take {running}"
         )
-
-
-def explain(error: OSError) -> str:
-    """Returns why a process could not be started, with the limit that may be the cause."""
-    if error.errno != errno.EAGAIN:
-        return error.strerror or str(error)
-    soft = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    limit = "unlimited" if soft == resource.RLIM_INFINITY else soft
-    return f"too many processes (ulimit -u is {limit}; a cgroup's pids.max counts too)"

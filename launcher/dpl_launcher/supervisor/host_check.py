@@ -11,7 +11,6 @@ from functools import partial
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
-from dpl_launcher.runtime import limits
 from dpl_launcher.runtime.mpi_library import Mpi
 from dpl_launcher.runtime.wording import name_hosts
 
@@ -83,7 +82,7 @@ class HostCheck:
             except OSError as error:
                 os.close(reader)
                 self.close()
-                why = limits.explain(error)
+                why = process_tree.why_no_process(error)
                 raise LaunchError(f"cannot start {self._shell[0]}: {why}") from None
             finally:
                 os.close(writer)

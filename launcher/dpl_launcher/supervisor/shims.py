@@ -5,11 +5,12 @@ import subprocess
 from collections.abc import Callable, Mapping
 
 from dpl_launcher.errors import LaunchError
+from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.mpiexec.command import SHIM
 from dpl_launcher.plan.environment import inheritable
 from dpl_launcher.plan.job import Job
-from dpl_launcher.runtime import env_vars, limits
+from dpl_launcher.runtime import env_vars
 
 
 class Shims:
@@ -39,7 +40,8 @@ class Shims:
                 for rank in job.own_ranks
             ]
         except OSError as error:
-            raise LaunchError(f"cannot start {SHIM[0]}: {limits.explain(error)}") from None
+            why = process_tree.why_no_process(error)
+            raise LaunchError(f"cannot start {SHIM[0]}: {why}") from None
         finally:
             os.close(writer)
         loop.watch(self._output, self._read)

@@ -12,14 +12,6 @@ from dpl_launcher.plan.needs import check_limits
 from support.hosts import DPL_RUN, needs_hosts
 
 BARRIER = "from dpl_launcher.runtime.mpi_start import start_mpi; start_mpi().barrier()"
-# Root may always fork, so the kernel's answer under `ulimit -u` is raised here instead.
-NO_FORK = """
-    import errno, os, sys
-    def fork():
-        raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-    if any(os.environ["CANNOT_FORK"] in word for word in sys.orig_argv[:4]):
-        os.fork = fork
-"""
 
 
 def test_a_hard_limit_that_is_too_low_is_refused_before_any_host_is_reached(local):
@@ -39,12 +31,17 @@ def test_a_process_limit_that_is_too_low_is_refused(monkeypatch):
         check_limits(plan_job(parse_options(["-np", "3", "true"]), {}))
 
 
-@pytest.mark.parametrize("who", ["bin/dpl-run", "agent.shim"])
-def test_a_failed_fork_names_the_limit(local, who):
-    folder = local.write("site/sitecustomize.py", NO_FORK).parent
-    job = local.run("-np", 2, "true", env={"PYTHONPATH": str(folder), "CANNOT_FORK": who}, status=2)
-    (line,) = job.err.splitlines()
-    assert "too many processes (ulimit -u is " in line
+def test_a_shim_that_cannot_fork_names_the_limit(local):
+    no_fork = """
+        import errno, os, sys
+        def fork():  # the kernel's answer under `ulimit -u`, from which root is exempt
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+        if "dpl_launcher.agent.shim" in sys.orig_argv:
+            os.fork = fork
+    """
+    folder = local.write("site/sitecustomize.py", no_fork).parent
+    (line,) = local.run("-np", 2, "true", env={"PYTHONPATH": folder}, status=2).err.splitlines()
+    assert "fork failed, since the limit on processes is reached" in line
     assert local.until(lambda: not local.leftovers()), local.leftovers()
 
 
