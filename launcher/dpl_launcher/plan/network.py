@@ -10,6 +10,7 @@ from typing import Any
 from dpl_launcher.runtime import env_vars
 
 Survey = Mapping[str, Any]  # of one host, from agent/network_survey.py
+_BRIDGES = {"UCX_TCP_BRIDGE_ENABLE": "y"}  # by default, UCX passes over them
 
 
 def on_one_host(rdma_ports: Sequence[str]) -> dict[str, str]:
@@ -28,16 +29,25 @@ def between_hosts(surveys: Sequence[Survey], master_addr: str) -> list[dict[str,
     shared = [far for far in surveys[0]["routes"] if all(far in s["routes"] for s in surveys)]
     # Gloo takes the first card, which must be on the same network on all hosts.
     shared.sort(key=lambda far: far != master_addr)
-    chosen = [
-        list(dict.fromkeys(survey["routes"][far] for far in shared)) or survey["allowed"]
-        for survey in surveys
-    ]
-    pairs = list(zip(chosen, surveys, strict=True))
-    if not any(
-        s["is_named"] or s["bridges"] or set(cards) != set(s["present"]) for cards, s in pairs
-    ):
+    if not shared:
+        return [_without_routes(survey) for survey in surveys]
+    pairs = [(list(dict.fromkeys(s["routes"][far] for far in shared)), s) for s in surveys]
+    if not any(s["bridges"] or set(cards) != set(s["present"]) for cards, s in pairs):
         return [{} for _ in surveys]
-    return [_variables(cards, survey) if cards else {} for cards, survey in pairs]
+    return [_variables(cards, survey) for cards, survey in pairs]
+
+
+def _without_routes(survey: Survey) -> dict[str, str]:
+    """Follows the user's lists, and guesses nothing."""
+    cards = survey["allowed"]
+    if survey["is_named"]:
+        return _variables(cards, survey)
+    if cards == survey["present"]:
+        return _BRIDGES if cards and cards == survey["bridges"] else {}
+    variables = _variables(cards, survey)
+    if len(cards) > 1:
+        del variables["GLOO_SOCKET_IFNAME"]
+    return variables
 
 
 def _variables(cards: Sequence[str], survey: Survey) -> dict[str, str]:
@@ -50,5 +60,5 @@ def _variables(cards: Sequence[str], survey: Survey) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": cards[0],  # a list would have to be as long on every host
     }
     if set(cards) & set(survey["bridges"]):
-        variables["UCX_TCP_BRIDGE_ENABLE"] = "y"
+        variables |= _BRIDGES
     return {name: value for name, value in variables.items() if name not in survey["settled"]}

@@ -36,6 +36,11 @@ def test_nothing_is_set_where_every_card_works():
     assert between_hosts([both, both], "a") == [{}, {}]
 
 
+def test_nothing_is_guessed_where_no_route_is_known():
+    unprobed = host({}, ["docker0", "eth0"], bridges=["docker0"])  # as with --node-rank
+    assert between_hosts([unprobed], "a") == [{}]
+
+
 def test_rdma_ports_stay_and_hosts_may_name_their_cards_differently(local):
     for port, state in [("mlx5_0/ports/1", "4: ACTIVE"), ("mlx5_1/ports/1", "1: DOWN")]:
         local.write(f"class/infiniband/{port}/state", state)
