@@ -255,14 +255,15 @@ def _diagnose_follow_ons(
     ranks: Sequence[RankState], failed: list[RankState], mpiexec_status: int | None
 ) -> Verdict:
     errors = [(rank, rank.raised) for rank in failed if rank.raised and rank.raised["status"]]
-    if not errors:
-        return Verdict(
-            mpiexec_status or 1,
-            f"mpiexec ended {name_ranks(failed)}: a rank called MPI_Abort, or mpiexec or its "
-            f"daemon on {name_hosts(rank.host for rank in failed)} was killed",
-        )
     named = {number for _, error in errors for number in error["blames"]}
     blamed = _select(ranks, named - {rank.number for rank, _ in errors})
+    ended = [rank for rank in failed if rank.abandoned]
+    if not errors or (ended and not any(rank.has_returned for rank in blamed)):
+        return Verdict(
+            mpiexec_status or 1,
+            f"mpiexec ended {name_ranks(ended or failed)}: a rank called MPI_Abort, or mpiexec, "
+            "its daemon or a rank's shim was killed",
+        )
     witness, error = errors[0]
     if not named and _PEER_WENT_AWAY.search(error["summary"]):
         blamed = [rank for rank in ranks if rank.has_returned]

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, encode
 
 
@@ -34,6 +35,21 @@ def test_messages_come_whole_and_in_order_wherever_the_stream_is_cut(links, long
         received += receiver.receive()
         stream = stream[cut:]
     assert received == sent
+
+
+def test_a_link_that_never_blocks_keeps_what_its_peer_is_not_ready_for(links):
+    (sender, receiver), loop, received, answers = links, EventLoop(), [], []
+    sender.never_block(loop)
+    loop.watch(sender.socket.fileno(), lambda: answers.extend(sender.receive()))
+    sent = [{"kind": "piece", "data": bytes([number]) * (1 << 20)} for number in range(4)]
+    for message in sent:
+        sender.send(**message)
+    loop.watch(receiver.socket.fileno(), lambda: received.extend(receiver.receive()))
+    loop.run_until(lambda: len(received) == len(sent), 60)
+    assert received == sent
+    receiver.send("thanks")
+    loop.run_until(lambda: answers, 60)
+    assert answers == [{"kind": "thanks", "data": b""}]
 
 
 def test_a_peer_that_closes_shows_in_receive_after_its_last_message(links):

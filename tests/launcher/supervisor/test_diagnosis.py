@@ -124,6 +124,11 @@ def test_a_chain_of_peer_errors_leads_to_the_rank_that_returned():
     assert "waiting at /home/train.py:7" in verdict.report
 
 
+def test_a_rank_that_lost_its_shim_has_not_left_by_itself():
+    verdict = verdict_after((0, raised("PeerError", [1])), (1, {"kind": "abandoned"}))
+    assert verdict.report.startswith("mpiexec ended rank 1 on h1")
+
+
 def test_a_rank_that_is_itself_waiting_is_not_late():
     verdict = verdict_after((0, raised("StallError", [1])), (1, raised("StallError", [2])))
     assert verdict.report.startswith("rank 2 on h2 stalled the job")
