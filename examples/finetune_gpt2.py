@@ -4,6 +4,8 @@
 
 Each line is a sample. dpl.MicrobatchLoader puts lines of like length together, so that little time
 goes to padding, and its weight_fn makes the loss the mean over all tokens of the batch.
+
+With --fully-shard, each rank holds only its part of the weights, gradients and optimizer state.
 """
 
 import argparse
@@ -31,6 +33,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=int, default=2048, help="in a pass of several lines")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--dropout", action="store_true", help="curves then depend on the ranks")
+    parser.add_argument("--fully-shard", action="store_true", help="for a model too large to copy")
     options = parser.parse_args()
     if min(options.epochs, options.batch_size, options.length, options.max_tokens) < 1:
         parser.error("--epochs, --batch-size, --length and --max-tokens must be 1 or more")
@@ -65,13 +68,41 @@ def count_targets(labels: torch.Tensor) -> int:
     return int((labels[:, 1:] != IGNORED).sum())
 
 
+def shard_block_by_block(model: torch.nn.Module) -> None:
+    """A block is whole only while it runs. The root keeps the embedding, which the head shares."""
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("dpl")
+    mesh = torch.distributed.init_device_mesh(dpl.device().type, (dpl.size(),))
+    for module in list(model.modules()):
+        if type(module).__name__ in model._no_split_modules:
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+
+
+def save(model: torch.nn.Module, tokenizer, folder: Path) -> None:
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+    state = model.state_dict()
+    if torch.distributed.is_initialized():  # all ranks send their shards to rank 0
+        on_rank_0 = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        state = get_model_state_dict(model, options=on_rank_0)
+    if dpl.rank() == 0:
+        model.save_pretrained(folder, state_dict=state)
+        tokenizer.save_pretrained(folder)
+
+
 def main() -> None:
     options = parse_options()
     lines = read_lines(options.text)
     dpl.init()
     torch.manual_seed(dpl.rank())
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model).to(dpl.device())
+    model = AutoModelForCausalLM.from_pretrained(options.model)
+    if options.fully_shard:
+        shard_block_by_block(model)  # which moves one block at a time to the device
+    else:
+        model.to(dpl.device())
     model.train(options.dropout)
     length = min(options.length, model.config.max_position_embeddings - 1)
     samples = make_samples(lines, tokenizer, length)
@@ -103,9 +134,10 @@ def main() -> None:
             if dpl.rank() == 0:
                 print(f"step {step} tokens {tokens} loss {loss:.6f}", flush=True)
 
-    if options.output and dpl.rank() == 0:
-        model.save_pretrained(options.output)
-        tokenizer.save_pretrained(options.output)
+    if options.output:
+        save(model, tokenizer, options.output)
+    if options.fully_shard:
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

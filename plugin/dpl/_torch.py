@@ -306,3 +306,29 @@ def disable_compiler(function: Callable[..., Any]) -> Any:
     _set_strategy(function.__code__, _strategy(_skip, _skip))
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
     return function
+
+
+# FSDP2. Importing it is slow, so its names are looked up on the objects that a script brings.
+
+
+def fsdp_units(module: Any) -> list[Any]:
+    """Lists the groups of parameters that FSDP gathers together for this module."""
+    try:
+        state = module._get_fsdp_state()
+        if hasattr(state, "_fsdp_param_groups"):
+            return list(state._fsdp_param_groups)
+        return list(filter(None, [state._fsdp_param_group]))
+    except AttributeError as error:
+        _refusal(f"FSDP's {error.name}")()
+
+
+def fsdp_collectives(unit: Any) -> tuple[Any, Any]:
+    """FSDP has public setters alone, and those refuse a module with several meshes."""
+    try:
+        return unit._all_gather_comm, unit._reduce_scatter_comm
+    except AttributeError as error:
+        _refusal(f"FSDP's {error.name}")()
+
+
+def set_fsdp_collectives(unit: Any, all_gather: Any, reduce_scatter: Any) -> None:
+    unit._all_gather_comm, unit._reduce_scatter_comm = all_gather, reduce_scatter

@@ -40,9 +40,10 @@ def plain_curve(transformers, folder, steps):
     return curve
 
 
+@pytest.mark.parametrize("options", [[], ["--fully-shard"]])
 @on_ranks("2-shm")
 @pytest.mark.slow
-def test_two_ranks_follow_the_plain_loss_curve(tmp_path):
+def test_two_ranks_follow_the_plain_loss_curve(tmp_path, options):
     transformers = pytest.importorskip("transformers")
     text, model, output = tmp_path / "text.txt", tmp_path / "tiny", tmp_path / "tuned"
     if dpl.rank() == 0:
@@ -51,7 +52,7 @@ def test_two_ranks_follow_the_plain_loss_curve(tmp_path):
     dpl.barrier()
     arguments = [EXAMPLE, text, "--model", model, "--output", output, "--epochs", 4, "--lr", 0.01]
     with (
-        mock.patch.object(sys, "argv", list(map(str, arguments))),
+        mock.patch.object(sys, "argv", list(map(str, arguments + options))),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
         runpy.run_path(str(EXAMPLE))["main"]()

@@ -23,14 +23,27 @@ COMPLEX = (torch.complex32, torch.complex64, torch.complex128)
 TYPE_CODES |= {dtype: TYPE_CODES[dtype.to_real()] for dtype in COMPLEX}
 TYPE_CODES[torch.bool] = TYPE_CODES[torch.uint8]
 
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+
 if _torch.dlpack_exchange_table is not None:
     _native.use_exchange_table(_torch.dlpack_exchange_table)
 
 
 def stream(tensors: Sequence[Tensor]) -> tuple[list[int], list[int]]:
     """Returns the addresses and byte lengths by which csrc reads `tensors` as one run of bytes."""
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
+        for tensor in tensors:
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                raise _without_memory(f"a {type(tensor).__name__}")
     quick = _native.stream_of(list(tensors))
-    return quick or ([t.data_ptr() for t in tensors], [t.nbytes for t in tensors])
+    addresses, lengths = quick or ([t.data_ptr() for t in tensors], [t.nbytes for t in tensors])
+    if 0 in addresses and any(n and not at for at, n in zip(addresses, lengths, strict=True)):
+        raise _without_memory("a tensor with no storage")
+    return addresses, lengths
+
+
+def _without_memory(what: str) -> TypeError:
+    return TypeError(f"dpl needs plain memory, which {what} does not expose")
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[float]:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
 from dpl.comm.no_compile import no_compile
-from dpl.comm.world import Group, scheduler_of
-from dpl.train import clipping, layout_cache
+from dpl.comm.world import Group, rank, scheduler_of
+from dpl.train import clipping, dtensors, layout_cache
 from dpl.train.gradients import reducer
 
 
@@ -21,7 +22,8 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Clips gradients in place to one norm, over any mix of devices, dtypes and ranks.
 
-    Collective only with `group`.
+    Collective only with `group`, or for DTensors, as under `fully_shard`. Their norm is taken over
+    all shards, and what several ranks hold counts once.
 
     Args:
         parameters: The parameters whose gradients to clip. A repeated one counts once.
@@ -45,10 +47,26 @@ def clip_grad_norm_(
         raise ValueError("norm_type must be a number or infinity, not nan")
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     used = [p for p in {id(p): p for p in listed}.values() if p.grad is not None]
+    sharded = [p.grad for p in used if p.grad is not None and dtensors.is_dtensor(p.grad)]
+    if sharded:
+        used = [p for p in used if not dtensors.is_dtensor(p.grad)]
     gradients = counted = layout_cache.gradients_of(used)
     if group is not None:
         counted = layout_cache.gradients_of(reducer.counted_here(used, scheduler_of(group).ranks))
+    if sharded:
+        gradients = gradients + list(map(dtensors.shard_of, sharded))
+        counted = counted + _norms_counted_here(sharded, norm_type, group)
     norm = clipping.total_norm(counted, norm_type, group=group)
     if max_norm != math.inf:
         clipping.scale_gradients(gradients, clipping.clip_factor(norm, float(max_norm)))
     return clipping.reported(norm, gradients)
+
+
+def _norms_counted_here(sharded: list[Any], norm_type: float, group: Group | None) -> list[Tensor]:
+    """Every rank of a mesh learns the whole norm, which `group` must add only once."""
+    counted = []
+    for (mesh, _), members in dtensors.by_layout(sharded).items():
+        norms = clipping.norms_of_shards(layout_cache.pick(sharded, members), norm_type)
+        if group is None or rank() == min(set(group.ranks) & set(mesh.mesh.flatten().tolist())):
+            counted += norms
+    return counted

@@ -11,7 +11,7 @@ from dpl import _torch, tracing
 from dpl.comm import kernels, tensors, world
 from dpl.comm.builders import Allreduce
 from dpl.comm.world import Group, scheduler_of
-from dpl.train import layout_cache
+from dpl.train import dtensors, layout_cache
 
 _EPSILON = 1e-6  # torch's, so that both clip alike
 # Below this size a tensor costs torch more in dispatch than in arithmetic.
@@ -102,6 +102,19 @@ def total_norm(
     if group is not None:
         total = _combine_over_ranks(total, norm_type, group)
     return total if norm_type in (0, math.inf, -math.inf) else total ** (1 / norm_type)
+
+
+@torch.no_grad()
+def norms_of_shards(gradients: Sequence[Tensor], norm_type: float = 2.0) -> list[Tensor]:
+    """Collective over their meshes: returns numbers that have the same norm as these DTensors."""
+    if not norm_type > 0:
+        raise ValueError(f"for DTensors, norm_type must be above 0, not {norm_type}")
+    norms = []
+    for (mesh, dims), members in dtensors.by_layout(gradients).items():
+        shards = [dtensors.shard_of(gradients[index]) for index in members]
+        own = total_norm(shards, norm_type).to(shards[0].device)
+        norms.append(dtensors.gather_over_shards(own, mesh, dims))
+    return norms
 
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:

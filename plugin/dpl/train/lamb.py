@@ -12,12 +12,21 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from dpl import _torch
 from dpl.comm import kernels, tensors
 from dpl.comm.no_compile import no_compile
+from dpl.train import dtensors
+from dpl.train.dtensors import shard_of
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _norms(values: Sequence[Tensor]) -> list[float]:
     return [math.sqrt(squares) for squares in kernels.squared_norms(values)]
+
+
+def _squared_norms(values: Sequence[Tensor]) -> Tensor:
+    if values[0].is_cpu:
+        squares = kernels.squared_norms(list(map(tensors.dense, values)))
+        return torch.tensor(squares, dtype=torch.float64, device="cpu")
+    return torch.stack(_torch.foreach_norm(values)).double().square()
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -30,7 +39,8 @@ class Lamb(Optimizer):
 
     Not collective, until `dpl.DistributedOptimizer` wraps it. It takes Adam's update plus weight
     decay, and rescales that for each tensor to `lr` times the tensor's norm. Where either norm is
-    0, the ratio of the norms counts as 1. No tensor affects another's update.
+    0, the ratio of the norms counts as 1. No tensor affects another's update. For DTensors, as
+    under `fully_shard`, the norms are those of the whole tensors, so `step()` is collective.
 
     Args:
         params: The parameters, or dicts that define groups of them.
@@ -124,7 +134,13 @@ class Lamb(Optimizer):
                 raise TypeError("Lamb takes neither sparse gradients nor complex parameters")
         with torch.no_grad():
             for group, parameters in zip(self.param_groups, used, strict=True):
-                for (device, _), alike in tensors.by_device_and_dtype(parameters).items():
+                sharded = list(filter(dtensors.is_dtensor, parameters))
+                for members in dtensors.by_layout(sharded).values():
+                    together = [sharded[index] for index in members]
+                    for alike in tensors.by_device_and_dtype(together).values():
+                        self._update(alike, group)
+                plain = [p for p in parameters if not dtensors.is_dtensor(p)]
+                for (device, _), alike in tensors.by_device_and_dtype(plain).items():
                     # A CPU finds one tensor still in its cache; a GPU gains from few launches.
                     for batch in [[p] for p in alike] if device.type == "cpu" else [alike]:
                         self._update(batch, group)
@@ -133,20 +149,27 @@ class Lamb(Optimizer):
     @no_compile
     def _update(self, parameters: list[Any], group: dict[str, Any]) -> None:
         dtype, rate = _wide(parameters[0].dtype), float(group["lr"])
-        values = [parameter.to(dtype) for parameter in parameters]
-        updates = self._adam_updates(parameters, [p.grad.to(dtype) for p in parameters], group)
+        own = list(map(shard_of, parameters))
+        values = [each.to(dtype) for each in own]
+        gradients = [shard_of(parameter.grad).to(dtype) for parameter in parameters]
+        updates = self._adam_updates(parameters, gradients, group)
         if group["weight_decay"]:
             _torch.foreach_add_(updates, values, alpha=group["weight_decay"])
-        if values[0].is_cpu:
+        is_sharded = dtensors.is_dtensor(parameters[0])
+        if values[0].is_cpu and not is_sharded:
             size, length = _norms([tensors.dense(values[0]), updates[0]])
             values[0].sub_(updates[0], alpha=rate * (size / length if size and length else 1))
         else:
-            sizes, lengths = (torch.stack(_torch.foreach_norm(x)) for x in (values, updates))
+            squares = _squared_norms([*values, *updates])
+            if is_sharded:
+                ((mesh, dims),) = dtensors.by_layout(parameters)
+                squares = dtensors.sum_over_shards(squares, mesh, dims)
+            sizes, lengths = squares.sqrt().to(dtype).chunk(2)
             trust = torch.where((sizes == 0) | (lengths == 0), 1, sizes / lengths)
             _torch.foreach_mul_(updates, trust.unbind())
             _torch.foreach_sub_(values, updates, alpha=rate)
         if dtype != parameters[0].dtype:
-            _torch.foreach_copy_(parameters, list(values))
+            _torch.foreach_copy_(own, list(values))
 
     def _adam_updates(
         self, parameters: list[Tensor], gradients: list[Tensor], group: dict[str, Any]
@@ -157,7 +180,7 @@ class Lamb(Optimizer):
             if not state:
                 state.update({name: _new_moment(parameter) for name in _MOMENTS}, step=0)
             state["step"] += 1
-        means, squares = ([state[name] for state in states] for name in _MOMENTS)
+        means, squares = ([shard_of(state[name]) for state in states] for name in _MOMENTS)
         _torch.foreach_lerp_(means, gradients, 1 - beta1)
         _torch.foreach_mul_(squares, beta2)
         _torch.foreach_addcmul_(squares, gradients, gradients, 1 - beta2)

@@ -15,6 +15,7 @@ from dpl.comm.engine.operation import Header
 from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train import batch_norm, mode_changes, seams
+from dpl.train.fsdp import model as fsdp
 from dpl.train.gradients.fusion import COMPRESSIONS
 from dpl.train.gradients.reducer import reducer_for
 from dpl.train.seams import SplitModel, StateHooks
@@ -96,7 +97,7 @@ def DistributedOptimizer(
 
     Args:
         optimizer: A torch optimizer that is not wrapped yet.
-        model: The module that it trains, or a `dpl.Pipeline`.
+        model: The module that it trains, which may be under `fully_shard`, or a `dpl.Pipeline`.
         max_grad_norm: Clips the gradients to this norm in `step()`. `math.inf` measures the norm
             without clipping.
         shard: With `True`, each rank keeps the optimizer state of its own part of the parameters,
@@ -127,6 +128,9 @@ def DistributedOptimizer(
     if isinstance(model, SplitModel) and group is None:
         group = model.data_group
     reducer = reducer_for(group)
+    if fsdp.sharded_modules(model):
+        _check_with_fsdp(model, shard, compression)
+        fsdp.adopt(model, reducer)
     claim = reducer.new_claim(COMPRESSIONS[compression])
     try:
         stepper = Stepper(
@@ -248,3 +252,15 @@ def _check(
     ):
         if value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+
+
+def _check_with_fsdp(model: nn.Module, shard: bool | str, compression: str | None) -> None:
+    if shard:
+        raise ValueError("fully_shard has divided the optimizer's state already; leave shard= out")
+    if compression:
+        raise ValueError(
+            "FSDP sends this model's gradients. In place of compression=, give fully_shard a "
+            "MixedPrecisionPolicy with a reduce_dtype"
+        )
+    if isinstance(model, SplitModel):
+        raise ValueError("the stages of a dpl.Pipeline cannot be under fully_shard")

@@ -17,13 +17,14 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train import clipping, layout_cache, weights
+from dpl.train import clipping, dtensors, layout_cache, weights
+from dpl.train.fsdp import replicas as fsdp_replicas
 from dpl.train.gradients import embedding_rows
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.gradients.registry import Claim
 from dpl.train.gradients.state import Join
 from dpl.train.replicas import at_exit, buffers, copying
-from dpl.train.replicas.drift import DriftCheck
+from dpl.train.replicas.drift import DriftCheck, is_due
 from dpl.train.replicas.replica import Replica
 from dpl.train.results import cut_graphs
 from dpl.train.seams import SplitModel
@@ -72,6 +73,7 @@ class Stepper:
             replica.refuse_unreadable()
             # The models first: a difference there explains most differences in the settings.
             self._copy_model(header, 0)
+            fsdp_replicas.copy_first(self.replica.inventory.sharded)
             replica.has_copied_all()
             self._synchronize(header._replace(details=settings))
             copying.copy_optimizer(scheduler, header, self.optimizer, 0)
@@ -175,9 +177,12 @@ class Stepper:
         if replica.local and self.max_grad_norm is not None:
             local_squares = clipping.total_norm(_gradients(replica.local)) ** 2
         try:
-            return self.round.run(local_squares)
+            agreed = self.round.run(local_squares)
         finally:
             self._model_followed = False  # only now, as the rank may have shadowed a pass
+        if replica.inventory.sharded and self.scheduler.size > 1 and is_due(self.drift.steps):
+            fsdp_replicas.compare(replica.inventory.sharded)
+        return agreed
 
     def measure(self, agreed: Agreed) -> tuple[list[Tensor], Tensor | None]:
         """Sets `grad_norm`. Returns the gradients and the factor that clips them."""
@@ -198,6 +203,9 @@ class Stepper:
         if agreed.local_squares is not None:
             rest = [*rest, agreed.local_squares.sqrt()]
             gradients = gradients + _gradients(self.replica.local)
+        if sharded := _gradients(self.replica.shards):
+            rest = rest + clipping.norms_of_shards(sharded)
+            gradients = gradients + list(map(dtensors.shard_of, sharded))
         group = split.stage_group if split is not None else None
         norm = clipping.total_norm(rest, group=group, known_squares=squares)
         # GradScaler leaves it to a fused optimizer to unscale the gradients.
@@ -219,6 +227,11 @@ class Stepper:
     # For join(): see `Wrapped` in gradients/reducer.py.
 
     def check_can_join(self) -> None:
+        if self.replica.inventory.sharded:
+            raise DplError(
+                "join() cannot be used with fully_shard, as every rank must make every pass. Use "
+                "dpl.DataLoader(split=False), which gives filler to a rank that has run out."
+            )
         # An optimizer whose parameters a later one has taken over is unlikely to step again.
         if self._sharded and self.claim.gradients is self.claim.own_set:
             raise self._cannot_join()

@@ -40,3 +40,16 @@ def test_tensors_past_2_gib():
     assert (tensor[marks] == 6).all() and not tensor[marks[-2] + 1 : -1].any()
     tensor[marks] = 10 + dpl.rank()
     assert (dpl.broadcast(tensor, 2)[marks] == 12).all()
+
+
+@pytest.mark.slow
+@on_ranks("1+1", "2+2", "2+1", "2+1-torchrun")
+def test_a_reduce_scatter_sends_each_part_across_once():
+    tensor = torch.arange(3 << 20, dtype=torch.float32) * (dpl.rank() + 1)
+    before = link_bytes()
+    dpl.barrier()
+    part = dpl.reduce_scatter(tensor)
+    dpl.barrier()
+    assert 1 <= (link_bytes() - before) / tensor.nbytes < 1.1
+    total = torch.arange(3 << 20) * float(sum(range(dpl.size() + 1)))
+    torch.testing.assert_close(part, total.chunk(dpl.size())[dpl.rank()])

@@ -73,14 +73,11 @@ class Backend(ABC):
         for tensor in tensors:
             self.allgather([tensor], ranges_of([tensor.nbytes // self.size] * self.size))
 
+    @abstractmethod
     def reduce_scatter(
         self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
     ) -> None:
         """Writes the reduction of this rank's range of bytes to `out`, and keeps `source`."""
-        whole = source.clone()
-        self.allreduce([whole], how)
-        begin, end = (offset // source.itemsize for offset in owned[self.rank])
-        out.view(-1).copy_(whole.view(-1)[begin:end])
 
     @abstractmethod
     def close(self) -> None:

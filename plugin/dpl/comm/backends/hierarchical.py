@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from dpl.comm.backends.base import HostBackend, Range, Reduction
-from dpl.comm.backends.network import NetworkBackend, widening_halves
+from dpl.comm.backends.network import NetworkBackend, needs_widening, widening_halves
 from dpl.comm.backends.shm import ShmBackend
 
 
@@ -48,6 +48,27 @@ class HierarchicalBackend(HostBackend):
             self._leaders.allreduce(tensors, how._replace(weight=1.0))
         self._share(tensors, 0)
 
+    def reduce_scatter(
+        self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
+    ) -> None:
+        # In one hop, half precision is rounded only once.
+        if not self._hosts_hold_runs or needs_widening(source.dtype, how):
+            return self._flat.reduce_scatter(source, owned, out, how)
+        spans = self._spans(owned)
+        low, high = spans[self._host]
+        hosts_part = source.new_empty((high - low) // source.itemsize)
+        if self._local.size > 1:
+            total = source.new_empty(source.numel() if self._leaders else 0)
+            to_leader = [(0, 0)] * self._local.size
+            to_leader[0] = 0, source.nbytes
+            self._local.reduce_scatter(source, to_leader, total, how._replace(divisor=1.0))
+            source, how = total, how._replace(weight=1.0)
+        if self._leaders is not None:
+            self._leaders.reduce_scatter(source, spans, hosts_part, how)
+        self._share([hosts_part], 0)
+        begin, end = ((offset - low) // out.itemsize for offset in owned[self.rank])
+        out.view(-1).copy_(hosts_part[begin:end])
+
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         host, local_root = self._place[root]
         if host == self._host:
@@ -62,14 +83,16 @@ class HierarchicalBackend(HostBackend):
             return self._flat.allgather(tensors, owned)
         self._local.allgather(tensors, [owned[rank] for rank in self._hosts[self._host]])
         if self._leaders is not None:
-            spans = [(owned[ranks[0]][0], owned[ranks[-1]][1]) for ranks in self._hosts]
-            self._leaders.allgather(tensors, spans)
+            self._leaders.allgather(tensors, self._spans(owned))
         self._share(tensors, 0)
 
     def alltoall(
         self, source: Tensor, sent: Sequence[Range], out: Tensor, received: Sequence[Range]
     ) -> None:
         self._flat.alltoall(source, sent, out, received)
+
+    def _spans(self, owned: Sequence[Range]) -> list[Range]:
+        return [(owned[ranks[0]][0], owned[ranks[-1]][1]) for ranks in self._hosts]
 
     def _share(self, tensors: Sequence[Tensor], local_root: int) -> None:
         if self._local.size > 1:

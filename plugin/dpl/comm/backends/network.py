@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dpl.comm import _native, kernels
-from dpl.comm.backends.base import HostBackend, Range, Reduction, Waiter
+from dpl.comm.backends.base import HostBackend, Range, Reduction, Waiter, ranges_of
 
 T = TypeVar("T")
 Allreduce = Callable[[Any, Sequence[Tensor], Reduction], None]
@@ -21,6 +21,9 @@ Allreduce = Callable[[Any, Sequence[Tensor], Reduction], None]
 WINDOW_BYTES = 8 << 20
 # One all-reduce leaves the link idle during its handshakes and sums. Several at once fill it.
 PIECE_BYTES = 1 << 20
+_LEAST_PIECE_BYTES = 64 << 10
+_HALVES = torch.float16, torch.bfloat16
+_NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class Window(NamedTuple):
@@ -48,13 +51,16 @@ def windows(tensors: Sequence[Tensor]) -> Iterator[Window]:
             _native.unpack(addresses, lengths, begin, end, scratch.data_ptr())
 
 
+def needs_widening(dtype: torch.dtype, how: Reduction) -> bool:
+    return dtype in _HALVES and not how.narrow and how.op in ("sum", "prod")
+
+
 def widening_halves(allreduce: Allreduce) -> Allreduce:
     """Makes an all-reduce of several hops round half precision only once, at the end."""
 
     @wraps(allreduce)
     def widened(backend: Any, tensors: Sequence[Tensor], how: Reduction) -> None:
-        halves = tensors[0].dtype in (torch.float16, torch.bfloat16)
-        if how.narrow or not halves or how.op in ("min", "max"):
+        if not needs_widening(tensors[0].dtype, how):
             return allreduce(backend, tensors, how)
         wide = [tensor.detach().float() for tensor in tensors]
         allreduce(backend, wide, how)
@@ -62,6 +68,32 @@ def widening_halves(allreduce: Allreduce) -> Allreduce:
             tensor.data.copy_(result)
 
     return widened
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.data.view(-1).view(torch.uint8) if tensor.numel() else _NO_BYTES
+
+
+def _weigh(code: int, address: int, length: int, weight: float) -> None:
+    if weight == 0:
+        ctypes.memset(address, 0, length)
+    elif weight != 1:
+        _native.scale(code, [address], [length], weight, 1)
+
+
+def _fold(own: Tensor, others: Tensor, out: Tensor, dtype: torch.dtype, how: Reduction) -> None:
+    """Reduces bytes into `out`. The rows of `others` are weighted already."""
+    widen = dtype in _HALVES and how.op in ("sum", "prod")
+    total = own.view(dtype).float() if widen else out.copy_(own)
+    code, op = kernels.TYPE_CODES[torch.float32 if widen else dtype], kernels.OP_CODES[how.op]
+    _weigh(code, total.data_ptr(), total.nbytes, how.weight)
+    for row in others:
+        part = row.view(dtype).float() if widen else row
+        _native.combine(code, op, part.data_ptr(), total.data_ptr(), part.nbytes)
+    if how.divisor != 1:
+        _native.scale(code, [total.data_ptr()], [total.nbytes], 1, how.divisor)
+    if widen:
+        out.view(dtype).copy_(total)
 
 
 class NetworkBackend(HostBackend):
@@ -92,13 +124,29 @@ class NetworkBackend(HostBackend):
         code = kernels.TYPE_CODES[dtype]
         for window in windows(tensors):
             address, length, _ = window
-            if how.weight == 0:
-                ctypes.memset(address, 0, length)
-            elif how.weight != 1:
-                _native.scale(code, [address], [length], how.weight, 1)
+            _weigh(code, address, length, how.weight)
             self._reduce_window(window, dtype, how.op)
             if how.divisor != 1:
                 _native.scale(code, [address], [length], 1, how.divisor)
+
+    def reduce_scatter(
+        self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
+    ) -> None:
+        """Each rank sends each other one that rank's part, piece by piece, and reduces its own."""
+        code, values = kernels.TYPE_CODES[source.dtype], _bytes_of(source)
+        step = max(WINDOW_BYTES // self.size, _LEAST_PIECE_BYTES) // 16 * 16
+        for at, _ in cut(0, max(end - begin for begin, end in owned), step):
+            pieces = [values[begin:end][at : at + step] for begin, end in owned]
+            own, pieces[self.rank] = pieces[self.rank], values[:0]
+            # Gloo wants the pieces end to end, and a lone one is so already.
+            filled = [piece for piece in pieces if len(piece)]
+            sent = filled[0] if len(filled) == 1 and how.weight == 1 else torch.cat(pieces)
+            _weigh(code, sent.data_ptr(), len(sent), how.weight)
+            lengths = [len(own) * (rank != self.rank) for rank in range(self.size)]
+            received = own.new_empty(self.size - 1, len(own))
+            self.alltoall(sent, ranges_of(list(map(len, pieces))), received, ranges_of(lengths))
+            if len(own):
+                _fold(own, received, _bytes_of(out)[at : at + step], source.dtype, how)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         for window in windows(tensors):

@@ -23,6 +23,11 @@ class SoloBackend(HostBackend):
             elif how.weight != how.divisor:
                 tensor.detach().mul_(how.weight / how.divisor)
 
+    def reduce_scatter(
+        self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
+    ) -> None:
+        self.allreduce([out.view(-1).copy_(source.view(-1))], how)
+
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         pass
 

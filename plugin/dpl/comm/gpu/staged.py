@@ -34,6 +34,16 @@ class StagedBackend(Backend):
                 self._host.allreduce([staged], how._replace(norm=False))
 
     @torch.inference_mode()
+    def reduce_scatter(
+        self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
+    ) -> None:
+        with (
+            _on_host(flat(source, source.dtype), written=False) as staged_source,
+            _on_host(flat(out, out.dtype), read=False) as staged_out,
+        ):
+            self._host.reduce_scatter(staged_source, owned, staged_out, how)
+
+    @torch.inference_mode()
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
         receives = self.rank != root
         for window in windows(tensors, torch.uint8, receives):

@@ -22,6 +22,8 @@ from dpl.errors import DplError
 from dpl.train import random_states
 from dpl.train.checkpoint import file_format, model_check, per_rank
 from dpl.train.checkpoint.file_format import OWN_ENTRY
+from dpl.train.dtensors import is_dtensor
+from dpl.train.fsdp.model import sharded_modules
 from dpl.train.replicas import copying
 from dpl.train.replicas.local import is_local
 from dpl.train.seams import SplitModel, hooks_of
@@ -47,6 +49,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     if OWN_ENTRY in objects:
         raise ValueError(f"the name {OWN_ENTRY!r} is taken by the checkpoint's own entry")
     _check_optimizers(objects)
+    _refuse_dtensors(objects)
     header = _header("save", objects)
     scheduler = world.scheduler_of(None)
     own_parts = {name: part for name in objects if (part := per_rank.part_of(objects[name]))}
@@ -100,6 +103,7 @@ def load(
     """
     source, scheduler = Path(path), world.scheduler_of(None)
     _check_optimizers(objects)
+    _refuse_dtensors(objects)
     restorers = {
         name: _restorer(name, objects[name])
         for name in sorted(objects)
@@ -198,6 +202,26 @@ def _check_optimizers(objects: dict[str, Any]) -> None:
                     f"{name!r} holds the state of one stage only. For a pipeline's checkpoint, "
                     "wrap it first: dpl.DistributedOptimizer(optimizer, pipe)"
                 )
+
+
+def _refuse_dtensors(objects: dict[str, Any]) -> None:
+    """One file would hold rank 0's shards alone."""
+    for name, each in objects.items():
+        if _holds_dtensors(each):
+            raise ValueError(
+                f"{name!r} holds DTensors, as under fully_shard, and each rank has other parts of "
+                "them. Save and load it with torch.distributed.checkpoint"
+            )
+
+
+def _holds_dtensors(value: Any) -> bool:
+    if isinstance(value, torch.nn.Module):
+        return bool(sharded_modules(value)) or any(map(is_dtensor, value.parameters()))
+    if isinstance(value, torch.optim.Optimizer):
+        value = copying.parameters_of(value)
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_dtensors, value.values() if isinstance(value, dict) else value))
+    return is_dtensor(value)
 
 
 def _header(kind: str, names: Iterable[str]) -> Header:

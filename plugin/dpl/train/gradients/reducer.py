@@ -37,6 +37,7 @@ from dpl.train.replicas.drift import DriftCheck
 from dpl.train.replicas.without_step import PassCheck
 
 _PASS = Header("backward", "backward")
+_FSDP_PASS = Header("fsdp", "FSDP's backward")
 
 
 class Wrapped(Protocol):
@@ -183,6 +184,27 @@ class Reducer:
                 bucket.deliver(scheduler)
             if self.warnings:
                 self.give_warnings()
+
+    def agree_on_share(self, objection: str | None) -> float:
+        """Collective: returns this rank's share, for a pass whose gradients FSDP reduces.
+
+        If a rank has an `objection`, all raise it.
+        """
+        own, scheduler = self.rank_weight(), self.scheduler
+        even = own.total == own.weight * scheduler.size
+
+        def run(comm: Communicator, all_metadata: AllMetadata) -> float:
+            for (_, _, _, text), members in all_metadata.items():
+                if text is not None:
+                    raise MismatchError(text, [scheduler.ranks[index] for index in members])
+            if len(all_metadata) == 1 and (share := _common_share(comm, own, even)) is not None:
+                return share
+            return agreement.shares(comm.compare(own), scheduler.ranks)[comm.rank]
+
+        operation = Operation(_FSDP_PASS, run, (own.total, own.batch, even, objection))
+        operation.advice = "Under fully_shard, every rank makes every pass, even at weight 0."
+        share: float = scheduler.run(operation)
+        return share
 
     # Reducing, inside a matched operation. Each returns the buckets that are still to be delivered.
 

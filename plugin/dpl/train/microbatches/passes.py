@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.comm import world
+from dpl.comm.builders import Allreduce, gather_objects
 from dpl.comm.engine.call_site import call_site
+from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train import weights
@@ -54,6 +57,10 @@ class Microbatches:
         trains = torch.is_grad_enabled() and reducer is not None
         loop = _thread.loop = _Loop(self._batch.weight.batch, self._group, reducer, site)
         inner_loop.unfinished, total = None, sum(self._weights)
+        passes_to_make = list(zip(self._parts, self._weights, strict=False))
+        if loop.in_lockstep:
+            most, spare = _even_out(len(self), self._parts, self._group)
+            passes_to_make += [(spare, 0.0)] * (most - len(self))
         with ExitStack() as stack:
             stack.enter_context(tracker_for(self._group).pinning(self._batch))
             if trains:
@@ -62,13 +69,13 @@ class Microbatches:
                 one_pass = reducer.one_pass((), lambda: trains or loop.passes > 0)
                 before_last = stack.enter_context(one_pass)
             try:
-                for number, weight in enumerate(self._weights):
-                    if reducer is not None and number == len(self) - 1:
+                for number, (part, weight) in enumerate(passes_to_make, 1):
+                    if reducer is not None and number == len(passes_to_make):
                         before_last()
                     # A rank at weight 0 makes its passes, and the reduction leaves them out.
-                    loop.fraction = weight / total if total else 1 / len(self)
+                    loop.fraction = weight / total if total else 1 / len(passes_to_make)
                     inner_loop.weight, passes = weight, loop.passes
-                    yield self._parts[number]
+                    yield part
                     loop.has_unused |= trains and weight > 0 and loop.passes == passes
                 loop.check_gradients()
             except BaseException:
@@ -77,7 +84,21 @@ class Microbatches:
             finally:
                 loop.fraction = inner_loop.weight = None
         if trains:
-            _prepare_scalers(self._batch.iteration, has_passed=len(self) > 0)
+            _prepare_scalers(self._batch.iteration, has_passed=bool(passes_to_make))
+
+
+def _even_out(count: int, parts: list[Any], group: world.Group | None) -> tuple[int, Any]:
+    """Collective: returns the most microbatches on any rank, and one that this rank can repeat."""
+    scheduler = world.scheduler_of(group)
+    largest = torch.tensor([count, not parts, scheduler.rank if parts else -1], device="cpu")
+    scheduler.run(Allreduce(scheduler, "fsdp", largest, "max", "the loop over microbatches"))
+    most, some_have_none, lender = largest.tolist()
+    spare = parts[-1] if parts else None
+    if some_have_none and most:
+        header = Header("fsdp", "filler")
+        lent = gather_objects(scheduler, header, spare, scheduler.rank == lender)[lender]
+        spare = spare if parts else lent
+    return most, spare
 
 
 class _Loop:
@@ -88,6 +109,10 @@ class _Loop:
     ) -> None:
         self.fraction: float | None = None  # of the microbatch under way
         self.passes = 0
+        # Under fully_shard every pass needs all ranks, so those with fewer repeat one at weight 0.
+        self.in_lockstep = reducer is not None and any(
+            stepper.drift.replica.inventory.sharded for stepper in list(reducer.steppers.values())
+        )
         self.has_unused = False  # a microbatch has had no backward call
         self._batch, self._group, self._reducer, self._site = batch, group, reducer, site
         # For each optimizer, a parameter, and its gradient as the last pass left it.
@@ -100,7 +125,8 @@ class _Loop:
             return run(roots)
         self.check_gradients()
         self.passes += 1
-        if not self.fraction:  # a mean over no terms is NaN, which no factor would remove
+        # A mean over no terms is NaN, which no factor would remove. FSDP's reduction drops it.
+        if not (self.fraction or self.in_lockstep):
             return ()
         result = run(tuple(each if each is None else each * self.fraction for each in roots))
         self._left = [(weakref.ref(p), _stamp(p)) for p in self._some_with_gradients()]
@@ -108,7 +134,8 @@ class _Loop:
 
     def _some_with_gradients(self) -> Iterator[Tensor]:
         for stepper in list(self._reducer.steppers.values()) if self._reducer else ():
-            trained = (p for p in stepper.drift.replica.optimized if p.grad is not None)
+            replica = stepper.drift.replica
+            trained = (p for p in chain(replica.optimized, replica.shards) if p.grad is not None)
             if (first := next(trained, None)) is not None:
                 yield first
 

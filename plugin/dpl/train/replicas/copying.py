@@ -20,6 +20,7 @@ from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.errors import disagreement
+from dpl.train.dtensors import is_dtensor
 from dpl.train.replicas.inventory import Named, is_plain, is_writable
 from dpl.train.replicas.local import is_local
 
@@ -47,6 +48,8 @@ def plain_parts(name: str, tensor: Tensor) -> Named:
     """Lists the plain tensors that hold a tensor's values, as far as they can be found."""
     if nn.parameter.is_lazy(tensor) or is_plain(tensor):
         return [(name, tensor)]
+    if is_dtensor(tensor):  # each rank holds other values
+        return []
     parts: dict[str, Any] = {}
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:  # as in quantized models
         parts = vars(tensor)
@@ -134,7 +137,7 @@ def copy_optimizer(
     """Copies the root's state and options in place, since scripts may hold the parameter groups."""
     parameters = [p for p in parameters_of(optimizer) if not is_local(p)]
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
-    shared = [key for key in optimizer.state if not is_local(key)]
+    shared = [key for key in optimizer.state if not (is_local(key) or is_dtensor(key))]
     states = [
         (places.get(id(key)), None if id(key) in places else key, optimizer.state[key])
         for key in shared

@@ -12,6 +12,7 @@ from dpl.comm import cuda, tensors
 from dpl.train.replicas import local
 
 Named = list[tuple[str, Tensor]]
+_OF_FSDP = "_dpl_sharded_parameters"
 
 
 class Buffer(NamedTuple):
@@ -33,6 +34,12 @@ class Buffer(NamedTuple):
     @property
     def is_norm_statistic(self) -> bool:
         return isinstance(self.module, _torch.NormBase)
+
+
+def leave_to_fsdp(module: nn.Module, shards: dict[str, Tensor]) -> None:
+    """FSDP puts a plain tensor in a shard's place for a while, which is still FSDP's to reduce."""
+    if shards:
+        vars(module)[_OF_FSDP] = shards
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -57,6 +64,7 @@ class Inventory:
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters: Named = []
+        self.sharded: Named = []  # the DTensors of fully_shard
         self.buffers: list[Buffer] = []
         self.local_names: set[str] = set()  # of modules, parameters and buffers; "" is the model
         self.modules: list[nn.Module] = []
@@ -94,6 +102,8 @@ class Inventory:
                     local.mark_names(module, [key])  # for the tensors that will take its place
                 elif key not in parameters:
                     self.buffers += [] if id(module) in visited else [Buffer(name, module, key)]
+                elif key in (shards := vars(module).get(_OF_FSDP, {})):
+                    self.sharded += [] if id(module) in visited else [(name, shards[key])]
                 elif tensor is not None:
                     named.setdefault(id(tensor), (name, tensor))
             if id(module) not in visited:

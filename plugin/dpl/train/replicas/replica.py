@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from dpl.comm import tensors
 from dpl.comm.backends.communicator import Communicator
 from dpl.errors import disagreement
+from dpl.train.dtensors import is_dtensor
 from dpl.train.replicas import checksums, copying
 from dpl.train.replicas.inventory import Inventory, Named, is_plain
 from dpl.train.replicas.local import is_local
@@ -48,6 +49,7 @@ class Replica:
         self._listed = {id(p): p for p in copying.parameters_of(self.optimizer)}
         self.local = [p for p in self._listed.values() if is_local(p)]
         inside = {id(p) for _, p in self.inventory.parameters}
+        self.shards = [p for p in self._listed.values() if is_dtensor(p) and not is_local(p)]
         outside = [p for p in self._listed.values() if id(p) not in inside and not is_local(p)]
         # In the model's order, which is the same on all ranks.
         self.everything: Named = self.inventory.parameters + [
@@ -72,9 +74,11 @@ class Replica:
         return parameter.requires_grad or id(parameter) in self._listed
 
     def refuse_unreadable(self) -> None:
-        """Raises if a parameter that dpl cannot reduce may get a gradient."""
+        """Raises if a parameter that neither dpl nor FSDP can reduce may get a gradient."""
+        of_fsdp = {id(p) for _, p in self.inventory.sharded}
         for name, parameter in self.everything if len(self.named) < len(self.everything) else ():
-            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+            trained = parameter.requires_grad and id(parameter) not in of_fsdp
+            if trained and not nn.parameter.is_lazy(parameter):
                 try:
                     tensors.check(parameter)
                 except TypeError as error:
