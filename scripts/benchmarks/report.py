@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import cost_model
 import plots
 
 HERE = Path(__file__).resolve().parent
 DOCS = HERE.parents[1] / "docs"
 YARDSTICK = ("lenet", "wide", "deep", "transformer")
 SYSTEMS = {"ddp": "DDP", "dpl": "dpl", "dpl-shard": "dpl, `shard=True`"}
+SHARDED = ("transformer", "distilgpt2")
 MIB = 1 << 20
 Times = dict[str, float]
 
@@ -54,9 +54,9 @@ def ratios(runs: Sequence[Times], system: str, base: str = "silent") -> list[flo
     return [run[system] / run[base] for run in runs]
 
 
-def spread(values: Sequence[float]) -> str:
-    middle = f"{statistics.median(values):.2f}"
-    return middle if len(values) == 1 else f"{middle} ({min(values):.2f}-{max(values):.2f})"
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    middle, low, high = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
+    return middle if len(values) == 1 else f"{middle} ({low}-{high})"
 
 
 def milliseconds(runs: Sequence[Times], system: str) -> str:
@@ -211,10 +211,6 @@ def _on_two_hosts(found: Any) -> dict[str, str]:
         paid = (seconds[system] - seconds["silent"]) / seconds["transfer"]
         shares = f"{1 - paid:.0%} saved, {1 - paid / share_sent[system]:.0%} hidden"
         cells[f"Step, {label}"] = f"{milliseconds([seconds], system)}: {shares}"
-    rest = seconds["silent"] - found["backward"]
-    job = cost_model.Job(rest, found["backward"], found["gradient"] * share_sent["dpl"])
-    modelled = cost_model.step(job, cost_model.Cluster(2, 1, rate / 8))
-    cells["Step, dpl by [the model](#a-model-of-8-to-1024-gpus)"] = f"{1e3 * modelled:,.1f} ms"
     for system, label in systems.items():
         sent = (f"{found[layout]['bytes'][system] / MIB:.0f}" for layout in ("1+1", "2+2"))
         cells[f"MiB on the link at 1+1 and 2+2 ranks, {label}"] = ", ".join(sent)
@@ -250,18 +246,87 @@ def host_cost(options: argparse.Namespace) -> str:
     )
 
 
-def model(options: argparse.Namespace) -> str:
-    links = {"25 Gbit/s": (25, 1), '25 Gbit/s, `"bf16"`': (25, 2), "100 Gbit/s": (100, 1)}
-    rows = []
-    for gpus in (8, 16, 64, 256, 1024):
-        row: list[object] = [f"{gpus:,}"]
-        for gigabits, shrink in links.values():
-            job = cost_model.Job(0.2, 0.3, 1.4e9 / shrink, last_bucket=0.15)
-            cluster = cost_model.Cluster(gpus // 8, 8, gigabits * 1e9 / 8, 100e9, 20e-6)
-            silent = job.forward_and_update + job.backward
-            row.append(f"{cost_model.step(job, cluster) / silent:.2f}")
-        rows.append(row)
-    return table(["GPUs", *links], rows)
+def launchers(options: argparse.Namespace) -> str:
+    runs = [
+        [launch("launchers.py", name, ranks=0) for _ in range(options.runs)] for name in YARDSTICK
+    ]
+    cells = (spread(ratios(each, "torchrun", "dpl-run"), digits=3) for each in runs)
+    return table(["", *YARDSTICK], [["Step under torchrun / under `dpl-run`", *cells]])
+
+
+def fsdp(options: argparse.Namespace) -> str:
+    _download_distilgpt2()
+    labels = {
+        "fsdp-gloo": "FSDP2 on Gloo",
+        "fsdp-on-dpl": 'FSDP2 on the "dpl" backend',
+        "fsdp-dpl": "The same, with `DistributedOptimizer`",
+    }
+    columns = [
+        [launch("fsdp_step.py", "time", name, "silent", *labels) for _ in range(options.runs)]
+        for name in SHARDED
+    ]
+    rows = [["No communication", *(milliseconds(runs, "silent") for runs in columns)]]
+    for system, label in labels.items():
+        rows.append([label, *(spread(ratios(runs, system)) for runs in columns)])
+    gains = (spread(ratios(runs, "fsdp-gloo", "fsdp-dpl")) for runs in columns)
+    return table(["", *SHARDED], [*rows, ["Its speed over Gloo's", *gains]])
+
+
+def fsdp_memory(options: argparse.Namespace) -> str:
+    _download_distilgpt2()
+    labels = {
+        "dpl": "Plain",
+        "dpl-shard": "`shard=True`",
+        "fsdp-gloo": "FSDP2 on Gloo",
+        "fsdp-dpl": "`fully_shard` under dpl",
+    }
+    jobs = [(name, ranks) for name in SHARDED for ranks in (2, 4)]
+
+    def peak(system: str, name: str, ranks: int) -> str:
+        found = launch(
+            "fsdp_step.py", "peak", name, system, ranks=ranks, options=["--no-keep-heap"]
+        )
+        return f"{found['bytes per parameter']:.1f}"
+
+    rows = [[label, *(peak(system, *job) for job in jobs)] for system, label in labels.items()]
+    return table(["Bytes per parameter", *(f"{name}, {n} ranks" for name, n in jobs)], rows)
+
+
+def fsdp_hosts(options: argparse.Namespace) -> str:
+    found = launch("fsdp_step.py", "hosts", "transformer", ranks=0)
+    rows = [
+        [label, *(f"{sent[system] / MIB:.0f}" for sent in found.values())]
+        for system, label in {"fsdp-gloo": "FSDP2 on Gloo", "fsdp-dpl": "Under dpl"}.items()
+    ]
+    return table(["MiB on the link per step", *(f"{each} ranks" for each in found)], rows)
+
+
+def messages(options: argparse.Namespace) -> str:
+    program, rows = HERE.parents[1] / "tests/support/simulated_job.py", []
+    for size in (128, 1024):
+        counts = launch(str(program), size, ranks=0)
+        late, stopped = (
+            launch(str(program), size, *ending, ranks=0)["stall"]
+            for ending in (("late", size // 2), ("stopped", 0))
+        )
+        cells = size, size * (size.bit_length() - 1), counts["start"], counts["allreduce"]
+        rows.append([f"{each:,}" for each in (*cells, late, stopped, counts["exit"])])
+    heads = "N log2 N", "Start", "An all-reduce", "A stall", "A stall of the hub itself", "Exit"
+    return table(["Ranks", *heads], rows)
+
+
+def many_ranks(options: argparse.Namespace) -> str:
+    rows = [
+        [
+            job["ranks"],
+            *(f"{1e3 * job[cost] / job['ranks']:.1f} ms" for cost in ("seconds", "processor")),
+            f"{job['memory'] / MIB:.1f} MiB",
+            *(f"{job[phase]:,}" for phase in ("news", "exit")),
+        ]
+        for job in launch("many_ranks.py", ranks=0)
+    ]
+    costs = "The job's time per rank", "`dpl-run`'s processor time per rank", "Its memory"
+    return table(["Ranks", *costs, "Messages for news from all", "Messages at exit"], rows)
 
 
 def compatibility(options: argparse.Namespace) -> str:
@@ -309,7 +374,12 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         frameworks,
         pipeline,
         host_cost,
-        model,
+        launchers,
+        fsdp,
+        fsdp_memory,
+        fsdp_hosts,
+        messages,
+        many_ranks,
     )
 }
 
