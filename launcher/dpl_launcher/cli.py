@@ -11,7 +11,7 @@ from dpl_launcher.options import horovod_options
 from dpl_launcher.options.table import help_text, parse_options
 from dpl_launcher.plan import discovery
 from dpl_launcher.plan.job import Job, plan_job
-from dpl_launcher.runtime.mpi_library import Mpi, choose_mpi
+from dpl_launcher.runtime.mpi.library import Mpi, choose_mpi
 from dpl_launcher.runtime.wording import format_ranges
 from dpl_launcher.self_check import run_check
 from dpl_launcher.supervisor.diagnosis import START_FAILURE_STATUS

@@ -7,7 +7,7 @@ from dpl_launcher.mpiexec.command import build_command
 from dpl_launcher.options.settings import Settings
 from dpl_launcher.plan.job import plan_job
 from dpl_launcher.runtime import hardware
-from dpl_launcher.runtime.mpi_library import choose_mpi
+from dpl_launcher.runtime.mpi.library import choose_mpi
 from dpl_launcher.runtime.wording import format_ranges
 from dpl_launcher.supervisor.restarts import run_job
 

@@ -15,7 +15,7 @@ from pathlib import Path
 DPL_RUN = str(Path(sys.executable).with_name("dpl-run"))
 DYING_JOB = """
 import os, time
-from dpl_launcher.runtime.mpi_start import start_mpi
+from dpl_launcher.runtime.mpi.start import start_mpi
 world = start_mpi()
 world.Barrier()
 if world.rank == 1:

@@ -51,7 +51,7 @@ def test_ranks_get_torchruns_variables_but_not_the_one_for_its_agents_store(loca
 def test_all_ranks_can_meet_at_the_master_address(anywhere):
     script = """
         import os, socket
-        from dpl_launcher.runtime.mpi_start import start_mpi
+        from dpl_launcher.runtime.mpi.start import start_mpi
         world, port = start_mpi(), int(os.environ["MASTER_PORT"])
         server = socket.create_server(("", port)) if world.rank == 0 else None
         world.Barrier()

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-SEND = "import dpl_launcher.runtime.mpi_start as m; m.start_mpi().Bcast(bytearray(5_000_000))"
+SEND = "import dpl_launcher.runtime.mpi.start as m; m.start_mpi().Bcast(bytearray(5_000_000))"
 
 
 @pytest.mark.slow

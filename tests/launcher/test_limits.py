@@ -9,12 +9,12 @@ import pytest
 from dpl_launcher.ipc.cleanup import remove_unused
 from support.hosts import DPL_RUN
 
-START_MPI = "from dpl_launcher.runtime.mpi_start import start_mpi; start_mpi().Barrier()"
+START_MPI = "from dpl_launcher.runtime.mpi.start import start_mpi; start_mpi().Barrier()"
 # Root is exempt from `ulimit -u`, so the fault is made in Python.
 NO_FORK = """
     import errno, os, sys
     def fork(real=os.fork):
-        if sys._getframe(1).f_code.co_filename.endswith("rank_process.py"):
+        if sys._getframe(1).f_code.co_filename.endswith(os.environ["NO_FORK_IN"]):
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
         return real()
     os.fork = fork
@@ -27,11 +27,12 @@ def test_a_deleted_working_folder(local):
     assert job.err == f"dpl-run: the working folder {local.folder}/gone has been deleted\n"
 
 
-def test_a_failed_fork_of_the_rank(local):
+@pytest.mark.parametrize("module", ["mpiexec/process.py", "agent/rank_process.py"])
+def test_a_failed_fork(local, module):
     folder = local.write("site/sitecustomize.py", NO_FORK).parent
-    job = local.run("-np", 2, "true", env={"PYTHONPATH": folder}, status=2)
+    job = local.run("-np", 2, "true", env={"PYTHONPATH": folder, "NO_FORK_IN": module}, status=2)
     (line,) = job.err.splitlines()
-    assert "could not be started: too many processes (ulimit -u is " in line
+    assert "fork failed, since the limit on processes is reached (`ulimit -u`" in line
     assert local.leftovers() == []
 
 

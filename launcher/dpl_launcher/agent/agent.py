@@ -26,7 +26,7 @@ from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import auth, cleanup, process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
-from dpl_launcher.runtime import deadline_clock, env_vars, limits
+from dpl_launcher.runtime import deadline_clock, env_vars
 
 
 class Agent:
@@ -149,7 +149,7 @@ class Agent:
                 *self._program, environ, spec["cpus"], spec["terminals"], spec["reads_stdin"]
             )
         except OSError as error:
-            problem = limits.explain(error)
+            problem = process_tree.why_no_process(error)
             self._supervisor.send("exited", code=126, stack="", not_started=problem)
             return
         self._running = True

@@ -17,7 +17,7 @@ from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import auth, cleanup, process_tree, secret
 from dpl_launcher.ipc.wire import Link
 from dpl_launcher.runtime import env_vars, limits
-from dpl_launcher.runtime.rank_variables import read_launch
+from dpl_launcher.runtime.mpi.rank_variables import read_launch
 
 _OUTLIVED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 

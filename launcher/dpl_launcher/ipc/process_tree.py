@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import signal
 import time
@@ -47,6 +48,23 @@ def children(pid: int) -> list[int]:
 def resume(pid: int) -> None:
     with contextlib.suppress(OSError):
         os.kill(pid, signal.SIGCONT)
+
+
+def limit_reached() -> str:
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    shown = "unlimited" if limit == resource.RLIM_INFINITY else limit
+    return f"the limit on processes is reached (`ulimit -u` is {shown}; a cgroup may set pids.max)"
+
+
+def why_no_process(error: OSError) -> str:
+    """Explains the failure to start a process."""
+    if error.errno == errno.EAGAIN:
+        return f"fork failed, since {limit_reached()}"
+    if error.errno == errno.EMFILE:
+        return "the limit on open files is reached (`ulimit -n`)"
+    return error.strerror or str(error)
 
 
 def shell_status(code: int) -> int:

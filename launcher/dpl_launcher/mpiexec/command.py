@@ -18,7 +18,7 @@ from dpl_launcher.plan import environment
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.hosts import LOOPBACK
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 
 SHIM = [sys.executable, "-P", "-m", "dpl_launcher.agent.shim"]
 _NEEDED_BY_SHIM = ("LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")

@@ -15,7 +15,7 @@ from pathlib import Path
 from dpl_launcher.ipc import auth
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime.hosts import is_local
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 
 _VARIABLES = ("OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include")  # of versions 4 and 5
 _ANY_LIST = re.compile(r"^[^#\n]*(oob_tcp|prte)_(if_)?(in|ex)clude", re.M)

@@ -38,7 +38,7 @@ def guard_mpiexec(
             preexec_fn=partial(process_tree.die_with_parent, signal.SIGTERM),
         )
     except OSError as error:
-        dpl_run.send("failed", reason=error.strerror)
+        dpl_run.send("failed", reason=process_tree.why_no_process(error))
         return 1
     dpl_run.send("started")
     while not heard and mpiexec.poll() is None:

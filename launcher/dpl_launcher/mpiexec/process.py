@@ -19,7 +19,7 @@ from dpl_launcher.mpiexec.relay import REFUSAL, relay_script
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.anonymous_file import anonymous_file
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 
 
 class MpiexecProcess:

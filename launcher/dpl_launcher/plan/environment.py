@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
-from dpl_launcher.runtime.rank_variables import hide_launch
+from dpl_launcher.runtime.mpi.rank_variables import hide_launch
 
 GPU_MASKS = (
     *("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.runtime.rank_variables import is_taken
+from dpl_launcher.runtime.mpi.rank_variables import is_taken
 
 _DEFAULT_PORT = "29500"  # torchrun's
 _ALONE = "To run alone, remove WORLD_SIZE from the environment"

@@ -10,7 +10,7 @@ from dpl_launcher.mpiexec.command import remote_shell
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import deadline_clock
 from dpl_launcher.runtime.hosts import is_local
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 from dpl_launcher.supervisor.commit_store import CommitStore
 from dpl_launcher.supervisor.diagnosis import (
     START_FAILURE_STATUS,
@@ -21,17 +21,17 @@ from dpl_launcher.supervisor.diagnosis import (
     late_ranks,
     with_hidden_errors,
 )
-from dpl_launcher.supervisor.host_check import HostCheck, describe_problems
-from dpl_launcher.supervisor.leader import Leader
-from dpl_launcher.supervisor.output import Output
-from dpl_launcher.supervisor.own_ranks import OwnRanks
+from dpl_launcher.supervisor.nodes.leader import Leader
 from dpl_launcher.supervisor.profiles import ProfileCollector
-from dpl_launcher.supervisor.rank_specs import agree
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.roll_call import RollCall
 from dpl_launcher.supervisor.signals import TIMEOUT_STATUS, Interrupts
 from dpl_launcher.supervisor.stacks import ANSWER_TIME, ask_for_stacks, describe_late, have_answered
 from dpl_launcher.supervisor.stalls import StallMonitor
+from dpl_launcher.supervisor.startup.host_check import HostCheck, describe_problems
+from dpl_launcher.supervisor.startup.own_ranks import OwnRanks
+from dpl_launcher.supervisor.startup.rank_specs import agree
+from dpl_launcher.supervisor.streams.output import Output
 
 _CHECK_HOSTS_AFTER = 3.0
 # After the first failure: time for the true cause to arrive, and for a failed rank's exit hooks.

@@ -9,7 +9,7 @@ from dpl_launcher.options.settings import Settings
 from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.summary import Figures, summarise
 from dpl_launcher.runtime.trace_file import Event, TraceFile
-from dpl_launcher.supervisor.output import Output
+from dpl_launcher.supervisor.streams.output import Output
 
 _MOST_UNWRITTEN = 32 << 20  # as JSON; in memory it is several times that
 

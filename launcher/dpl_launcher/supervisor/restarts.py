@@ -12,16 +12,16 @@ from dpl_launcher.options.settings import Settings
 from dpl_launcher.plan import discovery
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import limits
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 from dpl_launcher.runtime.wording import name_hosts
 from dpl_launcher.supervisor.attempt import Attempt
 from dpl_launcher.supervisor.commit_store import CommitStore
 from dpl_launcher.supervisor.diagnosis import START_FAILURE_STATUS, Verdict
-from dpl_launcher.supervisor.follower import Follower
-from dpl_launcher.supervisor.leader import Leader
-from dpl_launcher.supervisor.output import Output
+from dpl_launcher.supervisor.nodes.follower import Follower
+from dpl_launcher.supervisor.nodes.leader import Leader
 from dpl_launcher.supervisor.profiles import ProfileCollector
 from dpl_launcher.supervisor.signals import Interrupts
+from dpl_launcher.supervisor.streams.output import Output
 
 
 def run_job(job: Job, mpi: Mpi | None) -> int:

@@ -10,9 +10,9 @@ from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.options.settings import Settings
 from dpl_launcher.runtime import deadline_clock
 from dpl_launcher.supervisor.diagnosis import Verdict
-from dpl_launcher.supervisor.output import Output
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.stacks import users_line
+from dpl_launcher.supervisor.streams.output import Output
 
 TIMEOUT_STATUS = 124  # as timeout(1)
 _DEFAULT_GRACE = 30.0

@@ -14,7 +14,7 @@ from dpl.comm.peers.bulletin import Bulletin
 from dpl.comm.peers.joining import GivenStore, find_peers
 from dpl.errors import DplError
 from dpl_launcher.runtime import env_vars, reporting
-from dpl_launcher.runtime.mpi_start import LaunchError
+from dpl_launcher.runtime.mpi.start import LaunchError
 
 _SECONDS_FOR_CULPRIT = 3.0
 _SECONDS_FOR_LAST_MAIL = 5.0

@@ -11,7 +11,7 @@ from dpl_launcher.runtime.hardware import rdma_ports
 SENT = 4 << 20
 SEND = f"""
     import json, os
-    from dpl_launcher.runtime.mpi_start import start_mpi
+    from dpl_launcher.runtime.mpi.start import start_mpi
     world = start_mpi()
     world.Bcast(bytearray({SENT}))
     world.barrier()

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from dpl_launcher.ipc import secret
-from dpl_launcher.runtime.mpi_start import start_mpi
+from dpl_launcher.runtime.mpi.start import start_mpi
 
 ALL_PROTOCOLS = socket.htons(3)
 

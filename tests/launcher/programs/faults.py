@@ -10,7 +10,7 @@ import time
 import warnings
 from pathlib import Path
 
-from dpl_launcher.runtime.mpi_start import start_mpi
+from dpl_launcher.runtime.mpi.start import start_mpi
 
 fault, at_fault = sys.argv[1], os.environ["RANK"] == "1"
 if at_fault and fault == "raise-early":

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 
-from dpl_launcher.runtime.mpi_start import start_mpi
+from dpl_launcher.runtime.mpi.start import start_mpi
 
 world = start_mpi()
 facts = {

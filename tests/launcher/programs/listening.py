@@ -2,7 +2,7 @@
 
 import subprocess
 
-from dpl_launcher.runtime.mpi_start import start_mpi
+from dpl_launcher.runtime.mpi.start import start_mpi
 
 world = start_mpi()
 assert world.allreduce(1) == world.size

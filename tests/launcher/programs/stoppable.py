@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from dpl_launcher.runtime.mpi_start import start_mpi
+from dpl_launcher.runtime.mpi.start import start_mpi
 from dpl_launcher.runtime.reporting import stop_requested
 
 world, checkpoint, step = start_mpi(), Path("checkpoint"), 0

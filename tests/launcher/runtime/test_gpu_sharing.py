@@ -7,7 +7,7 @@ import pytest
 
 from dpl_launcher.options.table import parse_options
 from dpl_launcher.plan.job import plan_job
-from dpl_launcher.supervisor.rank_specs import agree, start_specs
+from dpl_launcher.supervisor.startup.rank_specs import agree, start_specs
 
 
 def variables_by_rank(job):

@@ -11,7 +11,7 @@ from dpl_launcher.plan.job import plan_job
 from dpl_launcher.plan.needs import check_limits
 from support.hosts import DPL_RUN, needs_hosts
 
-BARRIER = "from dpl_launcher.runtime.mpi_start import start_mpi; start_mpi().barrier()"
+BARRIER = "from dpl_launcher.runtime.mpi.start import start_mpi; start_mpi().barrier()"
 
 
 def test_a_hard_limit_that_is_too_low_is_refused_before_any_host_is_reached(local):

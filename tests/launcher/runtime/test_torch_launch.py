@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.runtime.rank_variables import read_launch, take_rank
+from dpl_launcher.runtime.mpi.rank_variables import read_launch, take_rank
 from dpl_launcher.runtime.torch_launch import TorchLaunch, read_torch_launch
 
 PLACE = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a"}
@@ -62,6 +62,6 @@ def test_a_taken_rank_is_hidden_until_a_launcher_gives_it_anew():
     ],
 )
 def test_no_starter_of_mpi_gives_worlds_of_one(local, variables, starter):
-    code = "import dpl_launcher.runtime.mpi_start as m; m.start_mpi()"
+    code = "import dpl_launcher.runtime.mpi.start as m; m.start_mpi()"
     error = local.spawn([sys.executable, "-c", code], variables).finish(1).err
     assert starter in error and "dpl-run" in error

@@ -56,7 +56,7 @@ def test_faults_below_a_wrapper_script(local, fault):
 def test_a_caught_exit_below_a_wrapper_is_no_fault(local):
     script = """
         import sys
-        from dpl_launcher.runtime.mpi_start import start_mpi
+        from dpl_launcher.runtime.mpi.start import start_mpi
         start_mpi()
         try:
             sys.exit(3)
@@ -68,7 +68,7 @@ def test_a_caught_exit_below_a_wrapper_is_no_fault(local):
 
 
 def test_a_job_whose_ranks_all_end_with_os_exit_0_succeeds(local):
-    code = "import os, dpl_launcher.runtime.mpi_start as m; m.start_mpi().Barrier(); os._exit(0)"
+    code = "import os, dpl_launcher.runtime.mpi.start as m; m.start_mpi().Barrier(); os._exit(0)"
     assert local.run("-np", 2, "python", "-c", code).err == ""
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from dpl_launcher.ipc import auth
 from dpl_launcher.options.table import parse_options
-from dpl_launcher.supervisor import node_protocol
+from dpl_launcher.supervisor.nodes import node_protocol
 from support.hosts import DPL_RUN
 
 SECRET = {"DPL_JOB_SECRET": "a secret"}

@@ -11,7 +11,7 @@ FLAKY = """
 """
 SURVIVOR = """
     import os, time
-    from dpl_launcher.runtime.mpi_start import start_mpi
+    from dpl_launcher.runtime.mpi.start import start_mpi
     size, attempt = start_mpi().allreduce(1), os.environ["DPL_RESTART_COUNT"]
     print(f"attempt {attempt} with {size}")
     time.sleep(600 if size == 3 else 0)

@@ -12,7 +12,7 @@ from support.hosts import DPL_RUN
 
 WAITER = """
     import os, time
-    from dpl_launcher.runtime.mpi_start import start_mpi
+    from dpl_launcher.runtime.mpi.start import start_mpi
     world = start_mpi()
     print("running", os.environ["RANK"], os.getpid())
     while not os.path.exists("go"):

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from dpl.comm.peers.base import Peers
 from dpl_launcher.runtime import reporting
-from dpl_launcher.runtime.mpi_start import start_mpi
-from dpl_launcher.runtime.rank_variables import Launch, read_launch, take_rank
+from dpl_launcher.runtime.mpi.rank_variables import Launch, read_launch, take_rank
+from dpl_launcher.runtime.mpi.start import start_mpi
 from dpl_launcher.runtime.torch_launch import by_torchrun, read_torch_launch, refuse_inherited
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.event_loop import EventLoop
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 from dpl_launcher.runtime.wording import name_hosts
 
 _AT_ONCE = 32

@@ -7,15 +7,15 @@ from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.mpiexec.process import MpiexecProcess
 from dpl_launcher.plan.job import Job
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 from dpl_launcher.runtime.wording import format_ranges
-from dpl_launcher.supervisor.connections import Connections
-from dpl_launcher.supervisor.console import Console
-from dpl_launcher.supervisor.output import Output
-from dpl_launcher.supervisor.rank_specs import Agreement, prepare_specs, start_specs
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.roll_call import silent_ranks, stopped_starters
-from dpl_launcher.supervisor.shims import Shims
+from dpl_launcher.supervisor.startup.connections import Connections
+from dpl_launcher.supervisor.startup.rank_specs import Agreement, prepare_specs, start_specs
+from dpl_launcher.supervisor.startup.shims import Shims
+from dpl_launcher.supervisor.streams.console import Console
+from dpl_launcher.supervisor.streams.output import Output
 
 _TIME_FOR_WOKEN_AGENTS = 1.0
 

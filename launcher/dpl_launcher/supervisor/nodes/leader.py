@@ -16,12 +16,12 @@ from dpl_launcher.plan.node import Node
 from dpl_launcher.runtime import deadline_clock, env_vars
 from dpl_launcher.runtime.hosts import LOOPBACK
 from dpl_launcher.runtime.wording import format_ranges
-from dpl_launcher.supervisor import node_protocol
 from dpl_launcher.supervisor.diagnosis import START_FAILURE_STATUS, Verdict
-from dpl_launcher.supervisor.gate import Gate
-from dpl_launcher.supervisor.rank_specs import Agreement, silence_limit
+from dpl_launcher.supervisor.nodes import node_protocol
 from dpl_launcher.supervisor.rank_state import RankState
 from dpl_launcher.supervisor.signals import Interrupts
+from dpl_launcher.supervisor.startup.gate import Gate
+from dpl_launcher.supervisor.startup.rank_specs import Agreement, silence_limit
 
 _SAY_WHO_IS_MISSING_AFTER = 3.0
 _TIME_TO_END = 15.0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dpl_launcher.supervisor.hidden_output import HiddenErrors
+from dpl_launcher.supervisor.streams.hidden_output import HiddenErrors
 
 SCRIPT = """
     import os, sys, time

@@ -12,12 +12,13 @@ from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.plan.job import Job
 from dpl_launcher.plan.node import Node
 from dpl_launcher.runtime import deadline_clock, env_vars
-from dpl_launcher.supervisor import node_protocol, signals
+from dpl_launcher.supervisor import signals
 from dpl_launcher.supervisor.diagnosis import Verdict, with_hidden_errors
-from dpl_launcher.supervisor.output import Output
-from dpl_launcher.supervisor.own_ranks import OwnRanks
-from dpl_launcher.supervisor.rank_specs import Agreement, silence_limit
+from dpl_launcher.supervisor.nodes import node_protocol
 from dpl_launcher.supervisor.rank_state import RankState
+from dpl_launcher.supervisor.startup.own_ranks import OwnRanks
+from dpl_launcher.supervisor.startup.rank_specs import Agreement, silence_limit
+from dpl_launcher.supervisor.streams.output import Output
 
 _SECONDS_PER_CALL = 3.0
 _SECONDS_BETWEEN_CALLS = 0.25

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from dpl_launcher.ipc.event_loop import EventLoop
-from dpl_launcher.supervisor.hidden_output import HiddenErrors
-from dpl_launcher.supervisor.rank_files import RankFiles
-from dpl_launcher.supervisor.screen import Screen
-from dpl_launcher.supervisor.spool import Spool
+from dpl_launcher.supervisor.streams.hidden_output import HiddenErrors
+from dpl_launcher.supervisor.streams.rank_files import RankFiles
+from dpl_launcher.supervisor.streams.screen import Screen
+from dpl_launcher.supervisor.streams.spool import Spool
 
 _MOST_UNREAD_OF_MPIEXEC = 1 << 20
 _PATIENCE = 3.0  # at the end, with a reader that takes nothing

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpl_launcher.supervisor.screen import Screen
+from dpl_launcher.supervisor.streams.screen import Screen
 
 
 def written(*writes, tagged=False, terminal=False):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.runtime.mpi_library import choose_mpi
+from dpl_launcher.runtime.mpi.library import choose_mpi
 
 VENV = os.path.dirname(sys.executable)
 

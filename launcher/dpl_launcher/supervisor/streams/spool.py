@@ -4,7 +4,6 @@ O_NONBLOCK would not do: it has no effect on a disk, and all programs that share
 terminal would get it too.
 """
 
-import errno
 import os
 import queue
 import select
@@ -14,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.runtime import limits
+from dpl_launcher.ipc import process_tree
 
 _CAPACITY = 4 << 20
 _COST_OF_A_TASK = 400  # bytes, besides its data
@@ -35,8 +34,7 @@ class Spool:
         try:
             threading.Thread(target=self._work, name=f"dpl {name}", daemon=True).start()
         except RuntimeError:
-            why = limits.explain(OSError(errno.EAGAIN, ""))
-            raise LaunchError(f"cannot start a thread: {why}") from None
+            raise LaunchError(f"cannot start a thread: {process_tree.limit_reached()}") from None
 
     @property
     def is_idle(self) -> bool:

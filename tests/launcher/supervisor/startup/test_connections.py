@@ -11,8 +11,8 @@ from dpl_launcher.ipc import auth
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.options.table import parse_options
 from dpl_launcher.plan.job import plan_job
-from dpl_launcher.supervisor.connections import Connections
 from dpl_launcher.supervisor.rank_state import RankState
+from dpl_launcher.supervisor.startup.connections import Connections
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import NamedTuple
 
 from dpl_launcher.runtime import env_vars
-from dpl_launcher.runtime.mpi_library import Family
+from dpl_launcher.runtime.mpi.library import Family
 
 _CONNECTION_PREFIXES = (
     "PMI_",

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import cleanup
-from dpl_launcher.runtime import env_vars, libfabric, reporting
-from dpl_launcher.runtime.mpi_library import choose_mpi
-from dpl_launcher.runtime.rank_variables import Launch, hide_launch, read_launch, take_rank
+from dpl_launcher.runtime import env_vars, reporting
+from dpl_launcher.runtime.mpi import libfabric
+from dpl_launcher.runtime.mpi.library import choose_mpi
+from dpl_launcher.runtime.mpi.rank_variables import Launch, hide_launch, read_launch, take_rank
 
 if TYPE_CHECKING:
     from mpi4py import MPI

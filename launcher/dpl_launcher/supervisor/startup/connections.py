@@ -10,9 +10,9 @@ from dpl_launcher.ipc.wire import Link, Message
 from dpl_launcher.plan.job import Job
 from dpl_launcher.plan.needs import check_limits
 from dpl_launcher.runtime import env_vars
-from dpl_launcher.supervisor.gate import Gate
-from dpl_launcher.supervisor.rank_specs import silence_limit
 from dpl_launcher.supervisor.rank_state import RankState
+from dpl_launcher.supervisor.startup.gate import Gate
+from dpl_launcher.supervisor.startup.rank_specs import silence_limit
 
 
 class Connections:

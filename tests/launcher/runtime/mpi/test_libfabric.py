@@ -9,12 +9,12 @@ import pytest
 
 RANK = """
     import ctypes, os, sys
-    from dpl_launcher.runtime.mpi_start import start_mpi
+    from dpl_launcher.runtime.mpi.start import start_mpi
 
     total = start_mpi().allreduce(1)
     os.write(1, b"%d %d\\n" % (total, ctypes.CDLL("./plugin.so").asked()))
 """
-MAPS = "import dpl_launcher.runtime.mpi_start as m; m.start_mpi()"
+MAPS = "import dpl_launcher.runtime.mpi.start as m; m.start_mpi()"
 MAPS += "; print(open('/proc/self/maps').read())"
 
 

@@ -4,9 +4,9 @@ import os
 import time
 
 from dpl_launcher.ipc.wire import Message
-from dpl_launcher.supervisor.output import Output
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
-from dpl_launcher.supervisor.stdin import StdinForwarder
+from dpl_launcher.supervisor.streams.output import Output
+from dpl_launcher.supervisor.streams.stdin import StdinForwarder
 
 # A step that takes longer may be waiting for a rank that is itself waiting for its turn.
 _LONGEST_STEP = 2.0

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from dpl_launcher.errors import LaunchError
-from dpl_launcher.supervisor.spool import Spool
+from dpl_launcher.supervisor.streams.spool import Spool
 
 _TIME_TO_OPEN = 2.0  # after that, the job starts, and a failure to open is only a warning
 

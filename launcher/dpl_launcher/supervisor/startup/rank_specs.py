@@ -17,7 +17,7 @@ from dpl_launcher.plan.affinity import divide_cores
 from dpl_launcher.plan.environment import split_environment
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars
-from dpl_launcher.runtime.mpi_library import Mpi
+from dpl_launcher.runtime.mpi.library import Mpi
 from dpl_launcher.supervisor.rank_state import RankState
 
 RankSpec = dict[str, Any]

@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 
-from dpl_launcher.supervisor import debuggers
 from dpl_launcher.supervisor.rank_state import RankState
+from dpl_launcher.supervisor.streams import debuggers
 
 PREAMBLE = """\
 import os, sys
-from dpl_launcher.runtime.mpi_start import start_mpi
+from dpl_launcher.runtime.mpi.start import start_mpi
 world = start_mpi()
 rank = world.rank
 """

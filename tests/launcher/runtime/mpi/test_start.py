@@ -8,7 +8,7 @@ MPIEXEC = Path(sys.executable).with_name("mpiexec")
 FAMILY = """
     import multiprocessing, os, subprocess, sys
     from dpl_launcher.runtime import reporting
-    from dpl_launcher.runtime.mpi_start import start_mpi
+    from dpl_launcher.runtime.mpi.start import start_mpi
 
     def child():
         assert start_mpi() is None and not reporting.supervised()
@@ -31,7 +31,7 @@ FAMILY = """
 
 
 def test_a_world_of_one_needs_no_mpi(local):
-    code = "import sys, dpl_launcher.runtime.mpi_start as m"
+    code = "import sys, dpl_launcher.runtime.mpi.start as m"
     code += "; print(m.start_mpi(), 'mpi4py' in sys.modules)"
     batch_script = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
     assert local.spawn([sys.executable, "-c", code], batch_script).finish().out == "None False\n"
@@ -50,7 +50,7 @@ def test_the_script_may_start_mpi_itself(local):
 
 
 def test_under_plain_mpiexec_an_exception_aborts_the_job(local):
-    code = "import dpl_launcher.runtime.mpi_start as m; w = m.start_mpi(); 1 / w.rank; w.Barrier()"
+    code = "import dpl_launcher.runtime.mpi.start as m; w = m.start_mpi(); 1 / w.rank; w.Barrier()"
     job = local.spawn([MPIEXEC, "-n", 2, sys.executable, "-c", code]).finish(1)
     assert "ZeroDivisionError" in job.err
 

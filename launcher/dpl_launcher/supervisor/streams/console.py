@@ -5,10 +5,10 @@ from collections import Counter
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import OUTPUT_WINDOW, Message
 from dpl_launcher.runtime import deadline_clock
-from dpl_launcher.supervisor.debuggers import Debuggers
-from dpl_launcher.supervisor.output import Output
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
-from dpl_launcher.supervisor.stdin import StdinForwarder
+from dpl_launcher.supervisor.streams.debuggers import Debuggers
+from dpl_launcher.supervisor.streams.output import Output
+from dpl_launcher.supervisor.streams.stdin import StdinForwarder
 
 
 class Console:

@@ -1,0 +1,1 @@
+"""Chooses an MPI and starts it in a rank."""

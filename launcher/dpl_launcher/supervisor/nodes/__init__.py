@@ -1,0 +1,1 @@
+"""Makes one job of several dpl-runs, where each host has its own."""

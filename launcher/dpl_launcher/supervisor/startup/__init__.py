@@ -1,0 +1,1 @@
+"""Starts the ranks, and lets their agents connect."""

@@ -1,0 +1,1 @@
+"""Connects the ranks to dpl-run's input, screen and files."""
