@@ -4,7 +4,8 @@ dpl-run -np 2 fsdp_step.py time WORKLOAD SYSTEM...
 dpl-run -np 2 fsdp_step.py peak WORKLOAD SYSTEM       (each system needs a process of its own)
 python fsdp_step.py hosts WORKLOAD                    (bytes between two hosts; needs root)
 
-A system is one of step_time.py's, or `fsdp-gloo`, `fsdp-on-dpl` (the backend alone) or `fsdp-dpl`.
+A system is one of step_time.py's, or `fsdp-gloo`, `fsdp-on-dpl` (the backend alone) or `fsdp-dpl`;
+or, for a model that is a sequence of layers, `pipeline`.
 """
 
 import copy
@@ -12,6 +13,8 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -22,6 +25,7 @@ import workloads
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.functional import cross_entropy
 from two_hosts import link_bytes
 from workloads import MAX_GRAD_NORM, Workload
 
@@ -30,7 +34,26 @@ import dpl
 BLOCKS = ("TransformerEncoderLayer", "GPT2Block")
 
 
+def build_pipeline(workload: Workload) -> Callable[[], None]:
+    """A stage to each rank, and a microbatch of what would be each rank's share."""
+    layers, size = list(workload.model.children()), dpl.size()
+    cuts = [round(len(layers) * stage / size) for stage in range(size + 1)]
+    stages = [partial(copy.deepcopy, nn.Sequential(*layers[a:b])) for a, b in pairwise(cuts)]
+    pipe = dpl.Pipeline(stages, lambda z, y: cross_entropy(z.mT, y), microbatches=size)
+    optimizer = workload.optimizer(pipe.parameters(), fused=True)
+    dpl.DistributedOptimizer(optimizer, pipe, max_grad_norm=MAX_GRAD_NORM)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        pipe.train_step(workload.inputs, workload.targets)
+        optimizer.step()
+
+    return step
+
+
 def build(system: str, workload: Workload) -> Callable[[], None]:
+    if system == "pipeline":
+        return build_pipeline(workload)
     if not system.startswith("fsdp"):
         return step_time.build(f"{system}+fused", workload)
     timing.start_torch_distributed("lo" if dpl.local_size() == dpl.size() else "eth0")

@@ -274,18 +274,13 @@ def fsdp(options: argparse.Namespace) -> str:
 
 def fsdp_memory(options: argparse.Namespace) -> str:
     _download_distilgpt2()
-    labels = {
-        "dpl": "Plain",
-        "dpl-shard": "`shard=True`",
-        "fsdp-gloo": "FSDP2 on Gloo",
-        "fsdp-dpl": "`fully_shard` under dpl",
-    }
+    labels = {"fsdp-gloo": "FSDP2 on Gloo", "fsdp-dpl": "Under dpl"}
     jobs = [(name, ranks) for name in SHARDED for ranks in (2, 4)]
+    # Or glibc would raise that threshold as it goes, and hold on to what has been freed.
+    flags = ["--no-keep-heap", "-x", "MALLOC_MMAP_THRESHOLD_=65536"]
 
     def peak(system: str, name: str, ranks: int) -> str:
-        found = launch(
-            "fsdp_step.py", "peak", name, system, ranks=ranks, options=["--no-keep-heap"]
-        )
+        found = launch("fsdp_step.py", "peak", name, system, ranks=ranks, options=flags)
         return f"{found['bytes per parameter']:.1f}"
 
     rows = [[label, *(peak(system, *job) for job in jobs)] for system, label in labels.items()]

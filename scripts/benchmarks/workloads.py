@@ -60,15 +60,20 @@ def deep(blocks: int = 100, width: int = 64) -> Workload:
 
 
 def transformer(
-    vocabulary: int = 8192, width: int = 256, batch: tuple[int, int] = (8, 64)
+    vocabulary: int = 8192, width: int = 256, batch: tuple[int, int] = (8, 64), depth: int = 6
 ) -> Workload:
-    """Six layers: by default, 9M parameters."""
+    """By default, 9M parameters."""
     layers = [
         nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0, batch_first=True)
-        for _ in range(6)
+        for _ in range(depth)
     ]
     model = nn.Sequential(nn.Embedding(vocabulary, width), *layers, nn.Linear(width, vocabulary))
     return _with_adamw(model, *torch.randint(0, vocabulary, [2, *batch]))
+
+
+def tall() -> Workload:
+    """76M parameters in 24 layers, of which none is a large part, as in a large model."""
+    return transformer(vocabulary=512, width=512, depth=24)
 
 
 class _Logits(nn.Module):
@@ -107,7 +112,7 @@ def lora() -> Workload:
 
 
 WORKLOADS = {
-    make.__name__: make for make in (lenet, wide, deep, transformer, distilgpt2, gpt2, lora)
+    make.__name__: make for make in (lenet, wide, deep, transformer, tall, distilgpt2, gpt2, lora)
 }
 
 
