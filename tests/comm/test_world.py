@@ -51,7 +51,7 @@ def test_init_and_shutdown_may_be_repeated():
         dpl.init(backend)
         with pytest.raises(dpl.DplError, match="has ended this group"):
             dpl.barrier(group=group)
-    assert held[1:] == held[-1:] * 3
+    assert held[1:] == held[-1:] * 3, held
 
 
 @on_ranks("1", "2-shm")
@@ -232,7 +232,7 @@ def test_a_freed_group_leaves_nothing():
         return group, (*resources(), mapped, len(engine().schedulers))
 
     groups, held = zip(*(cycle() for _ in range(4)), strict=True)
-    assert held[1:] == held[-1:] * 3
+    assert held[1:] == held[-1:] * 3, held
     if dpl.rank() in groups[0].ranks:
         with pytest.raises(dpl.DplError, match=r"dpl group of rank.* has been freed"):
             dpl.barrier(group=groups[0])

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -39,7 +40,8 @@ class Job(subprocess.Popen):
 
     @property
     def err(self):
-        return self._paths[1].read_bytes().decode()
+        # Open MPI says this whenever its remote shell starts quicker than it expects.
+        return re.sub(r".*Warning: setpgid.*\n", "", self._paths[1].read_bytes().decode())
 
     def wait_for(self, text, times=1):
         until(lambda: (self.out + self.err).count(text) >= times or self.poll() is not None)
