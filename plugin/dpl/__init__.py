@@ -34,7 +34,7 @@ from dpl.comm.world import (
 from dpl.errors import DplError, DplWarning, MismatchError, PeerError, StallError
 from dpl.launch.run import run
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
-from dpl.train.checkpoint.save_load import load, save
+from dpl.train.checkpoint.save_load import load, save, state_dict
 from dpl.train.clip_grad_norm import clip_grad_norm_
 from dpl.train.gradients import reducer as _reducer
 from dpl.train.join import join
@@ -114,5 +114,6 @@ __all__ = [
     "should_stop",
     "shutdown",
     "size",
+    "state_dict",
     "stats",
 ]

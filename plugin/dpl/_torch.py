@@ -219,6 +219,18 @@ def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[
     return own_children(module), own_parameters(module), own_buffers(module)
 
 
+def module_load_steps(module: nn.Module) -> list[object]:
+    """Lists the functions that see a module's entries before they are copied. None: unknown."""
+    hooks = getattr(module, "_load_state_dict_pre_hooks", {0: None}).values()
+    own = getattr(module, "_load_from_state_dict", None)
+    return [own, *(getattr(each, "hook", each) for each in hooks)]
+
+
+def is_library_code(function: object) -> bool:
+    """Says whether it is torch's or dpl's own, whose loading takes large tensors as they come."""
+    return str(getattr(function, "__module__", "")).partition(".")[0] in ("torch", "dpl")
+
+
 def wrap_batch_size_check(wrap: Callable[[Any], Any]) -> None:
     """Wraps the function with which batch norm and group norm refuse a single value."""
     if _verify_batch_size is not None:
@@ -242,6 +254,12 @@ def may_have_step_pre_hooks(optimizer: Optimizer, apart_from: list[Any]) -> bool
 
 def run_first_after_step(optimizer: Optimizer, handle: torch.utils.hooks.RemovableHandle) -> None:
     vars(optimizer)["_optimizer_step_post_hooks"].move_to_end(handle.id, last=False)
+
+
+def optimizer_load_hooks(optimizer: Optimizer) -> list[object]:
+    """Lists the hooks around load_state_dict. None: unknown."""
+    names = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    return [hook for name in names for hook in getattr(optimizer, name, {0: None}).values()]
 
 
 def is_class_step(step: Any, optimizer: Optimizer) -> bool:

@@ -352,6 +352,23 @@ def frameworks(options: argparse.Namespace) -> str:
     return table([f"Step on dpl: over that on {peer}", *workloads], rows)
 
 
+def load_memory(options: argparse.Namespace) -> str:
+    labels = {"plain": "Plain", "shard": "`shard=True`", "fsdp": "`fully_shard`"}
+    labels |= {"pipeline": "Pipeline", "frozen": "All but the biases frozen"}
+    heads = ["Training, bytes per parameter", "Loading in a new job", "Loading after training"]
+    rows = []
+    for mode, label in labels.items():
+        found = launch("load_memory.py", "peaks", mode, ranks=0)
+        rows.append(
+            [label, f"{found['training']:.1f}", *(f"{found[k]:.2f}" for k in ("new", "trained"))]
+        )
+    found = launch("load_memory.py", "generators", ranks=0)
+    return (
+        f"{table(['', *heads], rows)}\n\nWith the generators of 1,024 ranks, saving takes "
+        f"{found['save']:.2f} s and loading {found['load']:.2f} s."
+    )
+
+
 SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
     section.__name__: section
     for section in (
@@ -375,6 +392,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         fsdp_hosts,
         messages,
         many_ranks,
+        load_memory,
     )
 }
 

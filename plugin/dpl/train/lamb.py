@@ -96,14 +96,10 @@ class Lamb(Optimizer):
             saved = dpl.Lamb(model.parameters()).state_dict()
             dpl.Lamb(model.parameters()).load_state_dict(saved)
         """
-        super().load_state_dict(state_dict)
-        # That has rounded the moments to their parameter's precision.
-        keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
-        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
-        for key, parameter in zip(keys, parameters, strict=True):
-            if saved := state_dict["state"].get(key):
-                for name in _MOMENTS:
-                    self.state[parameter][name] = _new_moment(parameter).copy_(saved[name])
+        load_without_copying(self, state_dict)
+        for parameter, state in self.state.items():
+            for name in state.keys() & _MOMENTS:
+                state[name] = _new_moment(parameter).copy_(state[name])
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -194,6 +190,19 @@ class Lamb(Optimizer):
         for mean, update in zip(means, updates, strict=True):
             torch.div(mean, update, out=update)
         return updates
+
+
+def load_without_copying(optimizer: Lamb, state_dict: dict[str, Any]) -> None:
+    """Loads a Lamb's state, which shares the given moments if their device and dtype are right."""
+    super(Lamb, optimizer).load_state_dict(state_dict)
+    # That has rounded the moments to their parameter's precision.
+    keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+    parameters = chain.from_iterable(group["params"] for group in optimizer.param_groups)
+    for key, parameter in zip(keys, parameters, strict=True):
+        if saved := state_dict["state"].get(key):
+            for name in _MOMENTS:
+                moment = saved[name].to(parameter.device, _wide(parameter.dtype))
+                optimizer.state[parameter][name] = moment
 
 
 def _new_moment(parameter: Tensor) -> Tensor:

@@ -166,7 +166,7 @@ def DistributedOptimizer(
     hooks = StateHooks(is_optimizer=True, verify=stepper.verify)
     if shard:
         sharded = ShardedStep(stepper, use_slices)
-        hooks = hooks._replace(gather=sharded.gather_state)
+        hooks = hooks._replace(gather=sharded.gather_state, cut=sharded.cut_state)
         replace_method(optimizer, "step", sharded.step)
         replace_method(optimizer, "load_state_dict", sharded.load_state_dict)
     else:

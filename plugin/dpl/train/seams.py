@@ -16,6 +16,15 @@ from dpl.comm.world import Group
 _ATTRIBUTE = "_dpl_state_hooks"
 
 
+class StateSlice(NamedTuple):
+    """A parameter's optimizer state for its elements `begin` to `end`, in memory order."""
+
+    parameter: Tensor
+    begin: int
+    end: int
+    state: dict[str, Any]
+
+
 class StateHooks(NamedTuple):
     """Collective calls that check, save and load an object's state. None: the usual way will do."""
 
@@ -23,7 +32,10 @@ class StateHooks(NamedTuple):
     verify: Callable[[], None] | None = None  # raises if the replicas differ
     # Gives rank 0 what the plain object's `state_dict()` would hold.
     gather: Callable[[], dict[str, Any] | None] | None = None
-    load: Callable[[dict[str, Any]], None] | None = None  # takes what `gather` gave
+    # Picks what this rank's `load_state_dict()` takes from what `gather` gave. It reads no tensor.
+    select: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    # Cuts a whole `optimizer.state` down to this rank's part. It gives views of the slices' state.
+    cut: Callable[[], list[StateSlice]] | None = None
 
 
 def hooks_of(thing: object) -> StateHooks:
@@ -50,13 +62,13 @@ class SplitModel(nn.Module, ABC):
     @property
     def _dpl_state_hooks(self) -> StateHooks:
         # Not stored, since bound methods would put the model in a reference cycle.
-        return StateHooks(gather=self._gather_state, load=self._load_state)
+        return StateHooks(gather=self._gather_state, select=self._select_state)
 
     @abstractmethod
     def _gather_state(self) -> dict[str, Any] | None: ...
 
     @abstractmethod
-    def _load_state(self, whole: dict[str, Any]) -> None: ...
+    def _select_state(self, whole: dict[str, Any]) -> dict[str, Any]: ...
 
     @abstractmethod
     def _counted_elsewhere(self) -> Iterable[Tensor]:

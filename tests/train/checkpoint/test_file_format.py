@@ -125,7 +125,7 @@ def test_no_damaged_byte_goes_unnoticed(tmp_path):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ({"dpl": {"version": 3}}, "format 3.*upgrade"),
+        ({"dpl": {"version": 4}}, "format 4.*upgrade"),
         ({"dpl": {"version": 1}}, "incomplete"),
         ({"weight": torch.ones(1)}, "not written by dpl.save"),
         (torch.ones(1), "not written by dpl.save"),

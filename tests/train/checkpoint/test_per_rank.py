@@ -13,8 +13,9 @@ from support.oracle import Together, mean_loss, mlp, prepared, train
 from support.ranks import on_ranks
 from support.told import warned_once
 
-# Written by three ranks: `save_after_two_steps`, with no options. Never write it again.
+# Written by three ranks: `save_after_two_steps`, with no options. Never write them again.
 VERSION_2 = Path(__file__).with_name("checkpoint_version_2.pt")
+VERSION_3 = Path(__file__).with_name("checkpoint_version_3.pt")  # likewise
 
 
 def objects(**options):
@@ -44,13 +45,14 @@ def save_after_two_steps(path, **options):
 
 
 @on_ranks("3-shm")
-@pytest.mark.parametrize("source", ["plain", "sharded", "version 2"])
+@pytest.mark.parametrize("source", ["plain", "sharded", "version 2", "version 3"])
 def test_each_rank_resumes_with_its_own(source, tmp_path):
     path = tmp_path / "run.pt"
     expected = steps(save_after_two_steps(path, shard=source == "sharded"), 2, 4)
     resumed = objects(shard=source == "sharded")
     resumed["scheduler"].step_size = 99
-    assert dpl.load(VERSION_2 if source == "version 2" else path, **resumed) == {"own": dpl.rank()}
+    kept = {"version 2": VERSION_2, "version 3": VERSION_3}
+    assert dpl.load(kept.get(source, path), **resumed) == {"own": dpl.rank()}
     assert resumed["scheduler"].step_size == 1 + dpl.rank()
     assert_close(steps(resumed, 2, 4)["model"].state_dict(), expected["model"].state_dict())
     if dpl.rank() == 0:
@@ -62,6 +64,25 @@ def test_each_rank_resumes_with_its_own(source, tmp_path):
 def test_another_number_of_ranks_is_warned():
     with warned_once(r"for each of 3 ranks, but this job has 2\. .* left out"):
         assert dpl.load(VERSION_2, **objects())["own"] == dpl.rank()
+
+
+@on_ranks("4-shm")
+def test_a_new_rank_gets_the_part_of_rank_0():
+    parts = objects()
+    with warned_once(r"for each of 3 ranks, but this job has 4\. The new ranks get rank 0's"):
+        assert dpl.load(VERSION_3, **parts)["own"] == dpl.rank() % 3
+    held = dpl.allgather_object(
+        (parts["model"].state_dict(), parts["optimizer"].state_dict()["state"])
+    )
+    assert_close(held[3], held[0], rtol=0, atol=0)
+
+
+@on_ranks("3-shm")
+def test_a_part_that_does_not_fit_one_rank_fails_on_all(tmp_path):
+    dpl.save(tmp_path / "run.pt", head=dpl.local(nn.Linear(2, 2)))
+    text = "size mismatch for weight" if dpl.rank() == 1 else r"(?s)on rank 1: .*size mismatch"
+    with pytest.raises(RuntimeError, match=text):
+        dpl.load(tmp_path / "run.pt", head=dpl.local(nn.Linear(2 + (dpl.rank() == 1), 2)))
 
 
 @on_ranks("3-shm")

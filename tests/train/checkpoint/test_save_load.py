@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import dpl
 from dpl.train import seams
+from support import oracle
 from support.ranks import on_ranks
 
 # Written by two ranks: `train(objects(), stop=6)`, then saved with step=6. Never write it again.
@@ -108,7 +109,7 @@ def test_plain_torch_reads_the_file(tmp_path):
     }
     dpl.save(tmp_path / "run.pt", **parts, **values)
     contents = torch.load(tmp_path / "run.pt", weights_only=True)
-    assert (contents["dpl"]["version"], len(contents["dpl"]["random"])) == (1, 2)
+    assert (contents["dpl"]["version"], len(contents["dpl"]["random"])) == (3, 2)
     model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(), nn.Linear(5, 1))
     optimizer = torch.optim.AdamW(model.double().parameters())
     model.load_state_dict(contents["model"])
@@ -118,18 +119,47 @@ def test_plain_torch_reads_the_file(tmp_path):
     assert dpl.load(tmp_path / "run.pt", model=model, scaler=None) == values
 
 
+@on_ranks("3-shm", "3-sim")
+@pytest.mark.parametrize("shard", [False, True])
+def test_state_dict_gives_rank_0_the_one_process_state(shard):
+    def trained(run):
+        model, optimizer = oracle.prepared(run, shard=shard)
+        return oracle.train(run, model, optimizer), optimizer
+
+    expected = [each.state_dict() for each in trained(oracle.Alone(dpl.size()))]
+    model, optimizer = map(dpl.state_dict, trained(oracle.Together({})))
+    if dpl.rank():
+        assert model is optimizer is None
+    else:
+        assert_close(model, expected[0], check_device=False)
+        assert_close(optimizer["state"], expected[1]["state"], check_device=False)
+        assert optimizer["param_groups"] == expected[1]["param_groups"]
+
+
+@on_ranks("3-shm")
+def test_state_dict_says_what_is_wrong():
+    _, optimizer = oracle.prepared(oracle.Together({}), shard=True)
+    with pytest.raises(TypeError, match=r"with state_dict\(\), not a dict"):
+        dpl.state_dict({})
+    with pytest.raises(dpl.MismatchError, match=r"rank 0: state_dict\(\) at .*test_save_load"):
+        dpl.state_dict(optimizer) if dpl.rank() == 0 else dpl.barrier()
+
+
 @on_ranks("3-shm")
 def test_state_that_is_spread_over_the_ranks(tmp_path):
     class Spread:
         def __init__(self):
-            seams.set_hooks(self, seams.StateHooks(gather=self.gather, load=self.load))
+            seams.set_hooks(self, seams.StateHooks(gather=self.gather, select=self.select))
 
         def gather(self):
             parts = dpl.allgather_object(self.part)
             return {"parts": parts} if dpl.rank() == 0 else None
 
-        def load(self, state):
-            self.part = state["parts"][dpl.rank()]
+        def select(self, whole):
+            return {"part": whole["parts"][dpl.rank()]}
+
+        def load_state_dict(self, state):
+            self.part = state["part"]
 
     first, second = Spread(), Spread()
     first.part, second.part = dpl.rank(), -dpl.rank()
@@ -178,7 +208,7 @@ def test_every_rank_gets_the_error(tmp_path):
     with pytest.raises(dpl.DplError, match=r"run\.pt is damaged"):
         dpl.load(path, missing_ok=True)
     if dpl.rank() == 0:
-        torch.save({"dpl": {"version": 3}}, path)
+        torch.save({"dpl": {"version": 4}}, path)
     with pytest.raises(dpl.DplError, match="upgrade dpl"):
         dpl.load(path)
 

@@ -284,20 +284,15 @@ def test_ranks_that_run_different_layers_are_told_which():
 
 
 @on_ranks("3-shm")
-def test_what_is_refused(tmp_path):
+def test_what_is_refused():
     with process_group():
         model = shard_layers(mlp())
         for options, text in ({"shard": True}, "leave shard="), ({"compression": "bf16"}, "Mixed"):
             with pytest.raises(ValueError, match=text):
                 dpl.DistributedOptimizer(SGD(model.parameters()), model, **options)
-        optimizer = dpl.DistributedOptimizer(SGD(model.parameters()), model)
+        _optimizer = dpl.DistributedOptimizer(SGD(model.parameters()), model)
         with pytest.raises(dpl.DplError, match=r"join\(\) cannot be used with fully"), dpl.join():
             pass
-        things = {"model": model, "optimizer": optimizer, "state": [model.state_dict()]}
-        for call in (dpl.save, dpl.load):
-            for name, thing in things.items():
-                with pytest.raises(ValueError, match=f"'{name}' holds DTensors.*checkpoint"):
-                    call(tmp_path / "file", **{name: thing})
         replicated = shard_layers(mlp(), mesh_of(3, 1))
         with pytest.raises(ValueError, match="only replicated"):
             dpl.DistributedOptimizer(SGD(replicated.parameters()), replicated)

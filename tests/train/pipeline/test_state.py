@@ -41,6 +41,12 @@ def test_it_is_the_one_process_checkpoint_in_both_directions(shard, tmp_path):
     assert list(saved["model"]) == list(twins.whole.state_dict())
     assert_close(saved["model"], twins.whole.state_dict())
     assert_same_optimizer_state(saved["optimizer"], twins.plain.state_dict())
+    model, optimizer = dpl.state_dict(twins.pipe), dpl.state_dict(twins.optimizer)
+    if dpl.rank() == 0:
+        assert_close(model, twins.whole.state_dict())
+        assert_same_optimizer_state(optimizer, twins.plain.state_dict())
+    else:
+        assert model is optimizer is None
 
     dpl.save(tmp_path / "plain.pt", model=twins.whole, optimizer=twins.plain)
     for name in ("staged.pt", "plain.pt"):
@@ -91,6 +97,16 @@ def test_stages_keep_options_of_their_own(tmp_path):
     ]
     dpl.load(tmp_path / "c.pt", **second)
     assert_same_optimizer_state(second["optimizer"].state_dict(), first["optimizer"].state_dict())
+
+
+@on_ranks("2-shm")
+def test_tied_weights_that_differ_in_the_file_take_the_first(tmp_path):
+    twins = Twins(language_stages(), token_loss)
+    state = twins.whole.state_dict()
+    state["1.words.weight"] = state["0.words.weight"] + 1
+    dpl.save(tmp_path / "c.pt", model=state)
+    dpl.load(tmp_path / "c.pt", model=twins.pipe)
+    assert_close(twins.pipe.module.words.weight, state["0.words.weight"])
 
 
 @on_ranks("2-shm")

@@ -1,1 +1,1 @@
-"""Implements dpl.save and dpl.load, and their file format."""
+"""Implements dpl.save, dpl.load and dpl.state_dict, and the file format."""

@@ -12,16 +12,33 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import torch
 from torch.utils.serialization import config
 
 from dpl.errors import DplError
+from dpl.train.dtensors import is_dtensor
 
-VERSION = 2  # the newest that this release reads
+VERSION = 3  # which this release writes, and the newest that it reads
 OWN_ENTRY = "dpl"
 _DOS_FOLDER = 0x10
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch would write this rank's shard alone, and load it without complaint."""
+        if is_dtensor(value):
+            raise _Ungathered
+        return NotImplemented
+
+
+class _Ungathered(pickle.PicklingError):
+    pass
+
+
+_PICKLE = SimpleNamespace(__name__="pickle", Pickler=_Pickler)
 
 
 def write(path: Path, contents: dict[str, Any]) -> None:
@@ -46,7 +63,7 @@ def write(path: Path, contents: dict[str, Any]) -> None:
 
 def _serialize(contents: Any, file: IO[bytes]) -> None:
     with config.patch("save.compute_crc32", True):  # type: ignore[attr-defined]
-        torch.save(contents, file)
+        torch.save(contents, file, _PICKLE)
     file.flush()
 
 
@@ -56,6 +73,11 @@ def _check_loadable(name: str, value: Any) -> None:
         _serialize(value, trial)
         trial.seek(0)
         torch.load(trial, "cpu", weights_only=True)
+    except _Ungathered:
+        raise DplError(
+            f"cannot save {name!r}: it holds a DTensor where dpl cannot gather it, and rank 0 has "
+            "only a shard. Keep it in a state dict, or in lists, tuples and dicts"
+        ) from None
     except Exception as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         raise DplError(
@@ -116,10 +138,12 @@ def check(path: Path, data: IO[bytes]) -> None:
         raise _damaged(path, str(error)) from error
 
 
-def parse(path: Path, data: IO[bytes]) -> dict[str, Any]:
-    data.seek(0)
+def parse(path: Path, data: IO[bytes] | Path) -> dict[str, Any]:
+    """Given a path, it maps the tensors rather than read them."""
     try:
-        contents = torch.load(data, "cpu", weights_only=True)
+        if not isinstance(data, Path):
+            data.seek(0)
+        contents = torch.load(data, "cpu", weights_only=True, mmap=isinstance(data, Path))
     except pickle.UnpicklingError as error:
         raise _damaged(path, "it holds objects that are not safe to load") from error
     except (RuntimeError, ValueError) as error:

@@ -1,40 +1,51 @@
 """Saves and loads checkpoints. Only rank 0 touches the file, and all ranks learn the outcome.
 
-An object whose state is spread over the ranks gathers and loads it by its `seams.StateHooks`.
+An object whose state is spread over the ranks gathers and divides it by its `seams.StateHooks`.
 """
 
 import copy
-import io
 import os
-import shutil
-from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
+import pickle
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dpl.comm import builders, world
+from dpl.comm import world
 from dpl.comm.engine.operation import Header
+from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
 from dpl.errors import DplError
-from dpl.train import random_states
-from dpl.train.checkpoint import file_format, model_check, per_rank
+from dpl.train.checkpoint import (
+    file_format,
+    generators,
+    model_check,
+    nested,
+    per_rank,
+    restore,
+    sharded_tensors,
+)
+from dpl.train.checkpoint.collect import collect
+from dpl.train.checkpoint.fetch import Fetcher
 from dpl.train.checkpoint.file_format import OWN_ENTRY
-from dpl.train.dtensors import is_dtensor
-from dpl.train.fsdp.model import sharded_modules
-from dpl.train.replicas import copying
+from dpl.train.checkpoint.reader import CheckpointFile
+from dpl.train.checkpoint.stored import Stored
+from dpl.train.checkpoint.transfer import Transfers
 from dpl.train.replicas.local import is_local
 from dpl.train.seams import SplitModel, hooks_of
 
 
+@no_compile
 def save(path: str | os.PathLike[str], **objects: Any) -> None:
     """Writes a checkpoint of rank 0's objects and of every rank's random generators.
 
     Collective over the whole job, with the same names on all ranks. Only rank 0 touches the file,
-    and replaces an earlier one atomically. A sharded optimizer and a pipeline are saved whole,
-    and what is `dpl.local` is saved for each rank. Models are checked for drift first.
+    and replaces an earlier one atomically. Sharded models and optimizers, and pipelines, are saved
+    whole, and what is `dpl.local` is saved for each rank. Models are checked for drift first.
 
     Args:
         path: The file to write. Missing folders are created.
@@ -49,43 +60,70 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     if OWN_ENTRY in objects:
         raise ValueError(f"the name {OWN_ENTRY!r} is taken by the checkpoint's own entry")
     _check_optimizers(objects)
-    _refuse_dtensors(objects)
     header = _header("save", objects)
-    scheduler = world.scheduler_of(None)
-    own_parts = {name: part for name in objects if (part := per_rank.part_of(objects[name]))}
-    _check_parts(objects, own_parts)
-    gathered = builders.gather_objects(scheduler, header, (_generators(), bool(own_parts)))
-    generators, has_parts = zip(*gathered, strict=True)
-    ordered = [(name, objects[name]) for name in sorted(objects)]  # alike on all ranks
-    for _, each in ordered:
-        if verify := hooks_of(each).verify:
+    transfers = Transfers(world.scheduler_of(None), header)
+    own_parts = transfers.on_each(lambda: _own_parts(objects))
+    names = sorted(objects)  # alike on all ranks
+    for name in names:
+        if verify := hooks_of(objects[name]).verify:
             verify()
     model_check.compare_models(header, objects)
-    parts = _gather_parts(header, own_parts, has_parts)
-    states: dict[str, Any] = {
-        name: gather() for name, each in ordered if (gather := hooks_of(each).gather)
-    }
+    random, parts = [], dict[str, list[per_rank.Part | None]]()
+    for rank, (states, theirs) in collect(transfers, (generators.capture(), own_parts)):
+        random.append(states)
+        for name, part in theirs.items():
+            parts.setdefault(name, [None] * transfers.size)[rank] = part
+    wholes = {name: _whole_state(transfers, name, objects[name]) for name in names}
 
     def write() -> None:
-        for name, each in ordered:
-            if name not in states and hasattr(each, "state_dict"):
-                states[name] = each.state_dict()
-        # Version 1 wherever that will do, so that earlier releases read it too.
-        own = {"version": 1, "objects": sorted(states), "random": list(generators)}
-        if parts:
-            own |= {"version": 2, "local": _without_numpy(parts)}
-        file_format.write(target, {OWN_ENTRY: own, **_without_numpy(objects | states)})
+        stateful = [name for name in names if _has_state(objects[name])]
+        own = {"version": file_format.VERSION, "objects": stateful, "random": random}
+        own["local"] = _without_numpy(parts)
+        file_format.write(target, {OWN_ENTRY: own, **_without_numpy(objects | wholes)})
 
-    _on_rank_0(header, write)
+    transfers.on_first(write)
 
 
+@no_compile
+def state_dict(thing: Any) -> dict[str, Any] | None:
+    """Gathers an object's whole state on rank 0, for a script that saves it by itself.
+
+    Collective over the whole job, so call it outside `if dpl.rank() == 0:`. It is the state dict
+    that the plain object would have in one process. Of what is `dpl.local`, it holds rank 0's.
+
+    Args:
+        thing: An optimizer with `shard=True`, a model under `fully_shard` or its optimizer, a
+            `dpl.Pipeline` or its wrapped optimizer, or anything else with `state_dict()`.
+
+    Returns:
+        The state dict on rank 0, and None on the other ranks. Gathered tensors are copies on the
+        CPU. The others are the object's own, as in `thing.state_dict()`.
+
+    Example:
+        state = {"model": dpl.state_dict(model), "optimizer": dpl.state_dict(opt)}
+        if dpl.rank() == 0:
+            torch.save(state, "own.pt")
+    """
+    if not _has_state(thing):
+        raise TypeError(f"expected an object with state_dict(), not a {type(thing).__name__}")
+    name = type(thing).__name__
+    transfers = Transfers(world.scheduler_of(None), Header(world.USER, "state_dict"))
+    transfers.compare(None)  # so that a call on rank 0 alone is reported under its own name
+    if verify := hooks_of(thing).verify:
+        verify()
+    whole: dict[str, Any] | None = _whole_state(transfers, name, thing)
+    return whole
+
+
+@no_compile
 def load(
     path: str | os.PathLike[str], *, missing_ok: bool = False, **objects: Any
 ) -> dict[str, Any]:
     """Restores objects, and the random generators, from a checkpoint of `dpl.save`.
 
     Collective over the whole job, with the same names on all ranks. Only rank 0 needs to see the
-    file. The world size may differ from that of the job that saved it.
+    file, and it sends each rank just what that rank keeps. The world size and the sharding may
+    differ from those of the job that saved it.
 
     Args:
         path: The file to read.
@@ -101,94 +139,137 @@ def load(
         dpl.save("run.pt", model=model, step=100)
         assert dpl.load("run.pt", model=model) == {"step": 100}
     """
-    source, scheduler = Path(path), world.scheduler_of(None)
+    source = Path(path)
     _check_optimizers(objects)
-    _refuse_dtensors(objects)
-    restorers = {
-        name: _restorer(name, objects[name])
-        for name in sorted(objects)
-        if objects[name] is not None
-    }
-    data = io.BytesIO()
+    targets = {name: objects[name] for name in sorted(objects) if objects[name] is not None}
+    for name, target in targets.items():
+        if not callable(getattr(target, "load_state_dict", None)):
+            raise TypeError(
+                f"cannot restore {name!r} in place: a {type(target).__name__} has no "
+                "load_state_dict(). Leave it out, and take it from the dict that load() returns"
+            )
+    transfers = Transfers(world.scheduler_of(None), _header("load", targets))
+    file: CheckpointFile | None = None
+    for_each: list[bytes] = []
 
-    def read() -> tuple[int, dict[str, Any]] | None:
+    def read() -> _Outline | None:
+        nonlocal file, for_each
         try:
-            with source.open("rb") as file:
-                file_format.check(source, file)
-                file.seek(0)
-                shutil.copyfileobj(file, data)
+            file = CheckpointFile(source, cleanup.enter_context(source.open("rb")))
         except FileNotFoundError:
             if missing_ok:
                 return None
             raise
-        return data.tell(), _generators()
+        common, for_each = _outlines(source, file, targets, transfers.size)
+        return common
 
-    if (found := _on_rank_0(_header("load", restorers), read)) is None:
-        return {}
-    length, generators_of_rank_0 = found
-    if scheduler.rank:
-        data.seek(length - 1)
-        data.write(b"\0")
-    everything = torch.frombuffer(data.getbuffer(), dtype=torch.uint8)
-    scheduler.run(builders.broadcast(scheduler, world.USER, everything, 0))
-    contents = file_format.parse(source, data)
+    with ExitStack() as cleanup:
+        if (outline := transfers.on_first(read)) is None:
+            return {}
+        random, parts = pickle.loads(transfers.scatter(for_each))
+        if outline.lost and outline.ranks != transfers.size:
+            _warn_of_other_ranks(source, outline)
+        fetcher, values = Fetcher(transfers, file), {}
+        for name, state in outline.states.items():
+            if name in parts:
+                state = per_rank.state_for(1, state, parts[name], targets.get(name))
+            if name not in targets:
+                values[name] = nested.map_leaves(lambda _, leaf: fetcher.whole(leaf), state)
+                continue
+            try:
+                _restore(transfers, fetcher, name, targets[name], state)
+            except Exception as error:
+                error.add_note(f"This happened while restoring {name!r} from {source}.")
+                raise
+        fetcher.run()
+    # A new rank follows rank 0 where the script has seeded the two alike.
+    generators.restore(random, outline.generators if transfers.rank >= outline.ranks else None)
+    return values
 
+
+class _Outline(NamedTuple):
+    """What all ranks are told of a file."""
+
+    states: dict[str, Any]  # rank 0's, with a `Stored` for each tensor
+    ranks: int  # of the job that saved it
+    lost: str | None  # something that needs as many
+    generators: generators.States  # rank 0's, before the load
+
+
+def _outlines(
+    source: Path, file: CheckpointFile, targets: dict[str, Any], size: int
+) -> tuple[_Outline, list[bytes]]:
+    """Returns what is for all ranks, and each one's own generators and parts, pickled."""
+    contents = dict(file.contents)
     own = contents.pop(OWN_ENTRY)
-    if missing := [name for name in restorers if name not in contents]:
+    if missing := [name for name in targets if name not in contents]:
         raise DplError(f"{source} has no entry {missing[0]!r}; it holds {sorted(contents)}")
-    _take_own_parts(source, contents, own, objects)
-    for name, restore in restorers.items():
-        try:
-            restore(contents.pop(name))
-        except Exception as error:
-            error.add_note(f"This happened while restoring {name!r} from {source}.")
-            raise
-    _restore_generators(own["random"], generators_of_rank_0)
-    return {name: value for name, value in contents.items() if name not in own["objects"]}
+    values = [name for name in contents if name not in own["objects"] and name not in targets]
+    states = {name: file.outline(name, contents[name]) for name in (*targets, *values)}
+    local = {n: file.outline(n, parts) for n, parts in own.get("local", {}).items() if n in states}
+    lost = (per_rank.first_that_needs_same_ranks(name, parts) for name, parts in local.items())
+    saved = len(own["random"])
+    # A rank's state needs rank 0's part, its own, and some part that shows of which kind they are.
+    some = {name: next(filter(None, parts)) for name, parts in local.items()}
+    for_each = [
+        pickle.dumps((own["random"][rank], {n: [p[0], p[rank], some[n]] for n, p in local.items()}))
+        for rank in (rank if rank < saved else 0 for rank in range(size))
+    ]
+    return _Outline(states, saved, next(filter(None, lost), None), generators.capture()), for_each
 
 
-def _gather_parts(
-    header: Header, own: dict[str, per_rank.Part], has_parts: Sequence[bool]
-) -> dict[str, list[per_rank.Part | None]]:
-    """Returns every rank's part of each object on rank 0. Other ranks hold one at a time."""
-    scheduler = world.scheduler_of(None)
-    parts: dict[str, list[per_rank.Part | None]] = {}
-    for rank in compress(range(scheduler.size), has_parts):
-        theirs = copying.copy_of(scheduler, header, own, rank)
-        for name, part in theirs.items() if scheduler.rank == 0 else ():
-            parts.setdefault(name, [None] * scheduler.size)[rank] = part
-    return parts
+def _restore(transfers: Transfers, fetcher: Fetcher, name: str, target: Any, state: Any) -> None:
+    def single_numbers(_: nested.Keys, leaf: Any) -> Any:
+        is_single = isinstance(leaf, Stored) and leaf.numel() == 1
+        return fetcher.whole(leaf) if is_single else leaf
+
+    state = nested.map_leaves(single_numbers, state)  # first: step counts decide how state is cut
+    fetcher.run()
+    finish = transfers.on_each(partial(restore.prepare, name, target, state, fetcher))
+    fetcher.run()
+    transfers.on_each(finish)
 
 
-def _take_own_parts(
-    source: Path, contents: dict[str, Any], own: dict[str, Any], objects: dict[str, Any]
-) -> None:
-    saved, now = len(own["random"]), world.size()
-    lost = None
-    for name, parts in own.get("local", {}).items():
-        if objects.get(name) is not None or name not in own["objects"]:
-            contents[name] = per_rank.state_for(
-                world.rank(), contents[name], parts, objects.get(name)
-            )
-            lost = lost or per_rank.first_that_needs_same_ranks(name, parts)
-    if lost and saved != now:
-        fate = (
-            "The new ranks get rank 0's" if now > saved else "That of the other ranks is left out"
-        )
-        warn(
-            f"{source} keeps {lost} for each of {saved} ranks, but this job has {now}. {fate}. "
-            f"To resume exactly, start {saved} ranks.",
-            speaks=world.rank() == 0,
-        )
+def _warn_of_other_ranks(source: Path, outline: _Outline) -> None:
+    saved, now = outline.ranks, world.size()
+    fate = "The new ranks get rank 0's" if now > saved else "That of the other ranks is left out"
+    warn(
+        f"{source} keeps {outline.lost} for each of {saved} ranks, but this job has {now}. {fate}. "
+        f"To resume exactly, start {saved} ranks.",
+        speaks=world.rank() == 0,
+    )
 
 
-def _check_parts(objects: dict[str, Any], own_parts: dict[str, per_rank.Part]) -> None:
-    for name, part in own_parts.items():
-        if "state" in part and hooks_of(objects[name]).load is not None:
+def _has_state(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") or hooks_of(thing).gather is not None
+
+
+def _whole_state(transfers: Transfers, name: str, thing: Any) -> Any:
+    """Collective: gives rank 0 the object's whole state dict, or the whole plain value."""
+    gather = hooks_of(thing).gather
+    gathered = gather() if gather else thing
+
+    def state_of() -> Any:
+        return thing.state_dict() if _has_state(thing) and not gather else gathered
+
+    held: list[Any] = []
+    transfers.on_first(lambda: held.append(state_of()))
+    return sharded_tensors.joined(transfers, name, held[0] if held else None, state_of)
+
+
+def _own_parts(objects: dict[str, Any]) -> dict[str, per_rank.Part]:
+    parts = {name: part for name in objects if (part := per_rank.part_of(objects[name]))}
+    for name, part in parts.items():
+        if "state" in part and hooks_of(objects[name]).select is not None:
             raise ValueError(
                 f"cannot save {name!r}: a pipeline's optimizer must not hold local parameters. "
                 "Give those an optimizer of their own, and declare that dpl.local() too"
             )
+        if sharded_tensors.found_in(part):
+            raise ValueError(
+                f"cannot save {name!r}: what is dpl.local must not hold DTensors, which span ranks"
+            )
+    return parts
 
 
 def _check_optimizers(objects: dict[str, Any]) -> None:
@@ -204,58 +285,8 @@ def _check_optimizers(objects: dict[str, Any]) -> None:
                 )
 
 
-def _refuse_dtensors(objects: dict[str, Any]) -> None:
-    """One file would hold rank 0's shards alone."""
-    for name, each in objects.items():
-        if _holds_dtensors(each):
-            raise ValueError(
-                f"{name!r} holds DTensors, as under fully_shard, and each rank has other parts of "
-                "them. Save and load it with torch.distributed.checkpoint"
-            )
-
-
-def _holds_dtensors(value: Any) -> bool:
-    if isinstance(value, torch.nn.Module):
-        return bool(sharded_modules(value)) or any(map(is_dtensor, value.parameters()))
-    if isinstance(value, torch.optim.Optimizer):
-        value = copying.parameters_of(value)
-    if isinstance(value, dict | list | tuple):
-        return any(map(_holds_dtensors, value.values() if isinstance(value, dict) else value))
-    return is_dtensor(value)
-
-
 def _header(kind: str, names: Iterable[str]) -> Header:
     return Header(world.USER, kind, (("names", tuple(sorted(names))),))
-
-
-def _restorer(name: str, target: Any) -> Callable[[Any], Any]:
-    restore = hooks_of(target).load or getattr(target, "load_state_dict", None)
-    if not callable(restore):
-        raise TypeError(
-            f"cannot restore {name!r} in place: a {type(target).__name__} has no "
-            "load_state_dict(). Leave it out, and take it from the dict that load() returns"
-        )
-    return cast(Callable[[Any], Any], restore)
-
-
-def _on_rank_0(header: Header, work: Callable[[], Any]) -> Any:
-    """Runs `work` on rank 0, and gives every rank its result or its error."""
-    scheduler = world.scheduler_of(None)
-    result, failure = None, None
-    if scheduler.rank == 0:
-        try:
-            result = work()
-        except (OSError, DplError) as error:
-            failure = error
-        except Exception as error:  # it may not survive pickling
-            failure = DplError(f"dpl.{header.kind}() failed on rank 0: {error!r}", [0])
-            failure.__cause__ = error
-    result, failure = builders.gather_objects(
-        scheduler, header, (result, failure), scheduler.rank == 0
-    )[0]
-    if failure is not None:
-        raise failure
-    return result
 
 
 def _without_numpy(value: Any) -> Any:
@@ -271,33 +302,3 @@ def _without_numpy(value: Any) -> Any:
             plain[_without_numpy(key)] = _without_numpy(each)
         return plain
     return value
-
-
-def _generators() -> dict[str, Any]:
-    """Returns the states of this rank's random generators, as lists and numbers."""
-    states = random_states.capture()
-    if world.device().type == "cuda":
-        states["cuda"] = torch.cuda.get_rng_state(world.device())
-    return {name: _as_lists(state) for name, state in states.items()}
-
-
-def _as_lists(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _as_lists(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray | torch.Tensor) else state
-
-
-def _restore_generators(saved: list[dict[str, Any]], now_on_rank_0: dict[str, Any]) -> None:
-    now = _generators()
-    if world.rank() < len(saved):
-        wanted = saved[world.rank()]
-    else:
-        # A new rank follows rank 0 where the script has seeded the two alike.
-        alike = [name for name in saved[0] if now.get(name) == now_on_rank_0.get(name)]
-        wanted = {name: saved[0][name] for name in alike}
-    states = now | wanted
-    for name in {"torch", "cuda"} & set(states):
-        states[name] = torch.tensor(states[name], dtype=torch.uint8, device="cpu")
-    random_states.restore(states)
-    if "cuda" in now:
-        torch.cuda.set_rng_state(states["cuda"], world.device())

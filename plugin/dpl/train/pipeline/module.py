@@ -228,14 +228,13 @@ class Pipeline(SplitModel):
 
     def _gather_state(self) -> state.StateDict | None:
         own = self.state_dict()
-        parts = state.collect(
+        parts = state.gather(
             self.stage_group, (dict(own), getattr(own, _torch.STATE_DICT_METADATA, {}))
         )
         return None if parts is None else state.join_models(parts, self._ties.all)
 
-    def _load_state(self, whole: Mapping[str, Any]) -> None:
-        self.load_state_dict(state.part_of_model(whole, self.stage, self.stages))
-        self._ties.copy_weights()
+    def _select_state(self, whole: Mapping[str, Any]) -> state.StateDict:
+        return state.part_of_model(whole, self.stage, self.stages, self._ties.all)
 
 
 def _span_stages(pipe: Pipeline, optimizer: Optimizer, rounds_by_stage: Callable[[], bool]) -> None:
@@ -260,15 +259,15 @@ def _span_stages(pipe: Pipeline, optimizer: Optimizer, rounds_by_stage: Callable
         return state.exchange_keys(pipe.stage_group, mine)
 
     def gather() -> state.StateDict | None:
-        all_keys, parts = keys(), state.collect(pipe.stage_group, gather_own())
+        all_keys, parts = keys(), state.gather(pipe.stage_group, gather_own())
         return None if parts is None else state.join_optimizers(parts, all_keys)
 
-    def load(whole: state.StateDict) -> None:
-        own.load_state_dict(state.part_of_optimizer(whole, keys(), pipe.stage))
+    def select(whole: state.StateDict) -> state.StateDict:
+        return state.part_of_optimizer(whole, keys(), pipe.stage)
 
     if pipe._ties.copies and len(pipe.data_group.ranks) > 1:
         replace_method(optimizer, "step", step)
-    seams.set_hooks(optimizer, hooks._replace(gather=gather, load=load))
+    seams.set_hooks(optimizer, hooks._replace(gather=gather, select=select))
 
 
 def _check(stages: Sequence[object], loss_fn: object, microbatches: int) -> None:

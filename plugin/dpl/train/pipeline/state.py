@@ -14,8 +14,9 @@ from dpl import _torch
 from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header
 from dpl.errors import DplError
+from dpl.train.checkpoint.collect import collect
+from dpl.train.checkpoint.transfer import Transfers
 from dpl.train.pipeline.tied_weights import Tie
-from dpl.train.replicas import copying
 
 StateDict = dict[str, Any]
 # One stage's parameter groups. Each parameter has a key, which is equal for tied ones.
@@ -23,17 +24,12 @@ Keys = list[list[str]]
 _PER_PARAMETER = ("params", "param_names")
 
 
-def collect(stage_group: world.Group, own: Any) -> list[Any] | None:
+def gather(stage_group: world.Group, own: Any) -> list[Any] | None:
     """Gathers every stage's value on rank 0's CPU, since the whole may not fit a GPU."""
     if stage_group.ranks[0] != 0:
         return None
-    own = _torch.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), own)
-    header = Header("checkpoint", "save")
-    if world.rank():
-        copying.copy_of(world.engine().pair(0), header, own, root=1)
-        return None
-    pairs = map(world.engine().pair, stage_group.ranks[1:])
-    return [own, *(copying.copy_of(pair, header, None, root=1) for pair in pairs)]
+    transfers = Transfers(world.scheduler_of(stage_group), Header("checkpoint", "save"))
+    return [theirs for _, theirs in collect(transfers, own)] or None
 
 
 def join_models(parts: Sequence[tuple[StateDict, StateDict]], ties: Sequence[Tie]) -> StateDict:
@@ -48,10 +44,15 @@ def join_models(parts: Sequence[tuple[StateDict, StateDict]], ties: Sequence[Tie
     return whole
 
 
-def part_of_model(whole: Mapping[str, Any], stage: int, stages: int) -> StateDict:
+def part_of_model(
+    whole: Mapping[str, Any], stage: int, stages: int, ties: Sequence[Tie]
+) -> StateDict:
     """Picks one stage's entries, and those of no stage, so that loading reports them."""
     others = {str(number) for number in range(stages) if number != stage}
     part = OrderedDict(item for item in whole.items() if item[0].partition(".")[0] not in others)
+    for tie in ties:  # the file may be of a model in which they were not tied
+        if tie[0] in whole:
+            part.update({name: whole[tie[0]] for name in tie if name in part})
     vars(part)[_torch.STATE_DICT_METADATA] = getattr(whole, _torch.STATE_DICT_METADATA, None)
     return part
 

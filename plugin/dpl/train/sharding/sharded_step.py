@@ -1,7 +1,7 @@
 """Replaces a wrapped optimizer's update by ZeRO-1's, and guards its partial state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
@@ -10,12 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dpl import _torch, tracing
+from dpl.comm import heap
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train import clipping
-from dpl.train.sharding import whole_state
+from dpl.train.seams import StateSlice
+from dpl.train.sharding import optimizers, whole_state
 from dpl.train.sharding.shards import Shards, attributes_set, only_whole_tensors
+from dpl.train.sharding.slices import SCALAR_STATE
 from dpl.train.sharding.state_view import StateView
 from dpl.train.step import Stepper
 
@@ -24,6 +27,7 @@ class ShardedStep:
     def __init__(self, stepper: Stepper, use_slices: bool) -> None:
         self._stepper, self._use_slices = stepper, use_slices
         self._holds_whole_state = False
+        self._view: StateView | None = None
         optimizer = stepper.optimizer
         tracing.self_tracing.add(optimizer)
         self._keep_own_part(optimizer)
@@ -33,8 +37,15 @@ class ShardedStep:
     def _keep_own_part(self, optimizer: Optimizer) -> None:
         stepper, scheduler = self._stepper, self._stepper.scheduler
         stepper.replica.follow()
-        self._shards = Shards(scheduler.rank, scheduler.size, self._use_slices, stepper.replica)
         whole = optimizer.state
+        if self._use_slices and (problem := _misfit(optimizer, whole)):
+            if self._view is not None:
+                vars(optimizer)["state"] = self._view
+            raise ValueError(problem)
+        had_part, self._view = self._view is not None, None
+        self._shards = Shards(scheduler.rank, scheduler.size, self._use_slices, stepper.replica)
+        if had_part:
+            heap.give_back()  # the old part, before the new one is made
         self._shards.take_state(
             whole if isinstance(whole, defaultdict) else defaultdict(dict, whole)
         )
@@ -49,6 +60,10 @@ class ShardedStep:
         original(*args, **kwargs)
         self._keep_own_part(self._stepper.optimizer)
 
+    def cut_state(self) -> list[StateSlice]:
+        self._follow_state(self._stepper.optimizer)
+        return whole_state.own_slices(self._shards)
+
     def _refuse_part(self, optimizer: Optimizer) -> None:
         if not self._holds_whole_state:
             _refuse_copy()
@@ -57,7 +72,7 @@ class ShardedStep:
         """Collective: returns the whole state dict on the group's first rank."""
         optimizer, scheduler = self._stepper.optimizer, self._stepper.scheduler
         self._follow_state(optimizer)
-        header = Header(self._stepper.channel, "gather state")
+        header = Header(self._stepper.channel, "state_dict")
         whole = whole_state.gather(scheduler, header, optimizer, self._shards)
         if scheduler.rank != 0:
             return None
@@ -150,6 +165,19 @@ class ShardedStep:
         self._stepper.scheduler.run(self._shards.gathering(self._stepper.channel))
 
 
+def _misfit(optimizer: Optimizer, whole: Mapping[Any, Any]) -> str | None:
+    """torch loads state of any shape, but slices of it would belong to other elements."""
+    for parameter, state in whole.items():
+        for key, value in state.items() if isinstance(parameter, Tensor) else ():
+            is_cut = optimizers.is_own_state(optimizer, key) and key not in SCALAR_STATE
+            if is_cut and isinstance(value, Tensor) and value.shape != parameter.shape:
+                return (
+                    f"the optimizer's state has {key!r} in shape {tuple(value.shape)} for a "
+                    f"parameter of shape {tuple(parameter.shape)}. Is it another model's?"
+                )
+    return None
+
+
 def _unscaling(optimizer: Optimizer, factor: Tensor | None) -> Tensor | None:
     """GradScaler leaves it to a fused optimizer to unscale the gradients."""
     scale: Tensor | None = getattr(optimizer, "grad_scale", None)
@@ -161,5 +189,6 @@ def _unscaling(optimizer: Optimizer, factor: Tensor | None) -> Tensor | None:
 def _refuse_copy() -> NoReturn:
     raise DplError(
         "with shard=True this rank holds only a part of the optimizer's state. Call "
-        "dpl.save(path, optimizer=optimizer) on all ranks to store the whole."
+        "dpl.save(path, optimizer=optimizer) on all ranks to store the whole, or "
+        "dpl.state_dict(optimizer) to get it on rank 0."
     )

@@ -219,6 +219,8 @@ SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
 
 def _cut_state(piece: Piece, state: ParamState) -> ParamState:
     def cut(value: Tensor) -> Tensor:
+        if value.dim() and not any(value.stride()):  # one number, expanded: no whole copy is needed
+            return value.as_strided((piece.end - piece.begin,), (0,))
         if value.stride() != piece.parameter.stride():
             value = torch.empty_like(piece.parameter, dtype=value.dtype).copy_(value)
         return piece.of(value)

@@ -9,10 +9,25 @@ from torch.optim import Optimizer
 
 from dpl.comm.engine.operation import Header
 from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.train.checkpoint.collect import collect
+from dpl.train.checkpoint.transfer import Transfers
 from dpl.train.replicas import copying
 from dpl.train.replicas.local import is_local
+from dpl.train.seams import StateSlice
 from dpl.train.sharding.shards import Shards
 from dpl.train.sharding.slices import ParamState, Piece, is_per_element
+
+
+def own_slices(shards: Shards) -> list[StateSlice]:
+    states = shards.states
+    return [
+        StateSlice(*piece, state)
+        for cohort in shards.cohorts
+        for each in cohort.slices
+        if each.proxy in states
+        for piece, state in zip(each.pieces, each.state_by_piece(states[each.proxy]), strict=True)
+        if state
+    ]
 
 
 def gather(
@@ -24,12 +39,9 @@ def gather(
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
     states = shards.states
     pieces = [
-        (places[id(piece.parameter)], piece.begin, piece.end, state)
-        for cohort in shards.cohorts
-        for each in cohort.slices
-        if each.proxy in states
-        for piece, state in zip(each.pieces, each.state_by_piece(states[each.proxy]), strict=True)
-        if state and id(piece.parameter) in places
+        (places[id(parameter)], begin, end, state)
+        for parameter, begin, end, state in own_slices(shards)
+        if id(parameter) in places
     ]
     # The first rank adds what all have: the entries of wrappers, and its own local parameters'.
     whole = [
@@ -39,14 +51,11 @@ def gather(
         if scheduler.rank == 0 or shards.owners.get(parameter) == scheduler.rank
     ]
     found: dict[int, ParamState] = defaultdict(dict)
-    # One rank at a time, so that no device ever holds more than two parts.
-    for rank in range(scheduler.size):
-        their_pieces, their_whole = copying.copy_of(scheduler, header, (pieces, whole), rank)
-        if scheduler.rank == 0:
-            for place, begin, end, state in their_pieces:
-                _fill_in(found[place], Piece(parameters[place], begin, end), state)
-            for place, state in their_whole:
-                found[place] |= {key: _on_host(value) for key, value in state.items()}
+    for _, (their_pieces, their_whole) in collect(Transfers(scheduler, header), (pieces, whole)):
+        for place, begin, end, state in their_pieces:
+            _fill_in(found[place], Piece(parameters[place], begin, end), state)
+        for place, state in their_whole:
+            found[place] |= state
     shared = {key: state for key, state in states.items() if not isinstance(key, Tensor)}
     return {parameters[place]: found[place] for place in sorted(found)} | shared
 
@@ -54,13 +63,9 @@ def gather(
 def _fill_in(whole: ParamState, piece: Piece, state: ParamState) -> None:
     for key, value in state.items():
         if not is_per_element(value, piece.end - piece.begin):
-            whole[key] = _on_host(value)
+            # A copy, since each parameter needs a step count of its own.
+            whole[key] = value.clone() if isinstance(value, Tensor) else value
             continue
         if key not in whole:
             whole[key] = torch.empty_like(piece.parameter, dtype=value.dtype, device="cpu")
         piece.of(whole[key]).copy_(value)
-
-
-def _on_host(value: Any) -> Any:
-    """Copies a value to the host, always: each parameter needs a step count of its own."""
-    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value

@@ -1,0 +1,56 @@
+"""Turns the states of a rank's random generators into a checkpoint's plain values, and back.
+
+Arrays are kept as bytes. `weights_only` unpickles in Python, so lists or tensors for each of a
+thousand ranks would take seconds.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from dpl.comm import world
+from dpl.train import random_states
+
+States = dict[str, Any]
+
+
+def capture() -> States:
+    states = random_states.capture()
+    if world.device().type == "cuda":
+        states["cuda"] = torch.cuda.get_rng_state(world.device())
+    version, words, gaussian = states["python"]
+    states["python"] = version, np.array(words, dtype=np.uint32), gaussian
+    return {name: _packed(state) for name, state in states.items()}
+
+
+def restore(saved: States, only_if_now: States | None = None) -> None:
+    """With `only_if_now`, it restores just the generators that are in that state."""
+    now = capture()
+    if only_if_now is not None:
+        saved = {name: saved[name] for name in saved if now.get(name) == only_if_now.get(name)}
+    states = {name: _unpacked(state) for name, state in (now | saved).items()}
+    for name in {"torch", "cuda"} & set(states):
+        states[name] = torch.tensor(states[name], dtype=torch.uint8, device="cpu")
+    version, words, gaussian = states["python"]
+    random_states.restore(states | {"python": (version, tuple(words), gaussian)})
+    if "cuda" in now:
+        torch.cuda.set_rng_state(states["cuda"], world.device())
+
+
+def _packed(state: Any) -> Any:
+    if isinstance(state, np.ndarray | torch.Tensor):
+        array = state.numpy() if isinstance(state, torch.Tensor) else state
+        return {"dtype": array.dtype.str, "bytes": array.tobytes()}
+    if isinstance(state, dict):
+        return {key: _packed(value) for key, value in state.items()}
+    return tuple(map(_packed, state)) if isinstance(state, tuple) else state
+
+
+def _unpacked(state: Any) -> Any:
+    """Gives arrays as lists, which is how versions 1 and 2 of the format hold them."""
+    if isinstance(state, dict) and "bytes" in state:
+        return np.frombuffer(state["bytes"], state["dtype"]).tolist()
+    if isinstance(state, dict):
+        return {key: _unpacked(value) for key, value in state.items()}
+    return tuple(map(_unpacked, state)) if isinstance(state, tuple) else state

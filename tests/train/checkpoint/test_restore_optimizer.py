@@ -1,0 +1,102 @@
+"""dpl.load leaves an optimizer as its own load_state_dict would, sharded or not."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import Adam
+from torch.testing import assert_close
+
+import dpl
+from dpl.train.checkpoint import transfer
+from support.oracle import small_thresholds
+from support.ranks import on_ranks
+
+
+class Doubling(Adam):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        for each in self.state.values():
+            each["exp_avg"] = each["exp_avg"] * 2
+
+
+class Negating(Adam):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        for each in self.state.values():
+            each["exp_avg"].neg_()
+
+
+def hooked(parameters):
+    def add_one(optimizer, state):
+        for each in state["state"].values():
+            each["exp_avg"] += 1
+
+    optimizer = Adam(parameters)
+    optimizer.register_load_state_dict_pre_hook(add_one)
+    return optimizer
+
+
+def network():
+    model = nn.Sequential(nn.Conv2d(3, 7, 3), nn.Conv2d(7, 1, 2))
+    model.scale = nn.Parameter(torch.ones(()))
+    return model
+
+
+def stepped(kind, model):
+    optimizer = kind(model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    return optimizer
+
+
+def channels_last(model):
+    return model.to(memory_format=torch.channels_last)
+
+
+# The saved optimizer and the change to its model, and the same for the one that loads.
+CASES = {
+    "to channels last": (Adam, copy.copy, Adam, channels_last),
+    "from channels last": (Adam, channels_last, Adam, copy.copy),
+    "cast": (Adam, copy.copy, Adam, nn.Module.double),
+    "own __setstate__": (Adam, copy.copy, Doubling, copy.copy),
+    "own load_state_dict": (Adam, copy.copy, Negating, copy.copy),
+    "hook": (Adam, copy.copy, hooked, copy.copy),
+    "wide moments": (dpl.Lamb, nn.Module.bfloat16, dpl.Lamb, nn.Module.bfloat16),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("shard", [False, True])
+def test_it_equals_load_state_dict(shard, tmp_path):
+    for case, (saved_kind, saved_as, kind, change) in CASES.items():
+        dpl.save(path := tmp_path / "run.pt", optimizer=stepped(saved_kind, saved_as(network())))
+        expected = kind(change(network()).parameters())
+        expected.load_state_dict(torch.load(path)["optimizer"])
+        with small_thresholds(), mock.patch.object(transfer, "BUFFER_BYTES", 100):
+            optimizer = stepped(kind, model := change(network()))
+            how = shard and ("tensors" if kind in (Doubling, Negating) else True)
+            dpl.load(path, optimizer=dpl.DistributedOptimizer(optimizer, model, shard=how))
+            loaded = dpl.state_dict(optimizer)
+        if dpl.rank() == 0:
+            assert_close(loaded["state"], expected.state_dict()["state"], rtol=0, atol=0, msg=case)
+
+
+@on_ranks("3-shm")
+def test_a_state_that_does_not_fit(tmp_path):
+    dpl.save(path := tmp_path / "run.pt", optimizer=stepped(Adam, nn.Linear(4, 6)))
+    optimizer = stepped(Adam, network())
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    with pytest.raises(ValueError, match="doesn't match the size"):
+        dpl.load(path, optimizer=optimizer)
+    assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+    model = nn.Linear(6, 4)
+    optimizer = dpl.DistributedOptimizer(stepped(Adam, model), model, shard=True)
+    before = dpl.state_dict(optimizer)
+    with pytest.raises(ValueError, match=r"'exp_avg' in shape \(6, 4\) for .* \(4, 6\)"):
+        dpl.load(path, optimizer=optimizer)
+    if after := dpl.state_dict(optimizer):
+        assert_close(after["state"], before["state"], rtol=0, atol=0)
