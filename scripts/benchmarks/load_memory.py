@@ -1,4 +1,4 @@
-"""The peak memory of dpl.load over that of training, and the time that 1,024 ranks' generators take.
+"""dpl.load's peak memory over that of training, and the time for 1,024 ranks' generators.
 
 python load_memory.py peaks plain|shard|fsdp|pipeline|frozen [RANKS] [dpl-run's options]
 python load_memory.py generators
@@ -80,7 +80,8 @@ def on_rank(task: str, mode: str, folder: str) -> None:
     base, peaks = memory("VmRSS:"), {}
     parts, train = build(mode, WIDTH)
     load = partial(dpl.load, path, **parts)
-    phases = {"training": train} if task == "train" else {"new": load, "": train, "trained": load}
+    phases = {"new": load, "resumed": train, "trained": load}
+    phases = {"training": train} if task == "train" else phases
     for name, work in phases.items():
         reset_peak()
         work()
@@ -99,10 +100,15 @@ def peaks(mode: str, ranks: str = "2", *options: str) -> dict[str, float]:
             command = [*launcher, __file__, task, mode, folder]
             output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
             found |= json.loads(output.splitlines()[-1])
-    training = found["training"]
-    return {"training": max(training) / (LAYERS * WIDTH * (WIDTH + 1))} | {
-        name: max(own / base for own, base in zip(found[name], training, strict=True))
-        for name in ("new", "trained")
+
+    def worst(name: str, base: str) -> float:
+        return max(own / other for own, other in zip(found[name], found[base], strict=True))
+
+    return {
+        "training": max(found["training"]) / (LAYERS * WIDTH * (WIDTH + 1)),
+        "new": worst("new", "training"),
+        "resumed": worst("resumed", "training"),
+        "trained": worst("trained", "resumed"),
     }
 
 

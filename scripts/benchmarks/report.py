@@ -358,10 +358,13 @@ def load_memory(options: argparse.Namespace) -> str:
     heads = ["Training, bytes per parameter", "Loading in a new job", "Loading after training"]
     rows = []
     for mode, label in labels.items():
-        found = launch("load_memory.py", "peaks", mode, ranks=0)
-        rows.append(
-            [label, f"{found['training']:.1f}", *(f"{found[k]:.2f}" for k in ("new", "trained"))]
-        )
+        heaps = [
+            launch("load_memory.py", "peaks", mode, 2, *option, ranks=0)
+            for option in ([], ["--no-keep-heap"])
+        ]
+        columns = ("training", 1), ("new", 2), ("trained", 2)
+        cells = (" / ".join(f"{each[key]:.{n}f}" for each in heaps) for key, n in columns)
+        rows.append([label, *cells])
     found = launch("load_memory.py", "generators", ranks=0)
     return (
         f"{table(['', *heads], rows)}\n\nWith the generators of 1,024 ranks, saving takes "

@@ -70,6 +70,15 @@ def test_a_file_that_is_replaced_or_cut_while_it_is_read(tmp_path):
 
 
 @on_ranks("3-shm")
+def test_a_file_system_that_cannot_map(tmp_path):
+    dpl.save(tmp_path / "run.pt", weights=torch.arange(5))
+    refusal = RuntimeError("unable to mmap")
+    with mock.patch.object(torch.UntypedStorage, "from_file", side_effect=refusal) as mapping:
+        assert dpl.load(tmp_path / "run.pt")["weights"].tolist() == [0, 1, 2, 3, 4]
+    assert mapping.called == (dpl.rank() == 0)
+
+
+@on_ranks("3-shm")
 def test_nothing_is_restored_if_the_last_tensor_is_damaged(tmp_path):
     path, model = tmp_path / "run.pt", nn.Linear(2, 2)
     dpl.save(path, model=model, last=torch.full([9], 0x41, dtype=torch.uint8))

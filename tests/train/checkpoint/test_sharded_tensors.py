@@ -54,7 +54,10 @@ def resume(path, done, mode, kind=torch.optim.AdamW):
 
 
 @on_ranks("3-shm", slow=("2-mpi", "2+1-torchrun"))
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, dpl.Lamb])
+@pytest.mark.parametrize(
+    "kind",
+    [torch.optim.AdamW, pytest.param(dpl.Lamb, marks=pytest.mark.slow), torch.optim.Adafactor],
+)
 def test_it_goes_to_and_from_plain_and_shard(kind, tmp_path):
     for done, mode in enumerate(["fsdp", "fsdp", "shard", "fsdp", "plain", "fsdp"]):
         resume(tmp_path / "run.pt", done, mode, kind)

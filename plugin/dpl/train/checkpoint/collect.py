@@ -17,62 +17,60 @@ from dpl.train.replicas.inventory import is_plain
 
 
 def collect(transfers: Transfers, value: Any) -> Iterator[tuple[int, Any]]:
-    """Collective: on the first rank it yields each rank and a copy of its value.
+    """Collective: on the first rank it yields each rank and its value.
 
     All ranks must exhaust it. The tensors come one rank at a time, so the caller need not hold all.
+    The first rank's own are not copied if they are on the CPU.
     """
     packer = _Packer(file := io.BytesIO())
     transfers.on_each(lambda: packer.dump(value))
-    pickles = transfers.gather(file.getvalue())
-    lengths = by_rank(transfers.compare(sum(tensor.nbytes for tensor in packer.tensors)))
-    for rank, length in enumerate(lengths):
-        sources, targets = packer.tensors if rank == transfers.rank else [], []
-        if pickles:
-            unpacker = _Unpacker(io.BytesIO(pickles[rank]))
-            theirs, targets = unpacker.load(), unpacker.tensors
-        if rank:
-            _stream(transfers, rank, length, sources or targets)
-        elif pickles:
-            for target, source in zip(targets, sources, strict=True):
-                target.copy_(source)
-        if pickles:
-            yield rank, theirs
+    own = packer.tensors
+    layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in own]
+    packed = transfers.gather(pickle.dumps((file.getvalue(), layouts)))
+    for rank, length in enumerate(by_rank(transfers.compare(sum(t.nbytes for t in own)))):
+        if transfers.rank:
+            _stream(transfers, rank, length if rank else 0, own if rank == transfers.rank else [])
+            continue
+        skeleton, layouts = pickle.loads(packed[rank])
+        if rank == 0:
+            held = [tensor.cpu() for tensor in own]
+        else:
+            held = [torch.empty_strided(*each[:2], dtype=each[2], device="cpu") for each in layouts]
+            _stream(transfers, rank, length, held)
+        yield rank, _Unpacker(skeleton, held).load()
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles the layout of each plain tensor, and keeps its values apart."""
+    """Keeps the plain tensors out of the pickle."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[Tensor] = []
         self._places: dict[Hashable, int] = {}
-        self._seen: list[Tensor] = []  # held, so that no other tensor gets one's address
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> int | None:
         if type(value) is not Tensor or not is_plain(value):
             return None
-        self._seen.append(value)
         value = tensors.dense(value.detach().resolve_conj().resolve_neg())
-        layout = tuple(value.shape), value.stride(), value.dtype
         # Tied weights are several tensors over one memory.
-        place = self._places.setdefault((value.device, value.data_ptr(), layout), len(self.tensors))
-        if place == len(self.tensors):
+        memory = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
+        if (place := self._places.setdefault(memory, len(self.tensors))) == len(self.tensors):
             self.tensors.append(value)
-        return place, *layout
+        return place
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and not value.is_cpu:  # or it would arrive on a GPU
+            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return super().reducer_override(value)
 
 
 class _Unpacker(pickle.Unpickler):
-    """Makes an empty tensor for each one that was kept apart."""
+    def __init__(self, skeleton: bytes, held: list[Tensor]) -> None:
+        super().__init__(io.BytesIO(skeleton))
+        self._held = held
 
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.tensors: list[Tensor] = []
-
-    def persistent_load(self, pid: Any) -> Any:
-        place, shape, strides, dtype = pid
-        if place == len(self.tensors):
-            self.tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
-        return self.tensors[place]
+    def persistent_load(self, place: int) -> Tensor:
+        return self._held[place]
 
 
 def _stream(transfers: Transfers, source: int, length: int, own: Sequence[Tensor]) -> None:

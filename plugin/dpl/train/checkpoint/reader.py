@@ -32,14 +32,23 @@ class CheckpointFile:
         self._path, self._file = path, file
         file_format.check(path, file)
         records = _records(file)
-        # By its descriptor where possible, since a save may replace the file meanwhile.
-        same = Path(f"/dev/fd/{file.fileno()}")
-        file.seek(0)
-        self.contents = file_format.parse(
-            path, file if records is None else same if same.exists() else path
-        )
+        file.seek(0)  # on some systems, opening /dev/fd/N goes on from here
+        mapped = None if records is None else self._parse_mapped()
+        self.contents = mapped or file_format.parse(path, file)
         found = (leaf for _, leaf in nested.leaves(self.contents) if _is_storable(leaf))
-        self._address = _address_of_map({_memory_of(each) for each in found}, records or set())
+        storages = set(map(_memory_of, found))
+        self._address = _address_of_map(storages, records) if mapped and records else None
+
+    def _parse_mapped(self) -> dict[str, Any] | None:
+        """None if torch fails in a way that may be the map's fault, as on some file systems."""
+        # By its descriptor where possible, since a save may replace the file meanwhile.
+        same = Path(f"/dev/fd/{self._file.fileno()}")
+        try:
+            return file_format.parse(self._path, same if same.exists() else self._path)
+        except DplError as error:
+            if not isinstance(error.__cause__, RuntimeError):
+                raise
+            return None
 
     def outline(self, name: str, value: Any) -> Any:
         """Returns a part of `contents` with a `Stored` in the place of each plain tensor."""

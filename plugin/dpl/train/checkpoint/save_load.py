@@ -96,8 +96,8 @@ def state_dict(thing: Any) -> dict[str, Any] | None:
             `dpl.Pipeline` or its wrapped optimizer, or anything else with `state_dict()`.
 
     Returns:
-        The state dict on rank 0, and None on the other ranks. Gathered tensors are copies on the
-        CPU. The others are the object's own, as in `thing.state_dict()`.
+        The state dict on rank 0, and None on the other ranks. Gathered tensors are on the CPU. As
+        with `thing.state_dict()`, some may share the object's memory.
 
     Example:
         state = {"model": dpl.state_dict(model), "optimizer": dpl.state_dict(opt)}
@@ -155,7 +155,7 @@ def load(
     def read() -> _Outline | None:
         nonlocal file, for_each
         try:
-            file = CheckpointFile(source, cleanup.enter_context(source.open("rb")))
+            file = CheckpointFile(source, cleanup.enter_context(source.open("rb", buffering=0)))
         except FileNotFoundError:
             if missing_ok:
                 return None
