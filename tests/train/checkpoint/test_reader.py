@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import dpl
 from dpl.train.checkpoint import file_format, reader, transfer
-from dpl.train.checkpoint.stored import Stored
+from dpl.train.checkpoint.stored import StoredTensor
 from support.ranks import on_ranks
 
 OWN = {"version": 3, "objects": [], "random": [{}]}
@@ -61,7 +61,7 @@ def test_a_file_that_is_replaced_or_cut_while_it_is_read(tmp_path):
         file_format.write(path, {"dpl": OWN, "weights": torch.zeros(100_000)})
         opened = reader.CheckpointFile(path, file)
         weights = opened.outline("weights", opened.contents["weights"])
-        assert isinstance(weights, Stored)
+        assert isinstance(weights, StoredTensor)
         opened.read(weights, out)
         assert out.view(torch.float32).eq(1).all()
         file.truncate(weights.offset + 100)

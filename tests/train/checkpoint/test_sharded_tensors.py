@@ -56,7 +56,7 @@ def resume(path, done, mode, kind=torch.optim.AdamW):
 @on_ranks("3-shm", slow=("2-mpi", "2+1-torchrun"))
 @pytest.mark.parametrize(
     "kind",
-    [torch.optim.AdamW, pytest.param(dpl.Lamb, marks=pytest.mark.slow), torch.optim.Adafactor],
+    [torch.optim.AdamW, pytest.param(dpl.Lamb, marks=pytest.mark.slow)],
 )
 def test_it_goes_to_and_from_plain_and_shard(kind, tmp_path):
     for done, mode in enumerate(["fsdp", "fsdp", "shard", "fsdp", "plain", "fsdp"]):
@@ -139,6 +139,18 @@ def test_a_local_head_beside_shards(tmp_path):
         dpl.load(tmp_path / "run.pt", **second)
         results = [whole(train(Together({}), *parts.values(), 1)) for parts in (first, second)]
     assert_close(*results, rtol=0, atol=0)
+
+
+@on_ranks("3-shm")
+def test_optimizer_state_of_another_shape_is_replicated(tmp_path):
+    plain = torch.optim.SGD((layer := nn.Linear(4, 5)).parameters())
+    plain.state[layer.weight]["columns"] = torch.arange(4.0)
+    dpl.save(tmp_path / "run.pt", optimizer=plain)
+    with process_group():
+        optimizer = torch.optim.SGD(fully_shard(layer, mesh=mesh_of(3)).parameters())
+        dpl.load(tmp_path / "run.pt", optimizer=optimizer)
+        columns = optimizer.state[layer.weight]["columns"]
+        assert (columns.placements, columns.to_local().tolist()) == ((Replicate(),), [0, 1, 2, 3])
 
 
 class Average:

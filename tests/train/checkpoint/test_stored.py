@@ -17,7 +17,7 @@ VIEWS = {
 
 
 def described(view):
-    return stored.Stored.of(view, 4 * view.storage_offset())
+    return stored.StoredTensor.of(view, 4 * view.storage_offset())
 
 
 def values(part):

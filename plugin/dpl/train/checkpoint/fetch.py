@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dpl.train.checkpoint import sharded_tensors, stored, transfer
 from dpl.train.checkpoint.reader import CheckpointFile
-from dpl.train.checkpoint.stored import Stored
+from dpl.train.checkpoint.stored import StoredTensor
 from dpl.train.checkpoint.transfer import Transfers
 from dpl.train.dtensors import is_dtensor, shard_of
 
@@ -24,7 +24,7 @@ _ALIGNMENT = 16  # the size of the widest dtype
 
 class _Batch(NamedTuple):
     ranks: list[int]
-    pieces: list[tuple[Stored, int]]  # each with its place in the buffer
+    pieces: list[tuple[StoredTensor, int]]  # each with its place in the buffer
     length: int
 
 
@@ -33,10 +33,10 @@ class Fetcher:
 
     def __init__(self, transfers: Transfers, file: CheckpointFile | None) -> None:
         self._transfers, self._file = transfers, file
-        self._wanted: dict[Stored, list[Tensor]] = defaultdict(list)
-        self._made: dict[tuple[Stored, torch.device], Tensor] = {}
+        self._wanted: dict[StoredTensor, list[Tensor]] = defaultdict(list)
+        self._made: dict[tuple[StoredTensor, torch.device], Tensor] = {}
 
-    def fill(self, target: Tensor, source: Stored | Tensor) -> None:
+    def fill(self, target: Tensor, source: StoredTensor | Tensor) -> None:
         """Overwrites a tensor with one of the same shape."""
         if isinstance(source, Tensor):
             target.detach().copy_(source.detach())
@@ -59,8 +59,8 @@ class Fetcher:
         return made
 
     def whole(self, leaf: Any, device: torch.device | str = "cpu") -> Any:
-        """Returns a new tensor for a `Stored`, with its strides, and any other value as it is."""
-        if not isinstance(leaf, Stored):
+        """Returns a new tensor for a `StoredTensor`, with its strides, and any other value as it is."""
+        if not isinstance(leaf, StoredTensor):
             return leaf
         extent = leaf.extent()
         if (key := (extent, torch.device(device))) not in self._made:  # tied weights stay tied
@@ -99,16 +99,16 @@ class Fetcher:
 
 def _batches(groups: Sequence[list[int]], listings: Sequence[bytes]) -> Iterator[_Batch]:
     """Packs together the pieces that go to the same ranks. Each group's ranks want the same."""
-    takers: dict[Stored, list[int]] = defaultdict(list)
+    takers: dict[StoredTensor, list[int]] = defaultdict(list)
     for number, ranks in enumerate(groups):
         for piece in pickle.loads(listings[ranks[0]]):
             takers[piece].append(number)
-    by_takers: dict[tuple[int, ...], list[Stored]] = defaultdict(list)
+    by_takers: dict[tuple[int, ...], list[StoredTensor]] = defaultdict(list)
     for piece, numbers in takers.items():
         by_takers[tuple(numbers)].append(piece)
     for members, pieces in by_takers.items():
         ranks = sorted(rank for number in members for rank in groups[number])
-        placed: list[tuple[Stored, int]] = []
+        placed: list[tuple[StoredTensor, int]] = []
         end = 0
         for piece in pieces:
             place = end + -end % _ALIGNMENT

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from dpl.errors import DplError
 from dpl.train.checkpoint import file_format, nested, transfer
-from dpl.train.checkpoint.stored import Stored
+from dpl.train.checkpoint.stored import StoredTensor
 from dpl.train.dtensors import is_dtensor, shard_of
 from dpl.train.replicas.inventory import is_plain
 
@@ -51,7 +51,7 @@ class CheckpointFile:
             return None
 
     def outline(self, name: str, value: Any) -> Any:
-        """Returns a part of `contents` with a `Stored` in the place of each plain tensor."""
+        """Returns a part of `contents` with a `StoredTensor` in the place of each plain tensor."""
 
         def replace(keys: nested.Keys, leaf: Any) -> Any:
             if is_dtensor(leaf):
@@ -63,11 +63,11 @@ class CheckpointFile:
                 return shard_of(leaf).detach()
             if self._address is None or not _is_storable(leaf):
                 return leaf
-            return Stored.of(leaf, leaf.data_ptr() - self._address)
+            return StoredTensor.of(leaf, leaf.data_ptr() - self._address)
 
         return nested.map_leaves(replace, value)
 
-    def read(self, piece: Stored, out: Tensor) -> None:
+    def read(self, piece: StoredTensor, out: Tensor) -> None:
         """Fills a buffer with the piece's elements, in row-major order."""
         values = out.view(piece.dtype).view(piece.shape)
         dims = zip(piece.shape, piece.strides, values.stride(), strict=True)

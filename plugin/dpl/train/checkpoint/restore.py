@@ -18,7 +18,7 @@ from dpl import _torch
 from dpl.train.checkpoint import nested
 from dpl.train.checkpoint.fetch import Fetcher
 from dpl.train.checkpoint.restore_optimizer import OptimizerLoading
-from dpl.train.checkpoint.stored import Stored, has_shape_of
+from dpl.train.checkpoint.stored import StoredTensor, has_shape_of
 from dpl.train.dtensors import is_dtensor, shard_of
 from dpl.train.replicas.inventory import is_plain, is_writable
 from dpl.train.seams import hooks_of
@@ -53,7 +53,7 @@ def prepare(name: str, target: Any, state: Any, fetcher: Fetcher) -> Callable[[]
 def _own_state(target: Any, saved: Any) -> Any:
     """Returns the target's present state, if that may show where its tensors lie."""
     may_be_sharded = dist.is_available() and dist.is_initialized()
-    has_tensors = any(isinstance(leaf, Stored | Tensor) for _, leaf in nested.leaves(saved))
+    has_tensors = any(isinstance(leaf, StoredTensor | Tensor) for _, leaf in nested.leaves(saved))
     if isinstance(target, nn.Module) or (may_be_sharded and has_tensors):
         with suppress(Exception):  # some objects have no state until they have loaded one
             return target.state_dict()

@@ -20,7 +20,7 @@ from dpl.comm import heap
 from dpl.train import lamb
 from dpl.train.checkpoint import nested, sharded_tensors, stored
 from dpl.train.checkpoint.fetch import Fetcher
-from dpl.train.checkpoint.stored import Stored, has_shape_of
+from dpl.train.checkpoint.stored import StoredTensor, has_shape_of
 from dpl.train.dtensors import is_dtensor
 from dpl.train.seams import StateSlice, hooks_of
 
@@ -81,7 +81,7 @@ class OptimizerLoading:
         load = _WITHOUT_COPYING.get(type(optimizer).load_state_dict)
         steps = optimizer.load_state_dict, *_torch.optimizer_load_hooks(optimizer)
         light = nested.map_leaves(self._placeholder, self._state)
-        needs_values = any(isinstance(leaf, Stored) for _, leaf in nested.leaves(light))
+        needs_values = any(isinstance(leaf, StoredTensor) for _, leaf in nested.leaves(light))
         if load is None or needs_values or not all(map(_torch.is_library_code, steps)):
             return False
         load(optimizer, light)
@@ -95,12 +95,12 @@ class OptimizerLoading:
     def _parameter_of(self, keys: nested.Keys, saved: Any) -> Tensor | None:
         """None unless the value lies where a parameter does, which a step count need not."""
         is_state = len(keys) > 1 and keys[0] == "state"
-        is_array = isinstance(saved, Stored | Tensor) and saved.shape
+        is_array = isinstance(saved, StoredTensor | Tensor) and saved.shape
         return self._parameters.get(keys[1]) if is_state and is_array else None
 
     def _placeholder(self, keys: nested.Keys, saved: Any) -> Any:
         parameter = self._parameter_of(keys, saved)
-        if parameter is None or not (isinstance(saved, Stored) or is_dtensor(parameter)):
+        if parameter is None or not (isinstance(saved, StoredTensor) or is_dtensor(parameter)):
             return saved
         made = torch.zeros((), dtype=saved.dtype, device=parameter.device).expand(saved.shape)
         self._placeholders[id(made)] = _Placeholder(made, keys, saved)
@@ -111,12 +111,12 @@ class OptimizerLoading:
             return fetcher.whole(saved)
         if not is_dtensor(parameter):
             return fetcher.whole(saved, parameter.device)
-        if not has_shape_of(saved, parameter):  # such as Adafactor's factors
+        if not has_shape_of(saved, parameter):  # such as a statistic of each column
             parameter = sharded_tensors.replicated(parameter, saved.shape)
         return fetcher.like(nested.describe(self._name, keys), parameter, saved)
 
     def _fetch_slice(
-        self, fetcher: Fetcher, part: StateSlice, values: Tensor, saved: Stored
+        self, fetcher: Fetcher, part: StateSlice, values: Tensor, saved: StoredTensor
     ) -> None:
         """A slice counts in the parameter's order in memory, which need not be the file's."""
         parameter = part.parameter

@@ -33,7 +33,7 @@ from dpl.train.checkpoint.collect import collect
 from dpl.train.checkpoint.fetch import Fetcher
 from dpl.train.checkpoint.file_format import OWN_ENTRY
 from dpl.train.checkpoint.reader import CheckpointFile
-from dpl.train.checkpoint.stored import Stored
+from dpl.train.checkpoint.stored import StoredTensor
 from dpl.train.checkpoint.transfer import Transfers
 from dpl.train.replicas.local import is_local
 from dpl.train.seams import SplitModel, hooks_of
@@ -190,7 +190,7 @@ def load(
 class _Outline(NamedTuple):
     """What all ranks are told of a file."""
 
-    states: dict[str, Any]  # rank 0's, with a `Stored` for each tensor
+    states: dict[str, Any]  # rank 0's, with a `StoredTensor` for each tensor
     ranks: int  # of the job that saved it
     lost: str | None  # something that needs as many
     generators: generators.States  # rank 0's, before the load
@@ -220,7 +220,7 @@ def _outlines(
 
 def _restore(transfers: Transfers, fetcher: Fetcher, name: str, target: Any, state: Any) -> None:
     def single_numbers(_: nested.Keys, leaf: Any) -> Any:
-        is_single = isinstance(leaf, Stored) and leaf.numel() == 1
+        is_single = isinstance(leaf, StoredTensor) and leaf.numel() == 1
         return fetcher.whole(leaf) if is_single else leaf
 
     state = nested.map_leaves(single_numbers, state)  # first: step counts decide how state is cut

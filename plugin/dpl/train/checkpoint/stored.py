@@ -12,7 +12,7 @@ from dpl.train.replicas.inventory import is_plain
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     """A strided view of the file's bytes. Two are equal if they have the same elements."""
 
     offset: int  # in bytes
@@ -24,7 +24,7 @@ class Stored:
     attributes: dict[str, Any] | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, tensor: Tensor, offset: int) -> "Stored":
+    def of(cls, tensor: Tensor, offset: int) -> "StoredTensor":
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
         is_parameter = isinstance(tensor, nn.Parameter)
         return cls(offset, *layout, is_parameter, tensor.requires_grad, vars(tensor) or None)
@@ -42,31 +42,33 @@ class Stored:
     def nbytes(self) -> int:
         return self.numel() * self.dtype.itemsize
 
-    def extent(self) -> "Stored":
+    def extent(self) -> "StoredTensor":
         """Returns the run of the file from its first element to its last."""
         steps = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return Stored(self.offset, (steps + 1 if self.numel() else 0,), (1,), self.dtype)
+        return StoredTensor(self.offset, (steps + 1 if self.numel() else 0,), (1,), self.dtype)
 
-    def narrow(self, dim: int, start: int, length: int) -> "Stored":
+    def narrow(self, dim: int, start: int, length: int) -> "StoredTensor":
         offset = self.offset + start * self.strides[dim] * self.dtype.itemsize
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
-        return Stored(offset, shape, self.strides, self.dtype)
+        return StoredTensor(offset, shape, self.strides, self.dtype)
 
-    def permute(self, dims: Sequence[int]) -> "Stored":
+    def permute(self, dims: Sequence[int]) -> "StoredTensor":
         shape, strides = (tuple(each[dim] for dim in dims) for each in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
 
-Source = TypeVar("Source", Stored, Tensor)
+Source = TypeVar("Source", StoredTensor, Tensor)
 
 
 def has_shape_of(saved: Any, tensor: Tensor) -> bool:
     """Says whether a value from the file can be copied into the tensor, piece by piece."""
-    is_dense = isinstance(saved, Stored) or (isinstance(saved, Tensor) and is_plain(saved))
+    is_dense = isinstance(saved, StoredTensor) or (isinstance(saved, Tensor) and is_plain(saved))
     return is_dense and not nn.parameter.is_lazy(tensor) and tuple(saved.shape) == tensor.shape
 
 
-def pieces(source: Stored, target: Tensor, limit: int) -> Iterator[tuple[Stored, Tensor]]:
+def pieces(
+    source: StoredTensor, target: Tensor, limit: int
+) -> Iterator[tuple[StoredTensor, Tensor]]:
     """Halves both alike, until each piece holds and spans at most `limit` bytes."""
     if max(source.nbytes, source.extent().nbytes) <= limit:
         yield source, target
@@ -77,7 +79,7 @@ def pieces(source: Stored, target: Tensor, limit: int) -> Iterator[tuple[Stored,
         yield from pieces(source.narrow(*part), target.narrow(*part), limit)
 
 
-def boxes(source: Stored, begin: int, end: int, dim: int = 0) -> Iterator[Stored]:
+def boxes(source: StoredTensor, begin: int, end: int, dim: int = 0) -> Iterator[StoredTensor]:
     """Yields the views that hold elements `begin` to `end`, counted in row-major order."""
     if end - begin == source.numel():
         yield source
