@@ -355,14 +355,15 @@ def frameworks(options: argparse.Namespace) -> str:
 def load_memory(options: argparse.Namespace) -> str:
     labels = {"plain": "Plain", "shard": "`shard=True`", "fsdp": "`fully_shard`"}
     labels |= {"pipeline": "Pipeline", "frozen": "All but the biases frozen"}
-    heads = ["Training, bytes per parameter", "Loading in a new job", "Loading after training"]
+    heads = ["Training, bytes per parameter", "Loading in a new job", "Training after that"]
+    heads += ["Loading again"]
     rows = []
     for mode, label in labels.items():
         heaps = [
             launch("load_memory.py", "peaks", mode, 2, *option, ranks=0)
             for option in ([], ["--no-keep-heap"])
         ]
-        columns = ("training", 1), ("new", 2), ("trained", 2)
+        columns = ("training", 1), ("new", 2), ("resumed", 2), ("trained", 2)
         cells = (" / ".join(f"{each[key]:.{n}f}" for each in heaps) for key, n in columns)
         rows.append([label, *cells])
     found = launch("load_memory.py", "generators", ranks=0)

@@ -59,7 +59,7 @@ class Fetcher:
         return made
 
     def whole(self, leaf: Any, device: torch.device | str = "cpu") -> Any:
-        """Returns a new tensor for a `StoredTensor`, with its strides, and any other value as it is."""
+        """Returns a new tensor for a stored one, with its strides, and any other value as it is."""
         if not isinstance(leaf, StoredTensor):
             return leaf
         extent = leaf.extent()
