@@ -81,12 +81,7 @@ def shard_block_by_block(model: torch.nn.Module) -> None:
 
 
 def save(model: torch.nn.Module, tokenizer, folder: Path) -> None:
-    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-
-    state = model.state_dict()
-    if torch.distributed.is_initialized():  # all ranks send their shards to rank 0
-        on_rank_0 = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        state = get_model_state_dict(model, options=on_rank_0)
+    state = dpl.state_dict(model)  # all ranks send their shards to rank 0
     if dpl.rank() == 0:
         model.save_pretrained(folder, state_dict=state)
         tokenizer.save_pretrained(folder)
