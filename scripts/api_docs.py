@@ -22,7 +22,7 @@ TOPICS = {
     "Training": "DistributedOptimizer WrappedOptimizer local join clip_grad_norm_ Lamb "
     "SyncBatchNorm convert_sync_batchnorm Pipeline",
     "Data and weights": "DataLoader MicrobatchLoader set_weight average Mean",
-    "Checkpoints": "save load state_dict should_stop",
+    "Checkpoints": "save load state_dict Checkpointer should_stop",
     "Collectives": "allreduce broadcast allgather reduce_scatter alltoall send recv barrier "
     "broadcast_object allgather_object",
     "Errors": "DplError MismatchError PeerError StallError DplWarning",

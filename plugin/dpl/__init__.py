@@ -35,6 +35,7 @@ from dpl.errors import DplError, DplWarning, MismatchError, PeerError, StallErro
 from dpl.launch.run import run
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.checkpoint.save_load import load, save, state_dict
+from dpl.train.checkpointer.checkpointer import Checkpointer
 from dpl.train.clip_grad_norm import clip_grad_norm_
 from dpl.train.gradients import reducer as _reducer
 from dpl.train.join import join
@@ -69,6 +70,7 @@ if not _typing.TYPE_CHECKING:  # or a checker would accept any misspelt name
 
 
 __all__ = [
+    "Checkpointer",
     "DataLoader",
     "DistributedOptimizer",
     "DplError",

@@ -326,6 +326,24 @@ def disable_compiler(function: Callable[..., Any]) -> Any:
     return function
 
 
+# torch.distributed.checkpoint. Importing it is slow too.
+
+PICKLED_IN_CHECKPOINTS = (
+    "torch.distributed.checkpoint.filesystem._StorageInfo",
+    "torch.distributed.checkpoint.metadata._MEM_FORMAT_ENCODING",
+    "torch.serialization._get_layout",
+)
+
+
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard begins in the whole tensor."""
+    try:
+        (chunk,) = dtensor.__create_chunk_list__()
+    except AttributeError as error:
+        _refusal(f"DTensor's {error.name}")()
+    return tuple(chunk.offsets)
+
+
 # FSDP2. Importing it is slow, so its names are looked up on the objects that a script brings.
 
 

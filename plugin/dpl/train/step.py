@@ -4,6 +4,7 @@ The gradients are usually reduced by then, at the end of backward: see gradients
 """
 
 import math
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,6 +30,13 @@ from dpl.train.replicas.replica import Replica
 from dpl.train.results import cut_graphs
 from dpl.train.seams import SplitModel
 from dpl.train.step_round import Agreed, StepRound
+
+_steppers: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Stepper]]"
+_steppers = weakref.WeakKeyDictionary()
+
+
+def stepper_of(optimizer: Optimizer) -> "Stepper | None":
+    return found() if (found := _steppers.get(optimizer)) else None
 
 
 class Stepper:
@@ -81,6 +89,7 @@ class Stepper:
             at_exit.watch(self.optimizer, self.drift.last_update, scheduler, self.channel[1])
         self._update_claim()
         self._reducer.add_stepper(self.channel, self)
+        _steppers[self.optimizer] = weakref.ref(self)
 
     def _copy_model(self, header: Header, root: int) -> None:
         named = self.replica.everything + buffers.to_copy(

@@ -18,6 +18,10 @@ class StateView(MutableMapping[Any, Any]):
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
 
+    @property
+    def shards(self) -> Shards:
+        return self._shards
+
     def _is_sharded(self, key: object) -> bool:
         return isinstance(key, Tensor) and id(key) in self._shards.with_state
 

@@ -1,0 +1,1 @@
+"""Saves what can be saved when a job ends or fails."""

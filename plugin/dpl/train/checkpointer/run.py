@@ -1,0 +1,26 @@
+"""What a rank knows of its Checkpointer's folder. It needs no engine, so it serves at exit too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dpl.train.checkpointer.frozen import Frozen
+from dpl.train.checkpointer.saving import Destination, Save
+
+
+@dataclass(eq=False)
+class Run:
+    folder: Path
+    keep: int | None
+    rank: int
+    size: int
+    frozen: Frozen
+    number: int = 0  # of the newest checkpoint that was found or begun
+    token: str = ""  # the same on all ranks, and in no other job
+    damaged: set[int] = field(default_factory=set)
+    own_state: Sequence[str | None] = ()  # by rank: something that it alone holds
+    save: Save | None = None  # until all ranks know its outcome
+
+    def destination(self, token: str, later: int = 0) -> Destination:
+        damaged = frozenset(self.damaged)
+        return Destination(self.folder, self.number + later, token, self.keep, damaged)

@@ -1,0 +1,70 @@
+"""Takes nested state apart into its leaves, and copies it."""
+
+import io
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpl.errors import DplError
+from dpl.train.checkpointer import chunks
+
+Place = tuple[str | int, ...]  # the keys that lead to a leaf; a number indexes a list
+_IMMUTABLE = {type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size}
+
+
+def key_of(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def leaves(tree: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """Descends as torch does, but keeps whole what the places alone would not rebuild."""
+    if _is_branch(tree):
+        for key, each in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(each, (*place, key))
+    else:
+        yield place, tree
+
+
+def _is_branch(tree: Any) -> bool:
+    if type(tree) is list:
+        return any(isinstance(each, Tensor) or _is_branch(each) for each in tree)
+    return type(tree) in (dict, OrderedDict) and {*map(type, tree)} == {str}
+
+
+def copied(value: Any, name: str) -> Any:
+    """Returns a copy that shares no memory. Refuses what could not be loaded safely."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind in (list, tuple):
+        return kind(copied(each, name) for each in value)
+    if kind in (dict, OrderedDict, Counter):
+        return kind({copied(key, name): copied(each, name) for key, each in value.items()})
+    if isinstance(value, np.number | np.bool_ | np.str_):
+        return value.item()
+    if isinstance(value, Tensor) and chunks.can_chunk(value):
+        return value.detach().clone()
+    try:
+        return decode(encode(value), device=None)
+    except Exception as error:
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        raise DplError(
+            f"cannot save {name!r}: torch.load(weights_only=True) would not read it back "
+            f"({culprit[1] if culprit else error}). Save tensors, numbers and strings, "
+            "or lists, tuples and dicts of them"
+        ) from None
+
+
+def encode(leaf: Any) -> io.BytesIO:
+    torch.save(leaf, data := io.BytesIO())
+    data.seek(0)
+    return data
+
+
+def decode(data: io.BytesIO, device: str | None = "cpu") -> Any:
+    return torch.load(data, device, weights_only=True)
