@@ -1,7 +1,7 @@
 """Runs one rank as its child: starts it, relays its messages, reports its end and cleans up.
 
     supervisor -> agent    prepare, commit, start, stdin, unread, credit, signal, terminate, stack,
-                           pause, ping, end, and the answers to the rank's debugger
+                           pause, ping, save, end, and the answers to the rank's debugger
     agent -> supervisor    ready, output, stdin (wants more), unread, stopped, stack, pong, exited,
                            abandoned, and whatever the rank itself reports
 
@@ -52,11 +52,12 @@ class Agent:
         self._terminate_by: float | None = None
         self._joining = False  # the rank is inside MPI_Init
         self._older_files: set[str] = set()
+        self._can_save = False  # the rank listens for the order, and has not answered it yet
 
     def serve(self, lifeline: int) -> None:
         process_tree.die_with_parent(signal.SIGCONT)  # a stopped agent must wake to clean up
         self._loop.watch(self._supervisor.socket.fileno(), self._receive)
-        self._loop.watch(lifeline, self._abandoned)
+        self._loop.watch(lifeline, partial(self._abandoned, lifeline))
         self._loop.on_signal(signal.SIGCHLD, lambda _: self._check_rank())
         # A program that starts MPI by itself does not tell us, so look a few times.
         next_look, interval = time.monotonic(), 0.25
@@ -97,6 +98,8 @@ class Agent:
         if messages is None:
             self._ending = True
             self._cut_off = self._supervisor.timed_out
+            self._loop.forget(self._supervisor.socket.fileno())
+            self._save_without_supervisor()
         for message in messages or ():
             if message["kind"] == "prepare":
                 self._supervisor.send("ready", **self._prepare(message))
@@ -110,6 +113,13 @@ class Agent:
                 self._ending = True
             elif self._rank:
                 self._pass_on(message, self._rank)
+
+    def _save_without_supervisor(self) -> None:
+        """Its host may be the one that is lost, and a later job can go on from this step."""
+        if self._rank and self._can_save:
+            seconds = env_vars.save_timeout(self._environ)
+            self._rank.order_save([], seconds)
+            self._loop.run_until(lambda: not (self._can_save and self._running), seconds)
 
     def _prepare(self, spec: Message) -> dict[str, Any]:
         auth.give_up_after(self._supervisor.socket, spec["silence_limit"])
@@ -173,6 +183,8 @@ class Agent:
             may_ask = self._running and (message["wake"] or not held_back)
             stack = rank.python_stack(message["wake"]) if may_ask else ""
             self._supervisor.send("stack", stack=stack, stopped=stopped, held_back=held_back)
+        elif message["kind"] == "save" and self._running:
+            rank.order_save(message["missing"], message["seconds"])
         elif message["kind"] == "credit":
             self._outputs[message["stream"]].add_credit(message["size"])
         elif message["kind"] == "stdin" and self._input:
@@ -228,6 +240,8 @@ class Agent:
                     self._note_files()
                 elif report["kind"] == "raised":
                     self._note_files()
+                elif report["kind"] in ("can_save", "saved"):
+                    self._can_save = report["kind"] == "can_save"
                 elif report["kind"] == "finalising":  # a wrapper script may have more to do
                     report["is_last"] = rank.python_pid == rank.pid
                 self._relay_all_output(last_words=report["kind"] == "raised")
@@ -251,17 +265,19 @@ class Agent:
         elif rank.stopped != was_stopped:
             self._supervisor.send("stopped", stopped=rank.stopped)
 
-    def _abandoned(self) -> None:
+    def _abandoned(self, lifeline: int) -> None:
         """Freezes the rank and ends the agent, since mpiexec has killed the shim.
 
-        MPI_Abort may return, and counts on a prompt kill.
+        MPI_Abort may return, and counts on a prompt kill. But mpiexec also ends all ranks when it
+        loses one host, so a rank that can save is kept for the supervisor's order.
         """
-        if self._rank and self._running:
+        self._loop.forget(lifeline)
+        if self._rank and self._running and not self._rank.is_saving:
             self._rank.freeze()
             self._relay_reports(self._rank)
         self._relay_all_output()
         self._supervisor.send("abandoned", **self._why_mpi_failed())
-        self._ending = True
+        self._ending |= not (self._can_save and self._running)
 
     def _note_files(self) -> None:
         self._daemons_files = self._daemons_files or cleanup.hydra_files(self._daemon)

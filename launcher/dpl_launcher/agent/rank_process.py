@@ -10,7 +10,7 @@ from typing import Any
 
 from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.wire import Link
-from dpl_launcher.runtime import deadline_clock, env_vars, reporting
+from dpl_launcher.runtime import deadline_clock, env_vars, reporting, save_orders
 from dpl_launcher.runtime.anonymous_file import anonymous_file
 
 
@@ -32,6 +32,7 @@ class RankProcess:
         self.link = Link(own_end)
         self.python_pid: int | None = None  # differs from pid below a wrapper script
         self.stopped = False
+        self.is_saving = False
         self._stacks = anonymous_file("dpl-stacks")
         self._stacks_read = 0
         self._oom_kills = _oom_kills()
@@ -45,19 +46,20 @@ class RankProcess:
         self.outputs: dict[int, int] = dict(enumerate(readers, 1))
         channel = ranks_end.detach()
         clock = deadline_clock.share()
-        address = f"{channel}:{os.fstat(channel).st_ino}:{self._stacks}:{clock}"
+        orders, self._orders = os.pipe()
+        address = f"{channel}:{os.fstat(channel).st_ino}:{self._stacks}:{clock}:{orders}"
 
         # fork and exec keep the descriptor through which MPI reaches mpiexec.
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _enter_rank(cpus, [stdin, *writers], [channel, self._stacks, clock])
+                _enter_rank(cpus, [stdin, *writers], [channel, self._stacks, clock, orders])
                 os.execve(executable, list(argv), environ | {env_vars.REPORT: address})
             except OSError as error:
                 os.write(2, f"cannot execute {executable}: {error.strerror}\n".encode())
             finally:
                 os._exit(126)
-        for fd in (stdin, *writers, channel, clock):
+        for fd in (stdin, *writers, channel, clock, orders):
             os.close(fd)
         for fd in (*readers, self.stdin):
             if fd is not None:
@@ -69,6 +71,13 @@ class RankProcess:
                 os.killpg(self.pid, number)
             else:
                 os.kill(self.python_pid, number)
+
+    def order_save(self, missing: Sequence[int], seconds: float) -> None:
+        """Wakes the rank for that, if it is stopped."""
+        self.is_saving = True
+        self.signal(signal.SIGCONT, whole_group=True)
+        with contextlib.suppress(OSError):
+            os.write(self._orders, save_orders.encode(missing, seconds))
 
     def may_yet_catch_sigterm(self) -> bool:
         """Tells whether the rank is a Python script with no handler for SIGTERM so far."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.hosts import Host
 
 
@@ -54,6 +55,7 @@ class Settings:
     stall_timeout: float = 1800
     stall_warning: float = 60
     grace_period: float | None = None
+    save_timeout: float = env_vars.DEFAULT_SAVE_TIMEOUT
     max_restarts: int = 0
     min_ranks: int | None = None
 

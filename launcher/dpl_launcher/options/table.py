@@ -39,6 +39,7 @@ Starts one process per rank and watches over them. Options take one dash or two,
 spellings of torchrun, horovodrun and Open MPI's and MPICH's mpirun are understood."""
 
 _DEFAULT_VARIABLES = {
+    env_vars.SAVE_TIMEOUT: "save_timeout",
     env_vars.STALL_TIMEOUT: "stall_timeout",
     env_vars.STALL_WARNING: "stall_warning",
     "MPIEXEC_TIMEOUT": "timeout",
@@ -304,6 +305,8 @@ SECTIONS: dict[str, list[Option]] = {
                "warn of a rank this late (default 60)"),
         Option("--grace-period", "SECONDS", store("grace_period", seconds),
                "time to save after SIGTERM or SIGUSR1 (default 30)"),
+        Option("--save-timeout", "SECONDS", store("save_timeout", seconds),
+               "time to save after a failure (default 120; 0 = do not save)"),
         Option("--max-restarts", "K", store("max_restarts", lambda text: whole_number(text, 0)),
                "start a failed job again, up to K times"),
         Option("--min-np --min-num-proc", "M", store("min_ranks", whole_number),

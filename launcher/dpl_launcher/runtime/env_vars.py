@@ -8,6 +8,7 @@ from collections.abc import Mapping
 BACKEND = "DPL_BACKEND"
 JOB_SECRET = "DPL_JOB_SECRET"
 MPI = "DPL_MPI"
+SAVE_TIMEOUT = "DPL_SAVE_TIMEOUT"
 STALL_TIMEOUT = "DPL_STALL_TIMEOUT"
 STALL_WARNING = "DPL_STALL_WARNING"
 STRICT = "DPL_STRICT"
@@ -38,6 +39,8 @@ SCRATCH = "DPL_SCRATCH"  # a folder that the agent removes
 SLURM_STEP_TAKEN = "DPL_SLURM_STEP_TAKEN"
 RANK_TAKEN = "DPL_RANK_TAKEN"  # likewise, for the rank that other variables describe
 
+DEFAULT_SAVE_TIMEOUT = 120.0
+
 
 def is_on(environ: Mapping[str, str], variable: str) -> bool:
     return environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
@@ -62,6 +65,12 @@ def seconds_in(environ: Mapping[str, str], variable: str) -> float | None:
 def stall_limits() -> tuple[float, float]:
     """Returns the seconds that a rank waits before it warns, and before it gives up."""
     return _time_limit(STALL_WARNING, 60), _time_limit(STALL_TIMEOUT, 1800)
+
+
+def save_timeout(environ: Mapping[str, str] = os.environ) -> float:
+    """Returns the seconds that the survivors of a failure have to save. With 0 they do not."""
+    given = seconds_in(environ, SAVE_TIMEOUT)
+    return DEFAULT_SAVE_TIMEOUT if given is None else given
 
 
 def _time_limit(name: str, default: float) -> float:

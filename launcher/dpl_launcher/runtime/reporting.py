@@ -1,8 +1,8 @@
 """Sends a rank's reports to dpl-run, through its agent. Without dpl-run, they go nowhere.
 
-The rank inherits three descriptors from its agent, named in DPL_REPORT: a socket for messages, a
-file into which `faulthandler` writes Python stacks, on a crash or when the agent signals, and the
-clock for deadlines.
+The rank inherits four descriptors from its agent, named in DPL_REPORT: a socket for messages, a
+file into which `faulthandler` writes Python stacks, on a crash or when the agent signals, the
+clock for deadlines, and the pipe of save_orders.py.
 """
 
 import atexit
@@ -24,6 +24,7 @@ from dpl_launcher.runtime.debugging import BreakpointHook
 _PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT
 
 _link: Link | None = None
+_orders = -1
 _sending = threading.RLock()
 _failed = False
 _exit_watched = False
@@ -44,6 +45,10 @@ def supervised() -> bool:
     """Tells whether this process is a rank of a job that dpl-run supervises."""
     attach()
     return _link is not None
+
+
+def orders_descriptor() -> int:
+    return _orders
 
 
 def stalled(late_ranks: list[int], waiting_in: str, seconds: float) -> None:
@@ -146,18 +151,18 @@ def report_exception(error: BaseException, status: int) -> None:
 
 def attach(by_runner: bool = False) -> None:
     """Takes over the report channel, if this process inherited one. Its children get none."""
-    global _link
+    global _link, _orders
     address = os.environ.pop(env_vars.REPORT, None)
     if address is None:
         return
-    channel, inode, stacks, clock = map(int, address.split(":"))
+    channel, inode, stacks, clock, _orders = map(int, address.split(":"))
     try:
         if os.fstat(channel).st_ino != inode:  # a wrapper closed it, and the number was reused
             return
     except OSError:
         return
-    os.set_inheritable(channel, False)
-    os.set_inheritable(stacks, False)
+    for descriptor in (channel, stacks, _orders):
+        os.set_inheritable(descriptor, False)
     _link = Link(socket.socket(fileno=channel))
     deadline_clock.follow(clock)
     os.close(clock)

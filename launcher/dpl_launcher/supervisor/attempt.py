@@ -1,5 +1,6 @@
 """Runs one attempt at a job: starts the ranks, watches them, ends them, and gives the verdict."""
 
+import signal
 import socket
 import time
 
@@ -32,6 +33,7 @@ from dpl_launcher.supervisor.startup.host_check import HostCheck, describe_probl
 from dpl_launcher.supervisor.startup.own_ranks import OwnRanks
 from dpl_launcher.supervisor.startup.rank_specs import agree
 from dpl_launcher.supervisor.streams.output import Output
+from dpl_launcher.supervisor.survivors import Survivors
 
 _CHECK_HOSTS_AFTER = 3.0
 # After the first failure: time for the true cause to arrive, and for a failed rank's exit hooks.
@@ -69,6 +71,7 @@ class Attempt:
         self._leader = leader
         self._stalls = StallMonitor(self.ranks, job.settings, output.say)
         self._roll_call = RollCall(self.ranks, has_mpiexec=mpi is not None)
+        self._survivors = Survivors(self.ranks, job.settings.save_timeout)
         self._abort: tuple[int, int, float] | None = None  # rank, code, time
         self._ending = False
         self._early_output = b""  # of mpiexec; shown unless we can name the cause ourselves
@@ -171,15 +174,16 @@ class Attempt:
             failed = [rank for rank in self.ranks if rank.failed_at]
             if any(map(self._interrupts.explains, failed)):
                 # The others may still be saving: they keep their grace period.
+                self._survivors.order(saves=self._interrupts.received != signal.SIGINT)
                 if self._all_gone():
                     return self._interrupts.stopped()
             elif failed:
-                return self._diagnose()
+                return self._with_last_step(self._diagnose())
             elif self._all_gone():
                 return Verdict(0)
             elif overdue := self._stalls.tick(self._roll_call.tick()):
                 verdict = Verdict(1, overdue.report, overdue.lost_hosts)
-                return self._with_stacks(verdict, overdue.late)
+                return self._with_last_step(self._with_stacks(verdict, overdue.late))
 
     def _pause(self, paused: bool) -> None:
         if paused != deadline_clock.is_paused():
@@ -215,6 +219,16 @@ class Attempt:
                 caller.failed_at = min(caller.failed_at, self._abort[2])
         self._collect_stacks(late_ranks(self.ranks))
         return diagnose(self.ranks, self._mpiexec.status)
+
+    def _with_last_step(self, verdict: Verdict) -> Verdict:
+        if not verdict.status or self._all_finished():
+            return verdict
+        is_over = self._interrupts.verdict
+        lines = self._survivors.save(self._loop, verdict.lost_hosts, lambda: bool(is_over()))
+        # Their other exit hooks have had to wait for that.
+        failed = [rank for rank in self.ranks if rank.saved and rank.raised]
+        self._loop.run_until(lambda: all(rank.is_gone for rank in failed), _EXIT_HOOK_TIME)
+        return verdict._replace(report="\n  ".join([verdict.report, *lines]))
 
     def _with_stacks(self, verdict: Verdict, ranks: list[RankState]) -> Verdict:
         self._collect_stacks(ranks)

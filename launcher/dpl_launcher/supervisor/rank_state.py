@@ -39,13 +39,15 @@ class RankState:
     daemon_lost: bool = False
     mpi_failure: str | None = None  # set if it ended inside MPI_Init: the cause, where known
     finished: bool = False  # its program has come to its end, whatever happened after that
+    can_save: bool = False  # it listens for the order to save its last step
+    saved: Message | None = None  # the answer to that
     failed_at: float | None = None
 
     def record(self, message: Message) -> None:
         kind, now = message["kind"], deadline_clock.now()
-        if kind in ("ready", "raised", "exited", "stack"):
+        if kind in ("ready", "raised", "exited", "stack", "saved"):
             setattr(self, kind, message)
-        elif kind in ("finalising", "abandoned", "lost"):
+        elif kind in ("finalising", "abandoned", "lost", "can_save"):
             setattr(self, kind, True)
         elif kind in ("joining", "joined"):
             self.joined = kind == "joined"

@@ -58,10 +58,12 @@ class Stepper:
         self.replica, self._reducer, self.claim = Replica(optimizer, model), reducer, claim
         self.max_grad_norm, self._sharded = max_grad_norm, sharded
         self._share_buffers, self._site = share_buffers, call_site()
+        self.ranks = self.scheduler.ranks  # known after dpl.shutdown() too
         self.channel = "step", claim.own_set.number
         self.drift = DriftCheck(self.replica, self.scheduler.rank == 0, sharded)
         self.round = StepRound(self.channel, reducer, claim, self.drift, share_buffers)
         self.is_stepping = False
+        self.before_update: list[Callable[[], None]] = []  # called once the ranks have agreed
         self._claimed = 0  # the revision of the replica that `claim` holds
         self._model_followed = False  # by a pass since the last step, which saves that the work
         claim.own_set.wants_norm = max_grad_norm is not None
@@ -191,6 +193,8 @@ class Stepper:
             self._model_followed = False  # only now, as the rank may have shadowed a pass
         if replica.inventory.sharded and self.scheduler.size > 1 and is_due(self.drift.steps):
             fsdp_replicas.compare(replica.inventory.sharded)
+        for listener in self.before_update:
+            listener()
         return agreed
 
     def measure(self, agreed: Agreed) -> tuple[list[Tensor], Tensor | None]:

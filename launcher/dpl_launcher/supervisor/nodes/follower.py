@@ -19,6 +19,7 @@ from dpl_launcher.supervisor.rank_state import RankState
 from dpl_launcher.supervisor.startup.own_ranks import OwnRanks
 from dpl_launcher.supervisor.startup.rank_specs import Agreement, silence_limit
 from dpl_launcher.supervisor.streams.output import Output
+from dpl_launcher.supervisor.survivors import Survivors
 
 _SECONDS_PER_CALL = 3.0
 _SECONDS_BETWEEN_CALLS = 0.25
@@ -102,13 +103,19 @@ class Follower:
                 return Verdict(128 + self._received, signals.describe(self._received))
             if self._leader is None:
                 why = "the host is down, cut off, or its dpl-run was killed"
-                return Verdict(1, f"node 0 at {self._node.master} was lost: {why}")
+                lines = [f"node 0 at {self._node.master} was lost: {why}", *self._save()]
+                return Verdict(1, "\n  ".join(lines))
             deadline_clock.now()  # it goes on only while it is read
             if self._output.broken:
                 return Verdict(128 + signal.SIGPIPE)
             if self._own:
                 self._own.console.tick()
                 self._check_start(self._own)
+
+    def _save(self) -> list[str]:
+        """Has this node's ranks save, so that a later job can go on from their last step."""
+        survivors = Survivors(self._own.ranks if self._own else (), self._job.settings.save_timeout)
+        return survivors.save(self._loop, (), lambda: self._received is not None)
 
     def _receive(self) -> None:
         assert self._leader

@@ -21,9 +21,9 @@ from dpl_launcher.runtime import env_vars
 # Not "commit": rank 0 would unpickle it.
 REPORTS = frozenset(
     {"ready", "joining", "joined", "finalising", "finalised", "raised", "exited", "lost"}
-    | {"stopped", "stack", "stalled", "debugger", "profile"}
+    | {"stopped", "stack", "stalled", "debugger", "profile", "can_save", "saved"}
 )
-ORDERS = frozenset({"signal", "terminate", "stack", "pause"})
+ORDERS = frozenset({"signal", "terminate", "stack", "pause", "save"})
 # What reading a message raises if it is not of this protocol.
 MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
 
@@ -53,6 +53,7 @@ def terms(settings: Settings) -> dict[str, str]:
         "--timeout": settings.timeout,
         "--stall-timeout": settings.stall_timeout,
         "--grace-period": settings.grace_period,
+        "--save-timeout": settings.save_timeout,
         "--share-gpus": settings.share_gpus,
         "--timeline": bool(timeline),
         "--summary": summary,

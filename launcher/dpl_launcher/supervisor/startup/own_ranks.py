@@ -89,6 +89,8 @@ class OwnRanks:
             assert isinstance(rank.link, Link)
             rank.link.never_block(self._loop)
             rank.send("prepare", **self._specs[rank.number])
-        elif message["kind"] != "abandoned" or not self._job.node:  # else "lost" follows
+        elif message["kind"] == "abandoned" and self._job.node:
+            rank.send("end")  # with no mpiexec, the fault is this rank's own; "lost" follows
+        else:
             self.console.handle(rank, message)
             self._handle(rank, message)

@@ -55,6 +55,7 @@ def prepare_specs(job: Job, mpi: Mpi | None, restart_count: int) -> list[RankSpe
     if mpi:
         inherited["MPI4PY_LIBMPI"] = mpi.library
     inherited |= {
+        env_vars.SAVE_TIMEOUT: f"{settings.save_timeout:g}",
         env_vars.STALL_TIMEOUT: f"{settings.stall_timeout:g}",
         env_vars.STALL_WARNING: f"{settings.stall_warning:g}",
         env_vars.RESTART_COUNT: str(restart_count),

@@ -53,6 +53,8 @@ class NcclWork:
 class NcclWatchdog:
     def __init__(self, device: torch.device, detector: FailureDetector) -> None:
         self.fault: DplError | None = None
+        # Blocks of calls. Only those that have ended before any fault count as having succeeded.
+        self.started = self.succeeded = 0
         self._device, self._detector = device, detector
         self._nccl_error = nccl_library.load().NcclError
         self._comms: dict[Any, GroupScheduler] = {}
@@ -75,6 +77,7 @@ class NcclWatchdog:
         with self._lock:
             self._raise_fault()
             self._work.append(work)
+            self.started += 1
         try:
             yield work
         except self._nccl_error as error:
@@ -110,6 +113,7 @@ class NcclWatchdog:
         try:
             while self._work and self._work[0].finished:
                 self._work.popleft()
+                self.succeeded += self.fault is None
         except RuntimeError as error:  # once a kernel has crashed, every call of CUDA raises
             self._give_up(DplError(f"CUDA failed on {self._detector.own_name}: {error}"))
 

@@ -19,6 +19,7 @@ from dpl.train.checkpoint import model_check
 from dpl.train.checkpointer import division, folder, together
 from dpl.train.checkpointer.division import OWN_ENTRY
 from dpl.train.checkpointer.failure import ending
+from dpl.train.checkpointer.failure.last_step import LastStep
 from dpl.train.checkpointer.frozen import Frozen
 from dpl.train.checkpointer.run import Run
 from dpl.train.checkpointer.saving import Save
@@ -78,7 +79,7 @@ class Checkpointer:
         )
         self._run.number, self._run.token = on_rank_0(header, self._look_at_folder)
         self._run.own_state = on_all_ranks(header, now.first_own_state)
-        self._staging = Staging()
+        self._staging, self._last_step = Staging(), LastStep(self._objects)
 
     @no_compile
     def save(self, **values: Any) -> None:
@@ -115,8 +116,37 @@ class Checkpointer:
         run.frozen.save_from_now_on(chain(*changed))
         writers = range(run.size)
         portion = division.portion_of(run.frozen.leave_out(entries), run.rank, writers)
-        run.save = Save(run.destination(token), self._staging.copy(portion), run.rank, writers)
-        ending.watch(run)
+        to = run.destination(run.number, token)
+        run.save = Save(to, self._staging.copy(portion), run.rank, writers)
+        self._last_step.note_save(to.checkpoint)
+        ending.of_process().watch(run, self._last_step)
+
+    @no_compile
+    def save_on_failure(self, **values: Any) -> None:
+        """Notes the state of this step, for the survivors to write if the job fails.
+
+        Not collective, but all ranks call it, right after each step. It writes nothing and sends
+        nothing, and copies all but the parameters and the optimizers' state. If those have changed
+        by the time of the failure, or a part of them went with a lost rank, nothing is written.
+
+        Args:
+            **values: As for `save()`. Give both the same names, since `load()` may return either's.
+
+        Example:
+            run = dpl.Checkpointer("runs/e", model=model, optimizer=opt, loader=loader)
+            for step, (x, y) in enumerate(loader, 1):
+                train_step(x, y)
+                run.save_on_failure(step=step)
+        """
+        self._check_values(values)
+        # Then the call comes from an `except` or a `finally`, after a step that was cut short.
+        if any(each.failure_raised for each in list(world.engine().schedulers.values())):
+            return
+        if not self._last_step.calls:  # so that what cannot be saved shows now
+            _check_optimizers(self._objects)
+            Contents(Snapshot(self._objects, values, lasting=False), self._run.rank, self._run.size)
+        self._last_step.take_note(values)
+        ending.of_process().watch(self._run, self._last_step)
 
     @no_compile
     def wait(self) -> None:
@@ -148,6 +178,7 @@ class Checkpointer:
         error = next(filter(None, on_all_ranks(header, own_part)), None)
         of_commit = on_rank_0(header, lambda: commit(error is not None))
         self._run.save = None
+        ending.of_process().watch(self._run, self._last_step)
         if error := error or of_commit:
             raise error
 
@@ -176,6 +207,7 @@ class Checkpointer:
         loading.tell_of_damage(run.folder, found)
         if found.path is None or found.archive is None:
             return {}
+        self._last_step.forget()
         return loading.restore(header, found.path, found.archive, self._objects)
 
     def _look_at_folder(self) -> tuple[int, str]:
@@ -185,7 +217,7 @@ class Checkpointer:
         """Returns the next checkpoint's number and token."""
         self._run.folder.mkdir(parents=True, exist_ok=True)
         newest, token = self._look_at_folder()
-        folder.remove_partials(self._run.folder, newest + 1)
+        folder.remove_partials(self._run.folder, newest + 1, self._run.meeting)
         return newest + 1, token
 
     def _check_values(self, values: Mapping[str, Any]) -> None:

@@ -116,10 +116,10 @@ def _sync(folder: Path) -> None:
     os.close(descriptor)
 
 
-def remove_partials(folder: Path, up_to: int) -> None:
+def remove_partials(folder: Path, up_to: int, spared: Path) -> None:
     """Removes what killed jobs have left of checkpoints up to that number."""
     for number, path in _named(folder, _PARTIAL):
-        if number <= up_to:
+        if number <= up_to and path != spared:
             shutil.rmtree(path, ignore_errors=True)
 
 

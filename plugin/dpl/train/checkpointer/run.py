@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dpl.train.checkpointer.folder import partial_of
 from dpl.train.checkpointer.frozen import Frozen
 from dpl.train.checkpointer.saving import Destination, Save
 
@@ -21,6 +22,10 @@ class Run:
     own_state: Sequence[str | None] = ()  # by rank: something that it alone holds
     save: Save | None = None  # until all ranks know its outcome
 
-    def destination(self, token: str, later: int = 0) -> Destination:
+    @property
+    def meeting(self) -> Path:
+        return partial_of(self.folder, 0, self.token)
+
+    def destination(self, number: int, token: str) -> Destination:
         damaged = frozenset(self.damaged)
-        return Destination(self.folder, self.number + later, token, self.keep, damaged)
+        return Destination(self.folder, number, token, self.keep, damaged, self.meeting)

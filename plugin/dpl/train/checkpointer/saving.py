@@ -25,6 +25,7 @@ class Destination(NamedTuple):
     token: str  # tells this attempt at the number from others
     keep: int | None
     damaged: frozenset[int]  # the numbers that `load` has passed over
+    meeting: Path  # where this job's ranks meet if it fails, which may be during this save
 
     @property
     def partial(self) -> Path:
@@ -52,12 +53,13 @@ class Save:
         writers: Sequence[int],
         prepare: Callable[[], None] = lambda: None,
         verify: Callable[[], None] = lambda: None,
+        logs: bool = True,
     ) -> None:
         self.to, self.commits = to, rank == writers[0]
         self.error: Exception | None = None
         self.written = threading.Event()  # this rank's own part, or it has failed
         self.ended = threading.Event()  # on the first writer, the commit too
-        self._rank, self._writers = rank, writers
+        self._rank, self._writers, self._logs = rank, writers, logs
         self._giving_up = threading.Event()
         arguments = portion, prepare, verify
         threading.Thread(target=self._run, args=arguments, name="dpl-save", daemon=True).start()
@@ -93,7 +95,8 @@ class Save:
                 self._tidy_up()
         except Exception as error:
             self.error = self._explained(error)
-            if not self._giving_up.is_set():  # the call that raises it may be hours away
+            # The call that raises it may be hours away.
+            if self._logs and not self._giving_up.is_set():
                 _log.error("dpl: rank %d: %s", self._rank, self.error)
         finally:
             self.written.set()
@@ -117,7 +120,7 @@ class Save:
     def _tidy_up(self) -> None:
         to = self.to
         try:
-            folder.remove_partials(to.folder, to.number - 1)
+            folder.remove_partials(to.folder, to.number, to.meeting)
             if to.keep is not None:
                 folder.prune(to.folder, to.keep, to.damaged)
         except OSError as error:  # the new checkpoint is whole all the same

@@ -192,9 +192,9 @@ class Contents:
     def _add_optimizer(self, name: str, optimizer: Optimizer, options: list[Any]) -> None:
         stepper, pipeline = stepper_of(optimizer), pipeline_of(optimizer)
         holders = self._replicas(name, pipeline)
-        if stepper and stepper.replica.optimized and stepper.scheduler.ranks != holders:
+        if stepper and stepper.replica.optimized and stepper.ranks != holders:
             raise ValueError(
-                f"{name!r} trains on {name_ranks(stepper.scheduler.ranks)} alone, so the other "
+                f"{name!r} trains on {name_ranks(stepper.ranks)} alone, so the other "
                 "ranks hold another model, and a Checkpointer keeps one"
             )
         names = self._snapshot.names_for(optimizer, self._rank)

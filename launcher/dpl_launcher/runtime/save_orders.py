@@ -1,0 +1,34 @@
+"""Carries dpl-run's order to save, after a failure, to a thread of the rank.
+
+    rank --can_save--> dpl-run --save--> agent --a pipe of its own--> rank --saved--> dpl-run
+
+The rank's main thread may be waiting for a lost host by then, so it cannot be the one to listen.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Sequence
+
+from dpl_launcher.runtime import reporting
+
+
+def encode(missing: Sequence[int], seconds: float) -> bytes:
+    """`missing` are the ranks that will not take part. With no `seconds`, nothing is saved."""
+    return f"{json.dumps([missing, seconds])}\n".encode()
+
+
+def listen(obey: Callable[[Sequence[int], float], None]) -> None:
+    """Only for a rank that is supervised. `obey` must answer with a report of the kind "saved"."""
+
+    def wait(descriptor: int) -> None:
+        order = b""
+        while b"\n" not in order:
+            if not (more := os.read(descriptor, 1 << 16)):
+                return
+            order += more
+        obey(*json.loads(order.partition(b"\n")[0]))
+
+    arguments = (reporting.orders_descriptor(),)
+    threading.Thread(target=wait, args=arguments, name="dpl-rescue", daemon=True).start()
+    reporting.send("can_save")

@@ -1,0 +1,91 @@
+"""Real jobs lose ranks and hosts, and go on from their last step."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import dpl
+from support.hosts import DPL_RUN, ManyHosts, needs_hosts
+from support.resumable import Training, checkpoints
+from support.torchrun import torchrun_commands
+
+pytestmark = pytest.mark.slow
+FAULTY = Path(__file__).with_name("faulty.py")
+QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+def run(*command):
+    return subprocess.run(list(map(str, command)), text=True, timeout=250, **QUIET)
+
+
+def assert_holds_step(folder, step):
+    training = Training("alone", seed=1)
+    dpl.init()
+    try:
+        assert dpl.Checkpointer(folder, **training.parts).load() == {"step": step}
+    finally:
+        dpl.shutdown()
+    training.assert_as_one_process(step)
+
+
+def test_no_fault_of_a_rank_costs_a_step(tmp_path):
+    faults = {
+        "kill:0:2": r"rank 0 on \S+ was killed.*Saved step=2 as \S+_000001, from ranks 1, 2\.",
+        "stop:1:4": r"rank 1 on \S+ stalled.*Saved step=4 as \S+_000002, from ranks 0-2\.",
+        "kill-saving:2:6": r"_000003, which was being written, could not .*Saved step=6 as \S+4,",
+        "raise-saving:1:8": r"ValueError.*_000005, which .* was finished.*_000005 holds step=8",
+    }
+    options = "--cpu", "--max-restarts", len(faults), "--stall-timeout", 8, "--timeout", 200
+    job = run(DPL_RUN, "-np", 3, *options, FAULTY, tmp_path, "plain", *faults)
+    resumed = [f"resumed at {step} on 3" for step in (0, 2, 4, 6, 8)]
+    assert job.stdout.splitlines() == [*resumed, "identical"], job.stderr
+    reports = re.split(r"dpl-run: restart.*\n", job.stderr)
+    for report, words in zip(reports, [*faults.values(), "^$"], strict=True):
+        assert re.search(words, report, re.DOTALL), job.stderr
+    assert sorted(os.listdir(tmp_path)) == checkpoints(4, 5)
+
+
+def test_a_job_goes_on_without_the_host_of_rank_0_and_outlives_that_of_dpl_run(tmp_path):
+    needs_hosts()
+    folder = tmp_path / "run"
+    with ManyHosts(tmp_path, 3) as hosts:
+        options = "-H", "n2:1,n3:2", "--cpu", "--min-np", 2, "--max-restarts", 1, "--timeout", 200
+        command = hosts.dpl_run_command(*options, FAULTY, folder, "plain", "wait:0:3", "wait:1:7")
+        with subprocess.Popen(command, text=True, **QUIET) as job:
+            for host, resumed in ("n2", "resumed at 0 on 3\n"), ("n1", "resumed at 3 on 2\n"):
+                told = [job.stdout.readline() for _ in range(2)]
+                assert told == [resumed, "waiting\n"], job.stderr.read()
+                hosts.power_off(host)
+            deadline = time.monotonic() + 60
+            while hosts.processes("n3") and time.monotonic() < deadline:
+                time.sleep(0.1)
+            assert not hosts.processes("n3")
+            report = job.stderr.read()
+    assert re.search(r"rank 0 on n2 was lost.*\n  Saved step=3 as .*, from ranks 1, 2", report)
+    assert_holds_step(folder, 7)
+
+
+def test_the_survivor_saves_under_torchrun(tmp_path):
+    (command,) = torchrun_commands([2], [FAULTY, tmp_path, "plain", "kill:0:5"], None)
+    job = run(*command)
+    assert job.returncode and "dpl: Saved step=5 as" in job.stderr, job.stderr
+    assert_holds_step(tmp_path, 5)
+
+
+def test_the_wait_for_a_disk_that_hangs_is_bounded(tmp_path):
+    program = """if True:
+        import sys, threading, dpl
+        from dpl.train.checkpointer import folder
+        dpl.init()
+        dpl.Checkpointer(sys.argv[1]).save_on_failure(step=1)
+        folder.write_whole = lambda *_: threading.Event().wait()
+        sys.exit(3)
+    """
+    job = run(DPL_RUN, "-np", 1, "--save-timeout", 1, sys.executable, "-c", program, tmp_path)
+    assert job.returncode == 3
+    assert "The last step was not saved within 1 s (--save-timeout)" in job.stderr
