@@ -75,9 +75,9 @@ class RankProcess:
     def order_save(self, missing: Sequence[int], seconds: float) -> None:
         """Wakes the rank for that, if it is stopped."""
         self.is_saving = True
-        self.signal(signal.SIGCONT, whole_group=True)
         with contextlib.suppress(OSError):
             os.write(self._orders, save_orders.encode(missing, seconds))
+        self.signal(signal.SIGCONT, whole_group=True)
 
     def may_yet_catch_sigterm(self) -> bool:
         """Tells whether the rank is a Python script with no handler for SIGTERM so far."""

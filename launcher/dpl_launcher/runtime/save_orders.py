@@ -7,10 +7,13 @@ The rank's main thread may be waiting for a lost host by then, so it cannot be t
 
 import json
 import os
+import select
 import threading
 from collections.abc import Callable, Sequence
 
 from dpl_launcher.runtime import reporting
+
+_is_taken = False
 
 
 def encode(missing: Sequence[int], seconds: float) -> bytes:
@@ -18,11 +21,25 @@ def encode(missing: Sequence[int], seconds: float) -> bytes:
     return f"{json.dumps([missing, seconds])}\n".encode()
 
 
+def is_given() -> bool:
+    """Tells whether the order has come, even if the thread that listens has yet to wake."""
+    return _is_in_pipe(milliseconds=0) or _is_taken
+
+
+def _is_in_pipe(milliseconds: int | None) -> bool:
+    if not reporting.supervised():
+        return False
+    poll = select.poll()
+    poll.register(reporting.orders_descriptor(), select.POLLIN)
+    return any(events & select.POLLIN for _, events in poll.poll(milliseconds))
+
+
 def listen(obey: Callable[[Sequence[int], float], None]) -> None:
     """Only for a rank that is supervised. `obey` must answer with a report of the kind "saved"."""
 
     def wait(descriptor: int) -> None:
-        order = b""
+        global _is_taken
+        _is_taken, order = _is_in_pipe(milliseconds=None), b""
         while b"\n" not in order:
             if not (more := os.read(descriptor, 1 << 16)):
                 return

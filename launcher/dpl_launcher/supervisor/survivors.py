@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from dpl_launcher.ipc.event_loop import EventLoop
-from dpl_launcher.supervisor.rank_state import RankState
+from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 
 _RANKS_LEAD = 1.0  # they keep the limit themselves, and then can say more
 
@@ -36,15 +36,22 @@ class Survivors:
             return lines
         if self._awaited():
             return [f"The last step was not saved within {self._seconds:g} s (--save-timeout)."]
-        is_unsaid = any(rank.can_save for rank in self._ranks) and not answers
-        return ["The last step was not saved: no rank was left to do it."] * is_unsaid
+        if ended := [rank for rank in self._asked if not rank.saved]:
+            if not answers or any(rank.number in self._attending() for rank in ended):
+                return [f"The last step may not be saved: {name_ranks(ended)} ended meanwhile."]
+        elif not answers and any(rank.can_save for rank in self._ranks):
+            return ["The last step was not saved: no rank was left to do it."]
+        return []
+
+    def _attending(self) -> set[int]:
+        met = (rank.saved["ranks"] or () for rank in self._asked if rank.saved)
+        return set[int]().union(*met)
 
     def _awaited(self) -> list[RankState]:
         """A rank that hangs never comes to the others' meeting, and they go on without it."""
-        met = [rank.saved["ranks"] for rank in self._asked if rank.saved and rank.saved["ranks"]]
-        attending = set[int]().union(*met)
+        attending = self._attending()
         silent = [rank for rank in self._asked if _is_alive(rank) and not rank.saved]
-        return [rank for rank in silent if not met or rank.number in attending]
+        return [rank for rank in silent if not attending or rank.number in attending]
 
 
 def _is_alive(rank: RankState) -> bool:

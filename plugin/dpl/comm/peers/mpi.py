@@ -8,6 +8,7 @@ from typing import Any
 from mpi4py import MPI
 
 from dpl.comm.peers.base import Peers, Process
+from dpl_launcher.runtime import save_orders
 
 
 class MpiPeers(Peers):
@@ -33,8 +34,10 @@ class MpiPeers(Peers):
             self._finalizing = True
 
     def send(self, peers: Iterable[int], message: Any) -> None:
+        # A first message asks MPI's daemon for the peer's address, and MPICH crashes if that has
+        # gone. A job that is told to save has failed, so its mail no longer matters.
         with self._lock:
-            if not self._finalizing:
+            if not (self._finalizing or save_orders.is_given()):
                 self._sending += [self._mail.isend(message, peer) for peer in peers]
 
     def receive(self) -> list[tuple[int, Any]]:
