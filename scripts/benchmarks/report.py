@@ -373,6 +373,32 @@ def load_memory(options: argparse.Namespace) -> str:
     )
 
 
+def checkpoint(options: argparse.Namespace) -> str:
+    _download_distilgpt2()
+    labels = {
+        "dpl.save": "`dpl.save`",
+        "async_save": "torch's `async_save`",
+        "async_save-stager": "The same, with a stager that keeps its buffers",
+        "Checkpointer": "`Checkpointer.save`",
+    }
+    found = {
+        system: launch("checkpoint_pause.py", "distilgpt2", system)
+        for system in (*labels, "save_on_failure", "adapter")
+    }
+    rows = [
+        [label, *(f"{found[system][key]:.2f} s" for key in ("pause", "first", "whole"))]
+        for system, label in labels.items()
+    ]
+    noting, sizes = found["save_on_failure"], found["adapter"]
+    return (
+        f"{table(['', 'Training stands still', 'The first time', 'Until it is on disk'], rows)}\n\n"
+        f"`save_on_failure` takes {milliseconds([noting], 'call')}, which is "
+        f"{noting['call'] / noting['step']:.2%} of the step. With `skip_frozen=True`, a LoRA "
+        f"adapter of {sizes['adapter'] / 1e6:.1f} MB and its AdamW take "
+        f"{sizes['checkpoint'] / 1e6:.1f} MB."
+    )
+
+
 SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
     section.__name__: section
     for section in (
@@ -397,6 +423,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         messages,
         many_ranks,
         load_memory,
+        checkpoint,
     )
 }
 

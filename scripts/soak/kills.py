@@ -2,7 +2,8 @@
 
 Most faults come during training or saving. Kills also come while the launcher starts, while the
 ranks start, and while they exit. Prints one JSON line, and fails unless the weights are equal bit
-for bit, each report in training names its fault, and nothing stays behind.
+for bit, each report in training names its fault, and nothing stays behind. With --save-on-failure
+all faults come in training, and nine in ten of them must cost one step at most.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from faults import REPORTS, STALL_TIMEOUT, strike, victims
@@ -33,10 +34,10 @@ class Event(NamedTuple):
     pick: float
 
 
-def plan(count: int, faults: list[str], chance: random.Random) -> list[Event]:
+def plan(count: int, faults: list[str], chance: random.Random, in_training: bool) -> list[Event]:
     """Draws all events beforehand, so that the seed alone decides them."""
     kinds = [faults[index % len(faults)] for index in range(count)]
-    kills = [fault for fault in faults if fault.startswith("kill")]
+    kills = [fault for fault in faults if fault.startswith("kill") and not in_training]
     others = [phase for phase in ("launch", "start", "exit") if kills] * (count // 6)
     pairs = [(kind, "training") for kind in kinds[len(others) :]]
     pairs += [(chance.choice(kills), phase) for phase in others]
@@ -95,11 +96,13 @@ def tell(event: Event, said: str) -> None:
     print(f"{time.strftime('%X')} {event.fault} in {event.phase}: {reports}", file=sys.stderr)
 
 
-def soak(place: Place, root: Path, events: list[Event]) -> dict[str, object]:
+def soak(place: Place, root: Path, events: list[Event], save_on_failure: bool) -> dict[str, Any]:
     calm, harmed, epochs = root / "calm", root / "harmed", 2 + len(events)
     for folder, limit in ((calm, 2), (harmed, 0)):
         folder.mkdir()
         set_limit(folder, limit)
+        if save_on_failure:
+            (folder / "save-on-failure").touch()
     with WatchedJob(place, calm, epochs) as job:
         if job.wait():
             raise RuntimeError("the unharmed job has failed")
@@ -112,6 +115,7 @@ def soak(place: Place, root: Path, events: list[Event]) -> dict[str, object]:
     wrong, spared = [], set[int]()
     waits = any(not event.fault.startswith("kill") for event in events)
     options = ["--max-restarts", len(events), *["--stall-timeout", STALL_TIMEOUT] * waits]
+    options += ["--strict"] * save_on_failure  # so that a damaged checkpoint ends the job
     with WatchedJob(place, harmed, epochs, *options) as job:
         for event in (event for event in events if event.phase != "exit"):
             said, words = harm(job, event, epochs, spared), REPORTS[event.fault]
@@ -121,6 +125,7 @@ def soak(place: Place, root: Path, events: list[Event]) -> dict[str, object]:
         set_limit(harmed, 2)
         if status := job.wait():
             raise RuntimeError(f"the job ended with status {status}")
+        log = job.log
     same, left = has_same_weights(), place.leftovers()
     for event in (event for event in events if event.phase == "exit"):
         if said := harm_at_exit(place, harmed, epochs, event):
@@ -130,8 +135,15 @@ def soak(place: Place, root: Path, events: list[Event]) -> dict[str, object]:
         "same_weights": same,
         "wrong_reports": wrong,
         "left_behind": sorted({*left, *place.leftovers()}),
-        "stray_files": sorted(set(os.listdir(harmed)) - set(os.listdir(calm))),
+        "stray_files": sorted(set(os.listdir(harmed)) - set(os.listdir(calm)))
+        + [path.name for path in harmed.glob("run/.*")],
         "resumed_at": list(job.resumed_at.values()),
+        "repeated_steps": [
+            int(max(job.told("stepped", attempt - 1), default=step)) - step
+            for attempt, step in job.resumed_at.items()
+            if attempt
+        ],
+        "during_a_save": log.count("which was being written"),
     }
 
 
@@ -142,9 +154,10 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, choices=[1, 2], default=1, help="2 needs root")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--save-on-failure", action="store_true", help="with a Checkpointer")
     options = parser.parse_args()
     faults = list(REPORTS) if "all" in options.faults else options.faults
-    events = plan(options.kills, faults, random.Random(options.seed))
+    events = plan(options.kills, faults, random.Random(options.seed), options.save_on_failure)
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
         hosts = None
         if options.hosts == 2:
@@ -152,10 +165,12 @@ def main() -> None:
             from support.hosts import TwoHosts
 
             hosts = stack.enter_context(TwoHosts(root))
-        report = soak(Place(options.ranks, hosts), Path(root), events)
+        report = soak(Place(options.ranks, hosts), Path(root), events, options.save_on_failure)
     print(json.dumps({"soak": "kills", **vars(options), **report}))
     flaws = ("wrong_reports", "left_behind", "stray_files")
-    sys.exit(0 if report["same_weights"] and not any(map(report.get, flaws)) else 1)
+    costly = sum(steps > 1 for steps in report["repeated_steps"]) * options.save_on_failure
+    is_good = report["same_weights"] and costly <= options.kills / 10
+    sys.exit(0 if is_good and not any(map(report.get, flaws)) else 1)
 
 
 if __name__ == "__main__":

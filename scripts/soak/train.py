@@ -2,7 +2,8 @@
 
 Usage: train.py FOLDER EPOCHS. It tells its progress, from 0 to 1, on stdout, and waits when that
 reaches the number in FOLDER/limit, so that it is still at work for the last fault. While the file
-FOLDER/chatter exists, it writes much.
+FOLDER/chatter exists, it writes much. If the file FOLDER/save-on-failure exists, it has no dropout,
+longer epochs, and a Checkpointer in place of dpl.save.
 """
 
 import os
@@ -36,10 +37,11 @@ def main(folder: Path, epochs: int) -> None:
     def augment(samples: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack(samples) + 0.1 * torch.randn(len(samples), 16)
 
+    saves_on_failure = (folder / "save-on-failure").exists()
     dpl.init()
     torch.manual_seed(0)
     loader = dpl.DataLoader(
-        torch.randn(50, 16),
+        torch.randn(200 if saves_on_failure else 50, 16),
         7,
         shuffle=True,
         drop_last=True,
@@ -48,13 +50,16 @@ def main(folder: Path, epochs: int) -> None:
         multiprocessing_context="fork",
     )
     torch.manual_seed(1 + dpl.rank())
+    dropout = nn.Dropout(0 if saves_on_failure else 0.5)
     model = nn.Sequential(
-        nn.Linear(16, 512), dpl.SyncBatchNorm(512), nn.ReLU(), nn.Dropout(), nn.Linear(512, 16)
+        nn.Linear(16, 512), dpl.SyncBatchNorm(512), nn.ReLU(), dropout, nn.Linear(512, 16)
     )
     optimizer = dpl.DistributedOptimizer(dpl.Lamb(model.parameters()), model, max_grad_norm=1.0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
-    step = dpl.load(folder / "run.pt", missing_ok=True, **parts).get("step", 0)
+    run = dpl.Checkpointer(folder / "run", keep=2, **parts) if saves_on_failure else None
+    values = run.load() if run else dpl.load(folder / "run.pt", missing_ok=True, **parts)
+    step = values.get("step", 0)
     tell("resumed", step)
     for _ in range(loader.epoch, epochs):
         for x in loader:
@@ -62,13 +67,21 @@ def main(folder: Path, epochs: int) -> None:
             (model(x) - x.flip(1)).square().mean().backward()
             optimizer.step()
             step += 1
+            tell("stepped", step)
+            if run:
+                run.save_on_failure(step=step)
             progress = step / (epochs * len(loader))
             if dpl.rank() == 0:
                 tell("progress", progress)
             wait_at_limit(folder, progress)
-            if step % 3 == 0:
+            if run and step % 20 == 0:
+                run.save(step=step)
+            elif not run and step % 3 == 0:
                 dpl.save(folder / "run.pt", step=step, **parts)
         scheduler.step()
+    if run:
+        run.save(step=step)
+        run.wait()
     tell("progress", 1)
     wait_at_limit(folder, 1)
     dpl.save(folder / "result.pt", model=model)

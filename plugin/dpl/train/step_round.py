@@ -86,7 +86,7 @@ class StepRound:
 
     def verify(self) -> None:
         """Collective: raises MismatchError if the replicas have drifted apart."""
-        evidence = self._check.evidence(thorough=True)._replace(gradients=None)
+        evidence = self._check.evidence(of_weights=True)
         metadata = StepMetadata(options.of(self._check.replica, everything=True), evidence)
         check = partial(self._check_replicas, when=f"at {call_site()}")
         header = self._header._replace(kind="verify replicas")

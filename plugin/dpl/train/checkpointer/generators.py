@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpl import _torch
 from dpl.comm import world
 from dpl.train import random_states
 
@@ -22,11 +21,17 @@ def capture() -> States:
 
 def as_leaf(states: States) -> tuple[tuple[str, Any], ...]:
     """Returns one value that loads safely, as NumPy's arrays would not."""
-    return tuple(_torch.tree_map_only(np.ndarray, np.ndarray.tolist, states).items())
+    return tuple(_with_lists(states, np.ndarray).items())
+
+
+def _with_lists(state: Any, kinds: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_lists(each, kinds) for key, each in state.items()}
+    return state.tolist() if isinstance(state, kinds) else state
 
 
 def digests() -> dict[str, int]:
-    listed = _torch.tree_map_only(torch.Tensor, torch.Tensor.tolist, as_leaf(capture()))
+    listed = _with_lists(capture(), np.ndarray | torch.Tensor).items()
     return {name: zlib.crc32(repr(state).encode()) for name, state in listed}
 
 

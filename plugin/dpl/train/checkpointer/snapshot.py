@@ -133,7 +133,8 @@ class Contents:
                 self._add((name,), state, self._world, own=name in snapshot.local or has_streams)
         job = size, tuple(sorted(snapshot.objects))
         self._add((OWN_ENTRY, "job"), job, self._world)
-        self._add((OWN_ENTRY, "random"), generators.as_leaf(snapshot.generators), (), own=True)
+        random = generators.as_leaf(snapshot.generators)
+        self.entries.append(Entry((OWN_ENTRY, "random"), random, (), WrittenBy.EACH))
 
     def _add(
         self, place: Place, tree: Any, holders: Ranks, own: bool = False, checked: bool = False

@@ -49,16 +49,17 @@ class DriftCheck:
     def steps(self) -> int:
         return self.last_update.steps
 
-    def evidence(self, thorough: bool = False) -> Evidence:
+    def evidence(self, of_weights: bool = False) -> Evidence:
+        """With `of_weights` it is thorough, and leaves the gradients out."""
         edits = self.last_update.edits()
         self._edited = edits != 0
         self._steps_after_edits += self._edited
-        if thorough or is_due(self.steps) or (self._edited and is_due(self._steps_after_edits)):
+        if of_weights or is_due(self.steps) or (self._edited and is_due(self._steps_after_edits)):
             self.replica.refuse_unreadable()
             gradients = [gradient for _, gradient in self._gradients()]
             self._second_order |= any(gradient.requires_grad for gradient in gradients)
             weights = checksums.of_all([parameter for _, parameter in self._compared()])
-            return Evidence(True, weights, checksums.of_all(gradients))
+            return Evidence(True, weights, None if of_weights else checksums.of_all(gradients))
         # The gather of a sharded step makes the weights equal whatever the gradients were.
         hidden = layout_cache.gradients_of(self.replica.optimized) if self._sharded else []
         hint = hash((edits, checksums.of_sample(self.replica.parameters) or 0))
