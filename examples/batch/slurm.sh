@@ -2,7 +2,20 @@
 # usage: sbatch slurm.sh train.py [arguments]
 #
 # Two minutes before the time limit, dpl.should_stop() turns true. The script saves and returns,
-# and the job goes back into the queue, to resume from its checkpoint.
+# and the job goes back into the queue, to resume from its checkpoint. If a rank fails, the others
+# save the last step, and dpl-run starts all again from there. The script's part is this:
+#
+#     run = dpl.Checkpointer("runs/a", keep=3, model=model, optimizer=opt, loader=loader)
+#     step = run.load().get("step", 0)
+#     for x, y in loader:
+#         train_step(x, y)
+#         step += 1
+#         run.save_on_failure(step=step)
+#         stop = dpl.should_stop()
+#         if stop or step % 1000 == 0:
+#             run.save(step=step)
+#         if stop:
+#             break  # the job ends once that checkpoint is whole
 #SBATCH --job-name=dpl
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
@@ -14,7 +27,7 @@
 # Not --gpus-per-task: it hides the other GPUs from a task, which can break NCCL.
 
 # In the background, since a shell runs no trap while it waits for a command in the foreground.
-dpl-run --grace-period 100 --max-restarts 2 "$@" &
+dpl-run --grace-period 100 --save-timeout 100 --max-restarts 2 "$@" &
 launcher=$!
 trap 'out_of_time=1; kill -USR1 $launcher' USR1
 trap 'kill -TERM $launcher' TERM

@@ -29,6 +29,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpl
+from dpl.train.checkpointer.failure import ending
 from support.ranks import on_ranks
 from support.torchrun import free_port
 
@@ -190,7 +191,10 @@ def free_names(code):
 def leaving_no_trace():
     """Undoes what samples set for the whole process, since later tests share it."""
     try:
-        with mock.patch.object(logging.root, "handlers", []):
+        with (
+            mock.patch.object(logging.root, "handlers", []),
+            mock.patch.object(ending, "of_process"),
+        ):
             yield
     finally:
         logging.getLogger("dpl").setLevel(logging.NOTSET)

@@ -204,6 +204,7 @@ class Checkpointer:
         run, header = self._run, header_of("Checkpointer.load", self._objects)
         found = loading.find_newest(header, run.folder)
         run.damaged.update(found.damaged)
+        run.number = max([run.number, found.number, *found.damaged])
         loading.tell_of_damage(run.folder, found)
         if found.path is None or found.archive is None:
             return {}

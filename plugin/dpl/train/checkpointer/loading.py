@@ -17,6 +17,7 @@ from dpl.train.checkpointer.together import on_all_ranks, on_rank_0
 
 
 class Found(NamedTuple):
+    number: int
     path: Path | None
     archive: Archive | None
     damaged: dict[int, str]  # why each newer one was passed over
@@ -41,9 +42,9 @@ def find_newest(header: Header, path: Path) -> Found:
 
     for number in on_rank_0(header, partial(folder.numbers, path)):
         if not (problem := next(filter(None, on_all_ranks(header, partial(look_at, number))), "")):
-            return Found(folder.path_of(path, number), archives[number], damaged)
+            return Found(number, folder.path_of(path, number), archives[number], damaged)
         damaged[number] = problem
-    return Found(None, None, damaged)
+    return Found(0, None, None, damaged)
 
 
 def tell_of_damage(path: Path, found: Found) -> None:
