@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from dpl_launcher.runtime import reporting
 
-_is_taken = False
+_is_taken = _is_saving = False
 
 
 def encode(missing: Sequence[int], seconds: float) -> bytes:
@@ -24,6 +24,12 @@ def encode(missing: Sequence[int], seconds: float) -> bytes:
 def is_given() -> bool:
     """Tells whether the order has come, even if the thread that listens has yet to wake."""
     return _is_in_pipe(milliseconds=0) or _is_taken
+
+
+def stand_still_if_saving() -> None:
+    """Keeps a thread out of MPI for good. A transfer to a lost rank can crash the process."""
+    if _is_saving:
+        threading.Event().wait()
 
 
 def _is_in_pipe(milliseconds: int | None) -> bool:
@@ -38,13 +44,15 @@ def listen(obey: Callable[[Sequence[int], float], None]) -> None:
     """Only for a rank that is supervised. `obey` must answer with a report of the kind "saved"."""
 
     def wait(descriptor: int) -> None:
-        global _is_taken
+        global _is_taken, _is_saving
         _is_taken, order = _is_in_pipe(milliseconds=None), b""
         while b"\n" not in order:
             if not (more := os.read(descriptor, 1 << 16)):
                 return
             order += more
-        obey(*json.loads(order.partition(b"\n")[0]))
+        missing, seconds = json.loads(order.partition(b"\n")[0])
+        _is_saving = seconds > 0
+        obey(missing, seconds)
 
     arguments = (reporting.orders_descriptor(),)
     threading.Thread(target=wait, args=arguments, name="dpl-rescue", daemon=True).start()

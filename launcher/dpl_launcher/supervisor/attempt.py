@@ -178,6 +178,9 @@ class Attempt:
                 if self._all_gone():
                     return self._interrupts.stopped()
             elif failed:
+                # At once, since the order also keeps the others from sending to a dead rank.
+                if not self._abort and any(rank.exited or rank.lost for rank in failed):
+                    self._survivors.order()
                 return self._with_last_step(self._diagnose())
             elif self._all_gone():
                 return Verdict(0)

@@ -29,6 +29,7 @@ class Survivors:
     ) -> list[str]:
         """Returns the report's lines on what was saved."""
         self.order(lost_hosts)
+        self._asked = [rank for rank in self._asked if rank.host not in lost_hosts]
         loop.run_until(lambda: not self._awaited() or is_interrupted(), self._seconds + _RANKS_LEAD)
         answers = [rank.saved for rank in self._asked if rank.saved]
         lines = list(dict.fromkeys(str(line) for answer in answers for line in answer["lines"]))

@@ -19,6 +19,7 @@ from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, Wind
 from dpl.comm.job import JobInfo
 from dpl.comm.peers.mpi import MpiPeers
 from dpl.errors import DplError
+from dpl_launcher.runtime import save_orders
 
 T = TypeVar("T")
 
@@ -48,12 +49,14 @@ def complete(
 
     `memory` has the tensors that the requests know by address alone.
     """
+    save_orders.stand_still_if_saving()
     if MPI.Request.Testall(requests):
         return
     start = checked = time.monotonic()
     quickest, idle_calls = math.inf, 0
     try:
         while True:
+            save_orders.stand_still_if_saving()
             before = time.monotonic()
             if MPI.Request.Testall(requests):
                 return

@@ -34,8 +34,8 @@ class MpiPeers(Peers):
             self._finalizing = True
 
     def send(self, peers: Iterable[int], message: Any) -> None:
-        # A first message asks MPI's daemon for the peer's address, and MPICH crashes if that has
-        # gone. A job that is told to save has failed, so its mail no longer matters.
+        # MPICH crashes on a message to a rank that it knows to be lost. A job that is told to save
+        # has failed, so its mail no longer matters.
         with self._lock:
             if not (self._finalizing or save_orders.is_given()):
                 self._sending += [self._mail.isend(message, peer) for peer in peers]

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import dpl
-from support.hosts import DPL_RUN, ManyHosts, needs_hosts
+from support.hosts import DPL_RUN, ManyHosts, TwoHosts, needs_hosts
 from support.resumable import Training, checkpoints
 from support.torchrun import torchrun_commands
 
@@ -68,6 +68,27 @@ def test_a_job_goes_on_without_the_host_of_rank_0_and_outlives_that_of_dpl_run(t
             report = job.stderr.read()
     assert re.search(r"rank 0 on n2 was lost.*\n  Saved step=3 as .*, from ranks 1, 2", report)
     assert_holds_step(folder, 7)
+
+
+def test_sending_to_a_dead_rank_on_another_host_does_not_crash_the_one_that_saves(tmp_path):
+    program = """if True:
+        import os, sys, time, torch, dpl
+        from dpl.train.checkpointer import storage
+        dpl.init()
+        write, attempt = storage.write, int(os.environ["DPL_RESTART_COUNT"])
+        storage.write = lambda *args: time.sleep(2) or write(*args)
+        dpl.Checkpointer(sys.argv[1]).save_on_failure(step=attempt)
+        dpl.barrier()
+        if dpl.rank() == 0:
+            os.kill(os.getpid(), 9)
+        time.sleep(attempt)  # so that it waits in MPI before the order to save, and then after it
+        dpl.allreduce(torch.ones(1 << 20))
+    """
+    needs_hosts()
+    with TwoHosts(tmp_path) as hosts:
+        options = "-H", "n1:1,n2:1", "--cpu", "--max-restarts", 1
+        job = hosts.dpl_run(*options, sys.executable, "-c", program, tmp_path / "run")
+    assert re.findall(r"Saved step=(\d)", job.stderr) == ["0", "1"], job.stderr
 
 
 def test_the_survivor_saves_under_torchrun(tmp_path):
