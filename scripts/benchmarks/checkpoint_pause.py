@@ -21,8 +21,8 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import dpl
 
-SAVES = 6
-STEPS = 15
+SAVES = 4
+STEPS = 9
 Begin = Callable[[], Callable[[], object]]  # begins a save, and returns what waits for its end
 
 
