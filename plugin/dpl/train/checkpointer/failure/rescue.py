@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dpl.errors import DplError, name_ranks
 from dpl.train.checkpointer import division, folder
-from dpl.train.checkpointer.division import Entry
-from dpl.train.checkpointer.failure.decision import DRIFTED, Decision, Offer, decide
+from dpl.train.checkpointer.division import Leaf
+from dpl.train.checkpointer.failure.decision import DRIFTED, Offer, Ruling, decide
 from dpl.train.checkpointer.failure.last_step import LastStep, Note, describe
 from dpl.train.checkpointer.failure.meeting import Meeting
 from dpl.train.checkpointer.run import Run
@@ -31,7 +31,7 @@ class Rescued(NamedTuple):
 class Rescue:
     def __init__(self, run: Run, last_step: LastStep, is_ending: Callable[[], bool]) -> None:
         self._run, self._last_step, self._is_ending = run, last_step, is_ending
-        self._entries: list[Entry] = []
+        self._entries: list[Leaf] = []
         self._lines: list[str] = []
         self._here: list[int] | None = None
 
@@ -107,17 +107,17 @@ class Rescue:
         needs = [Need(what, ((rank,),)) for rank, what in enumerate(own_state) if what]
         return offer._replace(checksums=_checksums(self._entries), needs=contents.needs + needs)
 
-    def _decide(self, offers: dict[int, Offer]) -> Decision:
+    def _decide(self, offers: dict[int, Offer]) -> Ruling:
         decision, path = decide(offers), self._run.folder
         if folder.path_of(path, decision.number).exists():  # ranks that were quicker have met
-            return Decision(decision.number)
+            return Ruling(decision.number)
         saved_as = offers[decision.writers[0]].saved_as if decision.writers else ""
         if saved_as and (path / saved_as).exists():
             self._lines.append(f"{path / saved_as} holds {decision.text} already.")
-            return Decision(decision.number)
+            return Ruling(decision.number)
         return decision
 
-    def _write(self, meeting: Meeting, note: Note, decision: Decision) -> None:
+    def _write(self, meeting: Meeting, note: Note, decision: Ruling) -> None:
         """Writes from the objects' own memory, since memory may be what the job has run out of."""
         run, writers = self._run, decision.writers
 
@@ -160,7 +160,7 @@ class Rescue:
         self._lines.append(f"The last step was not saved: {reason}. {last}.")
 
 
-def _checksums(entries: Sequence[Entry]) -> dict[str, int]:
+def _checksums(entries: Sequence[Leaf]) -> dict[str, int]:
     return {
         division.name_of(holders): checksums.of_all([shard_of(each[0].value) for each in tensors])
         for holders, tensors in division.replicated(entries).items()
