@@ -102,7 +102,7 @@ class Checkpointer:
         self.wait()
         run, header = self._run, header_of("Checkpointer.save", [*self._objects, *values])
         self._check_for_drift()
-        entries: list[division.Leaf] = []
+        entries: list[division.Holding] = []
 
         def prepare() -> tuple[Any, ...]:
             _check_optimizers(self._objects)

@@ -23,7 +23,7 @@ class WrittenBy(enum.Enum):
     EACH = enum.auto()  # rank, in a place of its own; and by the first holder in the usual one
 
 
-class Leaf(NamedTuple):
+class Holding(NamedTuple):
     place: Place
     value: Any
     holders: Ranks
@@ -44,9 +44,9 @@ def own_place(rank: int) -> Place:
     return OWN_ENTRY, "ranks", str(rank)
 
 
-def replicated(entries: Iterable[Leaf]) -> dict[Ranks, list[list[Leaf]]]:
+def replicated(entries: Iterable[Holding]) -> dict[Ranks, list[list[Holding]]]:
     """Groups what any holder may write by its holders, and then by tensor, in a fixed order."""
-    groups: dict[Ranks, dict[int, list[Leaf]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[Ranks, dict[int, list[Holding]]] = defaultdict(lambda: defaultdict(list))
     shared = (entry for entry in entries if entry.written_by is WrittenBy.ANY)
     for entry in sorted(shared, key=lambda entry: repr(entry.place)):
         groups[entry.holders][id(entry.value)].append(entry)
@@ -57,7 +57,7 @@ def name_of(holders: Ranks) -> str:
     return f"{holders[:2]} of {len(holders)}"
 
 
-def portion_of(entries: Sequence[Leaf], rank: int, writers: Collection[int]) -> Portion:
+def portion_of(entries: Sequence[Holding], rank: int, writers: Collection[int]) -> Portion:
     own: list[tuple[Place, Any]] = []
     present = set(writers)
     for place, value, holders, written_by in entries:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dpl.comm import tensors
 from dpl.train import dtensors
 from dpl.train.checkpointer import chunks
-from dpl.train.checkpointer.division import OWN_ENTRY, Leaf, WrittenBy
+from dpl.train.checkpointer.division import OWN_ENTRY, Holding, WrittenBy
 from dpl.train.checkpointer.snapshot import Snapshot, own_keys
 from dpl.train.checkpointer.trees import Place
 from dpl.train.replicas import checksums
@@ -52,14 +52,14 @@ class Frozen:
         for place in places:
             self._checksums.pop(place, None)
 
-    def leave_out(self, entries: Collection[Leaf]) -> list[Leaf]:
+    def leave_out(self, entries: Collection[Holding]) -> list[Holding]:
         """Puts their fingerprints in their stead, in one leaf for each set of holders."""
         records: dict[tuple[int, ...], list[tuple[Place, int]]] = {}
         for place, _, holders, _ in entries:
             if place in self._checksums:
                 records.setdefault(holders, []).append((place, self._fingerprints[place]))
         return [entry for entry in entries if entry.place not in self._checksums] + [
-            Leaf((OWN_ENTRY, "frozen", f"{h[0]}+{len(h)}"), tuple(listed), h, WrittenBy.FIRST)
+            Holding((OWN_ENTRY, "frozen", f"{h[0]}+{len(h)}"), tuple(listed), h, WrittenBy.FIRST)
             for h, listed in records.items()
         ]
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from dpl import _torch
 from dpl.errors import name_ranks
 from dpl.train.checkpointer import chunks, generators, optimizers, trees
-from dpl.train.checkpointer.division import OWN_ENTRY, Leaf, Ranks, WrittenBy
+from dpl.train.checkpointer.division import OWN_ENTRY, Holding, Ranks, WrittenBy
 from dpl.train.checkpointer.trees import Place
 from dpl.train.dtensors import is_dtensor
 from dpl.train.loader.data_loader import DataLoader
@@ -116,7 +116,7 @@ class Contents:
     """All that a rank could write of a snapshot, in the objects' own memory."""
 
     def __init__(self, snapshot: Snapshot, rank: int, size: int) -> None:
-        self.entries: list[Leaf] = []
+        self.entries: list[Holding] = []
         self.needs: list[Need] = []
         self._snapshot, self._rank, self._world = snapshot, rank, tuple(range(size))
         self._shard_holders: dict[Any, Ranks] = {}
@@ -134,7 +134,7 @@ class Contents:
         job = size, tuple(sorted(snapshot.objects))
         self._add((OWN_ENTRY, "job"), job, self._world)
         random = generators.as_leaf(snapshot.generators)
-        self.entries.append(Leaf((OWN_ENTRY, "random"), random, (), WrittenBy.EACH))
+        self.entries.append(Holding((OWN_ENTRY, "random"), random, (), WrittenBy.EACH))
 
     def _add(
         self, place: Place, tree: Any, holders: Ranks, own: bool = False, checked: bool = False
@@ -148,12 +148,14 @@ class Contents:
                     )
                 value = trees.copied(value, trees.key_of(where))
             if is_dtensor(value):
-                entry = Leaf(where, value, self._holders_of(value, where), WrittenBy.ANY)
+                entry = Holding(where, value, self._holders_of(value, where), WrittenBy.ANY)
             elif own:
-                entry = Leaf(where, value, holders, WrittenBy.EACH)
+                entry = Holding(where, value, holders, WrittenBy.EACH)
             else:
                 is_spread = checked and chunks.can_chunk(value)
-                entry = Leaf(where, value, holders, WrittenBy.ANY if is_spread else WrittenBy.FIRST)
+                entry = Holding(
+                    where, value, holders, WrittenBy.ANY if is_spread else WrittenBy.FIRST
+                )
             self.entries.append(entry)
 
     def _holders_of(self, tensor: Any, place: Place) -> Ranks:

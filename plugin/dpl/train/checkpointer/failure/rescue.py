@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dpl.errors import DplError, name_ranks
 from dpl.train.checkpointer import division, folder
-from dpl.train.checkpointer.division import Leaf
+from dpl.train.checkpointer.division import Holding
 from dpl.train.checkpointer.failure.decision import DRIFTED, Offer, Ruling, decide
 from dpl.train.checkpointer.failure.last_step import LastStep, Note, describe
 from dpl.train.checkpointer.failure.meeting import Meeting
@@ -31,7 +31,7 @@ class Rescued(NamedTuple):
 class Rescue:
     def __init__(self, run: Run, last_step: LastStep, is_ending: Callable[[], bool]) -> None:
         self._run, self._last_step, self._is_ending = run, last_step, is_ending
-        self._entries: list[Leaf] = []
+        self._entries: list[Holding] = []
         self._lines: list[str] = []
         self._here: list[int] | None = None
 
@@ -160,7 +160,7 @@ class Rescue:
         self._lines.append(f"The last step was not saved: {reason}. {last}.")
 
 
-def _checksums(entries: Sequence[Leaf]) -> dict[str, int]:
+def _checksums(entries: Sequence[Holding]) -> dict[str, int]:
     return {
         division.name_of(holders): checksums.of_all([shard_of(each[0].value) for each in tensors])
         for holders, tensors in division.replicated(entries).items()
