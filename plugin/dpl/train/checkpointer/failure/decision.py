@@ -20,18 +20,18 @@ class Offer(NamedTuple):
     needs: Sequence[tuple[str, Sequence[Sequence[int]]]] = ()  # see snapshot.Need
 
 
-class Ruling(NamedTuple):
+class StepChoice(NamedTuple):
     number: int
     writers: Sequence[int] = ()
     text: str = ""  # the step's label, or why nothing is saved
 
 
-def decide(offers: Mapping[int, Offer]) -> Ruling:
+def decide(offers: Mapping[int, Offer]) -> StepChoice:
     """Takes the newest step of which the ranks that have it hold all."""
     number = max(offer.newest for offer in offers.values()) + 1
     problems = [offer.problem for _, offer in sorted(offers.items()) if offer.problem]
     if DRIFTED in problems:
-        return Ruling(number, text=DRIFTED)
+        return StepChoice(number, text=DRIFTED)
     able = group_by_value(
         (rank, offer.step)
         for rank, offer in sorted(offers.items())
@@ -41,11 +41,11 @@ def decide(offers: Mapping[int, Offer]) -> Ruling:
         held = [offers[rank] for rank in ranks]
         sums = {each for offer in held for each in offer.checksums.items()}
         if len(sums) > len(dict(sums)):
-            return Ruling(number, text=DRIFTED)
+            return StepChoice(number, text=DRIFTED)
         if not (lost := _first_lost(held, ranks, offers)):
-            return Ruling(number, ranks, held[0].label)
+            return StepChoice(number, ranks, held[0].label)
         problems.insert(0, lost)
-    return Ruling(number, text=problems[0] if problems else "")
+    return StepChoice(number, text=problems[0] if problems else "")
 
 
 def _first_lost(held: Sequence[Offer], ranks: Collection[int], offers: Mapping[int, Offer]) -> str:

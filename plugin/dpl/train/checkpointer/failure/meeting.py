@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from dpl.train.checkpointer import folder
-from dpl.train.checkpointer.failure.decision import Offer, Ruling
+from dpl.train.checkpointer.failure.decision import Offer, StepChoice
 from dpl.train.checkpointer.saving import naps
 
 SECONDS_TO_COME = 3.0
@@ -49,7 +49,9 @@ class Meeting:
                 break
         return sorted(here)
 
-    def settle(self, here: list[int], decide: Callable[[dict[int, Offer]], Ruling]) -> Ruling:
+    def settle(
+        self, here: list[int], decide: Callable[[dict[int, Offer]], StepChoice]
+    ) -> StepChoice:
         if self._rank == here[0]:
             texts = {rank: (self._path / f"offer_{rank}").read_bytes() for rank in here}
             decision = decide({rank: Offer(*json.loads(text)) for rank, text in texts.items()})
@@ -58,7 +60,7 @@ class Meeting:
         for _ in self.looks():
             if self.is_decided():
                 with contextlib.suppress(ValueError):  # it is being written
-                    decision = Ruling(*json.loads(self._decision.read_bytes()))
+                    decision = StepChoice(*json.loads(self._decision.read_bytes()))
                     break
         return decision
 

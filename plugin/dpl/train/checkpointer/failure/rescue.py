@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dpl.errors import DplError, name_ranks
 from dpl.train.checkpointer import division, folder
 from dpl.train.checkpointer.division import Holding
-from dpl.train.checkpointer.failure.decision import DRIFTED, Offer, Ruling, decide
+from dpl.train.checkpointer.failure.decision import DRIFTED, Offer, StepChoice, decide
 from dpl.train.checkpointer.failure.last_step import LastStep, Note, describe
 from dpl.train.checkpointer.failure.meeting import Meeting
 from dpl.train.checkpointer.run import Run
@@ -107,17 +107,17 @@ class Rescue:
         needs = [Need(what, ((rank,),)) for rank, what in enumerate(own_state) if what]
         return offer._replace(checksums=_checksums(self._entries), needs=contents.needs + needs)
 
-    def _decide(self, offers: dict[int, Offer]) -> Ruling:
+    def _decide(self, offers: dict[int, Offer]) -> StepChoice:
         decision, path = decide(offers), self._run.folder
         if folder.path_of(path, decision.number).exists():  # ranks that were quicker have met
-            return Ruling(decision.number)
+            return StepChoice(decision.number)
         saved_as = offers[decision.writers[0]].saved_as if decision.writers else ""
         if saved_as and (path / saved_as).exists():
             self._lines.append(f"{path / saved_as} holds {decision.text} already.")
-            return Ruling(decision.number)
+            return StepChoice(decision.number)
         return decision
 
-    def _write(self, meeting: Meeting, note: Note, decision: Ruling) -> None:
+    def _write(self, meeting: Meeting, note: Note, decision: StepChoice) -> None:
         """Writes from the objects' own memory, since memory may be what the job has run out of."""
         run, writers = self._run, decision.writers
 
