@@ -4,6 +4,7 @@ Arrays are kept as bytes. `weights_only` unpickles in Python, so lists or tensor
 thousand ranks would take seconds.
 """
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from dpl.comm import world
 from dpl.train import random_states
 
 States = dict[str, Any]
+Digests = dict[str, int]
 
 
 def capture() -> States:
@@ -24,11 +26,16 @@ def capture() -> States:
     return {name: _packed(state) for name, state in states.items()}
 
 
-def restore(saved: States, only_if_now: States | None = None) -> None:
+def digests() -> Digests:
+    return {name: zlib.crc32(repr(state).encode()) for name, state in capture().items()}
+
+
+def restore(saved: States, only_if_now: Digests | None = None) -> None:
     """With `only_if_now`, it restores just the generators that are in that state."""
     now = capture()
     if only_if_now is not None:
-        saved = {name: saved[name] for name in saved if now.get(name) == only_if_now.get(name)}
+        alike = dict(digests().items() & only_if_now.items())
+        saved = {name: state for name, state in saved.items() if name in alike}
     states = {name: _unpacked(state) for name, state in (now | saved).items()}
     for name in {"torch", "cuda"} & set(states):
         states[name] = torch.tensor(states[name], dtype=torch.uint8, device="cpu")

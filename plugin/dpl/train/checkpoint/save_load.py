@@ -6,19 +6,14 @@ An object whose state is spread over the ranks gathers and divides it by its `se
 import copy
 import os
 import pickle
-from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from dpl.comm import world
-from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
-from dpl.comm.warn import warn
 from dpl.errors import DplError
 from dpl.train.checkpoint import (
     file_format,
@@ -32,11 +27,11 @@ from dpl.train.checkpoint import (
 from dpl.train.checkpoint.collect import collect
 from dpl.train.checkpoint.fetch import Fetcher
 from dpl.train.checkpoint.file_format import OWN_ENTRY
+from dpl.train.checkpoint.objects import check_optimizers, header_of, warn_of_other_ranks
 from dpl.train.checkpoint.reader import CheckpointFile
 from dpl.train.checkpoint.stored import StoredTensor
 from dpl.train.checkpoint.transfer import Transfers
-from dpl.train.replicas.local import is_local
-from dpl.train.seams import SplitModel, hooks_of
+from dpl.train.seams import hooks_of
 
 
 @no_compile
@@ -59,9 +54,8 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     target = Path(path)
     if OWN_ENTRY in objects:
         raise ValueError(f"the name {OWN_ENTRY!r} is taken by the checkpoint's own entry")
-    _check_optimizers(objects)
-    header = _header("save", objects)
-    transfers = Transfers(world.scheduler_of(None), header)
+    check_optimizers(objects)
+    transfers = Transfers.of_job(header := header_of("save", objects))
     own_parts = transfers.on_each(lambda: _own_parts(objects))
     names = sorted(objects)  # alike on all ranks
     for name in names:
@@ -107,7 +101,7 @@ def state_dict(thing: Any) -> dict[str, Any] | None:
     if not _has_state(thing):
         raise TypeError(f"expected an object with state_dict(), not a {type(thing).__name__}")
     name = type(thing).__name__
-    transfers = Transfers(world.scheduler_of(None), Header(world.USER, "state_dict"))
+    transfers = Transfers.of_job(header_of("state_dict"))
     transfers.compare(None)  # so that a call on rank 0 alone is reported under its own name
     if verify := hooks_of(thing).verify:
         verify()
@@ -140,7 +134,7 @@ def load(
         assert dpl.load("run.pt", model=model) == {"step": 100}
     """
     source = Path(path)
-    _check_optimizers(objects)
+    check_optimizers(objects)
     targets = {name: objects[name] for name in sorted(objects) if objects[name] is not None}
     for name, target in targets.items():
         if not callable(getattr(target, "load_state_dict", None)):
@@ -148,7 +142,7 @@ def load(
                 f"cannot restore {name!r} in place: a {type(target).__name__} has no "
                 "load_state_dict(). Leave it out, and take it from the dict that load() returns"
             )
-    transfers = Transfers(world.scheduler_of(None), _header("load", targets))
+    transfers = Transfers.of_job(header_of("load", targets))
     file: CheckpointFile | None = None
     for_each: list[bytes] = []
 
@@ -168,7 +162,7 @@ def load(
             return {}
         random, parts = pickle.loads(transfers.scatter(for_each))
         if outline.lost and outline.ranks != transfers.size:
-            _warn_of_other_ranks(source, outline)
+            warn_of_other_ranks(source, outline.lost, outline.ranks)
         fetcher, values = Fetcher(transfers, file), {}
         for name, state in outline.states.items():
             if name in parts:
@@ -193,7 +187,7 @@ class _Outline(NamedTuple):
     states: dict[str, Any]  # rank 0's, with a `StoredTensor` for each tensor
     ranks: int  # of the job that saved it
     lost: str | None  # something that needs as many
-    generators: generators.States  # rank 0's, before the load
+    generators: generators.Digests  # rank 0's, before the load
 
 
 def _outlines(
@@ -215,7 +209,7 @@ def _outlines(
         pickle.dumps((own["random"][rank], {n: [p[0], p[rank], some[n]] for n, p in local.items()}))
         for rank in (rank if rank < saved else 0 for rank in range(size))
     ]
-    return _Outline(states, saved, next(filter(None, lost), None), generators.capture()), for_each
+    return _Outline(states, saved, next(filter(None, lost), None), generators.digests()), for_each
 
 
 def _restore(transfers: Transfers, fetcher: Fetcher, name: str, target: Any, state: Any) -> None:
@@ -228,16 +222,6 @@ def _restore(transfers: Transfers, fetcher: Fetcher, name: str, target: Any, sta
     finish = transfers.on_each(partial(restore.prepare, name, target, state, fetcher))
     fetcher.run()
     transfers.on_each(finish)
-
-
-def _warn_of_other_ranks(source: Path, outline: _Outline) -> None:
-    saved, now = outline.ranks, world.size()
-    fate = "The new ranks get rank 0's" if now > saved else "That of the other ranks is left out"
-    warn(
-        f"{source} keeps {outline.lost} for each of {saved} ranks, but this job has {now}. {fate}. "
-        f"To resume exactly, start {saved} ranks.",
-        speaks=world.rank() == 0,
-    )
 
 
 def _has_state(thing: Any) -> bool:
@@ -270,23 +254,6 @@ def _own_parts(objects: dict[str, Any]) -> dict[str, per_rank.Part]:
                 f"cannot save {name!r}: what is dpl.local must not hold DTensors, which span ranks"
             )
     return parts
-
-
-def _check_optimizers(objects: dict[str, Any]) -> None:
-    """Refuses a pipeline's unwrapped optimizer, of which only rank 0's stage would be saved."""
-    models = [each for each in objects.values() if isinstance(each, SplitModel)]
-    if any(len(model.stage_group.ranks) > 1 for model in models):
-        for name, each in objects.items():
-            is_plain = isinstance(each, torch.optim.Optimizer) and not hooks_of(each).is_optimizer
-            if is_plain and not is_local(each):
-                raise ValueError(
-                    f"{name!r} holds the state of one stage only. For a pipeline's checkpoint, "
-                    "wrap it first: dpl.DistributedOptimizer(optimizer, pipe)"
-                )
-
-
-def _header(kind: str, names: Iterable[str]) -> Header:
-    return Header(world.USER, kind, (("names", tuple(sorted(names))),))
 
 
 def _without_numpy(value: Any) -> Any:

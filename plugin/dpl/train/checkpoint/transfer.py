@@ -5,11 +5,12 @@ Each function is collective, and uses host memory alone. Ranks count within the 
 
 import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from dpl.comm import world
 from dpl.comm.backends.base import ranges_of
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.builders import Run, by_rank
@@ -48,6 +49,10 @@ class Transfers:
     def __init__(self, scheduler: GroupScheduler, header: Header) -> None:
         self._scheduler, self._header = scheduler, header
         self.rank, self.size = scheduler.rank, scheduler.size
+
+    @classmethod
+    def of_job(cls, header: Header) -> Self:
+        return cls(world.scheduler_of(None), header)
 
     def _run(self, run: Run, metadata: Hashable = None) -> Any:
         operation = Operation(self._header, run, metadata)
@@ -111,21 +116,37 @@ class Transfers:
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on the first rank, and gives every rank a copy of its result or its error."""
-        outcome, failure = b"", None
-        if self.rank == 0:
-            try:
-                outcome = pickle.dumps((work(), None))
-            except (OSError, DplError) as error:
-                failure = error
-            except Exception as error:  # it may not survive pickling
-                failure = self._failure([0], repr(error))
-                failure.__cause__ = error
-        outcome = self.broadcast(outcome if failure is None else pickle.dumps((None, failure)))
+        outcome, failure = (b"", None) if self.rank else self._attempt(work, OSError, DplError)
         result: T
-        result, copied = pickle.loads(outcome)
+        result, copied = pickle.loads(self.broadcast(outcome))
         if copied is not None:
             raise failure or copied
         return result
+
+    def on_all(self, work: Callable[[], T]) -> list[T]:
+        """Gives every rank the results of all, or raises the lowest rank's error on each."""
+        outcome, failure = self._attempt(work, OSError, DplError, ValueError, TypeError)
+        gathered = pickle.loads(self.broadcast(pickle.dumps(self.gather(outcome))))
+        outcomes = list(map(pickle.loads, gathered))
+        for rank, (_, copied) in enumerate(outcomes):
+            if copied is not None:
+                raise failure if failure and rank == self.rank else copied
+        return [result for result, _ in outcomes]
+
+    def _attempt(
+        self, work: Callable[[], Any], *kept: type[Exception]
+    ) -> tuple[bytes, Exception | None]:
+        """Returns the result and the error, pickled, and the error itself."""
+        try:
+            return pickle.dumps((work(), None)), None
+        except Exception as error:
+            failure = error
+            if not isinstance(error, kept):  # it may not survive pickling
+                failure = self._failure([self.rank], repr(error))
+                failure.__cause__ = error
+                for note in getattr(error, "__notes__", ()):
+                    failure.add_note(note)
+        return pickle.dumps((None, failure)), failure
 
     def on_each(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank. If it fails on some, the others raise too, and name them."""

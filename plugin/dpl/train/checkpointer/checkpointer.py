@@ -10,24 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from dpl import _torch
 from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.train.checkpoint import model_check
-from dpl.train.checkpointer import division, folder, together
+from dpl.train.checkpoint.objects import check_optimizers, header_of
+from dpl.train.checkpoint.transfer import Transfers
+from dpl.train.checkpointer import division, folder
 from dpl.train.checkpointer.division import OWN_ENTRY
 from dpl.train.checkpointer.failure import ending
 from dpl.train.checkpointer.failure.last_step import LastStep
 from dpl.train.checkpointer.frozen import Frozen
 from dpl.train.checkpointer.run import Run
 from dpl.train.checkpointer.saving import Save
+from dpl.train.checkpointer.shared_folder import share_folder
 from dpl.train.checkpointer.snapshot import Contents, Snapshot, steppers_of
 from dpl.train.checkpointer.staging import Staging
-from dpl.train.checkpointer.together import header_of, on_all_ranks, on_rank_0
-from dpl.train.replicas.local import is_local
-from dpl.train.seams import SplitModel, is_wrapped
 
 # How long a file that another host has written may take to show. NFS caches listings for 60 s.
 _SECONDS_FOR_RECEIPTS = 120.0
@@ -72,13 +71,13 @@ class Checkpointer:
         path = Path(folder).absolute()
         header = header_of("Checkpointer", self._objects)
         header = header._replace(details=(*header.details, ("skip_frozen", bool(skip_frozen))))
-        together.share_folder(header, path)
+        share_folder(transfers := Transfers.of_job(header), path)
         now = Snapshot(self._objects, {}, lasting=False)
         self._run = Run(
             path, keep, world.rank(), world.size(), Frozen(now if skip_frozen else None)
         )
-        self._run.number, self._run.token = on_rank_0(header, self._look_at_folder)
-        self._run.own_state = on_all_ranks(header, now.first_own_state)
+        self._run.number, self._run.token = transfers.on_first(self._look_at_folder)
+        self._run.own_state = transfers.on_all(now.first_own_state)
         self._staging, self._last_step = Staging(), LastStep(self._objects)
 
     @no_compile
@@ -100,18 +99,19 @@ class Checkpointer:
         """
         self._check_values(values)
         self.wait()
-        run, header = self._run, header_of("Checkpointer.save", [*self._objects, *values])
+        run = self._run
+        transfers = Transfers.of_job(header_of("Checkpointer.save", [*self._objects, *values]))
         self._check_for_drift()
         entries: list[division.Holding] = []
 
         def prepare() -> tuple[Any, ...]:
-            _check_optimizers(self._objects)
+            check_optimizers(self._objects)
             now = Snapshot(self._objects, values, lasting=False)
             entries.extend(Contents(now, run.rank, run.size).entries)
             place = None if run.rank else self._make_room()
             return place, run.frozen.changed(now), now.first_own_state()
 
-        places, changed, own_state = zip(*on_all_ranks(header, prepare), strict=True)
+        places, changed, own_state = zip(*transfers.on_all(prepare), strict=True)
         (run.number, token), run.own_state = places[0], own_state
         run.frozen.save_from_now_on(chain(*changed))
         writers = range(run.size)
@@ -143,7 +143,7 @@ class Checkpointer:
         if any(each.failure_raised for each in list(world.engine().schedulers.values())):
             return
         if not self._last_step.calls:  # so that what cannot be saved shows now
-            _check_optimizers(self._objects)
+            check_optimizers(self._objects)
             Contents(Snapshot(self._objects, values, lasting=False), self._run.rank, self._run.size)
         self._last_step.take_note(values)
         ending.of_process().watch(self._run, self._last_step)
@@ -162,7 +162,7 @@ class Checkpointer:
         """
         if (save := self._run.save) is None:
             return
-        header = header_of("Checkpointer.wait")
+        transfers = Transfers.of_job(header_of("Checkpointer.wait"))
 
         def own_part() -> Exception | None:
             save.written.wait()
@@ -175,8 +175,8 @@ class Checkpointer:
                 save.discard()
             return save.error
 
-        error = next(filter(None, on_all_ranks(header, own_part)), None)
-        of_commit = on_rank_0(header, lambda: commit(error is not None))
+        error = next(filter(None, transfers.on_all(own_part)), None)
+        of_commit = transfers.on_first(lambda: commit(error is not None))
         self._run.save = None
         ending.of_process().watch(self._run, self._last_step)
         if error := error or of_commit:
@@ -201,15 +201,15 @@ class Checkpointer:
         from dpl.train.checkpointer import loading
 
         self.wait()
-        run, header = self._run, header_of("Checkpointer.load", self._objects)
-        found = loading.find_newest(header, run.folder)
+        run, transfers = self._run, Transfers.of_job(header_of("Checkpointer.load", self._objects))
+        found = loading.find_newest(transfers, run.folder)
         run.damaged.update(found.damaged)
         run.number = max([run.number, found.number, *found.damaged])
         loading.tell_of_damage(run.folder, found)
         if found.path is None or found.archive is None:
             return {}
         self._last_step.forget()
-        return loading.restore(header, found.path, found.archive, self._objects)
+        return loading.restore(transfers, found.path, found.archive, self._objects)
 
     def _look_at_folder(self) -> tuple[int, str]:
         return max(folder.numbers(self._run.folder), default=0), secrets.token_hex(8)
@@ -254,14 +254,4 @@ def _check(path: str | os.PathLike[str], keep: int | None, objects: Mapping[str,
                 f"{name!r} is a {type(each).__name__}, without state_dict() and load_state_dict(). "
                 "Give plain values to save(), and take them from load()"
             )
-    _check_optimizers(objects)
-
-
-def _check_optimizers(objects: Mapping[str, Any]) -> None:
-    if any(isinstance(m, SplitModel) and len(m.stage_group.ranks) > 1 for m in objects.values()):
-        for name, each in objects.items():
-            if isinstance(each, Optimizer) and not (is_wrapped(each) or is_local(each)):
-                raise ValueError(
-                    f"{name!r} holds the state of one stage only. For a pipeline's checkpoint, "
-                    "wrap it first: dpl.DistributedOptimizer(optimizer, pipe)"
-                )
+    check_optimizers(objects)

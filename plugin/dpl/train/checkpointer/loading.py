@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dpl.comm import world
-from dpl.comm.engine.operation import Header
 from dpl.comm.warn import warn
-from dpl.train.checkpointer import folder, generators
+from dpl.train.checkpoint import generators
+from dpl.train.checkpoint.objects import warn_of_other_ranks
+from dpl.train.checkpoint.transfer import Transfers
+from dpl.train.checkpointer import folder
 from dpl.train.checkpointer.folder import METADATA, Damaged
 from dpl.train.checkpointer.restoring import Restorer
 from dpl.train.checkpointer.snapshot import Snapshot
 from dpl.train.checkpointer.storage import Archive
-from dpl.train.checkpointer.together import on_all_ranks, on_rank_0
 
 
 class Found(NamedTuple):
@@ -23,7 +24,7 @@ class Found(NamedTuple):
     damaged: dict[int, str]  # why each newer one was passed over
 
 
-def find_newest(header: Header, path: Path) -> Found:
+def find_newest(transfers: Transfers, path: Path) -> Found:
     """Collective. The ranks share the reading of the files."""
     archives: dict[int, Archive] = {}
     damaged: dict[int, str] = {}
@@ -40,8 +41,8 @@ def find_newest(header: Header, path: Path) -> Found:
             return str(error)
         return None
 
-    for number in on_rank_0(header, partial(folder.numbers, path)):
-        if not (problem := next(filter(None, on_all_ranks(header, partial(look_at, number))), "")):
+    for number in transfers.on_first(partial(folder.numbers, path)):
+        if not (problem := next(filter(None, transfers.on_all(partial(look_at, number))), "")):
             return Found(number, folder.path_of(path, number), archives[number], damaged)
         damaged[number] = problem
     return Found(0, None, None, damaged)
@@ -56,7 +57,7 @@ def tell_of_damage(path: Path, found: Found) -> None:
 
 
 def restore(
-    header: Header, path: Path, archive: Archive, objects: Mapping[str, Any]
+    transfers: Transfers, path: Path, archive: Archive, objects: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Collective: returns the plain values. Nothing is changed unless all ranks' objects fit."""
     rank, size = world.rank(), world.size()
@@ -64,9 +65,9 @@ def restore(
     restorer = Restorer(path, archive, now, rank)
     steps: dict[str, Callable[[], None]] = {}
     values: dict[str, Any] = {}
-    on_all_ranks(header, lambda: steps.update(restorer.plan()))
+    transfers.on_all(lambda: steps.update(restorer.plan()))
     other_frozen = restorer.first_other_frozen()
-    told = on_all_ranks(header, lambda: (other_frozen, now.first_own_state(), generators.digests()))
+    told = transfers.on_all(lambda: (other_frozen, now.first_own_state(), generators.digests()))
     frozen, own, digests = zip(*told, strict=True)
     if name := next(filter(None, frozen), None):
         warn(
@@ -75,13 +76,7 @@ def restore(
             speaks=rank == 0,
         )
     if (name := next(filter(None, own), None)) and restorer.saved_size != size:
-        saved = restorer.saved_size
-        fate = "The new ranks get rank 0's" if size > saved else "The other ranks' is left out"
-        warn(
-            f"{path} keeps {name} for each of {saved} ranks, but this job has {size}. {fate}. "
-            f"To resume exactly, start {saved} ranks.",
-            speaks=rank == 0,
-        )
+        warn_of_other_ranks(path, name, restorer.saved_size)
 
     def restore_all() -> None:
         for name, step in steps.items():
@@ -96,8 +91,7 @@ def restore(
         # A rank without a state of its own follows another where the script seeds the two alike.
         first = restorer.saved_ranks[0]
         theirs = digests[first if first < size else rank - 1]
-        alike = {name for name, digest in digests[rank].items() if theirs.get(name) == digest}
-        generators.restore({k: v for k, v in restorer.generators_of(first).items() if k in alike})
+        generators.restore(restorer.generators_of(first), only_if_now=theirs)
 
-    on_all_ranks(header, restore_all)
+    transfers.on_all(restore_all)
     return values

@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from dpl import _torch
 from dpl.errors import name_ranks
-from dpl.train.checkpointer import chunks, generators, optimizers, trees
+from dpl.train.checkpoint import generators
+from dpl.train.checkpointer import chunks, optimizers, trees
 from dpl.train.checkpointer.division import OWN_ENTRY, Holding, Ranks, WrittenBy
 from dpl.train.checkpointer.trees import Place
 from dpl.train.dtensors import is_dtensor
@@ -133,7 +134,7 @@ class Contents:
                 self._add((name,), state, self._world, own=name in snapshot.local or has_streams)
         job = size, tuple(sorted(snapshot.objects))
         self._add((OWN_ENTRY, "job"), job, self._world)
-        random = generators.as_leaf(snapshot.generators)
+        random = tuple(snapshot.generators.items())  # one leaf
         self.entries.append(Holding((OWN_ENTRY, "random"), random, (), WrittenBy.EACH))
 
     def _add(
