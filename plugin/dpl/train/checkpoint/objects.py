@@ -14,7 +14,8 @@ from dpl.train.seams import SplitModel, hooks_of
 
 
 def header_of(kind: str, names: Iterable[str] = ()) -> Header:
-    return Header(world.USER, kind, (("names", tuple(sorted(names))),))
+    listed = tuple(sorted(names))
+    return Header(world.USER, kind, (("names", listed),) if listed else ())
 
 
 def check_optimizers(objects: Mapping[str, Any]) -> None:
