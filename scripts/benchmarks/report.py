@@ -381,17 +381,20 @@ def checkpoint(options: argparse.Namespace) -> str:
         "async_save-stager": "The same, with a stager that keeps its buffers",
         "Checkpointer": "`Checkpointer.save`",
     }
-    found = {
-        system: launch("checkpoint_pause.py", "distilgpt2", system)
-        for system in (*labels, "save_on_failure", "adapter")
-    }
+
+    def job(system: str) -> Any:
+        return launch("checkpoint_pause.py", "distilgpt2", system)
+
+    runs = [{system: job(system) for system in labels} for _ in range(options.runs)]
+    columns = {"pause": "Training stands still", "first": "The first time"}
+    columns |= {"whole": "Until it is on disk"}
     rows = [
-        [label, *(f"{found[system][key]:.2f} s" for key in ("pause", "first", "whole"))]
+        [label, *(spread([run[system][key] for run in runs]) for key in columns)]
         for system, label in labels.items()
     ]
-    noting, sizes = found["save_on_failure"], found["adapter"]
+    noting, sizes = job("save_on_failure"), job("adapter")
     return (
-        f"{table(['', 'Training stands still', 'The first time', 'Until it is on disk'], rows)}\n\n"
+        f"{table(['Seconds', *columns.values()], rows)}\n\n"
         f"`save_on_failure` takes {milliseconds([noting], 'call')}, which is "
         f"{noting['call'] / noting['step']:.2%} of the step. With `skip_frozen=True`, a LoRA "
         f"adapter of {sizes['adapter'] / 1e6:.1f} MB and its AdamW take "
