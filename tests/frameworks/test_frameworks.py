@@ -44,6 +44,7 @@ def check(runs, one_process, subtests):
     return check
 
 
+@pytest.mark.slow
 def test_accelerate_under_dpl_run(local, runs, check):
     check(local.start("-np", 2, "--strict", *runs.program(2, "accelerate")), ["accelerate"])
 
