@@ -27,6 +27,7 @@ def main() -> int:
         signal.signal(number, lambda *_: None)
     daemon = os.getppid()
     scratch_choices = scratch.candidates()
+    older_files = cleanup.all_mpi_files()
     lifeline, held_by_shim = os.pipe()
     try:
         try:
@@ -36,7 +37,7 @@ def main() -> int:
             return 0
         process_tree.adopt_orphans()
         if agent:
-            return 0 if os.waitpid(agent, 0)[1] == 0 else 1
+            return _wait_for(agent, older_files)
         os.close(held_by_shim)
         os.setsid()
         _run_agent(lifeline, daemon, scratch_choices)
@@ -48,6 +49,14 @@ def main() -> int:
     finally:
         process_tree.end_descendants()
         cleanup.remove(scratch_choices)
+
+
+def _wait_for(agent: int, older_files: set[str]) -> int:
+    status = os.waitpid(agent, 0)[1]
+    if os.WIFSIGNALED(status):  # it alone knew which of MPI's files are its rank's
+        process_tree.end_descendants()
+        cleanup.remove_unused(cleanup.all_mpi_files() - older_files)
+    return 1 if status else 0
 
 
 def _run_agent(lifeline: int, daemon: int, scratch_choices: list[str]) -> None:

@@ -34,6 +34,12 @@ def test_one_report_names_the_rank_at_fault(anywhere, fault):
     assert anywhere.until(lambda: not anywhere.leftovers()), anywhere.leftovers()
 
 
+@pytest.mark.slow
+def test_a_killed_agent_leaves_nothing_where_no_other_could_clean_up(cluster):
+    cluster.run("-H", "n1:1,n2:1", "faults.py", "kill-agent", status=1)
+    assert cluster.until(lambda: not cluster.leftovers()), cluster.leftovers()
+
+
 def test_identical_tracebacks_print_once(local):
     job = local.run("-np", 3, "faults.py", "raise-everywhere", status=1)
     assert job.err.count("Traceback") == 1
