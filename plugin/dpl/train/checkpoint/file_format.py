@@ -79,12 +79,17 @@ def _check_loadable(name: str, value: Any) -> None:
             "only a shard. Keep it in a state dict, or in lists, tuples and dicts"
         ) from None
     except Exception as error:
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        raise DplError(
-            f"cannot save {name!r}: torch.load(weights_only=True) would not read it back "
-            f"({culprit[1] if culprit else error}). Save tensors, numbers and strings, "
-            "or lists, tuples and dicts of them"
-        ) from None
+        raise unloadable(name, error) from None
+
+
+def unloadable(name: str, error: Exception) -> DplError:
+    """Explains why a trial of loading a value has failed."""
+    culprit = re.search(r"GLOBAL (\S+)", str(error))
+    return DplError(
+        f"cannot save {name!r}: torch.load(weights_only=True) would not read it back "
+        f"({culprit[1] if culprit else error}). Save tensors, numbers and strings, "
+        "or lists, tuples and dicts of them"
+    )
 
 
 def _open_new(partial: Path) -> tuple[int, Path]:

@@ -1,7 +1,6 @@
 """Takes nested state apart into its leaves, and copies it."""
 
 import io
-import re
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpl.errors import DplError
+from dpl.train.checkpoint.file_format import unloadable
 from dpl.train.checkpointer import chunks
 
 Place = tuple[str | int, ...]  # the keys that lead to a leaf; a number indexes a list
@@ -52,12 +51,7 @@ def copied(value: Any, name: str) -> Any:
     try:
         return decode(encode(value), device=None)
     except Exception as error:
-        culprit = re.search(r"GLOBAL (\S+)", str(error))
-        raise DplError(
-            f"cannot save {name!r}: torch.load(weights_only=True) would not read it back "
-            f"({culprit[1] if culprit else error}). Save tensors, numbers and strings, "
-            "or lists, tuples and dicts of them"
-        ) from None
+        raise unloadable(name, error) from None
 
 
 def encode(leaf: Any) -> io.BytesIO:
