@@ -21,6 +21,10 @@ def encode(missing: Sequence[int], seconds: float) -> bytes:
     return f"{json.dumps([missing, seconds])}\n".encode()
 
 
+def too_late(seconds: float) -> str:
+    return f"The last step was not saved within {seconds:g} s (--save-timeout)."
+
+
 def is_given() -> bool:
     """Tells whether the order has come, even if the thread that listens has yet to wake."""
     return _is_in_pipe(milliseconds=0) or _is_taken

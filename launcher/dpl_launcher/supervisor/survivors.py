@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from dpl_launcher.ipc.event_loop import EventLoop
+from dpl_launcher.runtime import save_orders
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 
 _RANKS_LEAD = 1.0  # they keep the limit themselves, and then can say more
@@ -36,7 +37,7 @@ class Survivors:
         if lines or not self._seconds or is_interrupted():
             return lines
         if self._awaited():
-            return [f"The last step was not saved within {self._seconds:g} s (--save-timeout)."]
+            return [save_orders.too_late(self._seconds)]
         if ended := [rank for rank in self._asked if not rank.saved]:
             if not answers or any(rank.number in self._attending() for rank in ended):
                 return [f"The last step may not be saved: {name_ranks(ended)} ended meanwhile."]

@@ -27,6 +27,12 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def write_during_the_rescue(partial, rank, portion):
+    while not any(partial.parent.glob(f"*/here_{rank}")):
+        time.sleep(0.01)
+    return write(partial, rank, portion)
+
+
 def strike(fault):
     if fault == "kill":
         die()
@@ -57,7 +63,7 @@ def main(folder, layout, *faults):
                 run.save(step=step)
                 run.wait()
             elif fault == "raise-saving":
-                storage.write = lambda *args: time.sleep(1) or write(*args)
+                storage.write = write_during_the_rescue
                 run.save(step=step)
             if is_victim:
                 strike(fault.removesuffix("-saving"))

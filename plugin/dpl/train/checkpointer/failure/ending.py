@@ -21,6 +21,7 @@ from dpl.train.checkpointer.run import Run
 from dpl_launcher.runtime import env_vars, reporting, save_orders
 
 _SECONDS_FOR_AN_ORDER = 30.0  # dpl-run gives it, or ends the rank, long before
+_SECONDS_TO_TELL = 1.0  # for a rescue that runs out of time to say so
 _log = logging.getLogger(__name__)
 
 
@@ -67,6 +68,16 @@ class Ending:
                     _log.warning("dpl: %s", line)
             self._over.set()
 
+    def _rescue_unsupervised(self) -> None:
+        """Keeps the time limit in place of dpl-run, as a write to a disk may never return."""
+        arguments = (), self._seconds
+        threading.Thread(
+            target=self._rescue, args=arguments, name="dpl-rescue", daemon=True
+        ).start()
+        if not self._over.wait(self._seconds + _SECONDS_TO_TELL):
+            _log.warning("dpl: %s", save_orders.too_late(self._seconds))
+            self._over.set()
+
     def _at_exit(self) -> None:
         if self.pid != os.getpid():
             return
@@ -76,11 +87,12 @@ class Ending:
         elif reporting.has_failed() or (hasattr(sys, "last_value") and not reporting.supervised()):
             with contextlib.suppress(DplError):
                 world.shutdown()  # so that the ranks that wait for this one fail, and come too
-            self._rescue((), self._seconds)
+            self._rescue_unsupervised()
         else:
             self._finish_saves()
         if self._begun.is_set():
-            self._over.wait(self._seconds)
+            # Longer than the limit, since whoever keeps it must find this rank still at work.
+            self._over.wait(self._seconds + _SECONDS_FOR_AN_ORDER)
         if signal.getsignal(signal.SIGTERM) == self._at_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if self._is_terminated:
@@ -103,7 +115,7 @@ class Ending:
         signal.signal(number, signal.SIG_DFL)
 
         def rescue_and_end() -> None:
-            self._rescue((), self._seconds)
+            self._rescue_unsupervised()
             os.kill(os.getpid(), number)
 
         if self.pid != os.getpid():

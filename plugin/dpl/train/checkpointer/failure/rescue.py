@@ -58,12 +58,13 @@ class Rescue:
 
     def _take_part(self, meeting: Meeting, note: Note | None, expected: Collection[int]) -> None:
         run, earlier = self._run, self._run.save
+        is_committing = earlier and earlier.commits and not earlier.ended.is_set()
         if earlier:  # first, so that its receipt is there before the offer
             for _ in meeting.looks():
                 if earlier.written.is_set():
                     break
         here = self._here = meeting.gather(self._offer(note), expected)
-        if earlier and earlier.commits and not earlier.ended.is_set():
+        if earlier and is_committing:
             earlier.give_up()
             outcome = "could not be finished" if earlier.error else "was finished"
             self._lines.append(f"{earlier.to.checkpoint}, which was being written, {outcome}.")
