@@ -98,15 +98,18 @@ def test_the_survivor_saves_under_torchrun(tmp_path):
     assert_holds_step(tmp_path, 5)
 
 
-@pytest.mark.parametrize("launcher", ["dpl-run", "none"])
-def test_the_wait_for_a_disk_that_hangs_is_bounded(tmp_path, monkeypatch, launcher):
-    program = """if True:
+@pytest.mark.parametrize(
+    ("launcher", "end", "status"),
+    [("dpl-run", "sys.exit(3)", 3), ("dpl-run", "raise OSError", 1), ("none", "raise OSError", 1)],
+)
+def test_the_wait_for_a_disk_that_hangs_is_bounded(tmp_path, monkeypatch, launcher, end, status):
+    program = f"""if True:
         import sys, threading, dpl
         from dpl.train.checkpointer import folder
         dpl.init()
         dpl.Checkpointer(sys.argv[1]).save_on_failure(step=1)
         folder.write_whole = lambda *_: threading.Event().wait()
-        raise ValueError("bad batch")
+        {end}
     """
     command = sys.executable, "-c", program, tmp_path
     if launcher == "none":
@@ -114,5 +117,5 @@ def test_the_wait_for_a_disk_that_hangs_is_bounded(tmp_path, monkeypatch, launch
         job = run(*command)
     else:
         job = run(DPL_RUN, "-np", 1, "--save-timeout", 1, *command)
-    assert job.returncode == 1
+    assert job.returncode == status
     assert "The last step was not saved within 1 s (--save-timeout)" in job.stderr
