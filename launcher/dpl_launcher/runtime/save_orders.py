@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from dpl_launcher.runtime import reporting
 
+SECONDS_TO_TELL = 1.0  # past the limit, for a rescue that has run out of time to say so itself
 _is_taken = _is_saving = False
 
 

@@ -6,8 +6,6 @@ from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.runtime import save_orders
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 
-_RANKS_LEAD = 1.0  # they keep the limit themselves, and then can say more
-
 
 class Survivors:
     def __init__(self, ranks: Sequence[RankState], seconds: float) -> None:
@@ -31,7 +29,8 @@ class Survivors:
         """Returns the report's lines on what was saved."""
         self.order(lost_hosts)
         self._asked = [rank for rank in self._asked if rank.host not in lost_hosts]
-        loop.run_until(lambda: not self._awaited() or is_interrupted(), self._seconds + _RANKS_LEAD)
+        limit = self._seconds + save_orders.SECONDS_TO_TELL
+        loop.run_until(lambda: not self._awaited() or is_interrupted(), limit)
         answers = [rank.saved for rank in self._asked if rank.saved]
         lines = list(dict.fromkeys(str(line) for answer in answers for line in answer["lines"]))
         if lines or not self._seconds or is_interrupted():

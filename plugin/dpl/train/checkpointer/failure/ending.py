@@ -21,7 +21,6 @@ from dpl.train.checkpointer.run import Run
 from dpl_launcher.runtime import env_vars, reporting, save_orders
 
 _SECONDS_FOR_AN_ORDER = 30.0  # dpl-run gives it, or ends the rank, long before
-_SECONDS_TO_TELL = 1.0  # for a rescue that runs out of time to say so
 _log = logging.getLogger(__name__)
 
 
@@ -70,11 +69,9 @@ class Ending:
 
     def _rescue_unsupervised(self) -> None:
         """Keeps the time limit in place of dpl-run, as a write to a disk may never return."""
-        arguments = (), self._seconds
-        threading.Thread(
-            target=self._rescue, args=arguments, name="dpl-rescue", daemon=True
-        ).start()
-        if not self._over.wait(self._seconds + _SECONDS_TO_TELL):
+        order = (), self._seconds
+        threading.Thread(target=self._rescue, args=order, name="dpl-rescue", daemon=True).start()
+        if not self._over.wait(self._seconds + save_orders.SECONDS_TO_TELL):
             _log.warning("dpl: %s", save_orders.too_late(self._seconds))
             self._over.set()
 
