@@ -63,8 +63,8 @@ def test_the_timeout_ends_a_job_whose_report_is_unread_too(local, pipe):
 def test_sigterm_ends_a_job_on_a_terminal_after_ctrl_s(local, terminal):
     job = start_chatter(local, preexec_fn=terminal.log_in)
     terminal.wait_for(b"xxx").type(b"\x13")
-    rank = rank_process(local, 0)
-    assert local.until(lambda: rank.io_counters().write_chars > 1 << 19)
+    ranks = [rank_process(local, rank) for rank in range(2)]  # the first may take all the room
+    assert local.until(lambda: sum(rank.io_counters().write_chars for rank in ranks) > 1 << 20)
     job.terminate()
     job.finish(143)
     assert local.leftovers() == []
