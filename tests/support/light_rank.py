@@ -1,8 +1,10 @@
 """A rank without torch, of which many fit on one machine. It runs dpl's joining, news and exit.
 
-    dpl-run -np 100 light_rank.py [finalize]
+    dpl-run -np 100 light_rank.py [finalize | slow RANK]
 
 Each rank tells all others its number, as in a long wait, and prints how many messages it sent.
+A `slow` rank ends last, and pauses after the first message of its exit, as on a crowded host. Then
+each rank also prints whether mail is left when MPI ends.
 """
 
 import atexit
@@ -16,7 +18,7 @@ import time
 sys.modules["dpl"] = importlib.util.module_from_spec(importlib.util.find_spec("dpl"))
 
 
-def main(ending=""):
+def main(ending="", slow_rank=None):
     from dpl.comm.job import this_job
 
     sent = {"news": 0, "exit": 0}
@@ -27,6 +29,14 @@ def main(ending=""):
     def counting(peers, message):
         sent[phase] += len(peers := list(peers))
         send(peers, message)
+        if sent["exit"] == len(peers) and phase == "exit" and str(job.rank) == slow_rank:
+            time.sleep(0.8)
+
+    def close_and_look(failed, close=job.peers.close):
+        close(failed)
+        job.peers.comm.Barrier()
+        time.sleep(0.5)
+        sent["left"] = any(job.peers._mail.iprobe() for _ in range(10))
 
     job.peers.send = counting
     job.tell_all(job.rank)
@@ -42,6 +52,11 @@ def main(ending=""):
     phase = "exit"
     if ending == "finalize":
         sys.modules["mpi4py.MPI"].Finalize()
+    if ending == "slow":
+        job.peers.close = close_and_look
+        while str(job.rank) == slow_rank and len(job.exited) < job.size - 1:
+            time.sleep(0.05)
+            job.take_messages()
 
 
 if __name__ == "__main__":

@@ -73,6 +73,7 @@ def simulate(size, ending="exit", culprit=None):
         heard = {}
         phase("exit", leave)
         assert heard == {rank: {"rank": rank} for rank in range(size)}
+        assert not any(engines[0].job.peers._mail._context.letters.values()), "mail is left"
     else:
         if ending == "stopped":
             clock.stopped.add(culprit)

@@ -82,15 +82,17 @@ class JobInfo:
         if self.peers is None or os.getpid() != self.pid or self.finalized:
             return
         self._ended = True
+        # In this order, since rank 0 stops relaying posts once it has everybody's last words.
+        self.tell_all(_Farewell())
         if self.rank != 0:
             self.peers.send([0], _Farewell(self.last_words))
-        self.tell_all(_Farewell())
         failed = reporting.has_failed()  # then the launcher ends the others
         if not failed:
             self._read_mail_while(self._others_remain, math.inf)
         self._bulletin.close()
         if not failed:
-            self._read_mail_while(lambda peers: peers.sending, _SECONDS_FOR_LAST_MAIL)
+            self.peers.finish_sending()
+            self._read_mail_while(lambda peers: peers.in_transit, _SECONDS_FOR_LAST_MAIL)
         self.peers.close(failed)
         if failed and not reporting.supervised():
             # torchrun and mp.spawn show the error of the first process to end.

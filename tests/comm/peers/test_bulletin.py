@@ -52,3 +52,12 @@ def test_a_script_may_finalise_mpi_under_a_hub():
     argv = [DPL_RUN, "-np", "10", "--cpu", SUPPORT / "light_rank.py", "finalize"]
     job = subprocess.run(argv, capture_output=True, text=True, input="", timeout=120)
     assert (job.returncode, job.stderr, job.stdout.count("news")) == (0, "", 10)
+
+
+@slow
+@pytest.mark.parametrize(("size", "slow_rank"), [(2, 1), (10, 9), (10, 0)])
+def test_an_exit_leaves_nobody_waiting_and_no_mail(size, slow_rank):
+    """UCX warns of mail that is left, on standard output."""
+    argv = [DPL_RUN, "-np", size, "--cpu", "--timeout", 60, SUPPORT / "light_rank.py"]
+    output = subprocess.check_output(list(map(str, [*argv, "slow", slow_rank])), input=b"")
+    assert [json.loads(line)["left"] for line in output.splitlines()] == [False] * size

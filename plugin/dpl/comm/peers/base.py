@@ -45,10 +45,13 @@ class Peers(ABC):
     def receive(self) -> list[tuple[int, Any]]:
         """Returns the messages that have come, with their senders."""
 
+    def finish_sending(self) -> None:  # noqa: B027
+        """Says that this rank has sent its last message."""
+
     @property
     @abstractmethod
-    def sending(self) -> bool:
-        """Would ending the process now lose a message?"""
+    def in_transit(self) -> bool:
+        """After `finish_sending`: is mail under way that this rank should stay for?"""
 
     @property
     def finalized(self) -> bool:

@@ -72,7 +72,7 @@ class Bulletin:
         return news
 
     def close(self) -> None:
-        """Sends what this rank holds as a hub."""
+        """Sends what this rank holds as a hub, and nothing after that."""
         self._closed = True
         if self._server is not None:
             self._server.join()
@@ -94,6 +94,8 @@ class Bulletin:
                 self._unpack(message)
             else:
                 self._news.append((sender, message))
+        if self._closed:
+            return
         now = time.monotonic()
         if self._batch and now >= self._due:
             self._send_batch()

@@ -2,13 +2,24 @@
 
 import socket
 import threading
+from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
 from dpl.comm.peers.base import Peers, Process
 from dpl_launcher.runtime import save_orders
+
+
+class _Tally(NamedTuple):
+    """Messages by receiver. Rank 0 adds up each rank's, and answers with the sum for that rank.
+
+    So every rank can receive all its mail before MPI ends. UCX warns of any that is left, on the
+    script's standard output.
+    """
+
+    counts: dict[int, int]
 
 
 class MpiPeers(Peers):
@@ -23,6 +34,10 @@ class MpiPeers(Peers):
         super().__init__(world.rank, list(hosts), list(names), local)
         self._sending: list[MPI.Request] = []
         self._receiving: list[tuple[int, MPI.Request]] = []
+        self._sent: Counter[int] = Counter()
+        self._received = 0
+        self._tallies: dict[int, _Tally] = {}  # by sender
+        self._due: int | None = None  # the messages that all ranks have sent to this one
         self._lock = threading.Lock()
         self._finalizing = False
         # MPI_Finalize first deletes these. A script may call it while a hub's thread reads mail.
@@ -38,7 +53,9 @@ class MpiPeers(Peers):
         # has failed, so its mail no longer matters.
         with self._lock:
             if not (self._finalizing or save_orders.is_given()):
-                self._sending += [self._mail.isend(message, peer) for peer in peers]
+                for peer in peers:
+                    self._sending.append(self._mail.isend(message, peer))
+                    self._sent[peer] += 1
 
     def receive(self) -> list[tuple[int, Any]]:
         messages, status = [], MPI.Status()
@@ -54,16 +71,39 @@ class MpiPeers(Peers):
             for peer, request in self._receiving:
                 behind = any(peer == earlier for earlier, _ in unfinished)
                 done, message = (False, None) if behind else request.test()
-                if done:
-                    messages.append((peer, message))
-                else:
+                if not done:
                     unfinished.append((peer, request))
+                elif isinstance(message, _Tally):
+                    self._tallies[peer] = message
+                else:
+                    messages.append((peer, message))
             self._receiving = unfinished
+            self._received += len(messages)
+        if self._due is None and 0 in self._tallies:
+            self._settle()
         return messages
 
+    def finish_sending(self) -> None:
+        tally = _Tally(dict(self._sent))
+        if self.rank == 0:
+            self._tallies[0] = tally
+        else:
+            self.send([0], tally)
+
+    def _settle(self) -> None:
+        if self.rank != 0:
+            self._due = self._tallies[0].counts[self.rank]
+        elif len(self._tallies) == self.size:
+            total: Counter[int] = Counter()
+            for tally in self._tallies.values():
+                total.update(tally.counts)
+            self._due = total[0]
+            for peer in range(1, self.size):
+                self.send([peer], _Tally({peer: total[peer]}))
+
     @property
-    def sending(self) -> bool:
-        return bool(self._sending)
+    def in_transit(self) -> bool:
+        return bool(self._sending) or self._due is None or self._received < self._due
 
     @property
     def finalized(self) -> bool:

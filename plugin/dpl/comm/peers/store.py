@@ -107,7 +107,7 @@ class StorePeers(Peers):
         return messages
 
     @property
-    def sending(self) -> bool:
+    def in_transit(self) -> bool:
         return bool(self._outbox) and self._postman.is_alive()
 
     def dead(self) -> list[int]:
