@@ -73,6 +73,7 @@ ALL_INTERFACES = """
 """
 
 
+@pytest.mark.slow
 def test_under_torchrun(local):
     local.write("all.py", ALL_INTERFACES)
     job = local.spawn(*torchrun_commands([2], ["all.py"])).finish()

@@ -47,13 +47,14 @@ def test_habit(name):
     check_habit(name)
 
 
+@pytest.mark.slow
 @on_ranks("2-mpi", slow=["3-shm"])
 @pytest.mark.parametrize("name", EVERY_HABIT)
 def test_habit_below_the_shipped_thresholds(name):
     check_habit(name, as_shipped=True)
 
 
-@on_ranks("2-shm", "2-mpi", slow=["2+1"])
+@on_ranks("2-shm", slow=["2-mpi", "2+1"])
 @pytest.mark.parametrize("name", ON_WIDE_MODELS)
 def test_habit_above_the_shipped_thresholds(name):
     with wide_models():

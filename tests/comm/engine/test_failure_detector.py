@@ -58,7 +58,7 @@ def test_ranks_that_do_not_need_the_one_that_left_go_on():
         assert dpl.allreduce(torch.ones(1), group=pair) == 2
 
 
-@everywhere
+@on_ranks("3-shm", slow=("3-mpi", "2+1", "3-gloo", "2+1-torchrun"))
 @pytest.mark.parametrize("own_deadline", [True, False])
 def test_the_deadline_names_the_late_rank(tmp_path, own_deadline):
     """With no deadline of its own, rank 2 learns the cause when rank 0 leaves."""

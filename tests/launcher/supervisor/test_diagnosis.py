@@ -19,9 +19,12 @@ FAULTS = {
     "kill-agent": (1, "was lost"),
 }
 DETAILS = {"raise": "ValueError: bad batch\n  in pipeline stage 3", "kill": "out of memory"}
+USUAL = "raise", "return-early", "exit", "segfault", "kill"
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(f, marks=() if f in USUAL else pytest.mark.slow) for f in FAULTS]
+)
 def test_one_report_names_the_rank_at_fault(anywhere, fault):
     status, cause = FAULTS[fault]
     job = anywhere.run(*anywhere.ranks(3), "faults.py", fault, status=status)
