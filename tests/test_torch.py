@@ -68,7 +68,7 @@ def test_this_torch_has_them_all():
 
 
 @pytest.mark.parametrize(
-    ("version", "newer"), [("2.9.1", False), ("2.14.9+cu130", False), ("3.0.0a0+git1", True)]
+    ("version", "newer"), [("2.9.1", False), ("2.16.9+cu130", False), ("3.0.0a0+git1", True)]
 )
 def test_versions_compare_as_numbers(version, newer):
     with mock.patch.object(torch, "__version__", version):

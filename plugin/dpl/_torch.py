@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from dpl.errors import DplError
 
-OLDEST_TESTED, NEWEST_TESTED = (2, 10), (2, 14)
+OLDEST_TESTED, NEWEST_TESTED = (2, 10), (2, 16)
 missing: list[str] = []
 
 
@@ -324,6 +324,28 @@ def disable_compiler(function: Callable[..., Any]) -> Any:
     _set_strategy(function.__code__, _strategy(_skip, _skip))
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
     return function
+
+
+# torch.distributed.
+
+_ATTACH_RECORDER = "_maybe_attach_flight_recorder"  # which older releases lack
+
+
+def keep_flight_recorder_off(group_type: type) -> None:
+    """Has torch attach its flight recorder to every new group but those of this type.
+
+    The recorder needs a backend of C++ below the group, and sees no call that a Python class
+    handles. torch means to skip such a group, but only if it lists no devices.
+    """
+    c10d = torch.distributed.distributed_c10d
+    if (attach := getattr(c10d, _ATTACH_RECORDER, None)) is None:
+        return
+
+    def attach_to_others(group: object, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(group, group_type):
+            attach(group, *args, **kwargs)
+
+    setattr(c10d, _ATTACH_RECORDER, attach_to_others)
 
 
 # torch.distributed.checkpoint. Importing it is slow too.

@@ -1,5 +1,7 @@
 import copy
 import inspect
+import os
+import pickle
 import re
 from datetime import timedelta
 
@@ -317,6 +319,23 @@ def test_windows_and_reconfiguring_are_declined():
         c10d._new_window(torch.ones(1))
     with pytest.raises(NotImplementedError, match="no reconfigure"):
         c10d._get_reconfigure_handle()
+
+
+@pytest.mark.parametrize("backend", ["dpl", "cpu:dpl", "cpu:gloo,cuda:dpl"])
+@on_ranks("2-shm")
+def test_a_gloo_group_beside_dpls_keeps_its_flight_recorder(tmp_path, backend):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store = dist.FileStore(str(tmp_path / "store"))
+    dist.init_process_group(backend, store=store, rank=dpl.rank(), world_size=2)
+    try:
+        for group in (dist.new_group(), dist.new_group(backend="gloo", group_desc=tmp_path.name)):
+            dist.all_reduce(total := torch.ones(3), group=group)
+            assert total.tolist() == [2, 2, 2]
+        trace = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())
+    finally:
+        dist.destroy_process_group()
+    recorded = [each for each in trace["entries"] if each["process_group"][1] == tmp_path.name]
+    assert [each["profiling_name"] for each in recorded] == ["gloo:all_reduce"]
 
 
 @on_ranks("2-shm")

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dpl import _torch
 from dpl.comm import builders, tensors, world
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
@@ -58,6 +59,7 @@ class ProcessGroup(dist.ProcessGroup):
     # What torch asks of a group's backend; see `_get_backend`.
     supports_splitting = supports_coalescing = supports_time_estimate = False
     supports_reconfigure = supports_window = supports_shrinking = False
+    supports_abort_hooks = supports_completion_hooks = False
     use_pg_for_symm_mem_rendezvous = False
 
     def __init__(
@@ -378,3 +380,4 @@ def _group_of(members: Sequence[int], name: str, description: str, store: Any) -
 
 
 monitored_barrier.admit(ProcessGroup)
+_torch.keep_flight_recorder_off(ProcessGroup)
