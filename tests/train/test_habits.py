@@ -10,7 +10,7 @@ from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.norm_cache import NormCache
 from support.habits import HABITS, REFUSED_WITH_SHARDS
 from support.oracle import assert_trains_as_one, mlp, train, wide_models
-from support.ranks import ONE_HOST, TWO_HOSTS, on_ranks
+from support.ranks import TWO_HOSTS, on_ranks
 
 TORCH_OPTIMIZERS = [
     name
@@ -41,7 +41,7 @@ def spy(kind, name):
     return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
 
 
-@on_ranks(*ONE_HOST, slow=["2+1"])
+@on_ranks("3-shm", "2-mpi", slow=["3-gloo", "2+1"])
 @pytest.mark.parametrize("name", EVERY_HABIT)
 def test_habit(name):
     check_habit(name)
