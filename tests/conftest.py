@@ -1,6 +1,7 @@
 """Sends the tests marked by `ranks.on_ranks` to the ranks of shared jobs, one job at a time."""
 
 import inspect
+from pathlib import Path
 
 import pytest
 
@@ -10,14 +11,20 @@ _MARKS = (
     "slow: left out by scripts/test, unless it is given another -m",
     "further_setup: slow for its set-up; see tests/support/ranks.py",
     "real_gpus: a set-up on real GPUs; see tests/support/ranks.py",
+    "beyond_mocks: of those, what only a GPU can show; scripts/gpu-check runs these first",
+    "fresh_engine: shares no engine with other tests; see tests/support/engines.py",
     "on_ranks(*setups, slow): run on every rank; see tests/support/ranks.py",
     "uses_jobs(*setups): calls `jobs.run` itself, on these set-ups",
 )
+# Their tests on NCCL depend on what real kernels, a real NCCL or the driver do.
+_BEYOND_MOCKS = (
+    "hardware",
+    "comm/test_collectives.py",
+    "comm/gpu/test_capture.py",
+    "comm/gpu/test_fork.py",
+    "comm/gpu/test_killed_rank.py",
+)
 _LAST_USER_OF = pytest.StashKey[set]()
-
-
-def pytest_addoption(parser):
-    parser.addoption("--rehearse", action="store_true", help="put the double in place of real GPUs")
 
 
 def pytest_configure(config):
@@ -39,16 +46,24 @@ def _setups_of(item):
     return marker.args if marker else ()
 
 
+def _is_beyond_mocks(item):
+    listed = any(item.path.is_relative_to(Path(__file__).parent / each) for each in _BEYOND_MOCKS)
+    return listed and item.get_closest_marker("real_gpus") and "gpu-staged" not in item.name
+
+
 def pytest_itemcollected(item):
-    """Two workers: one feeds the shared jobs while the other's tests wait on their deadlines."""
+    # Two workers: one feeds the shared jobs while the other's tests wait on their deadlines.
     item.add_marker(pytest.mark.xdist_group("shared" if _setups_of(item) else "own"))
+    if _is_beyond_mocks(item):
+        item.add_marker(pytest.mark.beyond_mocks)
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k have made their choice
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """Puts the tests of each job together, so that it can end before the next one starts."""
-    rehearse = config.getoption("rehearse")
-    needs = {item: sorted({resolve(s, rehearse)[:2] for s in _setups_of(item)}) for item in items}
+    needs = {item: sorted({resolve(s)[:2] for s in _setups_of(item)}) for item in items}
+    # Within a job on GPUs, those of each backend too, since a change of backend ends the engine.
+    items.sort(key=lambda item: any(setup.endswith("gpu-staged") for setup in _setups_of(item)))
     # Larger jobs first: scripts/gpu-check wants its longest tests last, and those have 2 ranks.
     items.sort(key=lambda item: (not needs[item], needs[item]), reverse=True)
     last_users = {key: item for item in items for key in needs[item]}
@@ -63,8 +78,8 @@ def rank_setup(request, jobs):
 
 
 @pytest.fixture(scope="session")
-def jobs(tmp_path_factory, pytestconfig):
-    jobs = Jobs(tmp_path_factory, pytestconfig.getoption("rehearse"))
+def jobs(tmp_path_factory):
+    jobs = Jobs(tmp_path_factory)
     yield jobs
     jobs.close()
 
@@ -75,5 +90,7 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     given = pyfuncitem.funcargs
     arguments = {name: given[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    given["jobs"].run(given["rank_setup"], pyfuncitem.path, pyfuncitem.originalname, arguments)
+    fresh = bool(pyfuncitem.get_closest_marker("fresh_engine"))
+    body = pyfuncitem.path, pyfuncitem.originalname
+    given["jobs"].run(given["rank_setup"], *body, arguments, fresh)
     return True

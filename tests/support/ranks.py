@@ -5,39 +5,33 @@
         assert dpl.allreduce(torch.ones(1)) == dpl.size()
 
 A set-up is a layout and, after a dash, a backend. "2+1" is two hosts with that many ranks.
-These run on CPUs. Four more backends put dpl.device() on a GPU, with and without NCCL: "sim" and
-"staged" on a simulated one (tests/support/double), "gpu" and "gpu-staged" on real ones, which
-the ranks share if there are too few. `pytest -m real_gpus` selects those two, and `--rehearse` runs
-them on the double. "torchrun", "gloo" and "torchrun-sim" are started by torchrun, and have no MPI.
+These run on CPUs. Further backends put dpl.device() on a GPU, with and without NCCL: "sim" and
+"staged" on a simulated one (tests/support/double), "gpu" and "gpu-staged" on CUDA's, which the
+ranks share if there are too few. "gpu-expandable" is "gpu" with torch's expandable segments.
+`pytest -m real_gpus` selects those three, and scripts/mock-gpus runs them without a GPU.
+"torchrun", "gloo" and "torchrun-sim" are started by torchrun, and have no MPI.
 
 The default run takes one of a test's set-ups from each row of `_USUAL`. The others, and those that
 the test gives as `slow=`, are marked slow.
 
-Each layout is launched once, and ends after its last test. Each test gets a fresh
-dpl.init() and the seed 0, and its arguments by pickling. Run as a program, this file is one rank of
-such a job.
+Each layout is launched once, with rank_server.py as its program, and ends after its last test. Each
+test gets a fresh dpl.init(), the seed 0, and its arguments by pickling. On the "gpu" set-ups it may
+get the engine of the test before, with its communicator: see engines.py. The mark `fresh_engine`
+prevents that.
 """
 
 import contextlib
 import fcntl
-import gc
-import importlib.util
 import os
 import shutil
 import socket
 import subprocess
-import sys
 import time
-import traceback
-from functools import cache
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import cloudpickle
 import pytest
-
-if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).parents[1])
 
 from support import double
 from support.hosts import DPL_RUN, TwoHosts, needs_hosts
@@ -56,6 +50,7 @@ _BACKENDS = {
     "staged": ("sim", "shm"),
     "gpu": ("gpu", "nccl"),
     "gpu-staged": ("gpu", "shm"),
+    "gpu-expandable": ("gpu-expandable", "nccl"),
 }
 # One row for each way in which data travels, with the preferred set-up first. A rank takes seconds
 # to start, so think twice before naming another layout here.
@@ -68,6 +63,8 @@ _USUAL = (
     ("3-staged",),
     ("2-gpu", "3-gpu"),
 )
+_SERVER = str(Path(__file__).with_name("rank_server.py"))
+ON_MOCKS = "CUDA_MOCK" in os.environ  # under scripts/mock-gpus
 START_SECONDS = 180
 TEST_SECONDS = 120
 
@@ -82,16 +79,16 @@ def as_parameters(*setups, slow=()):
     parameters = []
     for setup in (*setups, *slow):
         marks = [] if setup in usual else [pytest.mark.slow, pytest.mark.further_setup]
-        marks += [pytest.mark.real_gpus] * (resolve(setup)[1] == "gpu")
+        marks += [pytest.mark.real_gpus] * resolve(setup)[1].startswith("gpu")
         parameters.append(pytest.param(setup, marks=marks))
     return parameters
 
 
-def resolve(setup, rehearse=False):
+def resolve(setup):
     """A set-up's layout, kind of job (as "cpu" or "sim") and backend. The first two name a job."""
     layout, _, backend = setup.partition("-")
     hardware, backend = _BACKENDS.get(backend, ("cpu", backend or "auto"))
-    return layout, "sim" if hardware == "gpu" and rehearse else hardware, backend
+    return layout, hardware, backend
 
 
 def wait_for(path):
@@ -115,7 +112,9 @@ class Job:
     def _start(self, layout, hardware, folder, option):
         counts = [int(count) for count in layout.split("+")]
         # Or each rank would hold on to the memory of its largest test.
-        program = [option, "--no-keep-heap", __file__, str(folder), hardware]
+        program = [option, "--no-keep-heap", _SERVER, str(folder), hardware]
+        if hardware == "gpu-expandable":
+            program[:0] = "-x", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
         hosts = None
         if len(counts) > 1:
             needs_hosts()
@@ -145,9 +144,9 @@ class Job:
                 with contextlib.suppress(TimeoutError):
                     self._ranks.append(Connection(server.accept()[0].detach()))
 
-    def run(self, path, name, backend, arguments):
+    def run(self, path, name, backend, fresh, arguments):
         """Each rank's (rank, outcome, text), or None if the job has died or hangs."""
-        request = cloudpickle.dumps((str(path), name, backend, arguments))
+        request = cloudpickle.dumps((str(path), name, backend, fresh, arguments))
         outcomes, waiting = [], list(self._ranks)
         deadline = time.monotonic() + TEST_SECONDS
         try:
@@ -181,22 +180,23 @@ class Job:
 class Jobs:
     """The jobs that are up. Each starts when a test first needs it."""
 
-    def __init__(self, tmp_path_factory, rehearse=False):
-        self._folders, self._jobs, self._rehearse = tmp_path_factory, {}, rehearse
+    def __init__(self, tmp_path_factory):
+        self._folders, self._jobs = tmp_path_factory, {}
 
-    def resolve(self, setup):
-        return resolve(setup, self._rehearse)
+    resolve = staticmethod(resolve)
 
     def prepare(self, hardware, folder):
         """Skips the test if the hardware cannot be had. Returns dpl-run's option for it."""
         if hardware.endswith("sim"):
             shutil.copytree(self._built_double(), folder, dirs_exist_ok=True)
-        if hardware != "gpu":
+        if not hardware.startswith("gpu"):
             return "--cpu"
         import torch
 
         if not torch.cuda.device_count():
             pytest.skip("needs a GPU, and torch sees none")
+        if hardware == "gpu-expandable" and ON_MOCKS:
+            pytest.skip("the mocks lack the driver's virtual memory, which these segments need")
         return "--share-gpus"  # which changes nothing where there are enough
 
     def _built_double(self):
@@ -211,13 +211,13 @@ class Jobs:
                 fresh.rename(built)
         return built
 
-    def run(self, setup, path, name, arguments):
-        layout, hardware, backend = self.resolve(setup)
+    def run(self, setup, path, name, arguments, fresh=False):
+        layout, hardware, backend = resolve(setup)
         if (key := (layout, hardware)) not in self._jobs:
             folder = self._folders.mktemp("job")
             self._jobs[key] = Job(*key, folder, self.prepare(hardware, folder))
         job = self._jobs[key]
-        outcomes = job.run(path, name, backend, arguments)
+        outcomes = job.run(path, name, backend, fresh, arguments)
         if outcomes is None:
             self._jobs.pop(key).close()
             pytest.fail(f"the job died or hung:\n{job.new_output()}", pytrace=False)
@@ -234,65 +234,3 @@ class Jobs:
         for key in list(self._jobs):
             if keys is None or key in keys:
                 self._jobs.pop(key).close()
-
-
-@cache
-def _module_at(path):
-    spec = importlib.util.spec_from_file_location(f"on_ranks_{Path(path).stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _run_test(path, name, backend, arguments):
-    import torch
-
-    import dpl
-
-    environment = dict(os.environ)
-    os.environ["DPL_STRICT"] = "1"  # so every test also shows that a right script gets no warning
-    try:
-        dpl.init(backend)
-        torch.manual_seed(0)
-        getattr(_module_at(path), name)(**arguments)
-    except pytest.skip.Exception as skip:
-        return "skipped", str(skip)
-    except dpl.PeerError:
-        return "follows", traceback.format_exc()
-    except (Exception, pytest.fail.Exception):
-        return "failed", traceback.format_exc()
-    finally:
-        dpl.shutdown()
-        os.environ.clear()
-        os.environ.update(environment)
-        sys.stdout.flush()
-    return "passed", ""
-
-
-def _serve(folder, hardware):
-    import dpl
-
-    if hardware.endswith("sim"):
-        double.install(folder)
-    dpl.init()
-    rank = dpl.rank()
-    dpl.shutdown()
-    gc.freeze()  # torch's many objects would make each collection slow
-    frozen_modules = len(sys.modules)
-    with socket.socket(socket.AF_UNIX) as client, contextlib.chdir(folder):
-        client.connect("socket")
-        tester = Connection(client.detach())
-    with contextlib.suppress(EOFError):
-        while True:
-            outcome, text = _run_test(*cloudpickle.loads(tester.recv_bytes()))
-            if hardware.endswith("sim") and (faults := double.take_faults()):
-                outcome, text = "failed", "\n".join([text, *faults])
-            tester.send((rank, outcome, text))
-            gc.collect()
-            if len(sys.modules) > frozen_modules + 100:  # an optimizer imports the compiler
-                gc.freeze()
-                frozen_modules = len(sys.modules)
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
