@@ -1,4 +1,4 @@
-"""The extension from other compilers. scripts/test-builds installs them, and runs this file."""
+"""The extension from other compilers, which scripts/test-release installs to run this file."""
 
 import os
 import platform

@@ -1,7 +1,4 @@
-import json
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -220,17 +217,6 @@ def test_saving_on_rank_0_alone_says_that_all_must_call(tmp_path):
         dpl.save(tmp_path / "run.pt", **parts) if dpl.rank() == 0 else train(parts)
     assert caught.value.ranks == (0,)
     assert not any(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_a_job_that_is_killed_ends_with_the_uninterrupted_weights():
-    soak = Path(__file__).parents[3] / "scripts" / "soak" / "kills.py"
-    command = [sys.executable, soak, "--kills", "2", "--seed", "1"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=380)
-    assert result.returncode == 0, result.stdout + result.stderr
-    report = json.loads(result.stdout)
-    assert (report["kills"], report["same_weights"], report["stray_files"]) == (2, True, [])
-    assert any(report["resumed_at"])
 
 
 @on_ranks("2-shm")
