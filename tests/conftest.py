@@ -11,7 +11,8 @@ _MARKS = (
     "slow: left out by scripts/test, unless it is given another -m",
     "further_setup: slow for its set-up; see tests/support/ranks.py",
     "real_gpus: a set-up on real GPUs; see tests/support/ranks.py",
-    "beyond_mocks: of those, what only a GPU can show; scripts/gpu-check runs these first",
+    "beyond_mocks: of real_gpus, what only a GPU can show; scripts/gpu-check runs these first",
+    "staged: a set-up whose GPU tensors go through host memory, without NCCL",
     "fresh_engine: shares no engine with other tests; see tests/support/engines.py",
     "on_ranks(*setups, slow): run on every rank; see tests/support/ranks.py",
     "uses_jobs(*setups): calls `jobs.run` itself, on these set-ups",
@@ -48,7 +49,8 @@ def _setups_of(item):
 
 def _is_beyond_mocks(item):
     listed = any(item.path.is_relative_to(Path(__file__).parent / each) for each in _BEYOND_MOCKS)
-    return listed and item.get_closest_marker("real_gpus") and "gpu-staged" not in item.name
+    marks = {mark.name for mark in item.iter_markers()}
+    return listed and "real_gpus" in marks and "staged" not in marks
 
 
 def pytest_itemcollected(item):
@@ -63,7 +65,7 @@ def pytest_collection_modifyitems(items):
     """Puts the tests of each job together, so that it can end before the next one starts."""
     needs = {item: sorted({resolve(s)[:2] for s in _setups_of(item)}) for item in items}
     # Within a job on GPUs, those of each backend too, since a change of backend ends the engine.
-    items.sort(key=lambda item: any(setup.endswith("gpu-staged") for setup in _setups_of(item)))
+    items.sort(key=lambda item: bool(item.get_closest_marker("staged")))
     # Larger jobs first: scripts/gpu-check wants its longest tests last, and those have 2 ranks.
     items.sort(key=lambda item: (not needs[item], needs[item]), reverse=True)
     last_users = {key: item for item in items for key in needs[item]}

@@ -57,6 +57,7 @@ def _all_would_keep(engine):
     scheduler = engine.scheduler
     as_new = (
         list(engine.schedulers.values()) == [scheduler]
+        and scheduler.connected
         and scheduler.rounds.generation == 1
         and not (scheduler.busy or scheduler.rounds.wants_reset)
     )

@@ -11,7 +11,8 @@ from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).parents[1])
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
 
 import cloudpickle
 import pytest

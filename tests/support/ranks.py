@@ -80,6 +80,7 @@ def as_parameters(*setups, slow=()):
     for setup in (*setups, *slow):
         marks = [] if setup in usual else [pytest.mark.slow, pytest.mark.further_setup]
         marks += [pytest.mark.real_gpus] * resolve(setup)[1].startswith("gpu")
+        marks += [pytest.mark.staged] * setup.endswith("staged")
         parameters.append(pytest.param(setup, marks=marks))
     return parameters
 
