@@ -3,19 +3,20 @@
     dpl-run gpu_step.py
     dpl-run --share-gpus -np 2 gpu_step.py      # on one GPU
 
-The two take turns within one run. Both clip to the same norm and use AdamW's fused kernel.
+The two take turns within one run. Both clip to the same norm and use AdamW's fused kernel. Beside
+the step's time, it gives the processor time in which the host queues that step.
 """
 
 import argparse
+import statistics
+from collections.abc import Callable, Mapping
 
 import step_time
 import timing
 import torch
-import torch.distributed as dist
 import workloads
 
 import dpl
-from dpl.comm import cuda
 
 
 def models(tiny: bool) -> dict[str, workloads.Workload]:
@@ -32,21 +33,34 @@ def models(tiny: bool) -> dict[str, workloads.Workload]:
     }
 
 
+def on_the_host(
+    steps: Mapping[str, Callable[[], None]], rounds: int
+) -> dict[str, dict[str, float]]:
+    """Means over the rounds and the ranks, since some systems' clocks tick only every 10 ms."""
+    clock = timing.ProcessorClock()
+    own = [(name, clock.seconds_for(steps[name])) for name in timing.turns(steps, rounds)]
+    samples = [sample for theirs in dpl.allgather_object(own) for sample in theirs]
+    return {
+        f"host, {threads}": {
+            system: statistics.mean(each[threads] for name, each in samples if name == system)
+            for system in steps
+        }
+        for threads in clock.NAMES
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--tiny", action="store_true", help="only to try this script")
     arguments = parser.parse_args()
     dpl.init("nccl")
-    if dpl.device().type != "cuda":  # the tests' double, which torch's NCCL cannot use
-        dist.init_process_group("dpl")
-    seconds = {}
+    found, rounds = {}, arguments.rounds
     for name, workload in models(arguments.tiny).items():
         steps = {each: step_time.build(f"{each}+fused", workload) for each in ("dpl", "ddp")}
-        seconds[name] = timing.medians(steps, arguments.rounds)
-    uuids = dpl.allgather_object(str(cuda.api.get_device_properties(dpl.device()).uuid))
-    shared = len(set(uuids)) < len(uuids)
-    timing.publish({"seconds": seconds, "shared": shared, "ddp_backend": dist.get_backend()})
+        found[name] = {"step": timing.medians(steps, rounds)} | on_the_host(steps, rounds)
+    uuids = dpl.allgather_object(str(torch.cuda.get_device_properties(dpl.device()).uuid))
+    timing.publish({"models": found, "shared": len(set(uuids)) < len(uuids)})
 
 
 if __name__ == "__main__":

@@ -3,8 +3,9 @@
 import json
 import os
 import statistics
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -46,11 +47,40 @@ def in_turns(
 ) -> dict[str, float]:
     """Collective: the median seconds per call, with no warming up."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for number in range(rounds):
-        # Back and forth, so that no contender always inherits the same one's caches.
-        for name in reversed(samples) if number % 2 else samples:
-            samples[name].append(_seconds_per_call(contenders[name], calls[name]))
+    for name in turns(contenders, rounds):
+        samples[name].append(_seconds_per_call(contenders[name], calls[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def turns(names: Collection[str], rounds: int) -> Iterator[str]:
+    """Back and forth, so that no contender always inherits the same one's caches."""
+    for number in range(rounds):
+        yield from reversed(list(names)) if number % 2 else names
+
+
+class ProcessorClock:
+    """Times the host's part in a step on a GPU: queueing the work, and not waiting for it."""
+
+    NAMES = "all threads", "script and autograd"
+
+    def __init__(self) -> None:
+        def note_thread(_: torch.Tensor) -> None:
+            self._autograd = time.pthread_getcpuclockid(threading.get_ident())
+
+        leaf = torch.zeros((), device=dpl.device(), requires_grad=True)
+        leaf.register_hook(note_thread)
+        leaf.backward()
+
+    def _read(self) -> tuple[float, float]:
+        return time.process_time(), time.thread_time() + time.clock_gettime(self._autograd)
+
+    def seconds_for(self, work: Callable[[], object]) -> dict[str, float]:
+        """Collective: this rank's processor seconds for one call, by `NAMES`."""
+        wait_for_device()
+        dpl.barrier()
+        before = self._read()
+        work()
+        return {n: b - a for n, a, b in zip(self.NAMES, before, self._read(), strict=True)}
 
 
 def start_torch_distributed(interface: str = "lo") -> None:

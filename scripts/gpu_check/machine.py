@@ -1,5 +1,6 @@
 """Gets a machine ready for the parts: installs what it lacks, and finds its GPUs."""
 
+import contextlib
 import json
 import os
 import re
@@ -9,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpu_check import ROOT, commands, packages
+from gpu_check import commands, packages
 from gpu_check.report import Report
 
 _HERE = Path(__file__).parent
 _PROBE_SECONDS = 300  # the first import of torch may come from a slow disk
 _GPU_FIELDS = "name,driver_version,memory.total,compute_mode,mig.mode.current"
-_DEFAULTS = {"DPL_MPI": "bundled", "NCCL_DEBUG": "WARN"}
+# A hang should end in dpl's own report, and leave time for more.
+_DEFAULTS = {"DPL_MPI": "bundled", "NCCL_DEBUG": "WARN", "DPL_STALL_TIMEOUT": "40"}
 
 
 class NotReady(Exception):
@@ -28,10 +30,15 @@ class Machine:
     scratch: Path
     gpus: int
     variables: dict[str, str] = field(default_factory=dict)
-    double: dict[str, str] = field(default_factory=dict)  # in a rehearsal, they put ranks on it
+    mocked: bool = False
 
 
-def prepare(scratch: Path, wheels: Path | None, rehearse: bool, report: Report) -> Machine:
+def on_mocks() -> bool:
+    """Is this running under scripts/mock-gpus?"""
+    return "CUDA_MOCK" in os.environ
+
+
+def prepare(scratch: Path, wheels: Path | None, report: Report) -> Machine:
     def needed(finished: commands.Finished, what: str) -> str:
         report.log(what, finished.log)
         if finished.status != 0:
@@ -64,20 +71,15 @@ def prepare(scratch: Path, wheels: Path | None, rehearse: bool, report: Report) 
         query = [tool, f"--query-gpu={_GPU_FIELDS}", "--format=csv"]
         report.log("The driver", commands.run(query, 20).log)
 
-    variables = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
-    machine = Machine(environment.python.parent, scratch, len(found["gpus"]), variables)
-    if rehearse:
-        machine.gpus, machine.double = 1, {"PYTHONPATH": f"{_HERE / 'rehearsal'}:{ROOT / 'tests'}"}
-        machine.double["GPU_CHECK_DOUBLE"] = str(scratch)
-        build = [environment.python, _HERE / "rehearsal/sitecustomize.py"]
-        needed(commands.run(build, _PROBE_SECONDS, machine.double), "Building the double")
-    elif not machine.gpus:
+    if not found["gpus"]:
         built = f"for CUDA {found['cuda']}" if found["cuda"] else "without CUDA"
         raise NotReady(
             f"torch, which is built {built}, can use no GPU here. Install one whose CUDA version "
             "the driver supports (see nvidia-smi), or name another Python in the variable PYTHON."
         )
-    return machine
+    variables = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
+    variables["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
+    return Machine(environment.python.parent, scratch, len(found["gpus"]), variables, on_mocks())
 
 
 def _has_loopback() -> bool:
@@ -90,5 +92,8 @@ def _has_loopback() -> bool:
 
 
 def last_json(log: str) -> Any:
-    """Libraries print warnings around it."""
-    return json.loads(re.findall(r"^\{.*\}$", log, re.MULTILINE)[-1])
+    """Libraries print warnings around it. None if there is no such line."""
+    for line in reversed(re.findall(r"^\{.*\}$", log, re.MULTILINE)):
+        with contextlib.suppress(ValueError):
+            return json.loads(line)
+    return None

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import torch
 
-_PACKAGES = re.compile(r"dpl|numpy|cupy.*|nvidia.nccl.*|mpich|mpi4py|pytest|scikit.learn")
+_PACKAGES = re.compile(r"dpl|numpy|cupy.*|nvidia.nccl.*|triton|mpich|mpi4py|pytest|scikit.learn")
 
 if __name__ == "__main__":
     names = {each.name or "" for each in metadata.distributions()}

@@ -1,6 +1,7 @@
 """The table on the screen, and the file that a user can send us."""
 
 import os
+from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,15 +9,22 @@ _SHOWN_VARIABLES = ("DPL_", "NCCL_", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 _LONGEST_LOG = 400_000
 
 
+class Verdict(StrEnum):
+    PASSED = "passed"
+    FAILED = "FAILED"
+    MEASURED = "measured"  # figures that are not judged
+    UNFINISHED = "unfinished"  # the time ended a part that may be left out, and nothing had failed
+
+
 class Row(NamedTuple):
     title: str
-    passed: bool
+    verdict: Verdict
     seconds: float
     detail: str
 
     def __str__(self) -> str:
-        verdict = "passed" if self.passed else "FAILED"
-        return f"{self.title:<28}{verdict}{self.seconds:>6.0f} s  {self.detail}"
+        head = f"{self.title:<32}{self.verdict:<10}{self.seconds:>5.0f} s  "
+        return head + self.detail.replace("\n", "\n" + " " * len(head))
 
 
 class Report:
