@@ -3,28 +3,42 @@
 import contextlib
 import io
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import dpl
-from dpl import _torch, check
+from dpl import _torch
+from dpl.check import report, workload
 from dpl.comm import cuda
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.gpu import nccl
+from dpl.compat.torch_distributed.group import ProcessGroup
+from dpl.compat.torch_distributed.work import Finished
+from dpl.train.checkpointer import loading
 from dpl_launcher.runtime import hardware
 from support.hosts import DPL_RUN
 from support.ranks import on_ranks
+
+INTERFACES = ["torch.distributed", "dpl.save and dpl.load", "Checkpointer"]
+
+
+def titles(status, output):
+    return re.findall(rf"^  (.*): {status}$", output, re.MULTILINE)
 
 
 def run_check():
     """Rank 0's status and output, on every rank."""
     dpl.shutdown()
-    with contextlib.redirect_stdout(io.StringIO()) as output, mock.patch.object(check, "_WIDTH", 8):
-        status = check.main()
+    narrow = mock.patch.object(workload, "_WIDTH", 8)
+    with contextlib.redirect_stdout(io.StringIO()) as output, narrow:
+        status = report.main()
     dpl.init("mpi")
     return dpl.broadcast_object((status, output.getvalue()))
 
@@ -35,7 +49,9 @@ def test_it_starts_two_ranks_and_says_what_it_chose():
     assert job.returncode == 0, job.stdout + job.stderr
     for words in ("MPI: ", "Launcher: ", "0-1 on localhost", "Vector instructions:", "by --cpu"):
         assert words in job.stdout
-    assert job.stdout.endswith("  CPU, shared memory: passed\n  CPU, MPI: passed\nAll is well.\n")
+    trials = ["CPU, shared memory", "CPU, MPI", *INTERFACES]
+    assert titles("passed", job.stdout) == trials
+    assert job.stdout.endswith("All is well.\n")
 
 
 def test_it_takes_no_program():
@@ -48,8 +64,8 @@ def test_it_takes_no_program():
 def test_on_gpus_it_tries_nccl():
     status, output = run_check()
     assert status == 0, output
-    for words in ("libnccl.so.2", "GPU, through host memory: passed", "GPU, NCCL: passed"):
-        assert words in output
+    assert "libnccl.so.2" in output and "against one process (GPU, NCCL):" in output
+    assert titles("passed", output)[2:] == ["GPU, through host memory", "GPU, NCCL", *INTERFACES]
 
 
 @pytest.mark.slow
@@ -67,13 +83,66 @@ def test_it_fails_with_the_remedy(fault):
 
 
 @on_ranks("2+1")
-def test_across_hosts_it_notices_gpus_that_torch_cannot_use():
+def test_across_hosts_it_notices_gpus_that_torch_cannot_use(tmp_path):
     gpus = [hardware.InstalledGpu("a", [])] * (dpl.rank() == 2)
-    with mock.patch.object(hardware, "visible_gpus", return_value=gpus):
+    with mock.patch.object(hardware, "visible_gpus", return_value=gpus), contextlib.chdir(tmp_path):
         status, output = run_check()
     assert status == 1
+    assert titles("passed", output)[2:] == INTERFACES and not any(tmp_path.iterdir())
     assert "within hosts and MPI between them: passed" in output
     assert "cannot use them:\n  n2: " in output.partition("Problems:")[2]
+
+
+@on_ranks("2+1")
+def test_hosts_that_share_no_folder_skip_the_checkpointer_alone(tmp_path):
+    (own := tmp_path / f"host{dpl.rank() // 2}").mkdir(exist_ok=True)
+    with contextlib.chdir(own):
+        status, output = run_check()
+    assert status == 0 and titles("passed", output)[2:] == INTERFACES[:2]
+    assert re.search(r"Checkpointer: skipped, as .*host0 does not show on rank 2\. ", output)
+    assert not any(own.iterdir())
+
+
+def on_rank_1(patch):
+    return patch if dpl.rank() == 1 else contextlib.nullcontext()
+
+
+# Each breaks one trial, and gives that trial's title and words of its problem.
+FAULTS = {
+    "one rank cannot make a group": lambda: (
+        on_rank_1(
+            mock.patch.object(dist, "init_process_group", side_effect=KeyError("no backend"))
+        ),
+        "torch.distributed",
+        "an error.\n  rank 1: KeyError: 'no backend' (at ",
+    ),
+    "a group sums nothing": lambda: (
+        mock.patch.object(ProcessGroup, "allreduce", lambda _, tensors, *__: Finished(tensors)),
+        "torch.distributed",
+        "ranks 0, 1: all_reduce, the weights under DDP",
+    ),
+    "one rank cannot save": lambda: (
+        on_rank_1(mock.patch.object(dpl, "save", side_effect=OSError("full"))),
+        "dpl.save and dpl.load",
+        "an error.\n  rank 1: OSError: full",
+    ),
+    "loading restores nothing": lambda: (
+        mock.patch.object(loading, "restore", return_value={"step": 1}),
+        "Checkpointer",
+        "ranks 0, 1: the weights after resuming",
+    ),
+}
+
+
+@on_ranks("2-shm")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_interface_fails_alone_and_leaves_no_file(tmp_path, fault):
+    broken, title, cause = FAULTS[fault]()
+    with broken, mock.patch.object(tempfile, "tempdir", str(tmp_path)):
+        status, output = run_check()
+    assert (status, titles("FAILED", output), len(titles("passed", output))) == (1, [title], 4)
+    assert cause in output.partition("Problems:")[2]
+    assert [path.name for path in tmp_path.iterdir() if "torchinductor" not in path.name] == []
 
 
 @on_ranks("2-shm")

@@ -1,0 +1,1 @@
+"""The ranks' side of `dpl-run --check`."""

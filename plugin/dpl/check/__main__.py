@@ -1,0 +1,5 @@
+import sys
+
+from dpl.check.report import main
+
+sys.exit(main())
