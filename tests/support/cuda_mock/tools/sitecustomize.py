@@ -1,30 +1,27 @@
-"""Loads lib/values.so into each process as soon as it has imported torch."""
+"""Loads values.so into each process as soon as it has imported torch.
+
+Python imports this file at its start, since scripts/mock-gpus puts the folder on PYTHONPATH.
+"""
 
 import os
 import sys
 
-# values.so takes over each operator that has a CUDA kernel. The exceptions:
-OPERATORS = (
-    # Left alone, as they launch no kernel.
-    "empty.*|resize_|resize_as_|set_|is_set_to|record_stream|_local_scalar_dense|is_pinned|_pin_memory"
-    "|_fused_sdp_choice|_efficientzerotensor",
-    # Taken over too, as they launch one past the dispatcher.
-    "copy_|ldexp_?",
-    # Computed at once, on copies: they read results to go on, or call a library that is not mocked.
-    "nonzero.*|_?unique.*|masked_select|_linalg_.*|_fft_.*|_embedding_bag.*",
-    # Likewise, for sparse tensors.
-    "_coalesce|add_?|mul_?|div_?|_to_dense|native_norm",
-)
-
 
 class AfterTorch:
+    """An import hook that finds torch by the other hooks, and adds a step to its loading."""
+
     def find_spec(self, name, path=None, target=None):
         if name != "torch":
             return None
         others = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
         if spec := next(filter(None, others), None):
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), install(module))
+
+            def execute_and_install(module):
+                execute(module)
+                install(module)
+
+            spec.loader.exec_module = execute_and_install
         return spec
 
 
@@ -32,9 +29,10 @@ def install(torch):
     import ctypes
 
     library = ctypes.CDLL(os.path.join(os.environ["CUDA_MOCK_LIBRARIES"], "values.so"))
-    library.cuda_mock_install(*(f"aten::({names})".encode() for names in OPERATORS))
+    library.cuda_mock_install()
 
-    def sleep(cycles):  # a kernel that is no operator
+    def sleep(cycles):
+        """torch's is a kernel but no operator. The mock's clock has 1,000 cycles a microsecond."""
         stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
         library.cudaLaunchHostFunc(stream, library.usleep, cycles // 1000)
 
