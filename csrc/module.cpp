@@ -4,8 +4,10 @@
 
 #include <memory>
 #include <stdexcept>
+#include <string>
 #include <system_error>
 
+#include "alarm.h"
 #include "collectives.h"
 #include "tensor_view.h"
 
@@ -51,6 +53,13 @@ class Arguments {
   double real() { return checked(PyFloat_AsDouble(object())); }
   bool flag() { return checked(PyObject_IsTrue(object())); }
   char* address() { return reinterpret_cast<char*>(number()); }
+
+  std::string bytes() {
+    char* data;
+    Py_ssize_t length;
+    checked(PyBytes_AsStringAndSize(object(), &data, &length));
+    return {data, static_cast<size_t>(length)};
+  }
 
   template <class Enum>
   Enum choice() {
@@ -319,6 +328,13 @@ PyObject* mark_background_thread(Arguments&) {
   return none();
 }
 
+PyObject* set_alarm(Arguments& args) {
+  const double seconds = args.real();
+  const int descriptor = static_cast<int>(args.number());
+  dpl::set_alarm(seconds, descriptor, args.bytes());
+  return none();
+}
+
 PyObject* agree(Arguments& args) {
   Segment& segment = args.segment();
   const uint64_t digest = args.number();
@@ -404,7 +420,7 @@ PyMethodDef methods[] = {
     CALL(scale), CALL(combine), CALL(pack), CALL(unpack),
     CALL(segment_bytes), CALL(attach), CALL(mark_background_thread),
     CALL(agree), CALL(agree_and_allreduce), CALL(allreduce), CALL(reduce_scatter), CALL(allgather),
-    CALL(news_count), CALL(announce_news), CALL(await_news),
+    CALL(news_count), CALL(announce_news), CALL(await_news), CALL(set_alarm),
     {nullptr, nullptr, 0, nullptr},
 };
 

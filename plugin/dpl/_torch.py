@@ -102,6 +102,17 @@ def hook_after_accumulating(
     return handle
 
 
+def hook_gradient(
+    parameter: Tensor, hook: Callable[[Tensor], None]
+) -> torch.utils.hooks.RemovableHandle:
+    """As `register_hook`, which has the same trouble after swap_tensors."""
+    handle: torch.utils.hooks.RemovableHandle = parameter.register_hook(
+        torch.utils.hooks.unserializable_hook(hook)  # or torch.save would warn of it
+    )
+    parameter._backward_hooks = parameter._backward_hooks
+    return handle
+
+
 # Arithmetic on lists of tensors.
 
 foreach_add_ = _required("torch:_foreach_add_")
@@ -126,6 +137,7 @@ ignoring_subclasses = _required("torch._C:DisableTorchFunctionSubclass")
 
 # A tensor's memory.
 
+UNPICKLES_STORAGE = "torch.storage", "_load_from_bytes"  # it takes what torch.save writes
 stored_indices: Callable[[Tensor], Tensor] = _required("torch:Tensor._indices")
 stored_values: Callable[[Tensor], Tensor] = _required("torch:Tensor._values")
 dlpack_exchange_table = _optional("torch:Tensor.__dlpack_c_exchange_api__")

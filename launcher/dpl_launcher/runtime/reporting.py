@@ -129,15 +129,29 @@ def flush_output() -> None:
 
 def report_exception(error: BaseException, status: int) -> None:
     """Reports what ends this rank: an uncaught exception, or SystemExit with any status."""
-    import traceback
-
     global _failed
     _failed = status != 0
     flush_output()
+    send("raised", **_describe(error, status))
+
+
+def prepared_report(error: BaseException, status: int) -> tuple[int, bytes] | None:
+    """Returns a descriptor, and the bytes that report the error once written there.
+
+    That is for code which must do without Python. Without dpl-run, it returns None.
+    """
+    attach()
+    if _link is None:
+        return None
+    return (_link.socket.fileno(), encode("raised", **_describe(error, status)))
+
+
+def _describe(error: BaseException, status: int) -> dict[str, Any]:
+    import traceback
+
     classes = type(error).__mro__
     ours = [kind.__name__ for kind in classes if kind.__module__.partition(".")[0] == "dpl"]
-    send(
-        "raised",
+    return dict(
         status=status,
         classes=[f"{kind.__module__}.{kind.__name__}" for kind in classes],
         dpl_classes=ours,

@@ -4,6 +4,7 @@ An interface checks its arguments, names the header, and shapes the result with 
 in rows, the slices along dim 0, or in a flat tensor's elements. Ranks count within the group.
 """
 
+import io
 import pickle
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
@@ -218,6 +219,19 @@ def _check_counts(kind: str, ranks: Sequence[int], counts: Sequence[Any]) -> Non
                 )
 
 
+class Unpickler(pickle.Unpickler):
+    """Reads another rank's value. What lay on that rank's GPU comes to this rank's device."""
+
+    def __init__(self, data: bytes | memoryview, device: torch.device) -> None:
+        super().__init__(io.BytesIO(data))
+        self._device = device
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == _torch.UNPICKLES_STORAGE:
+            return lambda data: tensors.load(io.BytesIO(data), self._device, weights_only=False)
+        return super().find_class(module, name)
+
+
 def gather_objects(
     scheduler: GroupScheduler, header: Header, value: Any, gives: bool = True
 ) -> list[Any]:
@@ -242,7 +256,9 @@ def gather_objects(
 
     pickles = scheduler.run(Operation(header, run, metadata if problem is None else repr(problem)))
     return [
-        value if gives and rank == scheduler.rank else pickle.loads(data) if data else None
+        value
+        if gives and rank == scheduler.rank
+        else (Unpickler(data, scheduler.device).load() if data else None)
         for rank, data in enumerate(pickles)
     ]
 

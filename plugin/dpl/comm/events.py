@@ -30,5 +30,9 @@ class Mark:
         if stream is not self.stream:
             stream.wait_event(self._event)
 
+    def wait(self) -> None:
+        """Makes the host wait for this point."""
+        self._event.synchronize()
+
     def is_passed(self) -> bool:
         return bool(self._event.query())

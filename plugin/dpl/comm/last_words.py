@@ -7,7 +7,7 @@ farewell (job.py).
 from collections.abc import Callable
 from typing import Any
 
-from dpl.comm.gpu.watchdog import end_process
+from dpl.comm.gpu.exits import end_process
 from dpl.comm.job import this_job
 from dpl.errors import DplError
 

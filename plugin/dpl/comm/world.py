@@ -25,7 +25,7 @@ from dpl.comm.engine.rounds import JoinHook
 from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.gpu import placement
 from dpl.comm.gpu.device import RankGpu, take_gpu, wants_nccl
-from dpl.comm.gpu.watchdog import end_process
+from dpl.comm.gpu.exits import end_process
 from dpl.comm.heap import keep_heap
 from dpl.comm.job import JobInfo, at_exit, join_job
 from dpl.comm.no_compile import no_compile

@@ -179,6 +179,8 @@ class Stepper:
         replica = self.replica
         if self._sharded and self._reducer.state.join is not Join.OFF:
             raise self._cannot_join()
+        if self.scheduler.size > 1:
+            self.scheduler.refuse_capture("step")
         replica.follow(model_too=not self._model_followed and self.scheduler.size > 1)
         self._update_claim()
         weights.begin_step(self._reducer.group, joined=self._reducer.state.join is not Join.OFF)

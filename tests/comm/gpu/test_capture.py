@@ -13,7 +13,7 @@ from dpl.comm import builders, cuda
 from dpl.comm.gpu import watchdog
 from dpl.comm.world import scheduler_of
 from support.double import ordering
-from support.oracle import Together, mean_loss, prepared
+from support.oracle import Together, mean_loss, prepared, train
 from support.ranks import ON_GPUS, on_ranks
 
 
@@ -66,6 +66,19 @@ def test_a_captured_collective_is_refused_and_the_job_goes_on(call):
         with pytest.raises(dpl.DplError, match=r"test_capture.py:\d+ cannot be captured in a CUDA"):
             calls[call]()
     assert dpl.allreduce(tensor)[0].item() == dpl.size()
+
+
+@on_ranks("3-sim", "2-gpu")
+def test_a_captured_step_is_refused_before_it_checks_for_drift():
+    run, tensor = Together({}), ones()
+    model, optimizer = prepared(run)
+    for _ in range(4):
+        with capturing():
+            tensor.mul_(1)
+            with pytest.raises(dpl.DplError, match=r"step at .*test_capture.py:\d+ cannot be capt"):
+                optimizer.step()
+        train(run, model, optimizer, 1)
+    assert optimizer.state[model[0].bias]["step"] == 4
 
 
 @on_ranks("2-sim")

@@ -1,8 +1,11 @@
 """Whole training runs on GPUs give what one process gives on the CPU."""
 
+import contextlib
 import gc
 import time
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -12,6 +15,7 @@ from torch import nn
 import dpl
 from dpl.comm import cuda
 from dpl.comm.events import Mark
+from dpl.comm.world import scheduler_of
 from dpl.train.gradients import buckets
 from dpl.train.replicas import checksums
 from support import double, oracle
@@ -194,3 +198,111 @@ def test_a_report_gives_the_line_of_backward_although_autograd_has_its_own_threa
     loss = mean_loss(model, run.batch())
     with pytest.raises(dpl.MismatchError, match=r"rank 0: backward\(\) at .*test_training.py:\d"):
         loss.backward() if dpl.rank() == 0 else optimizer.step()
+
+
+class JoinedBiases(nn.Module):
+    """autograd hands over the gradient of `second` as a slice of a larger tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (
+            nn.Parameter(torch.randn(n, dtype=torch.float64)) for n in (1, 5)
+        )
+        self.layers = mlp()
+
+    def forward(self, x):
+        return self.layers(x * torch.cat([self.first, self.second]))
+
+
+@on_ranks("3-sim", "2-gpu")
+def test_each_gradient_is_aligned_whether_or_not_it_lies_in_a_bucket():
+    """CUDA's norm adds in another order off a border, and the ranks would clip differently."""
+    run = Together({})
+    model, optimizer = prepared(run, JoinedBiases)
+    border = 64 if dpl.device().type == "sim" else 256
+    for _ in range(3):
+        train(run, model, optimizer, 1)
+        assert [p.grad.data_ptr() % border for p in model.parameters()] == [0] * 8
+    assert any(p.grad.storage_offset() for p in model.parameters()), "no bucket was used"
+
+
+@on_ranks("3-shm", "2-gpu")
+def test_a_tensor_among_the_options_stays_the_scripts():
+    def script(run):
+        model, rate = run.build(mlp), torch.tensor(0.1, device=run.device)
+        rate += 0 if run.alone else dpl.rank()
+        optimizer = run.wrap(torch.optim.AdamW(model.parameters(), rate, fused=True), model)
+        for _ in range(3):
+            train(run, model, optimizer, 1)
+            rate.mul_(0.5)
+        return model
+
+    assert_trains_as_one(script, 1e-6)
+
+
+@on_ranks("2-gpu")
+def test_a_learning_rate_on_the_gpu_that_differs_is_named():
+    run = Together({})
+    model, rate = run.build(mlp), torch.tensor(0.1, device=run.device)
+    optimizer = run.wrap(torch.optim.AdamW(model.parameters(), rate, fused=True), model)
+    optimizer.param_groups[0]["lr"] += dpl.rank()
+    with pytest.raises(dpl.MismatchError, match="option 'lr' of parameter group 0 differs"):
+        train(run, model, optimizer, 1)
+
+
+@on_ranks("2-gpu")
+def test_a_weight_that_is_set_on_a_prefetching_stream_leaves_accumulation_where_it_was():
+    def script(run):
+        model, optimizer = prepared(run)
+        side = None if run.alone else torch.cuda.Stream()
+        with run.no_sync(optimizer), warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*AccumulateGrad")
+            for rows in 5, 7, 5:
+                with torch.cuda.stream(side):
+                    x = run.batch(rows)
+                if side:
+                    torch.cuda.current_stream().wait_stream(side)
+                    x.record_stream(torch.cuda.current_stream())
+                mean_loss(model, x).backward()
+        optimizer.step()
+        return model
+
+    warned_always = torch.is_warn_always_enabled()
+    torch.set_warn_always(True)
+    try:
+        assert_trains_as_one(script)
+    finally:
+        torch.set_warn_always(warned_always)
+
+
+@on_ranks("3-sim")
+def test_a_shadowed_pass_follows_the_scripts_stream_whichever_thread_runs_it():
+    def script(run):
+        model, optimizer = prepared(run)
+        if run.alone:
+            return train(run, model, optimizer, 3, rows=[0, 4, 5])
+        with rounds_on_another_thread(scheduler_of(None)):
+            for _ in range(3):
+                optimizer.zero_grad(set_to_none=False)
+                if len(x := run.batch([0, 4, 5])):
+                    mean_loss(model, x).backward()
+                optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+def rounds_on_another_thread(scheduler):
+    """The progress thread goes on with a round that it has begun before the script waits."""
+
+    def run_next(original=scheduler.rounds.run_next):
+        with ThreadPoolExecutor(1, "dpl-progress", scheduler.prepare_thread) as thread:
+            thread.submit(original).result()
+
+    def drive_directly(operation):
+        return False
+
+    patches = contextlib.ExitStack()
+    patches.enter_context(mock.patch.object(scheduler.rounds, "run_next", run_next))
+    patches.enter_context(mock.patch.object(scheduler._queue, "drive_directly", drive_directly))
+    return patches

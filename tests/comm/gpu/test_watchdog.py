@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import dpl
-from dpl.comm.gpu import nccl, watchdog
+from dpl.comm.gpu import exits, nccl, watchdog
 from dpl_launcher.runtime import reporting
 from support.double import libnccl, ordering
 from support.hosts import DPL_RUN
@@ -161,7 +161,7 @@ def test_an_abort_that_hangs_ends_the_process():
     with (
         mock.patch.object(libnccl, "_end", lambda *given: (ended.wait(), abort(*given))),
         mock.patch.object(watchdog, "PATIENCE_SECONDS", 0.1),
-        mock.patch.object(watchdog, "end_process", side_effect=lambda _: ended.set()) as end,
+        mock.patch.object(exits, "end_process", side_effect=lambda _: ended.set()) as end,
     ):
         wait_for_a_lost_transfer(libnccl.REMOTE_ERROR)
     with pytest.raises(dpl.PeerError) as caught:

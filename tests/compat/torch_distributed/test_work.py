@@ -1,3 +1,4 @@
+import copy
 import os
 import threading
 import weakref
@@ -6,8 +7,10 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import dpl
+from dpl.comm.world import scheduler_of
 from support.process_groups import on_dpl_backend, reduce_scatter_single
 from support.ranks import on_ranks, wait_for
 
@@ -111,3 +114,38 @@ def test_a_future_whose_peer_never_comes_meets_the_stall_deadline(tmp_path):
     finally:
         (tmp_path / "raised").touch() if rank == 0 else wait_for(tmp_path / "raised")
         dist.destroy_process_group()
+
+
+@on_dpl_backend("3-shm", "2-gpu")
+def test_a_hook_whose_callbacks_communicate_trains_with_several_buckets():
+    """The gradients of one sample have rank 1, so PowerSGD loses nothing of them."""
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+    def train(model, device, factor):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for sample in samples:
+            optimizer.zero_grad()
+            (factor * model(sample.to(device)).square().mean()).backward()
+            optimizer.step()
+        return [parameter.detach().cpu() for parameter in model.parameters()]
+
+    plain = torch.nn.Sequential(*map(torch.nn.Linear, range(3, 9), range(4, 10))).double()
+    samples = torch.randn(8, 1, 3, dtype=torch.float64)
+    model = DistributedDataParallel(copy.deepcopy(plain).to(dpl.device()), bucket_cap_mb=1e-4)
+    state = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0)
+    model.register_comm_hook(state, power.powerSGD_hook)
+    actual = train(model, dpl.device(), dpl.rank() + 1)
+    assert len(state.error_dict) > 2
+    torch.testing.assert_close(actual, train(plain, "cpu", (dpl.size() + 1) / 2))
+
+
+@on_dpl_backend("2-gpu")
+def test_the_memory_of_an_asynchronous_sparse_sum_is_not_reused_while_the_caller_reads_it():
+    sparse = torch.ones(1 << 12, device=dpl.device()).to_sparse()
+    dist.all_reduce(sparse, async_op=True).wait()
+    torch.cuda._sleep(1_000_000_000)
+    total = sparse._values().sum()
+    del sparse
+    with torch.cuda.stream(scheduler_of(None).rounds.streams._side):  # as the next operation would
+        later = [torch.zeros(1 << 12, device=dpl.device()) for _ in range(64)]
+    assert total.item() == 2 << 12 and not torch.stack(later).any()

@@ -4,6 +4,7 @@ It is as awkward as NCCL may be: every hop rounds, min and max drop a NaN, and m
 a communicator waits for all its ranks.
 """
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -15,6 +16,7 @@ import time
 import traceback
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import numpy
 import torch
@@ -32,6 +34,7 @@ _INTEGER_FOLDS = [numpy.add, numpy.multiply, numpy.maximum, numpy.minimum]
 comms = {}  # the live ones, by handle
 log = []  # each Call, and ("CommInitRankConfig" | "CommDestroy" | "CommAbort", size)
 mute = False  # this rank's kernels never start
+abort_frees_peers = False  # whether it does in NCCL depends on where the kernel stands
 failing = {}  # the status that a function returns, by its name
 
 _handles = itertools.count(1)
@@ -124,6 +127,7 @@ class Work:
         comm.collectives += not pairwise
         for peer in [] if mute else receivers:
             comm.post(peer, (self._what, self._history, data))
+        self._unsent = {peer: len(data) for peer in receivers if mute and peer != comm.rank}
         self._paths = [comm.expect(peer) for peer in senders]
         ordering.deferred.append(self)
 
@@ -132,6 +136,12 @@ class Work:
         in_place = {"AllGather": 1, "ReduceScatter": -1}.get(name, 0) * self.comm.rank * length
         if reads and writes and -reads < offset < writes and offset != in_place:
             raise Misuse(f"the buffers of {name} overlap, but not as in place")
+
+    def skip_copies(self):
+        """An aborted kernel still tells its neighbours that their data is there."""
+        for peer, length in self._unsent.items():
+            self.comm.post(peer, (self._what, self._history, bytes(length)))
+        self._unsent = {}
 
     def possible(self):
         paths = self._paths
@@ -183,8 +193,11 @@ def _live(handle):
 def _end(name, handle):
     comm = _live(handle)
     log.append((name, comm.size))
+    works = [work for work in list(ordering.deferred) if work.comm is comm]
+    for work in works if name == "CommAbort" and abort_frees_peers else ():
+        work.skip_copies()
     comm.aborted = name == "CommAbort"
-    for work in [work for work in list(ordering.deferred) if work.comm is comm]:
+    for work in works:
         if not (comm.aborted or ordering.is_over(work.stream, work.time)):
             ordering.faults.append(f"destroyed with {work.call.name} still queued")
         work.complete()
@@ -243,6 +256,22 @@ def _handle(name, arguments):
         ordering.faults.append(traceback.format_exc())
         return INTERNAL_ERROR
     return 0
+
+
+@contextlib.contextmanager
+def lazy_loading():
+    """As in CUDA, a kernel's first launch waits until the GPU is idle. The script's are loaded."""
+
+    def queue(stream, name, accesses, original=ordering.Stream.queue):
+        if name not in loaded and stream is not own:
+            loaded.add(name)
+            for work in list(ordering.deferred):
+                work.complete()
+        return original(stream, name, accesses)
+
+    loaded, own = set(), ordering.current_stream()
+    with mock.patch.object(ordering.Stream, "queue", queue):
+        yield
 
 
 def load(folder):

@@ -66,6 +66,13 @@ class Event:
             _polled.__ior__(self.clock)
         return True
 
+    def synchronize(self):
+        host_waits.append(caller())
+        for work in _deferred_before(self.clock):
+            work.complete()
+        with _lock:
+            _synchronized.__ior__(self.clock)
+
 
 class Stream:
     def __init__(self, number):
@@ -91,11 +98,7 @@ class Stream:
             work.complete()
 
     def synchronize(self):
-        host_waits.append(caller())
-        clock = self.record_event().clock
-        self.catch_up()
-        with _lock:
-            _synchronized.__ior__(clock)
+        self.record_event().synchronize()
 
     def queue(self, name, accesses):
         """`accesses` are (block, begin, end, writes). Returns the work's time on this stream."""

@@ -72,6 +72,10 @@ def synchronize(device=None):
         each.synchronize()
 
 
+def empty_cache():
+    process.call()
+
+
 def is_current_stream_capturing():
     return current_stream() in process.capturing
 

@@ -23,7 +23,7 @@ def write(path, **values):
 
 def read(data):
     file_format.check(Path("file"), io.BytesIO(data))
-    return file_format.parse(Path("file"), io.BytesIO(data))
+    return file_format.parse(Path("file"), io.BytesIO(data), set())
 
 
 @pytest.fixture(params=["unnamed", "named"])

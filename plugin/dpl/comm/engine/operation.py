@@ -64,6 +64,7 @@ class Operation:
     held_since: float | None = None
     on_host = False  # sure to touch no GPU, so it can do without events
     stream: torch.cuda.Stream | None = None
+    awaited_on: torch.cuda.Stream | None = None  # the stream of the thread that waits for it
     ready: Mark | None = None
     finished: Mark | None = None
 

@@ -8,7 +8,8 @@ A rank with nothing pending stays out, since nothing can match without it.
 """
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
 from typing import Protocol
 
 from dpl import tracing
@@ -27,8 +28,8 @@ from dpl.errors import MismatchError
 class JoinHook(Protocol):
     """Lets a waiting rank take part, with nothing to add, in operations that it did not call."""
 
-    def kinds(self, waiting: Collection[threading.Thread]) -> frozenset[str]:
-        """Returns what the rank would shadow while these threads wait. Others may be running."""
+    def kinds(self, waiting: threading.Thread) -> frozenset[str]:
+        """Returns what the rank would shadow while this thread waits. Others may be running."""
 
     def shadow(self, header: Header) -> Operation: ...
 
@@ -169,8 +170,12 @@ class Rounds:
         comm.host.listen_for_news()
         heads, waiters = self._queue.heads()
         awaited = {operation.header.channel for operation in waiters}
-        hooks = reversed(self._join_hooks)  # the first one wins
-        offers = {kind: hook for hook in hooks for kind in hook.kinds(waiters.values())}
+        offers = {
+            kind: (hook, operation)
+            for hook in reversed(self._join_hooks)  # the first one wins
+            for operation, thread in waiters.items()
+            for kind in hook.kinds(thread)
+        }
         own = RequestList(
             [_request(each, channel in awaited) for channel, each in heads.items()],
             all(map(self._detector.sole_caller, waiters.values())),
@@ -194,9 +199,18 @@ class Rounds:
             self._carry_out(response, heads, comm)
             if response.to_serve is not None and self._rank in response.to_serve[1]:
                 header = response.to_serve[0]
-                shadow = offers[header.kind].shadow(header)
-                shadow.any_thread = True
-                self.enqueue(shadow, first=True)
+                self._enqueue_shadow(header, *offers[header.kind])
+
+    def _enqueue_shadow(self, header: Header, hook: JoinHook, awaited: Operation) -> None:
+        """A shadow uses the script's tensors, so it runs on the stream of the waiting thread.
+
+        The driver may be another thread, whose stream does not follow the script's work.
+        """
+        stream = awaited.awaited_on
+        with self.streams.on(stream) if self.streams and stream else nullcontext():
+            shadow = hook.shadow(header)
+            shadow.any_thread = True
+            self.enqueue(shadow, first=True)
 
     def _end_probes(self, heads: Iterable[Operation]) -> None:
         for probe in heads:

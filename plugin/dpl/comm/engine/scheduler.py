@@ -9,6 +9,7 @@ that nobody waits for yet. The main thread takes no lock but the queue's.
 
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
@@ -82,8 +83,8 @@ class GroupScheduler:
             with tracing.span(operation.activity(tracing.Kind.COLLECTIVE)):
                 return self.run(operation)
         queue, rounds = self._queue, self.rounds
-        if rounds.streams is not None:
-            rounds.streams.refuse_capture(operation)
+        if rounds.streams is not None:  # refuse_capture(), inline
+            rounds.streams.refuse_capture(operation.header.kind)
         if rounds.wants_reset or not queue.drive_directly(operation):
             self._refuse_reentry()
             self._stamp(operation, blocked=True)
@@ -107,8 +108,7 @@ class GroupScheduler:
     @no_compile
     def submit(self, operation: Operation) -> Operation:
         """Queues the operation and returns at once. It goes on with no further call."""
-        if self.rounds.streams is not None:
-            self.rounds.streams.refuse_capture(operation)
+        self.refuse_capture(operation.header.kind)
         self._detector.note_caller()
         self._stamp(operation, blocked=False)
         self.rounds.enqueue(operation, background=True)
@@ -119,8 +119,7 @@ class GroupScheduler:
     @no_compile
     def wait(self, operation: Operation) -> Any:
         """Returns a submitted operation's result. On a GPU, the current stream waits for it."""
-        if self.rounds.streams is not None:
-            self.rounds.streams.refuse_capture(operation)
+        self.refuse_capture(operation.header.kind)
         if operation.done:
             return self._wait(operation)
         self._refuse_reentry()
@@ -169,6 +168,8 @@ class GroupScheduler:
         return operation.result
 
     def _add_waiter(self, operation: Operation) -> None:
+        if self.rounds.streams is not None:
+            operation.awaited_on = cuda.current_stream(self.device)
         self._queue.add_waiter(operation, self._detector.note_caller())
 
     def _refuse_reentry(self) -> None:
@@ -189,6 +190,10 @@ class GroupScheduler:
         if self.rounds.streams is not None:
             self.rounds.streams.prepare_thread()
 
+    def on_side_stream(self) -> AbstractContextManager[object]:
+        """Inside, `wait` leaves the script's own stream free to run beside the operation."""
+        return nullcontext() if self.rounds.streams is None else self.rounds.streams.on_side()
+
     def _start_progress_thread(self) -> None:
         thread = threading.Thread(target=self._make_progress, name="dpl-progress", daemon=True)
         if self._queue.start_once(thread):
@@ -206,6 +211,15 @@ class GroupScheduler:
                 self._queue.stop_driving()
 
     # Setting up and ending.
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.rounds.streams is None else self.rounds.streams.device
+
+    def refuse_capture(self, kind: str) -> None:
+        """For a call that reads from the GPU before it comes to `run`, which refuses too."""
+        if self.rounds.streams is not None:
+            self.rounds.streams.refuse_capture(kind)
 
     def use_gpu(self, device: torch.device) -> None:
         self.rounds.use_streams(Streams(device))

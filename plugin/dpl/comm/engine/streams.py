@@ -14,7 +14,7 @@ submitter's stream has waited. A tensor that such a `run` makes must leave it as
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -41,13 +41,22 @@ class Streams:
         cuda.prepare_thread(self.device)
         cuda.api.set_stream(self._side)
 
-    def refuse_capture(self, operation: Operation) -> None:
+    def refuse_capture(self, kind: str) -> None:
         if cuda.api.is_current_stream_capturing():
             raise DplError(
-                f"the {operation.header.kind} at {call_site()} cannot be captured in a CUDA graph, "
+                f"the {kind} at {call_site()} cannot be captured in a CUDA graph, "
                 "since a replay would not meet the other ranks. Keep collectives, backward() and "
                 "step() outside the capture; torch.cuda.make_graphed_callables does that."
             )
+
+    @contextmanager
+    def on(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        # The device first: on a thread of the script, torch would restore GPU 0's stream.
+        with cuda.api.device(self.device), cuda.api.stream(stream):
+            yield
+
+    def on_side(self) -> AbstractContextManager[None]:
+        return self.on(self._side)
 
     def accept(self, operation: Operation, in_background: bool) -> None:
         """Chooses the operation's stream, on the thread that gives it."""
@@ -66,8 +75,7 @@ class Streams:
             if stream is current:
                 yield
             else:
-                # The device first: on a thread of the script, torch would restore GPU 0's stream.
-                with cuda.api.device(self.device), cuda.api.stream(stream):
+                with self.on(stream):
                     yield
         finally:
             self._latest = operation.finished = Mark(stream)

@@ -199,6 +199,8 @@ class NcclBackend(Backend):
             # NVLink switches sum in an order that changes from call to call.
             os.environ.setdefault("NCCL_ALGO", "^NVLS,NVLSTree")
         with self._watchdog.calling(None, self._scheduler):
+            # NCCL allocates past torch, whose cache may hold all the GPU's memory in mid-training.
+            cuda.api.empty_cache()
             own_id = self._nccl.get_unique_id() if self.rank == 0 else b""
         unique_id = self._host.exchange(own_id)[0]
         with self._watchdog.calling(None, self._scheduler):

@@ -3,18 +3,20 @@
 NCCL's calls return before their work is done, and a kernel whose peer is lost waits for ever. So a
 thread looks at the oldest unfinished work. On a fault it breaks all groups, which makes the
 script's next call raise, and aborts all communicators, which frees a script that waits for the GPU.
+
+That thread can get stuck too: a query of an event holds the GIL, and may wait for a lock of CUDA's
+behind the lost transfer. So while work is unfinished, an alarm that needs no GIL is set as well.
 """
 
 import ctypes
 import logging
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -22,12 +24,13 @@ from dpl.comm import cuda
 from dpl.comm.engine.failure_detector import FailureDetector, Transfer
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.events import Mark
-from dpl.comm.gpu import nccl_library
-from dpl.errors import DplError, PeerError
-from dpl_launcher.runtime import deadline_clock, reporting
+from dpl.comm.gpu import exits, nccl_library
+from dpl.errors import DplError, PeerError, StallError
+from dpl_launcher.runtime import deadline_clock, env_vars
 
 POLL_SECONDS = 0.1
 PATIENCE_SECONDS = 10.0  # with an abort or a destruction, either of which can hang
+_ALARM_LAG_SECONDS = 10.0  # the thread has this long to act first, since it can save more
 _REMOTE_ERROR = 6
 _log = logging.getLogger(__name__)
 # A call of NCCL blocks only while it makes its connections.
@@ -53,8 +56,10 @@ class NcclWork:
 class NcclWatchdog:
     def __init__(self, device: torch.device, detector: FailureDetector) -> None:
         self.fault: DplError | None = None
-        # Blocks of calls. Only those that have ended before any fault count as having succeeded.
-        self.started = self.succeeded = 0
+        # These count blocks of calls. confirmation.py says how many have succeeded on all ranks.
+        self.started = self.confirmed = 0
+        self._stall_seconds = env_vars.stall_limits()[1]
+        self._has_alarm = False
         self._device, self._detector = device, detector
         self._nccl_error = nccl_library.load().NcclError
         self._comms: dict[Any, GroupScheduler] = {}
@@ -78,6 +83,8 @@ class NcclWatchdog:
             self._raise_fault()
             self._work.append(work)
             self.started += 1
+            if not self._has_alarm:
+                self._set_alarm(work, waited=0)
         try:
             yield work
         except self._nccl_error as error:
@@ -85,6 +92,23 @@ class NcclWatchdog:
         finally:
             work.in_call = False
         self._raise_fault()
+
+    def await_transfers(self) -> int:
+        """Waits for the work so far, and returns its count. It raises if there is a fault."""
+        with self._lock:
+            started, latest = self.started, self._work[-1].end if self._work else None
+        if latest is not None:
+            with suppress(RuntimeError):  # a crashed kernel, which `_retire` reports
+                latest.wait()  # the transfers run one after another, so this is the end of all
+        self._drain()
+        self._raise_fault()
+        return started
+
+    def abort(self, fault: DplError) -> None:
+        """Gives up all transfers, and returns once none of them holds up the GPU."""
+        if not self._stopping.is_set():
+            self._give_up(fault)
+            self._thread.join()
 
     def destroy(self, comm: Any, scheduler: GroupScheduler) -> None:
         self._drain(comm)
@@ -113,13 +137,27 @@ class NcclWatchdog:
         try:
             while self._work and self._work[0].finished:
                 self._work.popleft()
-                self.succeeded += self.fault is None
         except RuntimeError as error:  # once a kernel has crashed, every call of CUDA raises
             self._give_up(DplError(f"CUDA failed on {self._detector.own_name}: {error}"))
 
     def _raise_fault(self) -> None:
         if self.fault is not None:
             raise self.fault
+
+    def _set_alarm(self, work: NcclWork, waited: float) -> None:
+        fault = StallError(
+            f"the transfer did not end within {self._stall_seconds:g} s in {work.transfer.text}, "
+            f"and {self._detector.own_name} could not abort it: no Python thread has run since, "
+            "as when a call of CUDA is stuck."
+        )
+        exits.set_alarm(self._stall_seconds - waited + _ALARM_LAG_SECONDS, fault)
+        self._has_alarm = True
+
+    def _clear_alarm(self) -> None:
+        with self._lock:
+            if self._has_alarm:
+                exits.clear_alarm()
+            self._has_alarm = False
 
     # The thread.
 
@@ -133,14 +171,21 @@ class NcclWatchdog:
                     previous, oldest = oldest, self._work[0] if self._work else None
                     if oldest is not previous:
                         since = deadline_clock.now()
-                    elif oldest is not None:
-                        self._examine(oldest, deadline_clock.now() - since)
+                    if self.fault is not None:
+                        break
+                    if oldest is None:
+                        self._clear_alarm()
+                        continue
+                    self._set_alarm(oldest, waited := deadline_clock.now() - since)
+                    if oldest is previous:
+                        self._examine(oldest, waited)
             except DplError as fault:
                 self._give_up(fault.with_traceback(None))
             except Exception as error:  # such as a status of NCCL that CuPy does not know
                 self._give_up(DplError(f"the watchdog of {self._detector.own_name} met {error!r}"))
         if self.fault is not None:
             self._abort(self.fault)
+        self._clear_alarm()
         # Groups have numbers, and pairs their ranks. This order is the same on all ranks.
         for comm in sorted(self._comms, key=lambda comm: repr(self._comms[comm].key)):
             _release(comm, comm.destroy)
@@ -166,6 +211,9 @@ class NcclWatchdog:
     def _give_up(self, fault: DplError) -> None:
         with self._lock:
             if self.fault is None:
+                if not self._stopping.is_set():  # or no thread would be left to clear it
+                    exits.set_alarm(3 * PATIENCE_SECONDS + _ALARM_LAG_SECONDS, fault)
+                    self._has_alarm = True
                 self._detector.report_fault(fault)
                 self.fault = fault
 
@@ -176,7 +224,7 @@ class NcclWatchdog:
         with self._lock:
             comms, self._comms = self._comms, {}
         if not (self._abort_in_time(comms) and self._calls_end_within(PATIENCE_SECONDS)):
-            end_process(fault)
+            exits.end_process(fault)
 
     def _calls_end_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -190,7 +238,8 @@ class NcclWatchdog:
         """Aborts all communicators at once, since one abort waits for the others' kernels."""
 
         def abort(comm: Any) -> None:
-            cuda.prepare_thread(self._device)
+            with suppress(RuntimeError):  # a crashed kernel, which must not prevent the abort
+                cuda.prepare_thread(self._device)
             _release(comm, comm.abort)
 
         threads = [threading.Thread(target=abort, args=[comm], daemon=True) for comm in comms]
@@ -208,13 +257,3 @@ class NcclWatchdog:
 def _release(comm: Any, end: Callable[[], None]) -> None:
     end()
     ctypes.pythonapi.Py_DecRef(ctypes.py_object(comm))
-
-
-def end_process(fault: DplError) -> NoReturn:
-    """Exits on a fault that cannot be raised in the script. The launcher ends the other ranks."""
-    if reporting.supervised():
-        reporting.report_exception(fault, 1)
-    else:
-        _log.error("dpl.%s: %s", type(fault).__name__, fault)
-    reporting.flush_output()
-    os._exit(1)

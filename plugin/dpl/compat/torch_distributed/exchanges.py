@@ -103,8 +103,9 @@ class Exchanges:
             )
         shape, own = tuple(tensor.shape), builders.SparseEntries.of(tensor.detach().coalesce())
 
-        def finish(total: builders.SparseEntries) -> None:
+        def finish(total: builders.SparseEntries) -> builders.SparseEntries:
             tensors.write_back(tensor, total.to_tensor(shape).coalesce())
+            return builders.SparseEntries.of(tensor)  # new memory, which must leave as the result
 
         header = self._header("all_reduce", tensor, shape=shape, sparse_dims=tensor.sparse_dim())
         return builders.allreduce_sparse(header, own).then(finish)

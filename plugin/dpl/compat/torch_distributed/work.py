@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -24,8 +24,46 @@ from dpl.compat.torch_distributed.options import seconds_of
 _future_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="dpl-future")
 
 
-def _new_future(outputs: Sequence[Tensor]) -> Future[Any]:
-    return Future(devices=list({tensor.device for tensor in outputs if not tensor.is_cpu}))
+@no_compile_methods
+class _Future(Future[Any]):
+    """Runs a callback at once and on the caller's thread, on a GPU or inside backward.
+
+    NCCL's futures are complete from the start, and hooks such as PowerSGD count on that: their
+    callbacks make collectives, which on another thread would race with the next bucket's.
+    """
+
+    def __init__(self, outputs: Sequence[Tensor], work: "Unfinished | None" = None) -> None:
+        gpus = list({tensor.device for tensor in outputs if not tensor.is_cpu})
+        super().__init__(devices=[*gpus])
+        self._on_gpu, self._work = bool(gpus), work
+        self._completing = threading.RLock()
+
+    def then(self, callback: Callable[[Future[Any]], Any]) -> Future[Any]:
+        self._before_callback()
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[[Future[Any]], None]) -> None:
+        self._before_callback()
+        super().add_done_callback(callback)
+
+    def _before_callback(self) -> None:
+        if self._on_gpu or in_backward():
+            self.complete()
+
+    def complete(self) -> None:
+        """Waits for the work, which on a GPU need only be queued, and takes its outcome."""
+        with self._completing:
+            work, self._work = self._work, None
+            if work is None:
+                return
+            # The future takes its events from the current stream, and its users wait for those.
+            with work.on_side_stream():
+                try:
+                    outputs = work.result()
+                except Exception as error:
+                    self.set_exception(error)
+                else:
+                    self.set_result(outputs)
 
 
 @no_compile_methods
@@ -65,7 +103,7 @@ class Finished(dist.Work):
         raise RuntimeError("only the handle of a recv has a source rank")
 
     def get_future(self) -> Future[Any]:
-        future = _new_future(self._outputs)
+        future = _Future(self._outputs)
         future.set_result(self._outputs)
         return future
 
@@ -74,7 +112,7 @@ class Finished(dist.Work):
 class Unfinished(Finished):
     """The handle of a call that ends later. A subclass says how to wait for that."""
 
-    _future: Future[Any] | None = None
+    _future: _Future | None = None
 
     def _wait(self) -> None:
         raise NotImplementedError
@@ -85,6 +123,9 @@ class Unfinished(Finished):
 
     def _prepare_thread(self) -> None:
         """Readies one of the pool's threads for waiting."""
+
+    def on_side_stream(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def _describe(self) -> str:
         raise NotImplementedError
@@ -102,22 +143,18 @@ class Unfinished(Finished):
 
     def get_future(self) -> Future[Any]:
         if self._future is None:
-            self._future = _new_future(self._outputs)
+            self._future = _Future(self._outputs, self)
             self._when_done(self._complete_soon)
         return self._future
 
     def _complete_soon(self) -> None:
         with suppress(RuntimeError):  # the pool takes no work once the interpreter is exiting
-            _future_threads.submit(self._complete, self._future)
+            _future_threads.submit(self._complete)
 
-    def _complete(self, future: Any) -> None:
+    def _complete(self) -> None:
+        assert self._future is not None
         self._prepare_thread()
-        try:
-            self.wait()
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            future.set_result(self._outputs)
+        self._future.complete()
 
 
 @no_compile_methods
@@ -144,8 +181,10 @@ class Submitted(Unfinished):
         self._scheduler.when_done(self._last, callback)
 
     def _prepare_thread(self) -> None:
-        # The future takes its events from the current stream, and its users' streams wait for them.
         self._scheduler.prepare_thread()
+
+    def on_side_stream(self) -> AbstractContextManager[object]:
+        return self._scheduler.on_side_stream()
 
     def _describe(self) -> str:
         return describe(self._last.header)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dpl.comm import world
 from dpl.train.checkpoint import sharded_tensors, stored, transfer
 from dpl.train.checkpoint.reader import CheckpointFile
 from dpl.train.checkpoint.stored import StoredTensor
@@ -67,6 +68,16 @@ class Fetcher:
             self._made[key] = torch.empty(extent.shape, dtype=extent.dtype, device=device)
             self.fill(self._made[key], extent)
         return leaf.as_saved(self._made[key].as_strided(leaf.shape, leaf.strides))
+
+    def in_place_of(self, now: Any, leaf: Any) -> Any:
+        """Does as `whole`, for a value that an object may keep as it comes.
+
+        A tensor goes to the device of the one that it replaces. If there is none, it goes to this
+        rank's device if it was saved from a GPU.
+        """
+        if isinstance(now, Tensor) and not now.is_meta:
+            return leaf.to(now.device) if isinstance(leaf, Tensor) else self.whole(leaf, now.device)
+        return self.whole(leaf, world.device() if getattr(leaf, "on_gpu", False) else "cpu")
 
     def run(self) -> None:
         """Collective."""

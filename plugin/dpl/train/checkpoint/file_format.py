@@ -143,12 +143,22 @@ def check(path: Path, data: IO[bytes]) -> None:
         raise _damaged(path, str(error)) from error
 
 
-def parse(path: Path, data: IO[bytes] | Path) -> dict[str, Any]:
-    """Given a path, it maps the tensors rather than read them."""
+def parse(path: Path, data: IO[bytes] | Path, from_gpu: set[int]) -> dict[str, Any]:
+    """Given a path, it maps the tensors rather than read them.
+
+    All come to the CPU. `from_gpu` gets the address of each storage that was saved from a GPU.
+    """
+
+    def keep_on_cpu(storage: Any, location: str) -> Any:
+        if location != "cpu":
+            from_gpu.add(storage.data_ptr())
+        return storage
+
+    from_gpu.clear()
     try:
         if not isinstance(data, Path):
             data.seek(0)
-        contents = torch.load(data, "cpu", weights_only=True, mmap=isinstance(data, Path))
+        contents = torch.load(data, keep_on_cpu, weights_only=True, mmap=isinstance(data, Path))
     except pickle.UnpicklingError as error:
         raise _damaged(path, "it holds objects that are not safe to load") from error
     except (RuntimeError, ValueError) as error:

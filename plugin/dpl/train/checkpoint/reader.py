@@ -30,11 +30,12 @@ class CheckpointFile:
 
     def __init__(self, path: Path, file: IO[bytes]) -> None:
         self._path, self._file = path, file
+        self._from_gpu: set[int] = set()
         file_format.check(path, file)
         records = _records(file)
         file.seek(0)  # on some systems, opening /dev/fd/N goes on from here
         mapped = None if records is None else self._parse_mapped()
-        self.contents = mapped or file_format.parse(path, file)
+        self.contents = mapped or file_format.parse(path, file, self._from_gpu)
         found = (leaf for _, leaf in nested.leaves(self.contents) if _is_storable(leaf))
         storages = set(map(_memory_of, found))
         self._address = _address_of_map(storages, records) if mapped and records else None
@@ -44,7 +45,9 @@ class CheckpointFile:
         # By its descriptor where possible, since a save may replace the file meanwhile.
         same = Path(f"/dev/fd/{self._file.fileno()}")
         try:
-            return file_format.parse(self._path, same if same.exists() else self._path)
+            return file_format.parse(
+                self._path, same if same.exists() else self._path, self._from_gpu
+            )
         except DplError as error:
             if not isinstance(error.__cause__, RuntimeError):
                 raise
@@ -63,7 +66,8 @@ class CheckpointFile:
                 return shard_of(leaf).detach()
             if self._address is None or not _is_storable(leaf):
                 return leaf
-            return StoredTensor.of(leaf, leaf.data_ptr() - self._address)
+            on_gpu = leaf.untyped_storage().data_ptr() in self._from_gpu
+            return StoredTensor.of(leaf, leaf.data_ptr() - self._address, on_gpu)
 
         return nested.map_leaves(replace, value)
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpl import _torch
+from dpl.comm import world
 from dpl.train.checkpoint import nested
 from dpl.train.checkpoint.fetch import Fetcher
 from dpl.train.checkpoint.restore_optimizer import OptimizerLoading
@@ -37,12 +38,16 @@ def prepare(name: str, target: Any, state: Any, fetcher: Fetcher) -> Callable[[]
 
     def place(keys: nested.Keys, saved: Any) -> Any:
         now, label = own.get(keys), nested.describe(name, keys)
-        if not (isinstance(now, Tensor) and has_shape_of(saved, now)):
+        if isinstance(now, Tensor) and has_shape_of(saved, now):
+            if _can_overwrite(now) and (memory := _memory_of(now)) in in_place:
+                overwritten[memory] = label, now, saved  # of tied weights the last counts
+                return now
+            if is_dtensor(now):
+                return fetcher.like(label, now, saved)
+        # A module copies all but its extra state, so the rest need take no room on the GPU.
+        if isinstance(target, nn.Module) and not str(keys[0]).endswith("_extra_state"):
             return fetcher.whole(saved)
-        if _can_overwrite(now) and (memory := _memory_of(now)) in in_place:
-            overwritten[memory] = label, now, saved  # of tied weights the last counts, as in torch
-            return now
-        return fetcher.like(label, now, saved) if is_dtensor(now) else fetcher.whole(saved)
+        return fetcher.in_place_of(now, saved)
 
     placed = nested.map_leaves(place, state)
     for each in overwritten.values():
@@ -53,8 +58,9 @@ def prepare(name: str, target: Any, state: Any, fetcher: Fetcher) -> Callable[[]
 def _own_state(target: Any, saved: Any) -> Any:
     """Returns the target's present state, if that may show where its tensors lie."""
     may_be_sharded = dist.is_available() and dist.is_initialized()
+    may_be_elsewhere = may_be_sharded or world.device().type != "cpu"
     has_tensors = any(isinstance(leaf, StoredTensor | Tensor) for _, leaf in nested.leaves(saved))
-    if isinstance(target, nn.Module) or (may_be_sharded and has_tensors):
+    if isinstance(target, nn.Module) or (may_be_elsewhere and has_tensors):
         with suppress(Exception):  # some objects have no state until they have loaded one
             return target.state_dict()
     return None

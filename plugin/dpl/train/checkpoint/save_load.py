@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch.optim import Optimizer
 
+from dpl.comm.confirmation import confirm_transfers
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train.checkpoint import (
@@ -68,6 +70,7 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
         for name, part in theirs.items():
             parts.setdefault(name, [None] * transfers.size)[rank] = part
     wholes = {name: _whole_state(transfers, name, objects[name]) for name in names}
+    confirm_transfers()
 
     def write() -> None:
         stateful = [name for name in names if _has_state(objects[name])]
@@ -106,6 +109,7 @@ def state_dict(thing: Any) -> dict[str, Any] | None:
     if verify := hooks_of(thing).verify:
         verify()
     whole: dict[str, Any] | None = _whole_state(transfers, name, thing)
+    confirm_transfers()
     return whole
 
 
@@ -213,11 +217,15 @@ def _outlines(
 
 
 def _restore(transfers: Transfers, fetcher: Fetcher, name: str, target: Any, state: Any) -> None:
-    def single_numbers(_: nested.Keys, leaf: Any) -> Any:
+    def option_or_single_number(keys: nested.Keys, leaf: Any) -> Any:
+        if keys[:1] == ("param_groups",):
+            return fetcher.in_place_of(options.get(keys[1:]), leaf)
         is_single = isinstance(leaf, StoredTensor) and leaf.numel() == 1
         return fetcher.whole(leaf) if is_single else leaf
 
-    state = nested.map_leaves(single_numbers, state)  # first: step counts decide how state is cut
+    if isinstance(target, Optimizer):  # first, since step counts decide how the state is cut
+        options = dict(nested.leaves(target.param_groups))
+        state = nested.map_leaves(option_or_single_number, state)
     fetcher.run()
     finish = transfers.on_each(partial(restore.prepare, name, target, state, fetcher))
     fetcher.run()

@@ -22,12 +22,14 @@ class StoredTensor:
     is_parameter: bool = field(default=False, compare=False)
     requires_grad: bool = field(default=False, compare=False)
     attributes: dict[str, Any] | None = field(default=None, compare=False)
+    on_gpu: bool = field(default=False, compare=False)  # when it was saved
 
     @classmethod
-    def of(cls, tensor: Tensor, offset: int) -> "StoredTensor":
+    def of(cls, tensor: Tensor, offset: int, on_gpu: bool = False) -> "StoredTensor":
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
         is_parameter = isinstance(tensor, nn.Parameter)
-        return cls(offset, *layout, is_parameter, tensor.requires_grad, vars(tensor) or None)
+        attributes = vars(tensor) or None
+        return cls(offset, *layout, is_parameter, tensor.requires_grad, attributes, on_gpu)
 
     def as_saved(self, values: Tensor) -> Tensor:
         """Returns the values as the kind of tensor that was saved."""

@@ -13,6 +13,7 @@ from torch import nn
 
 from dpl import _torch
 from dpl.comm import world
+from dpl.comm.confirmation import confirm_transfers
 from dpl.comm.no_compile import no_compile
 from dpl.train.checkpoint import model_check
 from dpl.train.checkpoint.objects import check_optimizers, header_of
@@ -116,8 +117,10 @@ class Checkpointer:
         run.frozen.save_from_now_on(chain(*changed))
         writers = range(run.size)
         portion = division.portion_of(run.frozen.leave_out(entries), run.rank, writers)
+        staged = self._staging.copy(portion)
+        confirm_transfers()
         to = run.destination(run.number, token)
-        run.save = Save(to, self._staging.copy(portion), run.rank, writers)
+        run.save = Save(to, staged, run.rank, writers)
         self._last_step.note_save(to.checkpoint)
         ending.of_process().watch(run, self._last_step)
 
@@ -125,9 +128,10 @@ class Checkpointer:
     def save_on_failure(self, **values: Any) -> None:
         """Notes the state of this step, for the survivors to write if the job fails.
 
-        Not collective, but all ranks call it, right after each step. It writes nothing and sends
-        nothing, and copies all but the parameters and the optimizers' state. If those have changed
-        by the time of the failure, or a part of them went with a lost rank, nothing is written.
+        All ranks call it, right after each step. It writes nothing, and copies all but the
+        parameters and the optimizers' state. If those have changed by the time of the failure, or a
+        part of them went with a lost rank, nothing is written. It is collective only under NCCL,
+        where the ranks confirm to each other that their transfers have succeeded.
 
         Args:
             **values: As for `save()`. Give both the same names, since `load()` may return either's.
@@ -147,6 +151,7 @@ class Checkpointer:
             Contents(Snapshot(self._objects, values, lasting=False), self._run.rank, self._run.size)
         self._last_step.take_note(values)
         ending.of_process().watch(self._run, self._last_step)
+        confirm_transfers()  # last, since the note may be good even if a rank is lost by now
 
     @no_compile
     def wait(self) -> None:

@@ -12,13 +12,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from dpl import _torch
+from dpl.comm import world
 from dpl.errors import DplError
 from dpl.train.checkpointer import chunks, frozen, optimizers, snapshot, trees
 from dpl.train.checkpointer.chunks import Chunked
-from dpl.train.checkpointer.division import OWN_ENTRY
+from dpl.train.checkpointer.division import OWN_ENTRY, own_place
 from dpl.train.checkpointer.optimizers import PER_PARAMETER
 from dpl.train.checkpointer.snapshot import LATER_STAGES, Snapshot
-from dpl.train.checkpointer.storage import Archive, Stored
+from dpl.train.checkpointer.storage import CPU, Archive, Stored
 from dpl.train.checkpointer.trees import Place
 from dpl.train.replicas import buffers
 from dpl.train.replicas.copying import parameters_of
@@ -27,11 +28,7 @@ from dpl.train.replicas.local import is_local
 from dpl.train.seams import SplitModel
 
 Node = Any  # a part of `Archive.tree`
-Allocate = Callable[[Place, Stored], Tensor]
-
-
-def _on_cpu(_: Place, stored: Stored) -> Tensor:
-    return torch.empty(stored.shape or (), dtype=stored.dtype, device="cpu")
+Allocate = Callable[[Place, Stored], Tensor | None]  # None leaves it to the reader
 
 
 def _stored_in(node: Node, place: Place = ()) -> Iterator[tuple[Place, Stored]]:
@@ -57,21 +54,33 @@ class Restorer:
         record = archive.tree[OWN_ENTRY]
         self._by_rank = {int(key): node for key, node in record["ranks"].items()}
         self._own = self._by_rank.get(rank, {})
+        self._on_gpu: set[str] = set()  # the keys of tensors that were saved from a GPU
+        for prefix, node in ((), record), (own_place(rank), self._own.get(OWN_ENTRY, {})):
+            self._on_gpu |= {trees.key_of((*prefix, k)) for k in self._read(node.get("on_gpu", {}))}
         self.saved_size, self._saved_objects = self._read(record["job"])
         listed = self._read(record.get("frozen", {})).values()
         self._frozen: dict[Place, int] = dict(pair for each in listed for pair in each)
 
-    def _read(self, node: Node, allocate: Allocate = _on_cpu) -> Any:
-        found = list(_stored_in(node))
-        tensors = {s.key: allocate(place, s) for place, s in found if s.shape is not None}
+    def _read(self, node: Node, allocate: Allocate = lambda *_: None, on_cpu: bool = False) -> Any:
+        """What `allocate` does not place comes to this rank's device, if it was on a GPU."""
+        found, gpu = list(_stored_in(node)), CPU if on_cpu else world.device()
+
+        def room_for(place: Place, stored: Stored) -> Tensor:
+            if (tensor := allocate(place, stored)) is not None:
+                return tensor
+            device = gpu if stored.key in self._on_gpu else CPU
+            return torch.empty(stored.shape or (), dtype=stored.dtype, device=device)
+
+        tensors = {s.key: room_for(place, s) for place, s in found if s.shape is not None}
         # A placeholder has one element for all.
         wanted = {key: chunks.of(t) for key, t in tensors.items() if not _is_placeholder(t)}
-        others = self._archive.read(wanted, [s.key for _, s in found if s.shape is None])
+        others = self._archive.read(wanted, [s.key for _, s in found if s.shape is None], gpu)
         return _built(node, tensors | others)
 
     def values(self) -> dict[str, Any]:
         names = [name for name in self._shared if name not in self._saved_objects]
-        return {name: self._read(self._own.get(name, self._shared[name])) for name in names}
+        nodes = {name: self._own.get(name, self._shared[name]) for name in names}
+        return {name: self._read(node, on_cpu=True) for name, node in nodes.items()}
 
     @property
     def saved_ranks(self) -> list[int]:
@@ -139,7 +148,7 @@ class Restorer:
     def _load_model(self, name: str, model: nn.Module, saved: dict[str, Node]) -> None:
         state = snapshot.state_of_model(model)
 
-        def allocate(place: Place, stored: Stored) -> Tensor:
+        def allocate(place: Place, stored: Stored) -> Tensor | None:
             live = state[str(place[0])]
             fits = len(place) == 1 and chunks.can_chunk(live) and live.shape == stored.shape
             return live if fits and isinstance(live, nn.Parameter) else _like(live, stored)
@@ -196,10 +205,12 @@ class Restorer:
         is_sharded = optimizers.shards_of(optimizer) is not None
         put_off: dict[Place, Stored] = {}
 
-        def allocate(place: Place, stored: Stored) -> Tensor:
+        def allocate(place: Place, stored: Stored) -> Tensor | None:
             parameter = parameters.get(str(place[0]))
-            if parameter is None or not stored.shape:
-                return _on_cpu(place, stored)
+            if parameter is None:
+                return None
+            if not stored.shape:  # such as a step count, which the optimizer moves if it must
+                return torch.empty((), dtype=stored.dtype, device=CPU)
             is_per_element = len(place) == 2 and stored.shape == parameter.shape
             if not (is_sharded and is_per_element and parameter.numel() > 1):
                 return _like(parameter, stored)
@@ -211,7 +222,7 @@ class Restorer:
         found = self._read(saved, allocate).items()
         states = {numbers.get(k, k): each for k, each in found if k not in numbers or each}
         packed = [
-            each
+            {key: _moved_to(group.get(key), value) for key, value in each.items()}
             | {key: group[key] for key in PER_PARAMETER if key in group}
             | {"params": [numbers[names[id(p)]] for p in group["params"]]}
             for each, group in zip(options, optimizer.param_groups, strict=True)
@@ -237,10 +248,16 @@ class Restorer:
         thing.load_state_dict(self._read(node, lambda place, each: _like(live.get(place), each)))
 
 
-def _like(live: Any, stored: Stored) -> Tensor:
+def _moved_to(live: Any, saved: Any) -> Any:
+    return (
+        saved.to(live.device) if isinstance(live, Tensor) and isinstance(saved, Tensor) else saved
+    )
+
+
+def _like(live: Any, stored: Stored) -> Tensor | None:
     """Allocates on the same device, and if the shape is the same, in the same layout."""
     if not (isinstance(live, Tensor) and chunks.can_chunk(live)):
-        return _on_cpu((), stored)
+        return None
     if live.shape == stored.shape:
         return torch.empty_like(live, dtype=stored.dtype)
     whole = torch.empty(stored.shape or (), dtype=stored.dtype, device=live.device)

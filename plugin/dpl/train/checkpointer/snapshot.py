@@ -121,6 +121,7 @@ class Contents:
         self.needs: list[Need] = []
         self._snapshot, self._rank, self._world = snapshot, rank, tuple(range(size))
         self._shard_holders: dict[Any, Ranks] = {}
+        self._on_gpu: list[str] = []
         steppers = steppers_of(snapshot.objects).values()
         self._checked = {id(p) for stepper in steppers for p in stepper.replica.parameters}
         for name, state in snapshot.states.items():
@@ -134,6 +135,8 @@ class Contents:
                 self._add((name,), state, self._world, own=name in snapshot.local or has_streams)
         job = size, tuple(sorted(snapshot.objects))
         self._add((OWN_ENTRY, "job"), job, self._world)
+        if self._on_gpu:  # torch's format keeps no devices
+            self._add((OWN_ENTRY, "on_gpu"), tuple(self._on_gpu), self._world, own=True)
         random = tuple(snapshot.generators.items())  # one leaf
         self.entries.append(Holding((OWN_ENTRY, "random"), random, (), WrittenBy.EACH))
 
@@ -148,6 +151,8 @@ class Contents:
                         "whose keys are strings"
                     )
                 value = trees.copied(value, trees.key_of(where))
+            if type(value) is Tensor and not (value.is_cpu or checked):
+                self._on_gpu.append(trees.key_of(where))
             if is_dtensor(value):
                 entry = Holding(where, value, self._holders_of(value, where), WrittenBy.ANY)
             elif own:

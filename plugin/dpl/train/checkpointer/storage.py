@@ -37,6 +37,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dpl import _torch
+from dpl.comm.tensors import load
 from dpl.errors import DplError
 from dpl.train.checkpointer import folder, trees
 from dpl.train.checkpointer.chunks import Chunk, Chunked
@@ -44,6 +45,7 @@ from dpl.train.checkpointer.division import Portion
 from dpl.train.checkpointer.folder import METADATA, Damaged, Seal
 from dpl.train.checkpointer.trees import Place, key_of
 
+CPU = torch.device("cpu")
 # All that `.metadata` and the receipts are made of, besides torch's dtypes.
 _SAFE_TO_UNPICKLE = {
     "torch.Size",
@@ -162,14 +164,14 @@ class Stored(NamedTuple):
 
 
 class _Targets(DefaultLoadPlanner):
-    def __init__(self, tensors: Mapping[str, Chunked]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Mapping[str, Chunked], gpu: torch.device) -> None:
+        self._tensors, self._gpu = tensors, gpu
         self.leaves: dict[str, Any] = {}
 
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         key = read_item.dest_index.fqn
         try:
-            self.leaves[key] = trees.decode(value)
+            self.leaves[key] = load(value, self._gpu)
         except pickle.UnpicklingError:
             raise DplError(f"the checkpoint's {key} is not safe to load") from None
 
@@ -209,8 +211,13 @@ class Archive:
             raise Damaged(f"{min(unlisted)} is not among its files")
         self._reader.set_up_storage_reader(metadata, False)
 
-    def read(self, tensors: Mapping[str, Chunked], leaves: Sequence[str] = ()) -> dict[str, Any]:
-        """Fills the tensors' chunks, and returns the other leaves. Both go by key."""
+    def read(
+        self, tensors: Mapping[str, Chunked], leaves: Sequence[str] = (), gpu: torch.device = CPU
+    ) -> dict[str, Any]:
+        """Fills the tensors' chunks, and returns the other leaves. Both go by key.
+
+        Tensors inside those leaves come to the device `gpu`, if they were saved from a GPU.
+        """
         none = torch.Size([0])
         items = [
             ReadItem(LoadItemType.BYTE_IO, index, none, index, none, none)
@@ -223,5 +230,5 @@ class Archive:
             ]
             if math.prod(shape):
                 items += create_read_items_for_chunk_list(key, self._forms[key], wanted)
-        self._reader.read_data(LoadPlan(items), targets := _Targets(tensors)).wait()
+        self._reader.read_data(LoadPlan(items), targets := _Targets(tensors, gpu)).wait()
         return targets.leaves

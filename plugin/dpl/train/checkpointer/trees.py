@@ -49,7 +49,7 @@ def copied(value: Any, name: str) -> Any:
     if isinstance(value, Tensor) and chunks.can_chunk(value):
         return value.detach().clone()
     try:
-        return decode(encode(value), device=None)
+        return torch.load(encode(value), weights_only=True)
     except Exception as error:
         raise unloadable(name, error) from None
 
@@ -58,7 +58,3 @@ def encode(leaf: Any) -> io.BytesIO:
     torch.save(leaf, data := io.BytesIO())
     data.seek(0)
     return data
-
-
-def decode(data: io.BytesIO, device: str | None = "cpu") -> Any:
-    return torch.load(data, device, weights_only=True)

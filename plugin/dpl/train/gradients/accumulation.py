@@ -7,10 +7,11 @@ and no hook is needed.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
@@ -35,7 +36,8 @@ class Accumulation:
         self._earlier: dict[int, Tensor] = {}  # by the parameter's id: the gradient they add to
         self._parameters = parameters
         self._left: list[tuple[Tensor, Tensor, int]] = []
-        self._hooks: dict[int, tuple[Any, Any]] = {}
+        self._hooks: dict[int, RemovableHandle] = {}  # on the parameters, by their ids
+        self._node_hooks: dict[int, RemovableHandle] = {}
 
     def set_factor(self, factor: float) -> None:
         self._factor = factor
@@ -50,14 +52,19 @@ class Accumulation:
                 return None
             return (gradients[0] * self._factor if self._factor else None,)
 
-        # On the accumulating node rather than the tensor, so that autograd.grad is left alone. The
-        # node lives only as long as somebody holds it.
-        with torch.inference_mode(False), torch.enable_grad():
-            for parameter in self._parameters if len(self._hooks) < len(self._parameters) else ():
-                if id(parameter) not in self._hooks:
-                    with requiring_grad(parameter):
-                        node = torch.autograd.graph.get_gradient_edge(parameter).node
-                    self._hooks[id(parameter)] = node, node.register_prehook(scale)
+        # The scaling belongs on the accumulating node, which autograd.grad does not run. But a node
+        # keeps the stream on which it was made, so dpl must neither make nor hold one. The tensor's
+        # hook runs just before the node's hooks, and finds the node that the forward pass has made.
+        @no_compile
+        def hook_node(key: int, gradient: Tensor) -> None:
+            if key in self._node_hooks:
+                self._node_hooks[key].remove()
+            self._node_hooks[key] = _torch.current_node().register_prehook(scale)
+
+        for parameter in self._parameters if len(self._hooks) < len(self._parameters) else ():
+            if (key := id(parameter)) not in self._hooks:
+                with requiring_grad(parameter):
+                    self._hooks[key] = _torch.hook_gradient(parameter, partial(hook_node, key))
 
     @torch.no_grad()
     def scale_late(self, parameters: list[Tensor]) -> None:
@@ -68,8 +75,9 @@ class Accumulation:
 
     def forget(self, key: int) -> None:
         """Lets go of the parameter with this id."""
-        if key in self._hooks:
-            self._hooks.pop(key)[1].remove()
+        for hooks in self._hooks, self._node_hooks:
+            if key in hooks:
+                hooks.pop(key).remove()
         self._earlier.pop(key, None)
 
     def keep_earlier(self) -> None:
@@ -99,6 +107,6 @@ class Accumulation:
                 parameter.grad.add_(earlier, alpha=-amount)
 
     def clear(self) -> None:
-        for _, handle in self._hooks.values():
-            handle.remove()
-        self._factor, self._earlier, self._left, self._hooks = 1.0, {}, [], {}
+        for key in list(self._hooks):
+            self.forget(key)
+        self._factor, self._earlier, self._left = 1.0, {}, []

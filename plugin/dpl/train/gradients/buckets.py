@@ -27,6 +27,9 @@ from dpl.train.gradients.agreement import Layout, Sparse, Storage
 _BUCKETS_WANTED = 16
 _LEAST_BYTES = 512 << 10
 _MOST_BYTES = 32 << 20
+# CUDA's kernels add in another order when a tensor starts off such a border. A gradient may lie in
+# a bucket on one rank and in memory of its own on another, and both must give the same bits.
+_ALIGNMENT_BYTES = 256
 
 
 def plan(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:
@@ -58,7 +61,10 @@ class Bucket:
         self._dtype, self._device = fusion.gradient_dtype(parameters[0]), parameters[0].device
         self._on_gpu = not parameters[0].is_cpu
         self._shapes = [parameter.shape for parameter in parameters]
-        self._length = sum(shape.numel() for shape in self._shapes)
+        border = _ALIGNMENT_BYTES // self._dtype.itemsize
+        padded = (shape.numel() + -shape.numel() % border for shape in self._shapes[:-1])
+        self._starts = list(accumulate(padded, initial=0))
+        self._length = self._starts[-1] + self._shapes[-1].numel()
         self._header = Header(channel, "bucket", (("length", self._length), ("dtype", self._dtype)))
         self._fitting_layout: int | None = None
         self._memory: list[Tensor] = []  # a flat tensor, then a view of it for each gradient
@@ -126,11 +132,12 @@ class Bucket:
 
     @torch.inference_mode(False)
     def _allocate(self) -> list[Tensor]:
-        flat = torch.empty(self._length, dtype=self._dtype, device=self._device)
-        starts = accumulate((shape.numel() for shape in self._shapes), initial=0)
+        flat = torch.zeros(self._length, dtype=self._dtype, device=self._device)
         views = (
             flat.as_strided(shape, fusion.strides_of(shape, storage), start).data
-            for shape, storage, start in zip(self._shapes, self._storages, starts, strict=False)
+            for shape, storage, start in zip(
+                self._shapes, self._storages, self._starts, strict=True
+            )
         )
         return [flat, *views]
 

@@ -57,6 +57,19 @@ def conform(parameter: Tensor, storage: Storage) -> Tensor:
     return gradient
 
 
+def align(parameter: Tensor) -> None:
+    """Gives a new gradient memory of its own, if it is a slice of a larger one, as after `cat`.
+
+    Kernels round by alignment, and on another rank this gradient may start on a border.
+    """
+    gradient = parameter.grad
+    if gradient is None or gradient.is_sparse:
+        return
+    # autograd has added to any gradient that was there before, such as a view of a script's buffer.
+    if gradient.storage_offset() and not _torch.version(gradient):
+        parameter.grad = gradient.clone()
+
+
 def put_back(replaced: Replaced) -> None:
     """Moves the results into the earlier tensors, which may be views of the script's own buffer.
 

@@ -128,6 +128,8 @@ class GradientSet:
         """Starts a bucket once it is full. Autograd calls this for each parameter, in each pass."""
         if self._task != _torch.current_task():
             self._enter_task()
+        if not parameter.is_cpu:
+            fusion.align(parameter)
         if self._group_state.backward is _HELD or self._ignores_task:
             return
         if self.buckets.of and (bucket := self.buckets.of.get(id(parameter))) and bucket.missing:

@@ -7,7 +7,7 @@ an optimizer's parameters. state.py has the states, and a diagram.
 import math
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from dpl import _torch
+from dpl.comm import confirmation
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.callers import is_foreign
@@ -277,9 +278,9 @@ class Reducer:
 
     # Shadowing the other ranks' operations: see `JoinHook` in comm/engine/rounds.py.
 
-    def kinds(self, waiting: Collection[threading.Thread]) -> frozenset[str]:
+    def kinds(self, waiting: threading.Thread) -> frozenset[str]:
         # While only a prefetcher or a logging thread waits, the rank may yet make its own pass.
-        if not any(each is self.state.trainer or is_foreign(each) for each in waiting):
+        if not (waiting is self.state.trainer or is_foreign(waiting)):
             return frozenset()
         return self.state.kinds_to_shadow(has_optimizer=bool(self.sets.by_number))
 
@@ -289,6 +290,8 @@ class Reducer:
             return Operation(_PASS, self._shadow_pass)
         if header.kind == "step":
             return self.steppers[header.channel].shadow()
+        if header.kind == confirmation.KIND:
+            return confirmation.confirmation()
         return sums.add_zeros(self.scheduler, header)
 
     def _shadow_pass(self, comm: Communicator, all_metadata: AllMetadata) -> None:

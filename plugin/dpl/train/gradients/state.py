@@ -35,12 +35,13 @@ An ordinary step is IDLE, RUNNING, IDLE for the group, and NONE, REDUCED, NONE f
 import threading
 from enum import Enum, auto
 
+from dpl.comm import confirmation
 from dpl.comm.engine.callers import is_foreign
 
 # The kinds of operation that a rank shadows.
 _WITH_NO_DATA = frozenset({"backward", "batch_norm", "gather"})
 _IN_A_JOINED_STEP = _WITH_NO_DATA | {"set_weight", "average"}
-_WHEN_FINISHED = _IN_A_JOINED_STEP | {"step", "should_stop"}
+_WHEN_FINISHED = _IN_A_JOINED_STEP | {"step", "should_stop", confirmation.KIND}
 
 
 class Backward(Enum):

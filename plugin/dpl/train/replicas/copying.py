@@ -1,7 +1,6 @@
 """Makes the ranks' copies of a model and an optimizer equal to one rank's."""
 
 import io
-import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from dpl import _torch
 from dpl.comm import tensors, world
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.builders import by_rank, gather_objects
+from dpl.comm.builders import Unpickler, by_rank, gather_objects
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
@@ -120,11 +119,11 @@ def copy_of(scheduler: GroupScheduler, header: Header, value: Any, root: int) ->
     if scheduler.rank == root:
         return value
 
-    class TensorsBack(pickle.Unpickler):
+    class TensorsBack(Unpickler):
         def persistent_load(self, place: int) -> Tensor:
             return held[place]
 
-    return TensorsBack(io.BytesIO(skeleton)).load()
+    return TensorsBack(skeleton, scheduler.device).load()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -157,4 +156,14 @@ def copy_optimizer(
         for group, values in zip(groups, options, strict=True):
             for key in group.keys() - values.keys() - _PER_PARAMETER:
                 del group[key]
-            group.update(values)
+            group.update({key: _written_into(group.get(key), v) for key, v in values.items()})
+
+
+def _written_into(own: Any, theirs: Any) -> Any:
+    """Keeps a tensor among the options, such as `lr`, since scripts change those in place."""
+    if type(own) in (tuple, list) and type(own) is type(theirs) and len(own) == len(theirs):
+        return type(own)(map(_written_into, own, theirs))
+    if isinstance(own, Tensor) and isinstance(theirs, Tensor):
+        is_alike = (own.shape, own.dtype, own.device) == (theirs.shape, theirs.dtype, theirs.device)
+        return tensors.write_back(own, theirs) if is_alike else theirs
+    return theirs

@@ -17,14 +17,17 @@ def of(replica: Replica, everything: bool) -> Options:
         (index, key, repr(value.tolist()) if isinstance(value, Tensor) else value)
         for index in replica.shared_groups
         for key in (groups[index] if everything else ("lr",))
-        if _is_comparable(value := groups[index].get(key))
+        if _is_comparable(value := groups[index].get(key), everything)
     )
 
 
-def _is_comparable(value: Any) -> bool:
+def _is_comparable(value: Any, may_wait: bool) -> bool:
+    """Reading a GPU tensor makes the host wait, which it does anyway where it compares all."""
     if isinstance(value, tuple):
         return all(isinstance(item, int | float | str) for item in value)
-    return isinstance(value, int | float | str) or (isinstance(value, Tensor) and value.is_cpu)
+    if isinstance(value, Tensor):
+        return value.is_cpu or may_wait
+    return isinstance(value, int | float | str)
 
 
 def first_difference(held: dict[int, Options]) -> tuple[tuple[int, str], dict[int, str]] | None:

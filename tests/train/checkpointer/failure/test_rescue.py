@@ -35,7 +35,12 @@ def attend(run, lost=(), is_ending=True):
 
 
 def report(run, lost=()):
-    return "\n".join(line for lines in dpl.allgather_object(attend(run, lost)) for line in lines)
+    own = attend(run, lost)
+    if dpl.stats()["backend"] == "nccl":  # which a rescue aborts
+        with contextlib.suppress(dpl.PeerError):
+            dpl.shutdown()
+        dpl.init("nccl")
+    return "\n".join(line for lines in dpl.allgather_object(own) for line in lines)
 
 
 def assert_resumes(folder, layout="plain", step=3):
@@ -216,37 +221,3 @@ def test_a_call_after_the_failure_leaves_the_last_step_standing(tmp_path):
         attend(run, lost=[0])
     dpl.init()
     assert_resumes(tmp_path)
-
-
-@pytest.mark.slow
-@on_ranks("3-sim")
-@pytest.mark.parametrize("noted_after_it", [False, True])
-def test_nothing_that_rests_on_an_aborted_transfer_is_written(noted_after_it, tmp_path):
-    from support.double import libnccl
-
-    training = Training("plain")
-    with noted(tmp_path, training) as run:
-        note = run._last_step._note
-        assert note.await_gpu(60)
-        dpl.barrier()
-        (comm,) = libnccl.comms.values()
-        with contextlib.ExitStack() as fault:
-            if dpl.rank() == 1:  # its kernel never starts
-                fault.enter_context(mock.patch.object(libnccl, "mute", True))
-            threading.Timer(1, lambda: setattr(comm, "async_error", 6)).start()
-            if noted_after_it:
-                dpl.allreduce(training.model.calls)
-                run.save_on_failure(step=3)
-                note.watchdog._thread.join()
-            else:
-                with pytest.raises(dpl.PeerError):
-                    training.train(3, 4)
-        with contextlib.suppress(dpl.PeerError):
-            dpl.shutdown()
-        lines = attend(run)
-    dpl.init("nccl")
-    if noted_after_it:
-        assert dpl.rank() or "a transfer between GPUs that did not finish" in lines[0]
-        assert names_in(tmp_path) == []
-    else:
-        assert_resumes(tmp_path)

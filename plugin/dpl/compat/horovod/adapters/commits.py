@@ -9,7 +9,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from dpl.comm import world
+from dpl.comm import tensors, world
+from dpl.comm.confirmation import confirm_transfers
 from dpl.comm.engine.operation import Header
 from dpl.compat.horovod.adapters import session
 from dpl.compat.horovod.adapters.errors import horovod_errors
@@ -36,15 +37,18 @@ def enrol(state: Any) -> Any:
     _numbers[state] = next(_next_number)
     contents = None
     if (data := _latest().get(_numbers[state])) is not None:
-        contents = torch.load(io.BytesIO(data), _on_own_device, weights_only=False)
+        contents = tensors.load(io.BytesIO(data), world.device(), weights_only=False)
     with horovod_errors():
         return copying.copy_of(
             current.scheduler, Header("hvd.elastic", "hvd.elastic.run"), contents, 0
         )
 
 
-def _on_own_device(storage: Any, location: str) -> Any:
-    return storage if location == "cpu" else storage.to(device=world.device())
+def confirm() -> None:
+    """Raises if the state rests on an aborted transfer, so that the last commit stands."""
+    if current := session.active():
+        with horovod_errors():
+            confirm_transfers(current.scheduler)
 
 
 def is_kept(state: Any) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-from collections.abc import Collection
 
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
@@ -26,7 +25,7 @@ class _JoinHook:
         self._scheduler = scheduler
         self.served = 0
 
-    def kinds(self, waiting: Collection[threading.Thread]) -> frozenset[str]:
+    def kinds(self, waiting: threading.Thread) -> frozenset[str]:
         return _KINDS
 
     def shadow(self, header: Header) -> Operation:

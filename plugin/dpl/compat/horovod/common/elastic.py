@@ -53,6 +53,7 @@ class State:
 
     def commit(self) -> None:
         """Saves the state, so that a failure loses nothing up to here. All ranks call this."""
+        commits.confirm()
         self.save()
         self._failures = 0
         if commits.is_kept(self) and (contents := self._export_saved()) is not None:

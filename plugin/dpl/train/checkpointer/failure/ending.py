@@ -12,7 +12,7 @@ from collections.abc import Collection
 from types import FrameType
 
 from dpl.comm import world
-from dpl.comm.gpu.watchdog import end_process
+from dpl.comm.gpu.exits import end_process
 from dpl.comm.job import at_exit
 from dpl.errors import DplError
 from dpl.train.checkpointer.failure.last_step import LastStep

@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dpl import _torch
-from dpl.comm import cuda, world
+from dpl.comm import confirmation, cuda, world
 from dpl.comm.events import Mark
 from dpl.comm.no_compile import no_compile
+from dpl.errors import PeerError
 from dpl.train.checkpointer.snapshot import Snapshot, tensors_by_reference
 from dpl.train.dtensors import shard_of
 from dpl.train.replicas import checksums
+from dpl.train.replicas.copying import parameters_of
+from dpl.train.replicas.local import is_local
 from dpl.train.step import stepper_of
 
 
@@ -33,8 +37,8 @@ class Note:
         gpu = world.engine().gpu
         self._device = gpu.device if gpu else None
         self._queued = Mark(cuda.current_stream(gpu.device)) if gpu else None
-        self.watchdog = gpu.watchdog if gpu else None
-        self._transfers = self.watchdog.started if self.watchdog else 0
+        self._watchdog, self._world = confirmation.watchdog(), world.scheduler_of(None)
+        self._transfers = self._watchdog.started if self._watchdog else 0
 
     def _sign(self) -> tuple[Any, ...]:
         """The sample shows edits through `.data`, which leave the version as it is."""
@@ -55,17 +59,22 @@ class Note:
         return None
 
     def await_gpu(self, seconds: float) -> bool:
-        """Says whether the GPU has done the step, with no aborted transfer before it."""
-        deadline, watchdog = time.monotonic() + seconds, self.watchdog
-        while time.monotonic() < deadline:
-            has_fault = watchdog is not None and watchdog.fault is not None
-            if watchdog is None or watchdog.succeeded >= self._transfers:
-                if self._queued is None or self._queued.is_passed():
-                    return True
-            elif has_fault:
-                break
-            time.sleep(0.01)
-        return False
+        """Says whether the GPU has done the step, and all ranks have confirmed its transfers.
+
+        It aborts NCCL before it touches the GPU. A kernel that waits for a lost rank would
+        otherwise block the rescue, since CUDA loads a new kernel only once the GPU is idle.
+        """
+        if (watchdog := self._watchdog) is not None:
+            _wait_until(
+                lambda: watchdog.confirmed >= self._transfers or self._world.broken, seconds
+            )
+            watchdog.abort(
+                PeerError("NCCL was aborted to save the last step, as the job is ending")
+            )
+            if watchdog.confirmed < self._transfers:
+                return False
+        self.prepare_thread()
+        return self._queued is None or _wait_until(self._queued.is_passed, seconds)
 
     def prepare_thread(self) -> None:
         """Gives the thread a stream of its own, as the script's may wait for a lost rank."""
@@ -122,26 +131,30 @@ class LastStep:
         reference = weakref.ref(self)
 
         @no_compile
-        def before_update(*_: object) -> None:
+        def before_update(is_shared: bool, *_: object) -> None:
+            # The host runs ahead of NCCL, and would queue the update behind a reduction that may
+            # fail. Ranks collect garbage at different times, so this outlasts the Checkpointer.
+            if is_shared and world.is_initialized():
+                confirmation.confirm_transfers()
             if (alive := reference()) is not None:
-                alive._before_update()
+                alive.forget()
 
         for each in self._objects.values():
             if isinstance(each, Optimizer):
+                # Only an optimizer of shared parameters is sure to step on all ranks alike.
+                is_shared = not (is_local(each) or all(map(is_local, parameters_of(each))))
+                hook = partial(before_update, is_shared)
                 if stepper := stepper_of(each):  # whose step() may fail before it comes to that
-                    stepper.before_update.append(before_update)
+                    stepper.before_update.append(hook)
                 else:
-                    each.register_step_pre_hook(before_update)
+                    each.register_step_pre_hook(hook)
 
-    def _before_update(self) -> None:
-        if (note := self._note) is None:
-            return
-        # The host runs ahead of NCCL, and would queue the update behind a reduction that may fail.
-        if note.watchdog is not None:
-            cuda.current_stream(world.device()).synchronize()
-            if note.watchdog.fault is not None:
-                raise note.watchdog.fault
-        self.forget()
+
+def _wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return bool(condition())
 
 
 def describe(values: Mapping[str, Any]) -> str:

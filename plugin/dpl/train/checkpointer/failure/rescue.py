@@ -20,7 +20,7 @@ from dpl.train.replicas import checksums
 # For a rank that is in the middle of a step to come to its end, on the host and then on the GPU.
 SECONDS_FOR_A_STEP = 10.0
 _MOVED = "the weights have changed since the last save_on_failure()"
-_ABORTED = "the last step rests on a transfer between GPUs that did not finish"
+_ABORTED = "the last step rests on a transfer between GPUs that not all ranks have confirmed"
 
 
 class Rescued(NamedTuple):
@@ -63,7 +63,11 @@ class Rescue:
             for _ in meeting.looks():
                 if earlier.written.is_set():
                     break
-        here = self._here = meeting.gather(self._offer(note), expected)
+        try:
+            offer = self._offer(note)
+        except RuntimeError as error:  # after a kernel has crashed, every call of CUDA raises
+            offer = Offer(run.number, self._last_step.calls, str(error).partition("\n")[0])
+        here = self._here = meeting.gather(offer, expected)
         if earlier and is_committing:
             earlier.give_up()
             outcome = "could not be finished" if earlier.error else "was finished"
@@ -88,7 +92,6 @@ class Rescue:
         steppers = steppers_of(note.snapshot.objects).values()
         if any(stepper.drift.last_update.drift_reported for stepper in steppers):
             return offer._replace(problem=DRIFTED)
-        note.prepare_thread()
         if not note.await_gpu(SECONDS_FOR_A_STEP):
             return offer._replace(problem=_ABORTED)
         if not note.holds():

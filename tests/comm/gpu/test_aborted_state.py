@@ -1,0 +1,204 @@
+"""Whatever NCCL or a peer has aborted is never saved, and what was saved before stands."""
+
+import contextlib
+import os
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+import dpl
+from dpl.comm import world
+from dpl.train.checkpointer.failure import ending, rescue
+from support.double import libnccl, ordering
+from support.ranks import on_ranks, wait_for
+from support.resumable import Training, checkpoints
+
+on_the_double = on_ranks("3-sim")
+
+
+class Total:
+    """Has no parameter, so that no check for drift happens to read it."""
+
+    def __init__(self):
+        self.value = torch.zeros(8, device=dpl.device())
+
+    def add_ones(self):
+        self.value = self.value + dpl.allreduce(torch.ones_like(self.value))
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
+@contextlib.contextmanager
+def failing_link(tmp_path):
+    """Rank 1's kernels hang, and it aborts them. That ends the others' kernels, with wrong values.
+
+    They hear of the fault only half a second later, as through a hub in a large job.
+    """
+    dpl.barrier()
+    rank, job, (comm,) = dpl.rank(), world.engine().job, libnccl.comms.values()
+
+    def tell_late(news, tell=job.tell_all):
+        timers.append(threading.Timer(0.5, tell, [news]))
+        timers[-1].start()
+
+    timers = [threading.Timer(0.3, setattr, (comm, "async_error", libnccl.SYSTEM_ERROR))]
+    with contextlib.ExitStack() as patches:
+        if rank == 1:
+            patches.enter_context(mock.patch.multiple(libnccl, mute=True, abort_frees_peers=True))
+            patches.enter_context(mock.patch.object(job, "tell_all", tell_late))
+            timers[0].start()
+        with pytest.raises(Exception, match="NCCL failed on rank 1 "):
+            yield
+            world.engine().gpu.watchdog.close()
+            dpl.barrier()
+    for timer in timers if rank == 1 else ():
+        timer.join()
+    with contextlib.suppress(dpl.DplError):
+        dpl.shutdown()
+    (tmp_path / f"left_{rank}").touch()
+    for other in range(3):
+        wait_for(tmp_path / f"left_{other}")
+
+
+@on_the_double
+def test_a_checkpointer_keeps_its_last_checkpoint(tmp_path):
+    total = Total()
+    with mock.patch.object(ending, "of_process"):
+        run = dpl.Checkpointer(tmp_path / "run", keep=1, total=total)
+        total.add_ones()
+        run.save(step=1)
+        run.wait()
+        with failing_link(tmp_path):
+            total.add_ones()
+            run.save(step=2)
+        assert run._run.save is None
+        dpl.init("nccl")
+        assert dpl.Checkpointer(tmp_path / "run", total=total).load() == {"step": 1}
+    assert total.value.tolist() == [3] * 8
+
+
+@on_the_double
+@pytest.mark.parametrize("call", ["save", "state_dict"])
+def test_a_file_keeps_its_last_state(call, tmp_path):
+    def save():
+        if call == "save":
+            dpl.save(tmp_path / "run.pt", total=total)
+        elif state := dpl.state_dict(total):
+            torch.save({"total": {"value": state["value"].cpu()}}, tmp_path / "run.pt")
+
+    total = Total()
+    total.add_ones()
+    save()
+    with failing_link(tmp_path):
+        total.add_ones()
+        save()
+    assert torch.load(tmp_path / "run.pt", "cpu")["total"]["value"].tolist() == [3] * 8
+
+
+@on_the_double
+def test_horovods_elastic_state_keeps_its_last_commit(tmp_path):
+    import dpl.compat.horovod.torch as hvd
+    from dpl.compat.horovod.common import elastic
+
+    class State(elastic.State):
+        def save(self):
+            self.saved = total.value.tolist()
+
+    hvd.init()
+    total, state = Total(), State(hvd.broadcast_object, hvd.rank)
+    total.add_ones()
+    state.commit()
+    with failing_link(tmp_path):
+        total.add_ones()
+        state.commit()
+    assert state.saved == [3] * 8
+
+
+def attend(run):
+    return rescue.Rescue(run._run, run._last_step, lambda: True).attend(range(3), 30).lines
+
+
+def report_of(lines):
+    with contextlib.suppress(dpl.DplError):
+        dpl.shutdown()
+    dpl.init("nccl")
+    return "\n".join(line for each in dpl.allgather_object(lines) for line in each)
+
+
+@contextlib.contextmanager
+def three_noted_steps(folder):
+    with mock.patch.object(ending, "of_process"):
+        training = Training("plain")
+        run = dpl.Checkpointer(folder, **training.parts)
+        for step in range(3):
+            training.train(step, step + 1)
+            run.save_on_failure(step=step + 1)
+        yield training, run
+
+
+@on_the_double
+def test_no_rank_updates_by_an_aborted_reduction_so_the_step_before_is_saved(tmp_path):
+    with three_noted_steps(tmp_path / "run") as (training, run):
+        training.train(3, 4)  # so that the next has no check for drift
+        run.save_on_failure(step=4)
+        with failing_link(tmp_path):
+            training.train(4, 5)
+            run.save_on_failure(step=5)
+        assert report_of(attend(run)).endswith("checkpoint_000001, from ranks 0-2.")
+        again = Training("plain", seed=1)
+        assert dpl.Checkpointer(tmp_path / "run", **again.parts).load() == {"step": 4}
+    again.assert_as_one_process(4)
+
+
+@on_the_double
+def test_a_step_that_rests_on_a_later_aborted_transfer_is_refused(tmp_path):
+    with three_noted_steps(tmp_path / "run") as (training, run):
+        with failing_link(tmp_path):
+            dpl.allreduce(training.model.calls)
+            run.save_on_failure(step=3)
+        report = report_of(attend(run))
+    assert "rests on a transfer between GPUs that not all ranks have" in report, report
+    assert checkpoints(1)[0] not in os.listdir(tmp_path / "run")
+
+
+@on_the_double
+def test_a_rescue_is_not_held_up_by_a_kernel_that_waits_for_a_lost_rank(tmp_path):
+    """Nothing tells the watchdog of this fault, as when a host is cut off."""
+    with three_noted_steps(tmp_path) as (training, run):
+        with mock.patch.object(libnccl, "mute", True), libnccl.lazy_loading():
+            training.backward(3)
+            lines = attend(run)
+        with pytest.raises(dpl.PeerError, match="aborted to save the last step"):
+            dpl.barrier()
+        assert "Saved step=3" in report_of(lines)
+
+
+@on_the_double
+def test_a_rank_whose_gpu_has_crashed_leaves_the_step_to_the_others(tmp_path):
+    crashed = mock.Mock(side_effect=RuntimeError("device-side assert triggered"))
+    with three_noted_steps(tmp_path) as (_, run):
+        dpl.barrier()
+        with mock.patch.object(
+            ordering.Event, "query", crashed if dpl.rank() == 1 else ordering.Event.query
+        ):
+            lines = attend(run)
+        assert report_of(lines).endswith("checkpoint_000001, from ranks 0, 2.")
+
+
+@on_the_double
+def test_a_rank_that_has_joined_confirms_the_others_steps(tmp_path):
+    training = Training("plain")
+    with mock.patch.object(ending, "of_process"):
+        run = dpl.Checkpointer(tmp_path, **training.parts)
+        with dpl.join(training.scheduler):
+            for step in range(1 + dpl.rank()):
+                training.train(step, step + 1)
+                run.save_on_failure(step=step + 1)
+    watchdog = world.engine().gpu.watchdog
+    assert watchdog.confirmed >= 3 and watchdog.fault is None
