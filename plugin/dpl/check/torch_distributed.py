@@ -16,7 +16,8 @@ _STORE_SECONDS = 60
 def try_torch_distributed(device: torch.device) -> list[Comparison]:
     rank, size = dpl.rank(), dpl.size()
     # The backend needs no shared store, and not every launcher gives the address of one.
-    store, timeout = dist.HashStore(), timedelta(seconds=_STORE_SECONDS)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    timeout = timedelta(seconds=_STORE_SECONDS)
     dist.init_process_group("dpl", store=store, rank=rank, world_size=size, timeout=timeout)
     try:
         dist.all_reduce(total := torch.tensor(rank + 1.0).to(device))
