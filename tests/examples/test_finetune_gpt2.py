@@ -1,17 +1,10 @@
-import contextlib
-import io
-import runpy
-import sys
-from pathlib import Path
-from unittest import mock
-
 import pytest
 import torch
 
 import dpl
+from examples.running import run_example
 from support.ranks import on_ranks
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_gpt2.py"
 LINES = ["a", "abc cab bca abc", "ba", "cc ab", "b a c"]
 
 
@@ -41,24 +34,22 @@ def plain_curve(transformers, folder, steps):
 
 
 @pytest.mark.parametrize("options", [[], ["--fully-shard"]])
-@on_ranks("2-shm")
+@on_ranks("2-shm", "2-gpu")
 @pytest.mark.slow
-def test_two_ranks_follow_the_plain_loss_curve(tmp_path, options):
+def test_two_ranks_follow_the_plain_loss_curve(rank_setup, tmp_path, options):
     transformers = pytest.importorskip("transformers")
     text, model, output = tmp_path / "text.txt", tmp_path / "tiny", tmp_path / "tuned"
     if dpl.rank() == 0:
         text.write_text("\r\n\r\n".join(LINES), encoding="utf-8-sig")
         save_tiny_gpt2(transformers, model)
     dpl.barrier()
-    arguments = [EXAMPLE, text, "--model", model, "--output", output, "--epochs", 4, "--lr", 0.01]
-    with (
-        mock.patch.object(sys, "argv", list(map(str, arguments + options))),
-        contextlib.redirect_stdout(io.StringIO()) as printed,
-    ):
-        runpy.run_path(str(EXAMPLE))["main"]()
+    arguments = [text, "--model", model, "--output", output, "--epochs", 4, "--lr", 0.01]
+    printed, _ = run_example(rank_setup, "finetune_gpt2.py", *arguments, *options)
     if dpl.rank() == 0:
-        rows = [line.split() for line in printed.getvalue().splitlines()]
+        rows = [line.split() for line in printed.splitlines()]
         expected = plain_curve(transformers, model, 5)
         assert [int(row[3]) for row in rows] == [len("".join(LINES))] * 4
-        assert [float(row[5]) for row in rows] == pytest.approx(expected[:4], abs=1e-5)
+        losses = [float(row[5]) for row in rows]
+        assert losses == pytest.approx(expected[:4], abs=1e-5)
+        assert losses[-1] < losses[0] - 0.01
         assert plain_curve(transformers, output, 1) == pytest.approx(expected[4:], abs=1e-5)

@@ -27,7 +27,8 @@ class Runs:
         return job.finish()
 
     def results(self, case):
-        return [torch.load(path) for path in sorted(self._folder.glob(f"{case}.*.pt"))]
+        paths = sorted(self._folder.glob(f"{case}.*.pt"))
+        return [torch.load(path, map_location="cpu") for path in paths]
 
 
 @pytest.fixture

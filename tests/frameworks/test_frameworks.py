@@ -1,13 +1,17 @@
 """The Hugging Face Trainer, Accelerate and Lightning train on dpl as one process does."""
 
+import importlib.util
+import os
 import shlex
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from torch.testing import assert_close
 
 from support.hosts import DPL_RUN
+from support.ranks import as_parameters
 from support.torchrun import free_port
 
 FRAMEWORKS = "trainer", "accelerate", "lightning"
@@ -15,10 +19,10 @@ PADDED = [f"{name}-padded" for name in FRAMEWORKS]
 BIN = Path(sys.executable).parent
 
 
-def assert_same_training(found, expected):
+def assert_same_training(found, expected, tolerance=1e-5):
     for part in ("weights", "metrics"):
         assert expected[part]
-        assert_close(found[part], expected[part], rtol=1e-5, atol=1e-5)
+        assert_close(found[part], expected[part], rtol=tolerance, atol=tolerance)
 
 
 def assert_ran_on_dpl(results, ranks):
@@ -33,13 +37,13 @@ def assert_ran_on_dpl(results, ranks):
 def check(runs, one_process, subtests):
     """Waits for a job, and compares each of its cases with one process."""
 
-    def check(job, cases, ranks=2):
+    def check(job, cases, ranks=2, tolerance=1e-5):
         runs.finish(job)
         for case, expected in one_process(*cases).items():
             with subtests.test(case):
                 assert_ran_on_dpl(results := runs.results(case), ranks)
                 for result in results:
-                    assert_same_training(result, expected)
+                    assert_same_training(result, expected, tolerance)
 
     return check
 
@@ -64,6 +68,25 @@ def test_under_dpl_run(local, runs, check, one_process, subtests):
                 assert_same_training(result, expected)
             with pytest.raises(AssertionError, match="not close"):
                 assert_same_training(results[0], alone[case])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", as_parameters("2-gpu"))
+def test_on_gpus(setup, jobs, local, runs, check):
+    count, hardware, _ = jobs.resolve(setup)
+    option = jobs.prepare(hardware, local.folder)
+    for package in "transformers", "peft", "accelerate", "lightning":
+        if not importlib.util.find_spec(package):  # which is seconds faster than importing it
+            pytest.skip(f"needs {package}")
+    can_run_lightning = torch.cuda.device_count() >= int(count)  # it lets no ranks share a GPU
+    cases = [case for case in FRAMEWORKS if case != "lightning" or can_run_lightning]
+    # `local` hides the GPUs, and the one process that the ranks are compared with stays that way.
+    shown = {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PATH")}
+    job = local.start("-np", count, option, "--strict", *runs.program(count, *cases), env=shown)
+    check(job, cases, int(count), tolerance=1e-4)
+    for case in cases:
+        for result in runs.results(case):
+            assert (result["devices"], result["transport"]) == (["cuda"], "nccl")
 
 
 @pytest.mark.slow

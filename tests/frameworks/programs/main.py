@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 # Kept, or a quick rank would reach for the next group's store while rank 0 closes the last one's.
 stores = []
@@ -27,10 +28,13 @@ def run(case, folder, ranks):
         os.environ["ACCELERATE_USE_CPU"] = "true"
         store = dist.FileStore(str(folder / f"{case}.store"))
         dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=ranks)
-    before = bytes_sent()
+    before, devices = dpl_stats().get("bytes_sent", 0), set()
     torch.manual_seed(0)
-    result = module.train(backend, ranks, folder / case, padded="padded" in variants)
-    result["bytes sent"] = bytes_sent() - before
+    with register_optimizer_step_post_hook(lambda optimizer, *_: devices.add(device_of(optimizer))):
+        result = module.train(backend, ranks, folder / case, padded="padded" in variants)
+    result["devices"] = sorted(devices)
+    result["bytes sent"] = dpl_stats().get("bytes_sent", 0) - before
+    result["transport"] = dpl_stats().get("backend")
     result["backend"] = dist.get_backend() if dist.is_initialized() else None
     rank = dist.get_rank() if dist.is_initialized() else 0
     torch.save(result, folder / f"{case}.{rank}.pt")
@@ -40,10 +44,14 @@ def run(case, folder, ranks):
         dist.destroy_process_group()
 
 
-def bytes_sent():
+def device_of(optimizer):
+    return optimizer.param_groups[0]["params"][0].device.type
+
+
+def dpl_stats():
     """Leaves importing and starting dpl to the one line."""
     dpl = sys.modules.get("dpl")
-    return dpl.stats()["bytes_sent"] if dpl and dpl.is_initialized() else 0
+    return dpl.stats() if dpl and dpl.is_initialized() else {}
 
 
 if __name__ == "__main__":

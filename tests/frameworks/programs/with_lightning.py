@@ -44,7 +44,6 @@ def train(backend, ranks, folder, padded):
     for epochs in range(1, EPOCHS + 1):
         trainer = lightning.Trainer(
             strategy=DDPStrategy(process_group_backend=backend) if backend else "auto",
-            accelerator="cpu",
             devices=ranks // nodes,
             num_nodes=nodes,
             max_epochs=epochs,
