@@ -37,8 +37,10 @@ def on_the_host(
     steps: Mapping[str, Callable[[], None]], rounds: int
 ) -> dict[str, dict[str, float]]:
     """Means over the rounds and the ranks, since some systems' clocks tick only every 10 ms."""
-    clock = timing.ProcessorClock()
-    own = [(name, clock.seconds_for(steps[name])) for name in timing.turns(steps, rounds)]
+    clock, own = timing.ProcessorClock(), []
+    for name in timing.turns(steps, rounds):
+        timing.line_up()
+        own.append((name, clock.seconds_for(steps[name])))
     samples = [sample for theirs in dpl.allgather_object(own) for sample in theirs]
     return {
         f"host, {threads}": {

@@ -1,103 +1,141 @@
-"""What a step on GPUs costs the host, counted with a null NCCL on a model of GPT-2's shape.
+"""What a steady step of GPT-2 costs the host under dpl and under DDP, on mock GPUs.
 
-    dpl-run --cpu --bind-to none -np 2 host_cost.py
+    CUDA_MOCK_NO_SPIN=1 scripts/mock-gpus --count-only dpl-run -np 2 host_cost.py
 
-The model has GPT-2's 148 tensors at 1/64 of its width, and the buckets shrink with it. DDP has
-torch's `noop_hook` in place of its all-reduce. Once both ranks have set up, rank 1 sleeps and
-rank 0 takes each round as agreed. So it has several cores, as on a GPU host, and waits for nobody.
+torch's CUDA build, its allocator, its NCCL process group and CuPy are real. Calls of CUDA and NCCL
+are counted and return at once, so the times leave out what the real libraries would take for them.
+That variable makes a rank sleep while it waits for its peer, so that waiting is not counted.
 """
 
-import copy
-import json
-import time
+import argparse
+import statistics
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import null_gpu
+import timing
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
-from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.optim import AdamW, Optimizer
 
 import dpl
-from dpl.comm.engine.operation import Header, Operation
-from dpl.comm.world import scheduler_of
-from dpl.train.gradients import buckets
 from dpl.train.sharding.ownership import EvenBlocks
 
-SHRINK = 64
-ROUNDS = 200
+BATCH = 1, 16  # no kernel computes, so its size changes only the memory
+WARM_UP = 10  # steps, of which the last has no check for drift
+Step = Callable[[], None]
+Sample = dict[str, float]
+
+
+class System(NamedTuple):
+    kind: str
+    clips: bool = False
+    shards: bool = False
+
+
+SYSTEMS = {
+    "No communication": System("silent"),
+    "DDP": System("ddp"),
+    "DDP, bucket views": System("ddp-view"),
+    "dpl": System("dpl"),
+    "DDP, bucket views, clipped": System("ddp-view", clips=True),
+    "dpl, `max_grad_norm`": System("dpl", clips=True),
+    "DDP, bucket views, ZeRO": System("ddp-view", shards=True),
+    "dpl, `shard=True`": System("dpl", shards=True),
+}
 
 
 class Gpt2(nn.Module):
-    def __init__(self, shrink: int) -> None:
+    """124M parameters in 148 tensors. The mocks never touch their memory."""
+
+    def __init__(self) -> None:
         super().__init__()
-        width = 768 // shrink
-        self.words = nn.Embedding(50257 // shrink, width)
-        self.places = nn.Embedding(1024 // shrink, width)
-        options: dict[str, Any] = {"dropout": 0, "batch_first": True, "norm_first": True}
-        layers = [nn.TransformerEncoderLayer(width, 1, 4 * width, **options) for _ in range(12)]
-        self.blocks = nn.Sequential(*layers, nn.LayerNorm(width))
+        self.words, self.places = nn.Embedding(50257, 768), nn.Embedding(1024, 768)
+        options: dict[str, Any] = {"activation": "gelu", "batch_first": True, "norm_first": True}
+        layers = [nn.TransformerEncoderLayer(768, 12, 3072, 0, **options) for _ in range(12)]
+        self.blocks = nn.Sequential(*layers, nn.LayerNorm(768))
 
-    def forward(self, tokens: Tensor) -> Any:
-        hidden = self.words(tokens) + self.places.weight[: tokens.shape[1]]
-        return (self.blocks(hidden) @ self.words.weight.t()).square().mean()
+    def forward(self, tokens: Tensor) -> Tensor:
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        logits = self.blocks(self.words(tokens) + self.places(places)) @ self.words.weight.t()
+        return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
 
-def build(system: str, original: nn.Module) -> Callable[[], None]:
-    model, tokens = copy.deepcopy(original), torch.zeros(1, 2, dtype=torch.int64)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0, fused=True)
-    if system == "dpl":
-        dpl.DistributedOptimizer(optimizer, model)
-    elif system != "silent":
-        model = DistributedDataParallel(
-            model, bucket_cap_mb=25 / SHRINK**2, gradient_as_bucket_view=system == "ddp-view"
-        )
-        model.register_comm_hook(None, noop_hook)
+def build(system: System) -> Step:
+    with dpl.device():
+        model: nn.Module = Gpt2()
+        tokens = torch.zeros(BATCH, dtype=torch.int64)
+    parameters = list(model.parameters())
+    optimizer: Optimizer = AdamW(parameters, fused=True)
+    if system.kind == "dpl":
+        limit = 1.0 if system.clips else None
+        dpl.DistributedOptimizer(optimizer, model, max_grad_norm=limit, shard=system.shards)
+    elif system.kind != "silent":
+        if system.shards:
+            optimizer = ZeroRedundancyOptimizer(
+                parameters, AdamW, parameters_as_bucket_view=True, fused=True
+            )
+        model = DistributedDataParallel(model, gradient_as_bucket_view=system.kind == "ddp-view")
+    clips_itself = system.clips and system.kind != "dpl"
 
     def step() -> None:
         optimizer.zero_grad()
         model(tokens).backward()
+        if clips_itself:
+            nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
 
     return step
 
 
-def added_seconds(steps: dict[str, Callable[[], None]]) -> dict[str, list[float]]:
-    """What each system adds to the silent step: processor time of all threads, and of this one."""
-    clocks = time.process_time, time.thread_time
-    samples: dict[str, list[Tensor]] = {name: [] for name in steps}
-    for number in range(ROUNDS):
-        for name in reversed(steps) if number % 2 else steps:
-            before = [clock() for clock in clocks]
-            steps[name]()
-            spent = [clock() - start for clock, start in zip(clocks, before, strict=True)]
-            samples[name].append(torch.tensor(spent))
-    silent = torch.stack(samples.pop("silent"))
+def warmed_up(system: System) -> tuple[Step, int]:
+    """The system's step, and the most bytes that it holds on the device during one."""
+    others = torch.cuda.memory_allocated()
+    step = build(system)
+    for _ in range(WARM_UP):
+        torch.cuda.reset_peak_memory_stats()
+        step()
+    return step, torch.cuda.max_memory_allocated() - others
+
+
+def sample_in_turns(steps: dict[str, Step], rounds: int) -> dict[str, list[Sample]]:
+    """Processor seconds and the mocks' counts, for each step of both ranks."""
+    sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
+    from support import cuda_mock
+
+    clock = timing.ProcessorClock()
+    samples: dict[str, list[Sample]] = {name: [] for name in steps}
+    for name in timing.turns(steps, rounds):
+        timing.line_up()
+        before = cuda_mock.counts()
+        seconds = clock.seconds_for(steps[name])
+        counts = {key: n - before.get(key, 0) for key, n in cuda_mock.counts().items()}
+        samples[name].append(seconds | counts)
+    by_rank = dpl.allgather_object(samples)
+    return {name: [each for theirs in by_rank for each in theirs[name]] for name in steps}
+
+
+def summary(samples: list[Sample], silent: list[Sample]) -> dict[str, Sample]:
+    """The medians, and those of the differences to the silent step of the same round."""
+    pairs = list(zip(samples, silent, strict=True))
     return {
-        name: (torch.stack(times) - silent).median(0).values.tolist()
-        for name, times in samples.items()
+        "whole": {key: statistics.median(s.get(key, 0) for s in samples) for key in samples[-1]},
+        "added": {
+            key: statistics.median(own[key] - base[key] for own, base in pairs)
+            for key in timing.ProcessorClock.NAMES
+        },
     }
 
 
-def agree_at_once(digest: int) -> bool:
-    null_gpu.calls["host rounds"] += 1
-    return True
-
-
-def counts_of(step: Callable[[], None]) -> dict[str, int]:
-    null_gpu.calls.subtract(null_gpu.calls)
-    step()
-    return dict(null_gpu.calls)
-
-
 def gathering(ranks: int) -> dict[str, float]:
-    """Of the full-sized model's shards, on tensors that have no memory."""
+    """How the shards of so many ranks would be gathered."""
     with torch.device("meta"):
-        parameters: list[Tensor] = list(Gpt2(1).parameters())
+        parameters: list[Tensor] = list(Gpt2().parameters())
     blocks: list[Tensor] = []
     EvenBlocks(parameters, ranks).gather(SimpleNamespace(allgather_each=blocks.extend))
     own = {id(parameter.untyped_storage()) for parameter in parameters}
@@ -106,24 +144,19 @@ def gathering(ranks: int) -> dict[str, float]:
 
 
 def main() -> None:
-    torch.set_num_threads(1)
-    null_gpu.install()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=100)
+    rounds = parser.parse_args().rounds
     dpl.init("nccl")
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=dpl.size())
-    buckets._LEAST_BYTES //= SHRINK**2
-    torch.manual_seed(0)
-    model = Gpt2(SHRINK)
-    steps = {system: build(system, model) for system in ("silent", "ddp", "ddp-view", "dpl")}
-    for step in [*steps.values()] * 3:
-        step()
-    both = dpl.new_group([0, 1])
-    dpl.barrier(group=both)
-    host = scheduler_of(None).run(Operation(Header("host", "host"), lambda comm, _: comm.host))
-    if dpl.rank() == 0:
-        host.agree = agree_at_once
-        found = {"seconds": added_seconds(steps), "counts": counts_of(steps["dpl"])}
-        print(json.dumps(found | {"gathering": gathering(8)}), flush=True)
-    dpl.barrier(group=both)
+    dist.init_process_group("nccl")
+    build(System("silent"))()  # cuBLAS's workspaces stay, and belong to no system
+    steps, peaks = {}, {}
+    for name, system in SYSTEMS.items():
+        steps[name], peaks[name] = warmed_up(system)
+    samples = sample_in_turns(steps, rounds)
+    silent = next(iter(samples.values()))
+    systems = {name: summary(samples[name], silent) | {"peak": peaks[name]} for name in steps}
+    timing.publish({"systems": systems, "gathering": gathering(8)})
 
 
 if __name__ == "__main__":

@@ -22,10 +22,17 @@ MIB = 1 << 20
 Times = dict[str, float]
 
 
-def launch(script: str, *arguments: object, ranks: int = 2, options: Sequence[str] = ()) -> Any:
+def launch(
+    script: str,
+    *arguments: object,
+    ranks: int = 2,
+    options: Sequence[str] = (),
+    under: Sequence[object] = (),
+) -> Any:
     """The script's JSON line. With no ranks it runs under plain Python."""
     starter = ["dpl-run", "-np", ranks, "--timeout", 900, *options] if ranks else [sys.executable]
-    command = list(map(str, [HERE.parent / "isolated", *starter, HERE / script, *arguments]))
+    words = [*under, HERE.parent / "isolated", *starter, HERE / script, *arguments]
+    command = list(map(str, words))
     print("running", script, *arguments, file=sys.stderr)
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=1200)
@@ -230,18 +237,30 @@ def pipeline(options: argparse.Namespace) -> str:
 
 
 def host_cost(options: argparse.Namespace) -> str:
-    flags = ["--cpu", "--bind-to", "none"]
-    runs = [launch("host_cost.py", options=flags) for _ in range(options.runs)]
-    labels = {"ddp": "DDP", "ddp-view": "DDP, `gradient_as_bucket_view=True`", "dpl": "dpl"}
-    rows = [
-        [label, *(spread([1e3 * run["seconds"][name][i] for run in runs]) for i in range(2))]
-        for name, label in labels.items()
-    ]
-    counts, shards = runs[0]["counts"], runs[0]["gathering"]
+    mocks = [HERE.parent / "mock-gpus", "--count-only"]
+    subprocess.run([*mocks, "true"], check=True)  # the first time, it installs for minutes
+    flags = ["-x", "CUDA_MOCK_NO_SPIN=1"]
+    runs = [launch("host_cost.py", options=flags, under=mocks) for _ in range(options.runs)]
+    counted = {"Kernels": "kernel", "Events recorded": "event record", "NCCL calls": "nccl call"}
+    counted["Waits for the GPU"] = "sync"
+
+    def figures(name: str, which: str, threads: str = "all threads") -> list[float]:
+        return [1e3 * run["systems"][name][which][threads] for run in runs]
+
+    rows = []
+    for name, first in runs[0]["systems"].items():
+        added = figures(name, "added")
+        over_ddp = [own / ddp for own, ddp in zip(added, figures("DDP", "added"), strict=True)]
+        cells = [added, over_ddp, figures(name, "added", "script and autograd")]
+        times = [spread(each, 1) if any(added) else "" for each in cells]
+        counts = (f"{first['whole'].get(key, 0):.0f}" for key in counted.values())
+        rows.append([name, *times, *counts, f"{first['peak'] / MIB:,.0f}"])
+    heads = ["Per step", "Added ms", "Over DDP's", "Added ms, script and autograd"]
+    silent, shards = figures("No communication", "whole"), runs[0]["gathering"]
     return (
-        f"{table(['Milliseconds added', 'All threads', 'The training thread'], rows)}\n\n"
-        f"{table(['Per step', *counts], [['dpl', *counts.values()]])}\n\n"
-        f"With `shard=True` on 8 ranks, the full-sized model is gathered by {shards['calls']} "
+        f"{table([*heads, *counted, 'Peak MiB'], rows)}\n\n"
+        f"The step with no communication takes {spread(silent, 1)} ms. "
+        f"With `shard=True` on 8 ranks, the model is gathered by {shards['calls']} "
         f"`ncclAllGather` calls in one group, and {shards['packed']:.1%} of its bytes are packed."
     )
 

@@ -19,10 +19,15 @@ def wait_for_device() -> None:
         torch.cuda.synchronize()
 
 
-def _seconds_per_call(work: Callable[[], object], calls: int) -> float:
-    """Of the slowest rank."""
+def line_up() -> None:
+    """Collective: lets all ranks start together, on idle devices."""
     wait_for_device()
     dpl.barrier()
+
+
+def _seconds_per_call(work: Callable[[], object], calls: int) -> float:
+    """Of the slowest rank."""
+    line_up()
     start = time.perf_counter()
     for _ in range(calls):
         work()
@@ -75,9 +80,7 @@ class ProcessorClock:
         return time.process_time(), time.thread_time() + time.clock_gettime(self._autograd)
 
     def seconds_for(self, work: Callable[[], object]) -> dict[str, float]:
-        """Collective: this rank's processor seconds for one call, by `NAMES`."""
-        wait_for_device()
-        dpl.barrier()
+        """This rank's processor seconds for one call, by `NAMES`."""
         before = self._read()
         work()
         return {n: b - a for n, a, b in zip(self.NAMES, before, self._read(), strict=True)}
