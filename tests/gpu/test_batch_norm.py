@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import dpl
+from gpu.late_streams import with_late_streams
 from gpu.torch_groups import process_group
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
@@ -40,6 +41,7 @@ def step(model, optimizer, images):
     ("layer", "beside"), [("dpl", None), ("torch", None), ("torch", "dpl"), ("torch", "nccl")]
 )
 @on_ranks("2-gpu")
+@with_late_streams
 def test_synchronized_layers_train_as_one(layer, beside):
     def script(run):
         model = run.build(network)
@@ -57,6 +59,7 @@ def test_synchronized_layers_train_as_one(layer, beside):
 
 
 @on_ranks("2-gpu")
+@with_late_streams
 def test_torchs_own_layer_under_ddp_on_the_dpl_backend():
     """No optimizer is wrapped, so this is torch's code and kernels on dpl's collectives."""
     plain = network()
@@ -94,6 +97,7 @@ def test_half_precision_inputs(layer, dtype):
 
 
 @on_ranks("2-gpu")
+@with_late_streams
 def test_plain_layers_keep_the_statistics_of_the_first_rank_with_data():
     run, plain = Together({}), network()
     model = copy.deepcopy(plain).to(dpl.device())

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import dpl
 from gpu import resumable
+from gpu.late_streams import with_late_streams
 from gpu.resumable import FATAL_STEP, STEPS, Training
 from gpu.torch_groups import process_group
 from support.hosts import DPL_RUN
@@ -43,6 +44,7 @@ def test_any_layout_resumes_in_any_other(backend, tmp_path):
 
 
 @on_ranks("2-gpu")
+@with_late_streams
 def test_dropout_resumes_bit_for_bit(tmp_path):
     with process_group("dpl") as mesh, small_thresholds():
         for layout in LAYOUTS:

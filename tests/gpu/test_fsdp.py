@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dpl
+from gpu.late_streams import with_late_streams
 from gpu.torch_groups import process_group
 from support import text
 from support.oracle import Alone, mean_loss, mlp, prepared, train
@@ -57,6 +58,7 @@ def assert_trains_as_one(script, mesh, tolerance=1e-9, **options):
 
 @BACKENDS
 @on_ranks("2-gpu")
+@with_late_streams
 def test_trains_as_one(backend):
     with process_group(backend) as mesh:
         for script in uneven, clipped, lamb, recomputed, microbatches:
@@ -80,6 +82,7 @@ def test_bfloat16_with_float32_master_weights(backend):
 
 @BACKENDS
 @on_ranks("2-gpu")
+@with_late_streams
 def test_shards_that_are_offloaded_to_the_cpu(backend):
     def script(run):
         model, norm = clipped(run)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import dpl
+from gpu.late_streams import with_late_streams
 from support import loops, text
 from support.oracle import assert_trains_as_one, prepared
 from support.ranks import on_ranks
@@ -22,6 +23,7 @@ def moved(run, loader):
     ids=["no workers", "workers", "persistent workers"],
 )
 @on_ranks("2-gpu")
+@with_late_streams
 def test_pinned_batches_train_as_one(options):
     def script(run):
         model, optimizer = loops.learner(run)
@@ -51,6 +53,7 @@ def test_pinned_microbatches_from_workers_train_as_one():
 
 @pytest.mark.parametrize("clipping", ["max_grad_norm", "sharded", "torch's", "dpl's"])
 @on_ranks("2-gpu")
+@with_late_streams
 def test_uneven_microbatches_are_clipped_as_in_one_process(clipping):
     """A rank with one pass and a rank with several hold their gradients in different places."""
     limit, passes = 0.05, []
