@@ -22,7 +22,7 @@ from gpu_check import ROOT, commands
 _KEPT = ("torch", "numpy", "cupy")
 # Installed even if the machine has them: its mpi4py may be built for one particular MPI.
 _MPI = ("mpich", "mpi4py")
-_TOOLS = ("hypothesis", "pytest", "tqdm")
+_TOOLS = ("hypothesis", "pytest>=9", "tqdm")
 _PIP = ("-m", "pip", "--disable-pip-version-check", "--quiet")
 _PIP_SECONDS = 1800  # it may have to download torch
 
