@@ -91,8 +91,9 @@ def test_on_gpus(setup, jobs, local, runs, check):
 
 @pytest.mark.slow
 def test_under_torchrun(local, runs, check):
+    """The other two meet torchrun in the next test, since `accelerate launch` runs it."""
     torchrun = BIN / "torchrun", "--nproc-per-node=2", f"--master-port={free_port()}"
-    check(local.spawn([*torchrun, *runs.program(2, *FRAMEWORKS)]), FRAMEWORKS)
+    check(local.spawn([*torchrun, *runs.program(2, "lightning")]), ["lightning"])
 
 
 @pytest.mark.slow

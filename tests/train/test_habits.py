@@ -29,6 +29,21 @@ ON_WIDE_MODELS = [
     "two_optimizers_that_share_a_layer",
     "a_rank_with_no_data_skips_its_pass",
 ]
+# These differ in what a backend is given to move, and not only in what the script does around it.
+WITH_TRANSFERS_OF_THEIR_OWN = [
+    "plain_loop_with_clipping",
+    "state_loaded_on_the_first_rank_alone",
+    "accumulation_under_no_sync_with_changing_weights",
+    "gradients_as_views_with_gaps_or_in_another_order",
+    "editing_gradients_through_data_and_numpy",
+    "grad_scaler_with_clipping",
+    "parameters_that_some_ranks_or_none_use",
+    "sparse_and_dense_gradients_clipped_together",
+    "large_dense_embeddings",
+    "several_dtypes",
+    "closure_with_adam",
+    "ranks_that_run_out_of_data",
+]
 
 
 def check_habit(name, **options):
@@ -41,14 +56,22 @@ def spy(kind, name):
     return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
 
 
-@on_ranks("3-shm", "2-mpi", slow=["3-gloo", "2+1"])
+@on_ranks("3-shm", "2-mpi")
 @pytest.mark.parametrize("name", EVERY_HABIT)
 def test_habit(name):
+    """Training asks a backend only whether it overlaps: MPI does, and shared memory does not."""
     check_habit(name)
 
 
 @pytest.mark.slow
-@on_ranks("2-mpi", slow=["3-shm"])
+@on_ranks("3-gloo", "2+1")
+@pytest.mark.parametrize("name", WITH_TRANSFERS_OF_THEIR_OWN)
+def test_habit_on_the_other_backends(name):
+    check_habit(name)
+
+
+@pytest.mark.slow
+@on_ranks("2-mpi")
 @pytest.mark.parametrize("name", EVERY_HABIT)
 def test_habit_below_the_shipped_thresholds(name):
     check_habit(name, as_shipped=True)
@@ -85,7 +108,7 @@ def test_other_layouts(name):
         assert_trains_as_one(*HABITS[name], shard=shard)
 
 
-@on_ranks("3-shm", slow=["2-shm", "2-mpi", "3-mpi"])
+@on_ranks("3-shm", slow=["2-mpi"])
 @pytest.mark.parametrize("shard", [False, True, "tensors"])
 def test_every_optimizer(shard):
     for name in [*TORCH_OPTIMIZERS, "Lamb"]:

@@ -140,7 +140,7 @@ def random_script(seed):
     return script
 
 
-@on_ranks("2-mpi", slow=["2-shm", "3-shm", "3-mpi"])
+@on_ranks("2-mpi", slow=["3-shm"])
 @pytest.mark.parametrize("shard", [False, True])
 def test_random_training(shard):
     first = 100 * dpl.size() + 50 * shard

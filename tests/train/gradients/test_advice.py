@@ -25,7 +25,7 @@ from support.oracle import (
 )
 from support.ranks import on_ranks
 
-everywhere = on_ranks("3-shm", slow=("2-shm", "2-mpi", "3-sim"))
+everywhere = on_ranks("3-shm", slow=("2-mpi", "3-sim"))
 DECIDE = re.escape('if dpl.allreduce(torch.as_tensor(skip), "max"): continue')
 NO_SYNC = re.escape("with opt.no_sync():")
 LONE_PASS = rf"rank 1 made a backward pass alone, at \S*test_advice.py.*autograd.grad.*{NO_SYNC}"

@@ -125,7 +125,7 @@ HABITS = {
 }
 
 
-@on_ranks("3-shm", slow=("1", "2-mpi", "2+1"))
+@on_ranks("3-shm", slow=("1", "2-mpi"))
 @pytest.mark.parametrize("habit", HABITS)
 @pytest.mark.parametrize("batch_size", [7, 2])
 def test_habits(habit, batch_size):
