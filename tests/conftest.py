@@ -54,8 +54,8 @@ def _is_beyond_mocks(item):
 
 
 def pytest_itemcollected(item):
-    # Two workers: one feeds the shared jobs while the other's tests wait on their deadlines.
-    item.add_marker(pytest.mark.xdist_group("shared" if _setups_of(item) else "own"))
+    # One worker feeds the shared jobs. The other tests go, file by file, to whichever is free.
+    item.add_marker(pytest.mark.xdist_group("shared" if _setups_of(item) else item.path.stem))
     if _is_beyond_mocks(item):
         item.add_marker(pytest.mark.beyond_mocks)
 
