@@ -213,7 +213,10 @@ class Agent:
 
     def _tell_of_daemon(self) -> None:
         state = process_tree.look_at(self._daemon)[1]
-        self._supervisor.send("pong", daemon=self._daemons_name, state=state)
+        # A process that has a GPU can be reaped only seconds after its main thread has ended.
+        rank = self._rank if self._running else None
+        is_dying = rank is not None and process_tree.look_at(rank.pid)[1] == "gone"
+        self._supervisor.send("pong", daemon=self._daemons_name, state=state, is_dying=is_dying)
 
     def _why_mpi_failed(self) -> dict[str, Any]:
         if not self._joining:

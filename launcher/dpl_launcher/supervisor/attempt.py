@@ -39,6 +39,7 @@ _CHECK_HOSTS_AFTER = 3.0
 # After the first failure: time for the true cause to arrive, and for a failed rank's exit hooks.
 _SETTLING_TIME = 0.2
 _EXIT_HOOK_TIME = 0.5
+_TIME_TO_DIE = 15.0
 _EXIT_HOOK_TIME_OF_A_FINISHED_JOB = 5.0  # it is not run again
 
 
@@ -208,6 +209,9 @@ class Attempt:
         self._loop.run_until(self._all_gone, _SETTLING_TIME)
         self._loop.run_until(
             lambda: self._all_gone() or cause_is_known(), _EXIT_HOOK_TIME - _SETTLING_TIME
+        )
+        self._loop.run_until(
+            lambda: all(rank.is_gone for rank in self.ranks if rank.is_dying), _TIME_TO_DIE
         )
         if self._all_finished():
             self._loop.run_until(self._all_gone, _EXIT_HOOK_TIME_OF_A_FINISHED_JOB)

@@ -27,6 +27,7 @@ class RankState:
     finalising: bool = False  # the script is over, and the interpreter shuts down in order
     raised: Message | None = None
     exited: Message | None = None
+    is_dying: bool = False  # it has ended, and its agent cannot learn yet how
     abort_code: int | None = None  # if it called MPI_Abort
     abandoned: bool = False  # mpiexec killed its shim
     lost: bool = False  # its agent's connection broke
@@ -61,6 +62,7 @@ class RankState:
             self.debugging = message["open"]
         elif kind == "pong":
             self._note_daemon(message, now)
+            self.is_dying = bool(message.get("is_dying"))
         self.mpi_failure = self.mpi_failure or message.get("mpi_failure", self.mpi_failure)
         if message.get("is_last") or (kind == "exited" and not self._has_failed()):
             self.finished = not (self.raised and self.raised["status"])

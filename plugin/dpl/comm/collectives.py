@@ -196,7 +196,8 @@ def barrier(*, group: Group | None = None) -> None:
 def broadcast_object(obj: T, root: int = 0, *, group: Group | None = None) -> T:
     """Gives every rank the root's Python object.
 
-    Collective. The object travels by cloudpickle, so lambdas work too.
+    Collective. The object travels by cloudpickle, so lambdas work too. A GPU tensor inside it
+    arrives on this rank's device.
 
     Args:
         obj: The object to send. It is ignored on the other ranks.

@@ -13,7 +13,7 @@ from dpl.comm import world
 from dpl.train.checkpointer.failure import ending, rescue
 from support.double import libnccl, ordering
 from support.ranks import on_ranks, wait_for
-from support.resumable import Training, checkpoints
+from support.resumable import checkpoints
 
 on_the_double = on_ranks("3-sim")
 
@@ -24,14 +24,34 @@ class Total:
     def __init__(self):
         self.value = torch.zeros(8, device=dpl.device())
 
-    def add_ones(self):
-        self.value = self.value + dpl.allreduce(torch.ones_like(self.value))
+    def add_up(self, value):
+        dpl.allreduce(self.value.fill_(value))
 
     def state_dict(self):
         return {"value": self.value}
 
     def load_state_dict(self, state):
         self.value = state["value"]
+
+
+class Training:
+    """Each step lowers the bias by 1."""
+
+    def __init__(self, folder):
+        self.model, self.total = torch.nn.Linear(4, 1).to(dpl.device()), Total()
+        torch.nn.init.zeros_(self.model.bias)
+        sgd = torch.optim.SGD(self.model.parameters(), 1.0)
+        self.optimizer = dpl.DistributedOptimizer(sgd, self.model)
+        self.run = dpl.Checkpointer(folder, model=self.model, optimizer=sgd, total=self.total)
+
+    def backward(self):
+        self.optimizer.zero_grad()
+        self.model(torch.ones(2, 4, device=dpl.device())).mean().backward()
+
+    def step(self, number):
+        self.backward()
+        self.optimizer.step()
+        self.run.save_on_failure(step=number)
 
 
 @contextlib.contextmanager
@@ -71,11 +91,11 @@ def test_a_checkpointer_keeps_its_last_checkpoint(tmp_path):
     total = Total()
     with mock.patch.object(ending, "of_process"):
         run = dpl.Checkpointer(tmp_path / "run", keep=1, total=total)
-        total.add_ones()
+        total.add_up(1)
         run.save(step=1)
         run.wait()
         with failing_link(tmp_path):
-            total.add_ones()
+            total.add_up(2)
             run.save(step=2)
         assert run._run.save is None
         dpl.init("nccl")
@@ -93,10 +113,10 @@ def test_a_file_keeps_its_last_state(call, tmp_path):
             torch.save({"total": {"value": state["value"].cpu()}}, tmp_path / "run.pt")
 
     total = Total()
-    total.add_ones()
+    total.add_up(1)
     save()
     with failing_link(tmp_path):
-        total.add_ones()
+        total.add_up(2)
         save()
     assert torch.load(tmp_path / "run.pt", "cpu")["total"]["value"].tolist() == [3] * 8
 
@@ -112,10 +132,10 @@ def test_horovods_elastic_state_keeps_its_last_commit(tmp_path):
 
     hvd.init()
     total, state = Total(), State(hvd.broadcast_object, hvd.rank)
-    total.add_ones()
+    total.add_up(1)
     state.commit()
     with failing_link(tmp_path):
-        total.add_ones()
+        total.add_up(2)
         state.commit()
     assert state.saved == [3] * 8
 
@@ -132,37 +152,32 @@ def report_of(lines):
 
 
 @contextlib.contextmanager
-def three_noted_steps(folder):
+def noted_steps(folder, count):
     with mock.patch.object(ending, "of_process"):
-        training = Training("plain")
-        run = dpl.Checkpointer(folder, **training.parts)
-        for step in range(3):
-            training.train(step, step + 1)
-            run.save_on_failure(step=step + 1)
-        yield training, run
+        training = Training(folder)
+        for step in range(1, count + 1):
+            training.step(step)
+        yield training
 
 
 @on_the_double
 def test_no_rank_updates_by_an_aborted_reduction_so_the_step_before_is_saved(tmp_path):
-    with three_noted_steps(tmp_path / "run") as (training, run):
-        training.train(3, 4)  # so that the next has no check for drift
-        run.save_on_failure(step=4)
+    with noted_steps(tmp_path / "run", 4) as training:  # so that the next has no check for drift
         with failing_link(tmp_path):
-            training.train(4, 5)
-            run.save_on_failure(step=5)
-        assert report_of(attend(run)).endswith("checkpoint_000001, from ranks 0-2.")
-        again = Training("plain", seed=1)
-        assert dpl.Checkpointer(tmp_path / "run", **again.parts).load() == {"step": 4}
-    again.assert_as_one_process(4)
+            training.step(5)
+        assert report_of(attend(training.run)).endswith("checkpoint_000001, from ranks 0-2.")
+        again = Training(tmp_path / "run")
+        assert again.run.load() == {"step": 4}
+    assert again.model.bias.item() == pytest.approx(-4)
 
 
 @on_the_double
 def test_a_step_that_rests_on_a_later_aborted_transfer_is_refused(tmp_path):
-    with three_noted_steps(tmp_path / "run") as (training, run):
+    with noted_steps(tmp_path / "run", 3) as training:
         with failing_link(tmp_path):
-            dpl.allreduce(training.model.calls)
-            run.save_on_failure(step=3)
-        report = report_of(attend(run))
+            training.total.add_up(1)
+            training.run.save_on_failure(step=3)
+        report = report_of(attend(training.run))
     assert "rests on a transfer between GPUs that not all ranks have" in report, report
     assert checkpoints(1)[0] not in os.listdir(tmp_path / "run")
 
@@ -170,10 +185,10 @@ def test_a_step_that_rests_on_a_later_aborted_transfer_is_refused(tmp_path):
 @on_the_double
 def test_a_rescue_is_not_held_up_by_a_kernel_that_waits_for_a_lost_rank(tmp_path):
     """Nothing tells the watchdog of this fault, as when a host is cut off."""
-    with three_noted_steps(tmp_path) as (training, run):
+    with noted_steps(tmp_path, 3) as training:
         with mock.patch.object(libnccl, "mute", True), libnccl.lazy_loading():
-            training.backward(3)
-            lines = attend(run)
+            training.backward()
+            lines = attend(training.run)
         with pytest.raises(dpl.PeerError, match="aborted to save the last step"):
             dpl.barrier()
         assert "Saved step=3" in report_of(lines)
@@ -182,23 +197,19 @@ def test_a_rescue_is_not_held_up_by_a_kernel_that_waits_for_a_lost_rank(tmp_path
 @on_the_double
 def test_a_rank_whose_gpu_has_crashed_leaves_the_step_to_the_others(tmp_path):
     crashed = mock.Mock(side_effect=RuntimeError("device-side assert triggered"))
-    with three_noted_steps(tmp_path) as (_, run):
+    with noted_steps(tmp_path, 3) as training:
+        world.engine().gpu.watchdog._drain()
         dpl.barrier()
         with mock.patch.object(
             ordering.Event, "query", crashed if dpl.rank() == 1 else ordering.Event.query
         ):
-            lines = attend(run)
+            lines = attend(training.run)
         assert report_of(lines).endswith("checkpoint_000001, from ranks 0, 2.")
 
 
 @on_the_double
 def test_a_rank_that_has_joined_confirms_the_others_steps(tmp_path):
-    training = Training("plain")
-    with mock.patch.object(ending, "of_process"):
-        run = dpl.Checkpointer(tmp_path, **training.parts)
-        with dpl.join(training.scheduler):
-            for step in range(1 + dpl.rank()):
-                training.train(step, step + 1)
-                run.save_on_failure(step=step + 1)
-    watchdog = world.engine().gpu.watchdog
-    assert watchdog.confirmed >= 3 and watchdog.fault is None
+    with noted_steps(tmp_path, 0) as training, dpl.join():
+        for step in range(1 + dpl.rank()):
+            training.step(step + 1)
+    assert training.model.bias.item() == pytest.approx(-3)

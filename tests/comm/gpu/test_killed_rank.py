@@ -53,3 +53,25 @@ def test_the_job_ends_names_the_rank_and_leaves_no_process(setup, jobs, tmp_path
     pids = [int(line.split()[1]) for line in job.stdout.splitlines() if line.startswith("trained")]
     assert len(pids) == int(count)
     assert not any(map(psutil.pid_exists, pids))
+
+
+SLOW_TO_DIE = """
+import ctypes, threading, time, dpl
+
+dpl.init()
+dpl.barrier()
+if dpl.rank() == 1:
+    libc = ctypes.CDLL(None)
+    threading.Thread(target=lambda: (time.sleep(3), libc._exit(7))).start()
+    libc.pthread_exit(None)
+dpl.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_slow_to_die_is_reported_with_its_own_status():
+    """Its main thread ends long before the process does, as while CUDA is torn down."""
+    command = [DPL_RUN, "--cpu", "-np", "2", "--timeout", "100", sys.executable, "-c", SLOW_TO_DIE]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    assert job.returncode == 7, job.stderr
+    assert f"rank 1 on {os.uname().nodename} exited with status 7" in job.stderr

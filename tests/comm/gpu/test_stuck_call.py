@@ -59,7 +59,7 @@ def test_the_job_ends_and_names_the_transfer(launcher, thread, jobs, tmp_path):
     job = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=150)
     assert job.returncode == 1
     assert "StallError: the transfer did not end within 5 s in allreduce(" in job.stderr
-    assert "stuck.py:15" in job.stderr and "could not abort it" in job.stderr
+    assert "stuck.py:13" in job.stderr and "could not abort it" in job.stderr
 
 
 @pytest.mark.slow

@@ -286,6 +286,7 @@ def test_a_shadowed_pass_follows_the_scripts_stream_whichever_thread_runs_it():
                 optimizer.zero_grad(set_to_none=False)
                 if len(x := run.batch([0, 4, 5])):
                     mean_loss(model, x).backward()
+                dpl.barrier()  # which orders nothing on the GPU
                 optimizer.step()
         return model
 

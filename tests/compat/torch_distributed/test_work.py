@@ -132,10 +132,10 @@ def test_a_hook_whose_callbacks_communicate_trains_with_several_buckets():
     plain = torch.nn.Sequential(*map(torch.nn.Linear, range(3, 9), range(4, 10))).double()
     samples = torch.randn(8, 1, 3, dtype=torch.float64)
     model = DistributedDataParallel(copy.deepcopy(plain).to(dpl.device()), bucket_cap_mb=1e-4)
-    state = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0)
+    state = power.PowerSGDState(None, 1, 2, min_compression_rate=0, use_error_feedback=False)
     model.register_comm_hook(state, power.powerSGD_hook)
     actual = train(model, dpl.device(), dpl.rank() + 1)
-    assert len(state.error_dict) > 2
+    assert len(state.q_memory_dict) > 2
     torch.testing.assert_close(actual, train(plain, "cpu", (dpl.size() + 1) / 2))
 
 

@@ -163,7 +163,7 @@ class Follower:
 
     def _report(self, rank: RankState, message: Message) -> None:
         if message["kind"] == "pong":
-            self._tell("pong", rank=rank.number)
+            self._tell("pong", rank=rank.number, is_dying=message["is_dying"])
         elif self._own and message["kind"] in node_protocol.REPORTS:
             rank.record(message)
             report = {name: value for name, value in message.items() if name != "data"}

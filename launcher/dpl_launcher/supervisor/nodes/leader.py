@@ -220,7 +220,7 @@ class Leader:
             follower.is_ending = False
         elif follower.ranks and message["kind"] == "pong":
             pong = {"kind": "pong", "daemon": "", "state": "running"}  # there is no MPI
-            self._pass_on(follower.ranks[message["rank"]], pong)
+            self._pass_on(follower.ranks[message["rank"]], pong | {"is_dying": message["is_dying"]})
         elif follower.ranks and message["report"]["kind"] in node_protocol.REPORTS:
             report = message["report"] | {"data": message["data"]}
             self._pass_on(follower.ranks[message["rank"]], report)
