@@ -128,10 +128,10 @@ class Checkpointer:
     def save_on_failure(self, **values: Any) -> None:
         """Notes the state of this step, for the survivors to write if the job fails.
 
+        Collective only under NCCL, where the ranks confirm that their transfers have succeeded.
         All ranks call it, right after each step. It writes nothing, and copies all but the
         parameters and the optimizers' state. If those have changed by the time of the failure, or a
-        part of them went with a lost rank, nothing is written. It is collective only under NCCL,
-        where the ranks confirm to each other that their transfers have succeeded.
+        part of them went with a lost rank, nothing is written.
 
         Args:
             **values: As for `save()`. Give both the same names, since `load()` may return either's.
