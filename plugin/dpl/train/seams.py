@@ -75,6 +75,10 @@ class SplitModel(nn.Module, ABC):
         """Lists the parameters whose gradients another rank of `stage_group` adds to the norm."""
 
     @abstractmethod
+    def _tied(self) -> Iterable[tuple[Tensor, tuple[str, ...]]]:
+        """Lists this rank's tied weights, each with all its names, the earliest stage's first."""
+
+    @abstractmethod
     def _adopt(self, optimizer: Optimizer, rounds_by_stage: Callable[[], bool]) -> None:
         """Adds the model's own hooks to an optimizer that has just been wrapped.
 

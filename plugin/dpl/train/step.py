@@ -237,7 +237,7 @@ class Stepper:
 
     def rounds_by_stage(self) -> bool:
         """Says if stages may round this step apart: each has its own shards and late reduction."""
-        return self._sharded or self.claim.gradients.state.is_local
+        return self._sharded or (self.scheduler.size > 1 and self.claim.gradients.state.is_local)
 
     # For join(): see `Wrapped` in gradients/reducer.py.
 

@@ -134,6 +134,15 @@ def test_a_pipeline_resumes(tmp_path):
         pipeline_from(tmp_path, begin, begin + 2, shard=False)
 
 
+@on_ranks("2-shm")
+def test_tied_weights_stay_equal_under_shards_and_after_them(tmp_path):
+    """A fused kernel rounds a shard's last elements apart. With 10 words, one stage's are tied."""
+    for begin, end, shard in (0, 12, True), (12, 20, False):
+        torch.manual_seed(0)
+        with mock.patch.object(pipelines, "WORDS", 10):
+            pipeline_from(tmp_path, begin, end, shard)
+
+
 @pytest.mark.slow
 @pytest.mark.uses_jobs("4-shm", "2-shm")
 def test_a_pipeline_resumes_on_another_number_of_replicas(jobs, tmp_path):

@@ -201,6 +201,7 @@ class Restorer:
         groups = [self._read(node["param_groups"]) for node in stages]
         elsewhere = {n for each in groups for g in each for n in g["params"]} - parameters.keys()
         saved = self._shared[name].get("state", {}) | self._own.get(name, {}).get("state", {})
+        saved |= dict(_of_first_copies(optimizer, names, saved))
         saved = {key: node for key, node in saved.items() if key not in elsewhere}
         is_sharded = optimizers.shards_of(optimizer) is not None
         put_off: dict[Place, Stored] = {}
@@ -246,6 +247,21 @@ class Restorer:
         live = dict(trees.leaves(self._now.states[name], ()))
         node = self._own.get(name, self._shared[name])
         thing.load_state_dict(self._read(node, lambda place, each: _like(live.get(place), each)))
+
+
+def _of_first_copies(
+    optimizer: Optimizer, names: Mapping[int, str], saved: Mapping[str, Node]
+) -> Iterator[tuple[str, Node]]:
+    """Gives each tied weight the state of its first copy, as stages may have rounded theirs apart.
+
+    A job whose stages round alike does not copy these weights after a step, so they would drift.
+    """
+    pipeline = snapshot.pipeline_of(optimizer)
+    for parameter, tie in pipeline._tied() if pipeline is not None else ():
+        own = names.get(id(parameter), "")
+        if own in saved:
+            prefix = min((own.removesuffix(each) for each in tie), key=len)  # of the whole model
+            yield own, saved[next((prefix + each for each in tie if prefix + each in saved), own)]
 
 
 def _moved_to(live: Any, saved: Any) -> Any:

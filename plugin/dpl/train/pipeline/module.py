@@ -219,6 +219,9 @@ class Pipeline(SplitModel):
     def _counted_elsewhere(self) -> Iterable[Tensor]:
         return self._ties.later_copies()
 
+    def _tied(self) -> Iterable[tuple[Tensor, tuple[str, ...]]]:
+        return [(copy.parameter, copy.tie) for copy in self._ties.copies]
+
     def _adopt(self, optimizer: Optimizer, rounds_by_stage: Callable[[], bool]) -> None:
         if self.stages == 1:
             return
@@ -265,7 +268,7 @@ def _span_stages(pipe: Pipeline, optimizer: Optimizer, rounds_by_stage: Callable
     def select(whole: state.StateDict) -> state.StateDict:
         return state.part_of_optimizer(whole, keys(), pipe.stage)
 
-    if pipe._ties.copies and len(pipe.data_group.ranks) > 1:
+    if pipe._ties.copies:
         replace_method(optimizer, "step", step)
     seams.set_hooks(optimizer, hooks._replace(gather=gather, select=select))
 
