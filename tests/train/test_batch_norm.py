@@ -251,8 +251,9 @@ def test_wrapping_leaves_batch_norm_to_the_compilers():
     plain, x = with_norm(), torch.randn(4, 6, dtype=torch.float64)
     for each in model.eval(), plain:
         assert_close(torch.compile(each, backend="eager", fullgraph=True)(x), each(x))
-    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
-        assert_close(torch.jit.script(plain)(x), plain(x))
+    if hasattr(torch.jit, "script"):  # torch 2.16 has removed TorchScript
+        with warnings.catch_warnings(action="ignore"):  # and earlier releases warn of that
+            assert_close(torch.jit.script(plain)(x), plain(x))
 
 
 @on_ranks("3-shm")
