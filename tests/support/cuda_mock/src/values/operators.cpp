@@ -136,6 +136,8 @@ void enqueue_on_cpu(const OperatorHandle& op, const Stack& arguments, const Stac
       for (size_t i = 0; i < outputs.size(); ++i) {
         copy_result(outputs[i], computed[i]);
       }
+    } catch (const c10::Error& error) {
+      mock::fail_device(op.schema().name() + ": " + error.what_without_backtrace());
     } catch (const std::exception& error) {
       mock::fail_device(op.schema().name() + ": " + error.what());
     }
