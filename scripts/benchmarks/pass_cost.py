@@ -30,11 +30,11 @@ def one_pass(model: nn.Module, vocabulary: int, half: torch.dtype | None, rows: 
     loss.backward()
 
 
-def pass_cost(seconds_for: Callable[[int], float]) -> float:
-    """`seconds_for` times a pass over so many sequences."""
+def pass_cost(seconds_for: Callable[[int], float], growth: float) -> float:
+    """`seconds_for` times a pass over so many sequences, until that has grown by `growth`."""
     rows, first = 1, seconds_for(1)
     last = first
-    while last < GROWTH * first:
+    while last < growth * first:
         try:
             rows, last = 2 * rows, seconds_for(2 * rows)
         except torch.OutOfMemoryError:
@@ -48,7 +48,8 @@ def pass_cost(seconds_for: Callable[[int], float]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only to try this script")
-    vocabulary, width, depth = (64, 16, 1) if parser.parse_args().tiny else (8192, 768, 12)
+    tiny = parser.parse_args().tiny
+    vocabulary, width, depth, growth = (64, 16, 1, 1.1) if tiny else (8192, 768, 12, GROWTH)
     dpl.init()
     with dpl.device():
         model = workloads.transformer(vocabulary, width, depth=depth).model
@@ -61,7 +62,7 @@ def main() -> None:
         work = partial(one_pass, model, vocabulary, half, rows)
         return timing.medians({"pass": work}, rounds=3, seconds=0.05)["pass"]
 
-    costs = {name: pass_cost(partial(seconds_for, half)) for name, half in halves.items()}
+    costs = {name: pass_cost(partial(seconds_for, half), growth) for name, half in halves.items()}
     timing.publish({"costs": costs, "parameters": sum(p.numel() for p in model.parameters())})
 
 
