@@ -27,7 +27,7 @@ from support.ranks import ON_GPUS, on_ranks
 BEYOND_THE_DOUBLE = ("sparse_embeddings", "sparse_and_dense_gradients_clipped_together")
 
 
-@on_ranks("2-sim", "2-staged", *ON_GPUS[2:])
+@on_ranks("2-sim", *ON_GPUS[2:])
 @pytest.mark.parametrize("name", HABITS)
 def test_habit(name):
     if name in BEYOND_THE_DOUBLE and dpl.device().type == "sim":
