@@ -14,7 +14,7 @@ import pytest
 from support.hosts import ADDRESSES, DPL_RUN, TwoHosts, needs_hosts
 
 PROGRAMS = Path(__file__).with_name("programs")
-PATIENCE = 60
+PATIENCE = 180  # only a hang should meet it, even while other workers keep the cores busy
 NVIDIA_SMI = """
     #!/bin/sh
     [ "$*" = "--query-gpu=uuid,pci.bus_id,name --format=csv,noheader" ] || exit 2

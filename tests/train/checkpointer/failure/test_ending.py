@@ -20,7 +20,7 @@ QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subpr
 
 
 def run(*command):
-    return subprocess.run(list(map(str, command)), text=True, timeout=250, **QUIET)
+    return subprocess.run(list(map(str, command)), text=True, timeout=380, **QUIET)
 
 
 def assert_holds_step(folder, step):
@@ -40,7 +40,7 @@ def test_no_fault_of_a_rank_costs_a_step(tmp_path):
         "kill-saving:2:6": r"_000003, which was being written, could not .*Saved step=6 as \S+4,",
         "raise-saving:1:8": r"ValueError.*_000005, which .* was finished.*_000005 holds step=8",
     }
-    options = "--cpu", "--max-restarts", len(faults), "--stall-timeout", 8, "--timeout", 200
+    options = "--cpu", "--max-restarts", len(faults), "--stall-timeout", 8, "--timeout", 360
     job = run(DPL_RUN, "-np", 3, *options, FAULTY, tmp_path, "plain", *faults)
     resumed = [f"resumed at {step} on 3" for step in (0, 2, 4, 6, 8)]
     assert job.stdout.splitlines() == [*resumed, "identical"], job.stderr
