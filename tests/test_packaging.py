@@ -90,8 +90,8 @@ def test_the_demo_shows_pip_at_work_and_keeps_a_torch_that_is_there(tmp_path, ha
         (programs / name).chmod(0o755)
     environ = os.environ | {"PYTHON": sys.executable}
     first, second = (run(tmp_path / "scripts/demo", env=environ) for _ in range(2))
-    torch = "torch" if has_torch else "torch==2.13.0"
-    assert first.stderr.splitlines()[-1] == f"python -m pip install {torch} --editable .[demo]"
+    torch = "" if has_torch else "torch==2.13.0 "
+    assert first.stderr.splitlines()[-1] == f"python -m pip install {torch}--editable .[demo]"
     assert second.stderr == "" and second.stdout.startswith("dpl-run -np 2")
 
 
