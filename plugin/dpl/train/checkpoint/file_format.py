@@ -154,11 +154,17 @@ def parse(path: Path, data: IO[bytes] | Path, from_gpu: set[int]) -> dict[str, A
             from_gpu.add(storage.data_ptr())
         return storage
 
-    from_gpu.clear()
-    try:
+    def load(place: Any) -> Any:
+        from_gpu.clear()
         if not isinstance(data, Path):
             data.seek(0)
-        contents = torch.load(data, keep_on_cpu, weights_only=True, mmap=isinstance(data, Path))
+        return torch.load(data, place, weights_only=True, mmap=isinstance(data, Path))
+
+    try:
+        try:
+            contents = load(keep_on_cpu)
+        except RuntimeError:  # torch takes no function for a file with a tensor that wraps others
+            contents = load("cpu")
     except pickle.UnpicklingError as error:
         raise _damaged(path, "it holds objects that are not safe to load") from error
     except (RuntimeError, ValueError) as error:
