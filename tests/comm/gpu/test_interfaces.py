@@ -48,7 +48,9 @@ def test_horovods_optimizer_sends_each_gradient_once(edits):
         assert_trains_as_one(script)
     finally:
         hvd.shutdown()
-    assert sent == [0, sum(parameter.nbytes for parameter in model.parameters())]
+    sizes = [parameter.nbytes for parameter in model.parameters()]
+    in_a_bucket = sum(size + -size % 256 for size in sizes)  # where each starts on such a border
+    assert sent[0] == 0 and sum(sizes) <= sent[1] <= in_a_bucket < 2 * sum(sizes)
 
 
 @on_dpl_backend(*ON_GPUS)
