@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from dpl_launcher import runtime
-from dpl_launcher.errors import LaunchError
+from dpl_launcher.errors import NO_PROGRAM, LaunchError
 
 _RUNNER = os.path.join(runtime.__path__[0], "runner.py")
 _FLAGS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
@@ -37,7 +37,7 @@ def _find(name: str, environ: Mapping[str, str]) -> str:
         raise LaunchError(f"{name} is neither an executable file nor a .py file")
     if name.endswith(".py") or os.sep in name:
         raise _no_such_file(name)
-    raise LaunchError(f"found no program {name} on PATH")
+    raise LaunchError(f"{NO_PROGRAM} {name} on PATH")
 
 
 def _no_such_file(name: str) -> LaunchError:

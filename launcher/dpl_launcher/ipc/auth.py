@@ -6,7 +6,8 @@ Both sides prove that they know the job's secret without sending it:
     agent -> supervisor    rank, challenge, HMAC("agent", both challenges, rank)
     supervisor -> agent    HMAC("supervisor", both challenges, rank)
 
-What follows is neither signed nor encrypted. `secret.py` has how an agent comes by the secret.
+Over TCP, what follows is encrypted, with keys from the secret and both challenges. `secret.py` has
+how an agent comes by the secret.
 
 On one host the channel is an abstract Unix socket, which needs no port and no file. Where each
 host has its own dpl-run, the others call that of node 0 in the same way, by their node ranks.
@@ -28,6 +29,17 @@ _ANSWER = struct.Struct(f"!I{_CHALLENGE_SIZE}s{_PROOF_SIZE}s")
 
 def _proof(secret: bytes, role: bytes, challenges: bytes, rank: int) -> bytes:
     return hmac.digest(secret, role + challenges + rank.to_bytes(4), "sha256")
+
+
+def _link(
+    connection: socket.socket, secret: bytes, challenges: bytes, rank: int, is_agent: bool
+) -> Link:
+    if connection.family == socket.AF_UNIX:
+        return Link(connection)
+    from dpl_launcher.ipc.encryption import Encryption
+
+    up, down = (_proof(secret, role, challenges, rank) for role in (b"key up", b"key down"))
+    return Link(connection, Encryption(up, down) if is_agent else Encryption(down, up))
 
 
 class Listener:
@@ -77,8 +89,8 @@ class Caller:
         self._answer = b""
         connection.sendall(self._challenge)
 
-    def read_rank(self) -> int | None:
-        """Reads the caller's answer, and returns its rank once the answer is whole.
+    def read_answer(self) -> tuple[int, Link] | None:
+        """Reads the caller's answer. Once that is whole, returns its rank and the link to it.
 
         Call it when the socket is readable. Raises OSError for a wrong answer.
         """
@@ -93,7 +105,7 @@ class Caller:
         if not hmac.compare_digest(proof, _proof(self._secret, b"agent", challenges, rank)):
             raise PermissionError
         self.socket.sendall(_proof(self._secret, b"supervisor", challenges, rank))
-        return int(rank)
+        return rank, _link(self.socket, self._secret, challenges, rank, is_agent=False)
 
 
 def connect(address: str, secret: bytes, rank: int) -> Link:
@@ -151,7 +163,7 @@ def _introduce(connection: socket.socket, secret: bytes, rank: int) -> Link:
         if not hmac.compare_digest(proof, _proof(secret, b"supervisor", challenges, rank)):
             raise PermissionError("not this job's supervisor")
         connection.settimeout(None)
-        return Link(connection.dup())
+        return _link(connection.dup(), secret, challenges, rank, is_agent=True)
 
 
 def _read_exactly(connection: socket.socket, size: int, if_closed: type[OSError]) -> bytes:

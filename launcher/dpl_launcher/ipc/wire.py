@@ -4,9 +4,12 @@ import json
 import socket
 import struct
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpl_launcher.ipc.event_loop import EventLoop
+
+if TYPE_CHECKING:  # its library takes time to load, and one host does without it
+    from dpl_launcher.ipc.encryption import Encryption
 
 Message = dict[str, Any]
 
@@ -24,8 +27,9 @@ def encode(kind: str, data: bytes = b"", **fields: Any) -> bytes:
 class Link:
     """One end of a connection. A broken connection shows in `receive`, never in `send`."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, encryption: "Encryption | None" = None) -> None:
         self.socket = connection
+        self._encryption = encryption
         self.timed_out = False  # the other host went silent, rather than closing the connection
         self._buffer = bytearray()
         self._loop: EventLoop | None = None
@@ -36,13 +40,16 @@ class Link:
         self._loop = loop
 
     def send(self, kind: str, data: bytes = b"", **fields: Any) -> None:
+        encoded = encode(kind, data, **fields)
+        if self._encryption:
+            encoded = self._encryption.encrypt(encoded)
         if self._loop:
-            self._unsent.append(memoryview(encode(kind, data, **fields)))
+            self._unsent.append(memoryview(encoded))
             if len(self._unsent) == 1:
                 self._send_unsent()
             return
         try:
-            self.socket.sendall(encode(kind, data, **fields), socket.MSG_NOSIGNAL)
+            self.socket.sendall(encoded, socket.MSG_NOSIGNAL)
         except OSError as error:
             self._note(error)
 
@@ -55,7 +62,10 @@ class Link:
             return None
         if not chunk:
             return None
-        self._buffer += chunk
+        try:
+            self._buffer += self._encryption.decrypt(chunk) if self._encryption else chunk
+        except PermissionError:  # somebody has tampered with the stream
+            return None
         messages = []
         while len(self._buffer) >= _LENGTHS.size:
             header_size, data_size = _LENGTHS.unpack_from(self._buffer)

@@ -1,7 +1,7 @@
 """Builds the command line, variables and host file with which mpiexec starts a job.
 
 mpiexec starts only the shim. Programs, arguments and variables follow over the report channel, so
-no remote shell and no mpiexec ever parses them.
+no remote shell and no mpiexec ever parses them, and they cross the network encrypted.
 """
 
 import os
@@ -108,6 +108,8 @@ def whole_shell(job: Job, mpi: Mpi) -> list[str] | None:
         return None
     names = [_HYDRA_EXTRA] if mpi.family == "MPICH" else _OPEN_MPI_EXTRA
     extra = next(filter(None, map(os.environ.get, names)), "").split()
+    if mpi.family == "MPICH" and os.environ.get("HYDRA_BOOTSTRAP") == "slurm":
+        extra = []  # from version 23.11, Slurm sets both variables, and means srun's arguments
     no_x11 = ["-x"] if os.path.basename(shell[0]) == "ssh" and mpi.family != "MPICH" else []
     return [shell[0], *no_x11, *extra, *shell[1:]]
 

@@ -91,16 +91,18 @@ class MpiexecProcess:
     def _hide_secret(self, job: Job, mpi: Mpi, key: str) -> tuple[str | None, str]:
         """Returns the remote shell's stand-in, if any, and the secret in the form for mpiexec.
 
-        That is the secret itself only on one host, or where nothing else can carry it.
+        mpiexec sends that in clear, so it is the secret itself only where nobody can listen.
         """
+        may_show = job.is_local or job.settings.trusted_network
         if shell := whole_shell(job, mpi):
             key_file = self._publish("dpl-secret", f"{key}\n", 0o400)
             relay = self._publish("dpl-rsh", relay_script(job, shell, key_file), 0o500)
             if os.access(relay, os.X_OK):
-                return relay, key_file
-        elif job.scheduler == "Slurm" and not job.is_local:
-            return None, secret.seal(key) or key
-        return None, key
+                return relay, key if may_show else key_file
+        if may_show:
+            return None, key
+        credential = secret.seal_with_munge(key) if job.scheduler == "Slurm" else None
+        return None, credential or secret.seal_with_users_key(key)
 
     def _publish(self, label: str, text: str, mode: int) -> str:
         """Returns the path of a new file, which holds for all of this user's processes here."""

@@ -1,13 +1,17 @@
 """Writes the script that mpiexec takes for its remote shell, and that calls the real one.
 
 mpiexec would send the job's secret in clear, as it does all variables. The script sends it on the
-remote shell's standard input instead, into the environment of that host's daemon. It also raises
-the daemon's limit on open files, which nothing that the daemon starts could do in time.
+remote shell's standard input instead, into the environment of that host's daemon. If the shell
+passes no input, the secret goes on its command line, encrypted with the user's key. The script also
+raises the daemon's limit on open files, which nothing that the daemon starts could do in time.
 """
 
+import os
 import shlex
+import sys
 from collections.abc import Sequence
 
+from dpl_launcher.plan.environment import inheritable
 from dpl_launcher.plan.job import Job
 from dpl_launcher.runtime import env_vars, limits
 
@@ -23,6 +27,7 @@ _ON_THE_HOST = (
     ' exec "${{SHELL:-sh}}" -c "$(cat)"'
 )
 _SCRIPT = """#!/bin/sh
+{exports}
 flags=
 while :; do
     case $1 in
@@ -37,10 +42,12 @@ read -r secret < {secret_file}
 printf '%s\\n' "$secret" "$*" | {shell} $flags "$host" {on_the_host}
 status=$?
 [ $status = {no_input} ] || exit $status
-echo "dpl-run: note: the remote shell passes no input to $host, \\
-so the job's secret is on its command line" >&2
-exec {shell} $flags "$host" "export {variable}=$secret;" "$@"
+{without_input}
 """
+_SEALED = """sealed=$({python} -P -m dpl_launcher.ipc.secret < {secret_file}) || exit
+exec {shell} $flags "$host" "export {variable}=$sealed;" "$@"
+"""
+_LEFT_TO_MPIEXEC = 'exec {shell} $flags "$host" "$@"'
 
 
 def relay_script(job: Job, shell: Sequence[str], secret_file: str) -> str:
@@ -53,9 +60,20 @@ def relay_script(job: Job, shell: Sequence[str], secret_file: str) -> str:
         problem=limits.too_few_descriptors(needed, "$(ulimit -Hn)"),
         **words,
     )
+    words |= {"secret_file": shlex.quote(secret_file), "shell": shlex.join(shell)}
+    without_input = _LEFT_TO_MPIEXEC if job.settings.trusted_network else _SEALED
     return _SCRIPT.format(
-        secret_file=shlex.quote(secret_file),
-        shell=shlex.join(shell),
+        exports=_exports(),
         on_the_host=shlex.quote(f"sh -c '{on_the_host}'"),
+        without_input=without_input.format(python=shlex.quote(sys.executable), **words),
         **words,
+    )
+
+
+def _exports() -> str:
+    """mpiexec lacks the user's variables, but the remote shell may need some, to log in."""
+    return "\n".join(
+        f"command export {name}={shlex.quote(value)} 2>/dev/null"  # some names are read-only
+        for name, value in inheritable(os.environ).items()
+        if name.isascii() and name.isidentifier() and name not in ("IFS", "PWD")
     )

@@ -28,7 +28,7 @@ class Settings:
     hostfile: str | None = None
     per_host: int | None = None
     host_count: int | None = None
-    node_rank: int = 0
+    node_rank: int | None = None
     spread: bool = False
     share_gpus: bool = False
     keep_heap: bool = True
@@ -42,6 +42,7 @@ class Settings:
     remote_shell: list[str] | None = None
     ssh_arguments: list[str] = field(default_factory=list)
     report_port: int = 0
+    trusted_network: bool = False
     run_id: str = ""
 
     tag_output: bool = False

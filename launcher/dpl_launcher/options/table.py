@@ -329,6 +329,8 @@ SECTIONS: dict[str, list[Option]] = {
                store("remote_shell", shlex.split), "remote shell in place of ssh"),
         Option("--report-port", "PORT", store("report_port", _port),
                "port on which remote ranks reach dpl-run (default: any)"),
+        Option("--trusted-network", "", switch("trusted_network"),
+               "run with no secret, or send it in clear"),
         Option("-iface", "NAMES", horovod_options.interfaces,
                "network cards for MPI, NCCL and Gloo (default: all that work)"),
         Option("-launcher -bootstrap", "NAME", _passed_to("MPICH", "-launcher")),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.options.settings import Settings
 from dpl_launcher.plan.guarded import run_guarded
-from dpl_launcher.plan.hostfile import parse_lines
+from dpl_launcher.plan.hostfile import MAX_HOSTFILE_BYTES, parse_lines
 from dpl_launcher.plan.job import Job, plan_job
 from dpl_launcher.runtime.hosts import Host, merge
 
@@ -63,7 +63,12 @@ def _plan(
 def _discover(settings: Settings) -> list[Host]:
     assert settings.discovery
     try:
-        status, output = run_guarded(settings.discovery, _SCRIPT_SECONDS)
+        status, output = run_guarded(settings.discovery, _SCRIPT_SECONDS, MAX_HOSTFILE_BYTES)
+    except OverflowError:
+        most = f"{MAX_HOSTFILE_BYTES} bytes"
+        raise LaunchError(
+            f"the discovery script prints more than a host file may hold ({most})"
+        ) from None
     except subprocess.TimeoutExpired:
         raise LaunchError(f"the discovery script took more than {_SCRIPT_SECONDS} s") from None
     if status:

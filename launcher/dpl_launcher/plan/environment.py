@@ -1,6 +1,7 @@
 """Sorts dpl-run's variables by how far they hold: for the job, or for this host alone."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -27,6 +28,13 @@ _HOSTS_OWN_FIRST = (
     *("TMPDIR", "SSH_", "XDG_", "KRB5CCNAME"),
     *("SLURM", "PBS_", "LSB_", "SGE_", "OMPI_", "PMIX_", "PRTE_"),
 )
+# What mpiexec, its daemons, a batch scheduler's commands and Python need in order to start.
+_FOR_DAEMONS = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|TZ|LANG|LANGUAGE|SSH_AUTH_SOCK|KRB5CCNAME|GLIBC_TUNABLES"
+    r"|PYTHON(PATH|HOME|USERBASE|NOUSERSITE|PYCACHEPREFIX|DONTWRITEBYTECODE|UTF8)"
+    r"|(LC|LD|DYLD|HWLOC|HYDRA|I_MPI|MPIEXEC|MPIR_CVAR|OMPI|OPAL|PMIX|PRTE)_.*"
+    r"|SLURM(?!_JWT).*|(SRUN|PBS|LSB|LSF|LS|EGO|SGE|PE)_.*|JOB_ID|ARC|TMP"
+)
 
 
 class Environment(NamedTuple):
@@ -48,9 +56,11 @@ def split_environment(job: Job, environ: Mapping[str, str]) -> Environment:
 
 
 def for_daemons(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
-    """Returns what mpiexec may have, since it hands its variables to all hosts."""
+    """Returns what mpiexec may have, since it sends its variables to all hosts, in clear."""
     own = inheritable(environ)
-    return {n: v for n, v in own.items() if job.is_local or not _stays_at_home(job, n, v)}
+    if job.is_local:
+        return own
+    return {n: v for n, v in own.items() if _FOR_DAEMONS.fullmatch(n) and n not in _OF_ONE_HOST}
 
 
 def inheritable(environ: Mapping[str, str]) -> dict[str, str]:

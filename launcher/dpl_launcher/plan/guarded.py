@@ -4,9 +4,11 @@ A parent-death signal would reach its shell alone. So this module stands between
 """
 
 import os
+import select
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 
 from dpl_launcher.ipc import process_tree
@@ -14,10 +16,10 @@ from dpl_launcher.ipc import process_tree
 _ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
-def run_guarded(command_line: str, seconds: float) -> tuple[int, bytes]:
+def run_guarded(command_line: str, seconds: float, most_bytes: int) -> tuple[int, bytes]:
     """Runs a command line in a shell, and returns its status and standard output.
 
-    Raises subprocess.TimeoutExpired after `seconds`.
+    Raises subprocess.TimeoutExpired after `seconds`, and OverflowError past `most_bytes`.
     """
     with subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, command_line],
@@ -25,11 +27,22 @@ def run_guarded(command_line: str, seconds: float) -> tuple[int, bytes]:
         stdout=subprocess.PIPE,
         preexec_fn=partial(process_tree.die_with_parent, signal.SIGTERM),
     ) as guard:
+        assert guard.stdout
+        output, deadline, pipe = bytearray(), time.monotonic() + seconds, guard.stdout.fileno()
+        poll = select.poll()
+        poll.register(pipe, select.POLLIN)
         try:
-            output, _ = guard.communicate(timeout=seconds)
+            while True:
+                if (left := deadline - time.monotonic()) < 0 or not poll.poll(1000 * left):
+                    raise subprocess.TimeoutExpired(command_line, seconds)
+                if not (more := os.read(pipe, 1 << 20)):
+                    return guard.wait(left), bytes(output)
+                output += more
+                if len(output) > most_bytes:
+                    raise OverflowError
         finally:
             guard.terminate()
-    return guard.returncode, output
+            guard.wait()  # before the pipe closes, or the script would complain of that
 
 
 def _end(number: int, _: object) -> None:

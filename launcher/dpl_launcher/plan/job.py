@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import re
+import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -97,6 +99,8 @@ def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job
         raise LaunchError("no program to run. Try `dpl-run -np 2 train.py`, or `dpl-run --help`")
     if len(programs) > 1 and settings.min_ranks:
         raise LaunchError("--min-np cannot shrink a job of several programs")
+    for program in programs:
+        _refuse_hosts_as_program(program)
     allocation = read_allocation(environ)
     hostfile = settings.hostfile or environ.get("HYDRA_HOST_FILE")
     listed = merge(read_hostfile(hostfile)) if hostfile else None
@@ -147,6 +151,14 @@ def plan_job(settings: Settings, environ: Mapping[str, str] = os.environ) -> Job
     if allocation and allocation.slots_are_ranks and not is_counted:
         settings.notes += _idle_gpus(job, allocation, environ)
     return job
+
+
+def _refuse_hosts_as_program(program: Program) -> None:
+    """After `-H a:2 b:2`, the second host is read as the program."""
+    word = program.argv[0]
+    is_list = re.fullmatch(r"[\w.-]+:\d+|[\w.:-]*,[\w.:,-]*", word)
+    if program.hosts and is_list and not (os.path.exists(word) or shutil.which(word)):
+        raise LaunchError(f"found no program {word}. Part the hosts after -H by commas, not spaces")
 
 
 def _idle_gpus(job: Job, allocation: Allocation, environ: Mapping[str, str]) -> list[str]:

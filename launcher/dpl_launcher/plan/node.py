@@ -7,10 +7,11 @@ from typing import NamedTuple
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.options.parser import whole_number
 from dpl_launcher.options.settings import Settings
-from dpl_launcher.plan.allocation import Allocation
+from dpl_launcher.plan.allocation import Allocation, read_step
 from dpl_launcher.runtime.hosts import Host, is_local, make_host
 
 _DEFAULT_PORT = "29500"  # torchrun's
+_FIRST_OWN_PORT, _OWN_PORTS = 20_000, 9_000  # below the ports that Linux hands out by itself
 
 
 class Node(NamedTuple):
@@ -35,19 +36,35 @@ def find_node(
 ) -> Node | None:
     """Returns this host's place, or None if this dpl-run starts all ranks of the job.
 
-    Node 0 does so where it knows the other hosts: from a list, or from an allocation.
+    Node 0 does so where it knows the other hosts: from a list, or from an allocation. But where
+    srun has started a dpl-run on each node, those form one job.
     """
-    rank, total = settings.node_rank, settings.host_count or 1
+    variables = {**environ, **settings.environment}
+    address, port = variables.get("MASTER_ADDR", ""), variables.get("MASTER_PORT")
+    names_others = settings.discovery or not all(is_local(host.name) for host in listed)
+    rank, total = settings.node_rank or 0, settings.host_count or 1
+    step = read_step(environ)
+    if step and (total > 1 or names_others or not listed):  # else each task has a job of its own
+        if names_others or step.tasks > len(step.nodes):
+            raise LaunchError(
+                f"srun has started {step.tasks} dpl-runs, and each would start the whole job. "
+                "Leave out srun, since dpl-run uses the whole allocation; or give srun one task on "
+                "each node (--ntasks-per-node=1), and dpl-run no list of hosts"
+            )
+        total = settings.host_count or len(step.nodes)
+        if settings.node_rank is None:
+            if total != len(step.nodes):
+                raise LaunchError(f"--nnodes {total}, but srun has {len(step.nodes)} nodes")
+            rank = step.own_node
+        if not address:  # the port follows the job, since several may share a node
+            address, port = step.nodes[0], port or str(_FIRST_OWN_PORT + step.number % _OWN_PORTS)
+    elif (total == 1 and rank == 0) or (
+        rank == 0
+        and (names_others or (allocation and not listed and len(allocation.hosts) >= total))
+    ):
+        return None
     if rank >= total:
         raise LaunchError(f"--node-rank {rank} needs --nnodes {rank + 1} or more")
-    variables = {**environ, **settings.environment}
-    address = variables.get("MASTER_ADDR", "")
-    names_others = settings.discovery or not all(is_local(host.name) for host in listed)
-    has_others = allocation and not listed and len(allocation.hosts) >= total
-    if total == 1 or (rank == 0 and names_others):
-        return None
-    if rank == 0 and has_others and not (address and _srun_starts_all_nodes(environ)):
-        return None
 
     if not address:
         raise LaunchError(
@@ -62,16 +79,11 @@ def find_node(
     ):
         if is_given:
             raise LaunchError(f"with one dpl-run on each host (--node-rank), leave out {what}")
-    port = variables.get("MASTER_PORT") or _DEFAULT_PORT
+    port = port or _DEFAULT_PORT
     try:
         return Node(rank, total, _checked(address), whole_number(port, most=65535))
     except ValueError as error:
         raise LaunchError(f"cannot meet at {address}, port {port}: {error}") from None
-
-
-def _srun_starts_all_nodes(environ: Mapping[str, str]) -> bool:
-    is_interactive = "SLURM_PTY_PORT" in environ  # `srun --pty` runs a shell on the first alone
-    return environ.get("SLURM_STEP_NUM_NODES", "1") != "1" and not is_interactive
 
 
 def _checked(address: str) -> str:

@@ -24,11 +24,13 @@ def make_host(name: str, slots: str | None = None) -> Host:
     """
     if not _NAME.fullmatch(name):
         hint = " (set the user in ~/.ssh/config)" if "@" in name else ""
+        hint = " (part hosts by commas)" if len(name.split()) > 1 else hint
         raise ValueError(f"{name[:80]!r} is not a host name{hint}")
     if slots is None:
         return Host(name)
     if not re.fullmatch(r"[0-9]{1,9}", slots):
-        raise ValueError(f"the slots of {name} must be a whole number, not {slots[:80]!r}")
+        hint = " (part hosts by commas)" * (len(slots.split()) > 1)
+        raise ValueError(f"the slots of {name} must be a whole number, not {slots[:80]!r}{hint}")
     return Host(name, int(slots))
 
 

@@ -29,6 +29,7 @@ _sending = threading.RLock()
 _failed = False
 _exit_watched = False
 _last_exit: tuple[SystemExit, TracebackType] | None = None
+_peer_error: BaseException | None = None
 _stop = False
 _replaced_handlers: dict[int, Any] = {}
 
@@ -95,6 +96,12 @@ def _receive(kind: str) -> Message:
     return {"kind": kind, "data": b""}
 
 
+def note_peer_error(error: BaseException | None) -> None:
+    """Notes that the loss of another rank has ended this one's communication, or no longer has."""
+    global _peer_error
+    _peer_error = error
+
+
 def has_failed() -> bool:
     """Tells whether this rank is ending with an error.
 
@@ -149,18 +156,33 @@ def prepared_report(error: BaseException, status: int) -> tuple[int, bytes] | No
 def _describe(error: BaseException, status: int) -> dict[str, Any]:
     import traceback
 
-    classes = type(error).__mro__
-    ours = [kind.__name__ for kind in classes if kind.__module__.partition(".")[0] == "dpl"]
+    # A wrapper such as Hydra's prints an exception and then exits. The exception says who failed.
+    behind = _exception_behind(error) if isinstance(error, SystemExit) and status else None
+    cause = behind or error
+    ours = [k.__name__ for k in type(cause).__mro__ if k.__module__.partition(".")[0] == "dpl"]
     return dict(
         status=status,
-        classes=[f"{kind.__module__}.{kind.__name__}" for kind in classes],
+        classes=[f"{kind.__module__}.{kind.__name__}" for kind in type(error).__mro__],
         dpl_classes=ours,
         message=str(error.code) if isinstance(error, SystemExit) else "",
-        blames=[int(rank) for rank in getattr(error, "ranks", ())] if ours else [],
-        summary="".join(traceback.format_exception_only(error)).rstrip(),
+        blames=[int(rank) for rank in getattr(cause, "ranks", ())] if ours else [],
+        summary="".join(traceback.format_exception_only(cause)).rstrip(),
         traceback="".join(traceback.format_exception(error)).rstrip(),
-        frames=[(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)],
+        frames=_frames(error),
+        frames_behind=_frames(behind) if behind else None,
     )
+
+
+def _exception_behind(error: BaseException | None) -> BaseException | None:
+    while isinstance(error, SystemExit):
+        error = error.__context__
+    return error or _peer_error
+
+
+def _frames(error: BaseException) -> list[tuple[str, int]]:
+    import traceback
+
+    return [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
 
 
 def attach(by_runner: bool = False) -> None:
@@ -220,6 +242,7 @@ def _remember_exit(code: str | int | None = None, /) -> NoReturn:
         frame = frame.f_back
     if trace and threading.current_thread() is threading.main_thread():
         _last_exit = SystemExit(code), trace
+        _last_exit[0].__context__ = sys.exception()
     raise SystemExit(code)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import psutil
 
 from dpl_launcher.errors import LaunchError
+from dpl_launcher.runtime.hosts import LOOPBACK
 from dpl_launcher.runtime.mpi.rank_variables import is_taken
 
 _DEFAULT_PORT = "29500"  # torchrun's
@@ -20,6 +21,7 @@ class TorchLaunch(NamedTuple):
     address: str
     port: int
     agent_serves: bool  # torchrun serves the store, rather than rank 0
+    is_on_loopback: bool = False  # all ranks look for the store there
 
 
 def by_torchrun(environ: Mapping[str, str]) -> bool:
@@ -53,7 +55,11 @@ def read_torch_launch(environ: Mapping[str, str], fresh: bool = False) -> TorchL
     if not 0 < port < 1 << 16:
         raise LaunchError(f"MASTER_PORT must be from 1 to 65535, not {port}")
     agent_serves = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return TorchLaunch(rank, size, environ["MASTER_ADDR"].strip(), port, agent_serves)
+    address = environ["MASTER_ADDR"].strip()
+    # Some operators for Kubernetes give rank 0 "localhost", and the others its real address.
+    here = _number(environ, "LOCAL_WORLD_SIZE", str(size if address == "127.0.0.1" else 1))
+    is_on_loopback = address in LOOPBACK and here >= size
+    return TorchLaunch(rank, size, address, port, agent_serves, is_on_loopback)
 
 
 def _number(environ: Mapping[str, str], name: str, default: str) -> int:

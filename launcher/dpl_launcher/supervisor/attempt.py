@@ -4,7 +4,7 @@ import signal
 import socket
 import time
 
-from dpl_launcher.errors import LaunchError
+from dpl_launcher.errors import NO_PROGRAM, LaunchError
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Message
 from dpl_launcher.mpiexec.command import remote_shell
@@ -95,6 +95,8 @@ class Attempt:
             remark = "\n  The script had finished on all ranks"
             remark += ", so it is not run again." if self._job.settings.max_restarts else "."
             verdict = verdict._replace(report=verdict.report + remark, may_restart=False)
+        if verdict.status == 0:
+            return self._interrupts.after_clean_end()
         if verdict.report and not self._interrupts.received:
             report = with_hidden_errors(verdict.report, self.ranks, self._output.hidden_errors)
             return verdict._replace(report=report)
@@ -113,6 +115,9 @@ class Attempt:
                 problems.setdefault(rank.ready["problem"], []).append(rank)
         if problems:
             lines = [f"cannot start {name_ranks(group)}: {why}" for why, group in problems.items()]
+            is_missing = any(why.startswith(NO_PROGRAM) for why in problems)
+            if is_missing and any(program.hosts for program in self._job.settings.programs):
+                lines.append("If that is a host, part the hosts after -H by commas, not spaces")
             raise LaunchError("\n  ".join(lines))
         self._output.from_mpiexec(self._early_output)
         self._commits.hand_back(self.ranks[0].send)
@@ -168,6 +173,8 @@ class Attempt:
             self._loop.run_spell()
             self._pause(any(rank.debugging and not rank.is_gone for rank in self.ranks))
             self._own.console.tick()
+            if self._leader:
+                self._leader.tick()
             if verdict := self._interrupts.verdict():
                 if verdict.status == TIMEOUT_STATUS:
                     return self._with_stacks(verdict, [r for r in self.ranks if not r.is_gone])

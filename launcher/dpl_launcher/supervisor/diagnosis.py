@@ -171,7 +171,12 @@ def _cause(rank: RankState) -> tuple[str, int, str]:
         where, status = users_line(error["frames"]), error["status"]
         if "builtins.SystemExit" in error["classes"]:
             said = "" if error["message"].lstrip("-").isdigit() else f": {error['message']}"
-            return f"exited with status {status}{where}{said}", status, ""
+            detail = ""
+            if (frames := error.get("frames_behind")) is not None:
+                detail = _indent(
+                    f"after an error{users_line(frames)}:\n{_indent(error['summary'])}"
+                )
+            return f"exited with status {status}{where}{said}", status, detail
         name = error["classes"][0].rpartition(".")[2]
         hint = "\n  Memory ran out." if "builtins.MemoryError" in error["classes"] else ""
         return f"raised {name}{where}", status, _indent(error["traceback"]) + hint

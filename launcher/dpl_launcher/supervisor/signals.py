@@ -96,6 +96,12 @@ class Interrupts:
         report = "\n".join([describe(self.received) + remark, *lines[:4]])
         return Verdict(128 + self.received, report, may_restart=False)
 
+    def after_clean_end(self) -> Verdict:
+        """A job that was told to stop must not look finished, or no scheduler runs it again."""
+        if self.received in (None, signal.SIGINT):
+            return Verdict(0)
+        return self.stopped("; all ranks have ended in time")
+
     def explains(self, rank: RankState) -> bool:
         """Tells whether a rank ended merely because we passed the signal on."""
         if self.received == signal.SIGINT:  # it can strike anywhere, and comes out in many forms

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from dpl_launcher.ipc.encryption import Encryption
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.ipc.wire import Link, encode
 
@@ -35,6 +36,36 @@ def test_messages_come_whole_and_in_order_wherever_the_stream_is_cut(links, long
         received += receiver.receive()
         stream = stream[cut:]
     assert received == sent
+
+
+def encrypted_ends():
+    keys = bytes(32), bytes([1] * 32)
+    return Encryption(*keys), Encryption(*reversed(keys))
+
+
+def test_an_encrypted_stream_hides_its_text_and_may_be_cut_anywhere():
+    (sender, receiver), draw = encrypted_ends(), random.Random(0)
+    texts = [b"a token" * count for count in (1, 1, 20_000)]
+    records = list(map(sender.encrypt, texts))
+    stream, received = b"".join(records), b""
+    assert b"token" not in stream and records[0] != records[1]
+    while stream:
+        cut = draw.choice([1, 5, 9000])
+        received, stream = received + receiver.decrypt(stream[:cut]), stream[cut:]
+    assert received == b"".join(texts)
+
+
+@pytest.mark.parametrize("harm", ["changed", "replayed", "dropped", "sent back"])
+def test_a_stream_that_was_tampered_with_breaks_the_link(links, harm):
+    (sender, receiver), wire = encrypted_ends(), links[0].socket
+    link = Link(links[1].socket, receiver)
+    first, second, third = (sender.encrypt(encode("note")) for _ in range(3))
+    wire.sendall(first)
+    assert link.receive() == [{"kind": "note", "data": b""}]
+    own = [receiver.encrypt(encode("note")) for _ in range(2)]
+    changed = second[:-1] + bytes([second[-1] ^ 1])
+    wire.sendall({"changed": changed, "replayed": first, "dropped": third}.get(harm, own[1]))
+    assert link.receive() is None
 
 
 def test_a_link_that_never_blocks_keeps_what_its_peer_is_not_ready_for(links):

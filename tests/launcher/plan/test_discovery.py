@@ -47,3 +47,8 @@ def test_a_script_that_hangs_ends_with_dpl_run(local, number):
     job.wait_for("asking").send_signal(number)
     job.finish(-9 if number == signal.SIGKILL else 130)
     assert local.until(lambda: not local.leftovers()), local.leftovers()
+
+
+def test_endless_output_is_refused(local):
+    options = ["--dry-run", "--horovod", "--min-np", 1, "--host-discovery-script", "yes node1"]
+    assert "prints more than a host file may hold" in local.run(*options, "true", status=2).err

@@ -77,3 +77,17 @@ def test_a_job_shrinks_to_no_less_than_min_np():
     job = plan("-np 6 -H a:2,b:2,c:2,d:1 --min-np 4")
     assert layout(job.without({"a"})) == "b:2 c:2 d:1"
     assert job.without({"a", "b"}) is None
+
+
+@pytest.mark.parametrize(
+    "hosts",
+    [
+        ["localhost:0", "a:2", "b:2"],
+        ["localhost,", "a,b"],
+        ["a:2 b:2"],
+        ["a b"],
+        ["localhost", "b"],
+    ],
+)
+def test_hosts_parted_by_spaces_are_told_to_use_commas(local, hosts):
+    assert "by commas" in local.run("-H", *hosts, "hello.py", status=2).err

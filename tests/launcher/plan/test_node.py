@@ -9,7 +9,7 @@ from dpl_launcher.plan.job import plan_job
 from dpl_launcher.plan.node import Node
 
 BATCH = {"SLURM_JOB_NODELIST": "n[1-2]"}
-STEP = BATCH | {"SLURM_STEP_NUM_NODES": "2"}
+STEP = BATCH | {"SLURM_STEP_NODELIST": "n[1-2]", "SLURM_STEP_NUM_TASKS": "2", "SLURM_NODEID": "1"}
 
 
 def plan(line, environ=()):
@@ -18,7 +18,7 @@ def plan(line, environ=()):
 
 @pytest.mark.parametrize(
     ("line", "environ"),
-    [("-H n1,n2,n3", {}), ("-H n1,n2", STEP), ("", BATCH), ("", STEP | {"SLURM_PTY_PORT": "1"})],
+    [("-H n1,n2,n3", {}), ("-H n1,n2", BATCH), ("", BATCH), ("", STEP | {"SLURM_PTY_PORT": "1"})],
 )
 def test_node_0_starts_all_ranks_where_it_knows_the_hosts(line, environ):
     job = plan(f"--nnodes 2 --node-rank 0 --master-addr n1 --nproc-per-node 3 {line}", environ)
@@ -58,6 +58,32 @@ def test_otherwise_each_host_starts_its_own(line, environ, node):
 def test_what_cannot_work_is_refused(line, message):
     with pytest.raises(LaunchError, match=message):
         plan(f"--nnodes 2 {line}")
+
+
+@pytest.mark.parametrize("line", ["", "--nnodes 2 --rdzv_id 7 --rdzv_endpoint localhost:29411"])
+def test_the_dpl_runs_that_srun_starts_form_one_job(line):
+    nodes = [plan(f"-N 4 {line}", STEP | {"SLURM_NODEID": number}) for number in "01"]
+    assert [(job.node[:3], job.size) for job in nodes] == [((0, 2, "n1"), 4), ((1, 2, "n1"), 4)]
+    other_job = plan(line, STEP | {"SLURM_JOB_ID": "8"})
+    assert nodes[0].node.master_port == nodes[1].node.master_port != other_job.node.master_port
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "message"),
+    [
+        ("", {"SLURM_STEP_NUM_TASKS": "8"}, "srun has started 8 dpl-runs"),
+        ("-H n1,n2", {}, "each would start the whole job"),
+        ("--nnodes 3", {}, "srun has 2 nodes"),
+    ],
+)
+def test_under_srun_no_job_runs_twice(line, variables, message):
+    with pytest.raises(LaunchError, match=message):
+        plan(line, STEP | variables)
+
+
+def test_srun_may_start_jobs_that_each_keep_to_their_own_host():
+    job = plan("-H localhost:2", STEP)
+    assert (job.node, job.size) == (None, 2)
 
 
 def test_the_kubernetes_example_gives_each_pod_its_node_and_pod_0s_name():

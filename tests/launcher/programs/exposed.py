@@ -1,4 +1,4 @@
-"""Runs the given job, whose program is this file, and says where the job's secret showed.
+"""Runs the given job, whose program is this file, and says where a secret or HF_TOKEN showed.
 
 It records the test hosts' own link meanwhile. Each rank notes the secret, from its agent's
 environment, and all command lines.
@@ -22,6 +22,7 @@ ALL_PROTOCOLS = socket.htons(3)
 
 def as_rank():
     world = start_mpi()
+    assert len(set(world.allgather(os.environ.get("HF_TOKEN") is None))) == 1
     given = psutil.Process().parent().environ()
     key = secret.read(given.get("DPL_CARRIED_SECRET", given["DPL_SECRET"]))
     Path(f"secret-{world.rank}").write_text(key.hex())
@@ -49,8 +50,9 @@ if sys.argv[1:]:
     (key,) = {path.read_text() for path in Path().glob("secret-*")}
     keys = [key, os.environ.get("DPL_JOB_SECRET", key)]
     commands = "".join(path.read_text() for path in Path().glob("commands-*"))
+    keys += filter(None, [os.environ.get("HF_TOKEN")])
     places = {
-        "link": any(each.encode() in packets or bytes.fromhex(each) in packets for each in keys),
+        "link": any(each.encode() in packets for each in keys) or bytes.fromhex(key) in packets,
         "command line": any(each in commands for each in keys),
     }
     print("exposed:", ", ".join(filter(places.get, places)) or "nowhere")

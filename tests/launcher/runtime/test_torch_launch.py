@@ -65,3 +65,18 @@ def test_no_starter_of_mpi_gives_worlds_of_one(local, variables, starter):
     code = "import dpl_launcher.runtime.mpi.start as m; m.start_mpi()"
     error = local.spawn([sys.executable, "-c", code], variables).finish(1).err
     assert starter in error and "dpl-run" in error
+
+
+@pytest.mark.parametrize(
+    ("address", "ranks_here", "expected"),
+    [
+        *[("localhost", "2", True), ("127.0.0.1", "2", True), ("127.0.0.1", "", True)],
+        *[("localhost", "1", False), ("127.0.0.1", "1", False), ("localhost", "", False)],
+        ("a", "2", False),
+    ],
+)
+def test_the_store_keeps_to_loopback_unless_a_rank_may_call_from_elsewhere(
+    address, ranks_here, expected
+):
+    variables = PLACE | {"MASTER_ADDR": address, "LOCAL_WORLD_SIZE": ranks_here}
+    assert read_torch_launch(variables).is_on_loopback == expected

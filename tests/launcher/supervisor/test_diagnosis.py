@@ -157,3 +157,38 @@ def test_equal_faults_are_grouped_and_others_get_a_line():
         "  Traceback of KeyError",
         "  Also, rank 1 on h1 raised OSError at /home/train.py:7",
     ]
+
+
+WRAPPED = """
+import sys, traceback, torch, dpl
+
+def main():
+    dpl.init()
+    model = torch.nn.Linear(4, 1)
+    optimizer = dpl.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    for step, x in enumerate(dpl.DataLoader(torch.ones(64, 4), 8)):
+        if step == 3 and dpl.rank() == 1:
+            {}["label"]  # fault
+        model(x).mean().backward()
+        optimizer.step()
+
+try:
+    main()
+except Exception:
+    traceback.print_exc()
+    if sys.argv[1] == "at once":
+        sys.exit(1)
+sys.exit(1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["at once", "later"])
+def test_a_wrapper_that_prints_an_exception_and_exits_blames_its_own_rank_alone(local, when):
+    local.write("wrapped.py", WRAPPED)
+    said = local.run("-np", 2, "wrapped.py", when, status=1).err
+    report = said[said.index("dpl-run:") :]
+    assert report.startswith(f"dpl-run: rank 1 on {local.host_of(1)} exited with status 1")
+    assert "rank 0" not in report and "skipped a batch" not in said
+    if when == "at once":
+        assert f"{local.line_of('wrapped.py', 'fault')}:\n    KeyError: 'label'" in report

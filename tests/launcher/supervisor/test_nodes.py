@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 
+import psutil
 import pytest
 
 from dpl_launcher.ipc import auth
@@ -26,8 +27,8 @@ class Nodes:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
-    def start(self, node, code, *options, total=2, env=SECRET, **more):
-        address = "n1" if self.hosts else "127.0.0.1"
+    def start(self, node, code, *options, total=2, env=SECRET, address=None, **more):
+        address = address or ("n1" if self.hosts else "127.0.0.1")
         argv = [DPL_RUN, "--nnodes", total, "--node-rank", node, "--master-addr", address]
         argv += ["--master-port", self.port, *options, "python", "-c", code]
         if self.hosts:
@@ -128,7 +129,7 @@ def test_a_signal_to_all_nodes_reaches_each_rank_once(here):
     for job in jobs:
         job.send_signal(signal.SIGUSR1)
         time.sleep(0.1)
-    assert [job.out for job in here.finish(jobs)] == ["running\n1\n"] * 2
+    assert [job.out for job in here.finish(jobs, 128 + signal.SIGUSR1)] == ["running\n1\n"] * 2
 
 
 @pytest.mark.slow
@@ -188,6 +189,56 @@ def test_a_running_job_outlasts_latecomers(here):
     here.finish(jobs)
 
 
+@pytest.mark.parametrize("node", [0, 1])
+def test_beyond_loopback_a_node_needs_a_secret_or_a_trusted_network(here, node):
+    job = here.start(node, "", env={}, address="127.0.0.2").finish(2)
+    assert "Set DPL_JOB_SECRET" in job.err and "--trusted-network" in job.err
+
+
+@pytest.mark.slow
+def test_a_trusted_network_needs_no_secret(here):
+    options = {"env": {}, "address": "127.0.0.2"}
+    here.finish([here.start(node, "", "--trusted-network", **options) for node in (0, 1)])
+
+
+STOPS_IN_ORDER = (
+    "import time; from dpl_launcher.runtime.reporting import stop_requested as stop\n"
+    "stop(); print('running')\nwhile not stop(): time.sleep(0.01)"
+)
+
+
+@pytest.mark.slow
+def test_no_node_of_an_evicted_job_looks_finished(here):
+    jobs = here.running(STOPS_IN_ORDER, "--max-restarts", 1)
+    jobs[1].terminate()
+    for job in here.finish(jobs, 128 + signal.SIGTERM):
+        assert "stopped by SIGTERM; all ranks have ended in time" in job.err
+
+
+@pytest.mark.slow
+def test_a_replacement_takes_the_place_of_a_node_that_has_fallen_silent(here):
+    code = f"import os\nif os.environ['DPL_RESTART_COUNT'] == '0': {SLEEP}"
+    first, silent = here.running(code, "--max-restarts", 1)
+    psutil.Process(silent.pid).suspend()
+    replacement = here.start(1, code, "--max-restarts", 1).finish()
+    assert "restart 1 of 1" in replacement.err and "rank 1 on" in first.finish().err
+    psutil.Process(silent.pid).resume()
+    here.finish([silent], 1)
+
+
+JOIN = "import torch, dpl; dpl.init(); print(dpl.allreduce(torch.ones(1)).item())"
+
+
+@pytest.mark.slow
+def test_node_0_alone_may_call_itself_localhost_and_its_loss_is_told_without_stacks(apart):
+    code = f"{JOIN}; print('running')\nwhile True: dpl.barrier()"
+    jobs = [apart.start(0, code, address="localhost"), apart.start(1, code)]
+    assert all(job.wait_for("running").out == "2.0\nrunning\n" for job in jobs)
+    jobs[0].kill()
+    (other,) = apart.finish(jobs[1:], 1)
+    assert "was lost" in other.err and "frame #" not in other.err
+
+
 def test_callers_without_the_secret_change_nothing(here):
     first = here.start(0, "")
     with pytest.raises(PermissionError):
@@ -228,9 +279,9 @@ def test_a_leader_cannot_choose_what_a_follower_runs(here):
     listener.socket.settimeout(60)
     second = here.start(1, "import os; print('own', os.environ.get('PLANTED'))", env={})
     with listener.socket, (caller := listener.accept()).socket:
-        while caller.read_rank() is None:
+        while (answer := caller.read_answer()) is None:
             pass
-        link = auth.Link(caller.socket)
+        link = answer[1]
         link.send("attempt", nodes=[["a", 1], ["b", 1]], restart_count=0, token=1)
         reports = hear(link, "report")
         assert next(reports)["report"]["kind"] == "ready"

@@ -28,7 +28,8 @@ def test_a_signal_to_dpl_run_leaves_nothing(anywhere, number, status, report):
 def test_the_grace_period_lets_all_ranks_save_at_one_step(anywhere, number):
     job = anywhere.start(*anywhere.ranks(2), "stoppable.py").wait_for("running", times=2)
     job.send_signal(number)
-    saved = [line for line in job.finish().out.splitlines() if line.startswith("saved")]
+    job.finish(128 + number)  # or a scheduler would take the job for done
+    saved = [line for line in job.out.splitlines() if line.startswith("saved")]
     assert len(saved) == 2
     assert saved[0] == saved[1]
 
@@ -49,7 +50,7 @@ def test_sigterm_waits_for_the_first_question_if_a_grace_period_is_given(local):
     job.send_signal(signal.SIGTERM)
     job.wait_for("got SIGTERM")
     local.write("epoch-over", "")
-    assert job.finish().out == "running\nTrue\n"
+    assert job.finish(143).out == "running\nTrue\n"
 
 
 @pytest.mark.slow

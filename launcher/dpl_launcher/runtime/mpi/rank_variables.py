@@ -42,8 +42,7 @@ def read_launch(environ: Mapping[str, str]) -> Launch | None:
         return Launch(starter, int(environ["PMI_RANK"]), int(environ["PMI_SIZE"]), "MPICH")
     other = _other_launch(environ)
     # Last, since under mpiexec these describe its daemon. A batch script has no step.
-    step_taken = environ.get(env_vars.SLURM_STEP_TAKEN) == _step(environ)
-    if "SLURM_STEP_NUM_TASKS" in environ and not step_taken:
+    if "SLURM_STEP_NUM_TASKS" in environ and not is_step_taken(environ):
         rank, size = environ.get("SLURM_PROCID", "0"), environ["SLURM_STEP_NUM_TASKS"]
         if other is None or (other.rank == int(rank) and "PMI_ID" not in environ):
             family: Family | None = "Open MPI" if "PMIX_RANK" in environ else None
@@ -82,6 +81,11 @@ def hide_launch(environ: MutableMapping[str, str]) -> None:
             del environ[name]
     if "SLURM_STEP_NUM_TASKS" in environ:  # Slurm's variables are the user's to read, so they stay
         environ[env_vars.SLURM_STEP_TAKEN] = _step(environ)
+
+
+def is_step_taken(environ: Mapping[str, str]) -> bool:
+    """Tells whether this process has merely inherited the variables of srun's step, from a rank."""
+    return environ.get(env_vars.SLURM_STEP_TAKEN) == _step(environ)
 
 
 def _step(environ: Mapping[str, str]) -> str:

@@ -33,7 +33,6 @@ class Follower:
         self._node = node
         self._loop = loop
         self._output = output
-        self._secret = node_protocol.take_secret()
         self._leader: Link | None = None
         self._inbox: deque[Message] = deque()  # since some are too slow to serve in a callback
         self._own: OwnRanks | None = None
@@ -58,11 +57,12 @@ class Follower:
 
     def _connect(self) -> Verdict | None:
         node, settings = self._node, self._job.settings
+        secret = node_protocol.take_secret(settings, node)
         began, has_said = time.monotonic(), False
         while not self._received:
             try:
                 leader = self._leader = auth.call(
-                    node.master_addr, node.master_port, self._secret, node.rank, _SECONDS_PER_CALL
+                    node.master_addr, node.master_port, secret, node.rank, _SECONDS_PER_CALL
                 )
             except PermissionError:
                 raise LaunchError(
@@ -122,7 +122,11 @@ class Follower:
         if (messages := self._leader.receive()) is None:
             self._loop.forget(self._leader.socket.fileno())
             self._leader = None
-        self._inbox += messages or ()
+        for message in messages or ():
+            if message["kind"] == "probe":  # at once, as the loop may be busy ending the ranks
+                self._tell("alive")
+            else:
+                self._inbox.append(message)
 
     def _obey(self, message: Message) -> None:
         kind, own = message["kind"], self._own

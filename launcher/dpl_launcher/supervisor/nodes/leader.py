@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,7 @@ from dpl_launcher.supervisor.startup.rank_specs import Agreement, silence_limit
 
 _SAY_WHO_IS_MISSING_AFTER = 3.0
 _TIME_TO_END = 15.0
+_TIME_TO_ANSWER = 10.0
 
 
 @dataclass(eq=False)
@@ -35,6 +37,9 @@ class _Follower:
     count: int = 0
     ranks: dict[int, RankState] = field(default_factory=dict)  # in the attempt that is running
     is_ending: bool = False
+    # A later caller with the same number, which takes this one's place unless it answers a probe.
+    successor: "_Follower | None" = None
+    probed_at: float | None = None
 
 
 @dataclass
@@ -70,20 +75,18 @@ class Leader:
         self._handle: Callable[[RankState, Message], None] = lambda *_: None
         self._has_begun = False
         self._dispute = ""
-        secret = node_protocol.take_secret()
-        is_private = node.master_addr in LOOPBACK
+        secret = node_protocol.take_secret(job.settings, node)
+        # Some operators for Kubernetes give node 0 "localhost", and the others its real address.
+        may_open = node.master_addr == "localhost" and (secret or job.settings.trusted_network)
+        is_private = node.master_addr in LOOPBACK and not may_open
         listener = auth.Listener(False, node.master_port, secret, loopback=is_private)
         self._gate = Gate(loop, listener, node.total, self._admit)
-        if not secret and not is_private:
-            say(
-                f"note: whoever reaches port {node.master_port} can take a node's place; set "
-                f"{env_vars.JOB_SECRET} to the same secret on all hosts"
-            )
 
     def gather(self) -> Job | Verdict:
         """Waits for all nodes, and returns the job on them, or why there is none."""
 
         def is_settled() -> bool:
+            self.tick()
             return bool(not self._missing() or self._dispute or self._interrupts.verdict())
 
         limit = self._job.settings.start_timeout or float("inf")
@@ -104,6 +107,13 @@ class Leader:
             return self._job.among([(socket.gethostname(), self._job.size), *others])
         except LaunchError as error:
             return Verdict(START_FAILURE_STATUS, str(error), may_restart=False)
+
+    def tick(self) -> None:
+        """Gives up a node that has a successor and does not answer. Its host has fallen silent."""
+        limit = time.monotonic() - _TIME_TO_ANSWER
+        for follower in list(self._followers.values()):
+            if follower.probed_at is not None and follower.probed_at < limit:
+                self._drop(follower)
 
     def begin_attempt(
         self,
@@ -143,6 +153,10 @@ class Leader:
 
     def finish(self, status: int) -> None:
         self._gate.close()
+        for follower in self._followers.values():
+            if follower.successor:  # it has not run, and must not look as if it had finished
+                follower.successor.link.send("finish", status=status or START_FAILURE_STATUS)
+                follower.successor = None
         self._tell_all("finish", status=status)
         # Closing first could reset a connection before the status has been read.
         self._loop.run_until(lambda: not self._followers, 2)
@@ -152,7 +166,9 @@ class Leader:
             follower.link.send(kind, b"", **fields)
 
     def _missing(self) -> str:
-        present = {number for number, each in self._followers.items() if not each.is_ending}
+        present = {
+            n for n, each in self._followers.items() if not (each.is_ending or each.successor)
+        }
         numbers = set(range(1, self._node.total)) - present
         return f"node{'s' * (len(numbers) > 1)} {format_ranges(numbers)}" if numbers else ""
 
@@ -165,11 +181,10 @@ class Leader:
             return text + f"A caller was turned away: its {env_vars.JOB_SECRET} differs"
         return text + "Each host needs its own --node-rank, and node 0's address as --master-addr"
 
-    def _admit(self, number: int, connection: socket.socket) -> None:
-        auth.give_up_after(connection, silence_limit(self._job))
-        caller = _Follower(number, Link(connection))
-        caller.link.never_block(self._loop)
-        self._loop.watch(connection.fileno(), partial(self._receive, caller))
+    def _admit(self, number: int, link: Link) -> None:
+        auth.give_up_after(link.socket, silence_limit(self._job))
+        link.never_block(self._loop)
+        self._loop.watch(link.socket.fileno(), partial(self._receive, _Follower(number, link)))
 
     def _receive(self, follower: _Follower) -> None:
         try:
@@ -185,36 +200,47 @@ class Leader:
             self._drop(follower)
 
     def _greet(self, caller: _Follower, hello: Message) -> None:
-        objection = self._object_to(caller, hello)
-        if not objection:
-            caller.host, caller.count = node_protocol.read_node(hello["host"], hello["count"])
-            if former := self._followers.get(caller.number):  # its host has come up again
-                self._drop(former)
-            self._followers[caller.number] = caller
+        caller.host, caller.count = node_protocol.read_node(hello["host"], hello["count"])
+        for name, own in self._terms.items():
+            if (theirs := hello["terms"][name]) != own:
+                objection = (
+                    f"the hosts disagree: node 0 on {socket.gethostname()} has {own}, but "
+                    f"node {caller.number} on {caller.host} has {theirs}"
+                )
+                is_stray = hello["terms"]["--rdzv-id"] != self._terms["--rdzv-id"]
+                return self._turn_away(caller, objection, is_stray)
+        if not 0 < caller.number < self._node.total:
+            raise ValueError("no dpl-run with these terms would call so")
+        if (holder := self._followers.setdefault(caller.number, caller)) is caller:
             return
+        if holder.successor:
+            self._turn_away(holder.successor, _twice(holder.successor, caller))
+        holder.successor = caller
+        if holder.is_ending:  # its host has come up again
+            self._drop(holder)
+        elif holder.probed_at is None:
+            holder.probed_at = time.monotonic()
+            holder.link.send("probe")
+
+    def _keep_place(self, holder: _Follower) -> None:
+        """A node that is being stopped will go by itself, so its successor may wait."""
+        holder.probed_at = None
+        if holder.successor and not self._interrupts.received:
+            self._turn_away(holder.successor, _twice(holder, holder.successor))
+            holder.successor = None
+
+    def _turn_away(self, caller: _Follower, objection: str, is_stray: bool = False) -> None:
         caller.link.send("say", text=objection)
         caller.link.send("finish", status=START_FAILURE_STATUS)
-        if self._has_begun or hello["terms"]["--rdzv-id"] != self._terms["--rdzv-id"]:
+        if self._has_begun or is_stray:
             self._say(f"warning: turned a caller away: {objection}")
         else:
             self._dispute = objection
 
-    def _object_to(self, caller: _Follower, hello: Message) -> str:
-        host = node_protocol.read_node(hello["host"], hello["count"])[0]
-        for name, own in self._terms.items():
-            if (theirs := hello["terms"][name]) != own:
-                return (
-                    f"the hosts disagree: node 0 on {socket.gethostname()} has {own}, but "
-                    f"node {caller.number} on {host} has {theirs}"
-                )
-        if not 0 < caller.number < self._node.total:
-            raise ValueError("no dpl-run with these terms would call so")
-        if (holder := self._followers.get(caller.number)) and not holder.is_ending:
-            return f"two dpl-runs have --node-rank {caller.number}: on {holder.host} and on {host}"
-        return ""
-
     def _follow_up(self, follower: _Follower, message: Message) -> None:
-        if message["kind"] == "signal":
+        if message["kind"] == "alive":
+            self._keep_place(follower)
+        elif message["kind"] == "signal":
             self._interrupts.receive(signal.Signals[message["name"]], follower.number)
         elif message["kind"] == "ended":
             follower.is_ending = False
@@ -234,7 +260,16 @@ class Leader:
         self._loop.forget(follower.link.socket.fileno())
         follower.link.socket.close()
         follower.is_ending = False
-        if self._followers.get(follower.number) is follower:
+        holder = self._followers.get(follower.number)
+        if holder is follower:
             del self._followers[follower.number]
+            if follower.successor:
+                self._followers[follower.number] = follower.successor
+        elif holder and holder.successor is follower:
+            holder.successor = holder.probed_at = None
         for rank in follower.ranks.values():
             self._pass_on(rank, {"kind": "lost"})
+
+
+def _twice(first: _Follower, second: _Follower) -> str:
+    return f"two dpl-runs have --node-rank {first.number}: on {first.host} and on {second.host}"

@@ -3,9 +3,9 @@
 Node 0 leads: it watches all ranks, gives the verdict and decides on restarts. The others follow.
 
     follower -> leader    hello (its host, its number of ranks and its terms), report (of a rank),
-                          signal (one that it got), ended (its ranks are gone)
+                          signal (one that it got), ended (its ranks are gone), alive
     leader -> follower    attempt (each node's host and ranks), start, order (for a rank), end,
-                          say, finish (with the job's status)
+                          say, probe (is it alive?), finish (with the job's status)
 
 No program, argument, variable, path to write or pickle crosses in either direction. Each dpl-run
 makes those from its own command line, and passes on only the reports and orders listed here.
@@ -14,9 +14,12 @@ makes those from its own command line, and passes on only the reports and orders
 import os
 import re
 
+from dpl_launcher.errors import LaunchError
 from dpl_launcher.options.settings import Settings
 from dpl_launcher.plan.job import MAX_RANKS_PER_HOST
+from dpl_launcher.plan.node import Node
 from dpl_launcher.runtime import env_vars
+from dpl_launcher.runtime.hosts import LOOPBACK
 
 # Not "commit": rank 0 would unpickle it.
 REPORTS = frozenset(
@@ -28,9 +31,16 @@ ORDERS = frozenset({"signal", "terminate", "stack", "pause", "save"})
 MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
 
 
-def take_secret() -> bytes:
-    """Returns the user's secret, which may be empty, and keeps it from the ranks."""
-    return os.fsencode(os.environ.pop(env_vars.JOB_SECRET, "").strip())
+def take_secret(settings: Settings, node: Node) -> bytes:
+    """Returns the user's secret, and keeps it from the ranks. Some jobs need none."""
+    secret = os.fsencode(os.environ.pop(env_vars.JOB_SECRET, "").strip())
+    if not (secret or settings.trusted_network or node.master_addr in LOOPBACK):
+        raise LaunchError(
+            f"without a secret, whoever reaches {node.master} could join the job. Set "
+            f"{env_vars.JOB_SECRET} to the same value on all hosts, as by `export "
+            f"{env_vars.JOB_SECRET}=$(openssl rand -hex 32)` before srun; or add --trusted-network"
+        )
+    return secret
 
 
 def read_node(host: str, count: int) -> tuple[str, int]:

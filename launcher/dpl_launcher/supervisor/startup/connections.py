@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from socket import socket
 
 from dpl_launcher.ipc import auth, loopback
 from dpl_launcher.ipc.event_loop import EventLoop
@@ -49,8 +48,8 @@ class Connections:
         for rank in self._ranks:
             self._disconnect(rank)
 
-    def _admit(self, number: int, connection: socket) -> None:
-        rank = self._expected.pop(number, None)
+    def _admit(self, number: int, link: Link) -> None:
+        connection, rank = link.socket, self._expected.pop(number, None)
         if rank is None:
             connection.close()
             return
@@ -58,7 +57,7 @@ class Connections:
             self._must_confine = False
             loopback.confine_above(connection)
         auth.give_up_after(connection, self._silence_limit)
-        link = rank.link = Link(connection)
+        rank.link = link
         self._loop.watch(connection.fileno(), partial(self._receive, rank, link))
         self._handle(rank, {"kind": "connected"})
 

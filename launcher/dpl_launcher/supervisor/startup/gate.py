@@ -6,19 +6,20 @@ from socket import socket
 
 from dpl_launcher.ipc import auth
 from dpl_launcher.ipc.event_loop import EventLoop
+from dpl_launcher.ipc.wire import Link
 
 _SPARE_CALLERS = 64
 
 
 class Gate:
-    """Calls `admit` with each such caller's number and connection, which is then the callee's."""
+    """Calls `admit` with each such caller's number and link, which is then the callee's."""
 
     def __init__(
         self,
         loop: EventLoop,
         listener: auth.Listener,
         expected: int,
-        admit: Callable[[int, socket], None],
+        admit: Callable[[int, Link], None],
     ) -> None:
         self.wrong_secrets = 0
         self._loop = loop
@@ -44,13 +45,14 @@ class Gate:
 
     def _identify(self, caller: auth.Caller) -> None:
         try:
-            number = caller.read_rank()
+            answer = caller.read_answer()
         except OSError as error:
             self.wrong_secrets += isinstance(error, PermissionError)
             self._release(caller).close()
             return
-        if number is not None:
-            self._admit(number, self._release(caller))
+        if answer is not None:
+            self._release(caller)
+            self._admit(*answer)
 
     def _release(self, caller: auth.Caller) -> socket:
         del self._callers[caller]

@@ -14,6 +14,7 @@ from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.runtime.mpi.library import Mpi
 from dpl_launcher.runtime.wording import name_hosts
 
+_KEPT_BYTES = 1 << 16
 _AT_ONCE = 32
 _MOST_LINES = 8
 _MARK = "dpl-run: "
@@ -91,6 +92,7 @@ class HostCheck:
     def _read(self, fd: int, host: str, said: bytearray) -> None:
         if data := os.read(fd, 1 << 16):
             said += data
+            del said[:-_KEPT_BYTES]  # a login script may print without end
             return
         self._loop.forget(fd)
         os.close(fd)
