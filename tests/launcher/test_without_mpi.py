@@ -215,6 +215,49 @@ def test_a_clean_job_on_two_hosts_is_silent(cluster):
 
 
 @pytest.mark.slow
+def test_a_job_outlives_all_timeouts_and_a_proxy_that_closes_idle_connections(cluster):
+    port, proxy_port = free_port(), free_port()
+    jobs = []
+    for rank, each in enumerate([port, proxy_port]):
+        argv = cluster.hosts.command(cluster.host_of(rank), sys.executable, "aged.py", proxy_port)
+        jobs.append(cluster.spawn(argv, place(rank, 2, each, "n1")))
+    assert trained(*[job.finish() for job in jobs]) == [
+        f"trained {rank}/2 local 0/1 no mpi" for rank in (0, 1)
+    ]
+    assert "the proxy has closed a connection" in jobs[0].out
+
+
+OWN_STORE = """
+    import os, time, torch.distributed as dist
+    import dpl, joined
+
+    class Own(dist.Store):
+        # A store in Python, which has no clone() and cannot list its keys.
+        inner = dist.FileStore("store", 2)
+        def set(self, key, value): self.inner.set(key, value)
+        def get(self, key): return self.inner.get(key)
+        def add(self, key, amount): return self.inner.add(key, amount)
+        def check(self, keys): return self.inner.check(keys)
+        def delete_key(self, key): return self.inner.delete_key(key)
+        def wait(self, keys, timeout=None):
+            while not self.inner.check(keys):
+                time.sleep(0.01)
+
+    store = Own()
+    dist.init_process_group("dpl", store=store, rank=int(os.environ["OWN_RANK"]), world_size=2)
+    joined.train()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_a_scripts_own_store(local):
+    local.write("own.py", OWN_STORE)
+    jobs = [local.spawn([sys.executable, "own.py"], {"OWN_RANK": rank}) for rank in "01"]
+    assert trained(*[job.finish() for job in jobs]) == TWO_ON_ONE_HOST
+
+
+@pytest.mark.slow
 def test_a_job_that_meets_on_loopback_listens_nowhere_else(local):
     code = """if True:
         import dpl, psutil, torch

@@ -79,9 +79,6 @@ class Request:
     def Test(self):
         return self.done
 
-    def test(self):
-        return self.done, self.result
-
     def wait(self):
         while not Request.Testall([self]):
             pass
@@ -121,11 +118,14 @@ class Comm:
             request.finish(combine([values[rank] for rank in range(self.size)]))
         return request
 
-    def allgather(self, value):
-        return self._collective(value, list).wait()
+    def Allgather(self, own, out):
+        memoryview(out).cast("B")[:] = self._collective(bytes(own), b"".join).wait()
 
-    def allreduce(self, value, op):
-        return self._collective(value, op).wait()
+    def Allgatherv(self, own, out):
+        self.Allgather(own, out[0])
+
+    def Allreduce(self, *arguments):
+        self.Iallreduce(*arguments).wait()
 
     def Iallreduce(self, _, buffer, op):
         def combine(arrays):
@@ -151,7 +151,7 @@ class Comm:
         return copy
 
     def Split_type(self, *_):
-        self.allgather(None)
+        self._collective(None, list).wait()
         return Comm(Context(1), 0)
 
     def Get_group(self):
@@ -171,33 +171,37 @@ class Comm:
         self._signals[route] += 1
         return self._context.signals[*route, self._signals[route]]
 
-    def Isend(self, _, peer, tag):
+    def Isend(self, letter, peer, tag=None):
         sent["point to point"] += 1
-        self._signal(self.rank, peer, tag).finish()
+        if tag is None:
+            self._context.letters[peer].append((self.rank, letter))
+        else:
+            self._signal(self.rank, peer, tag).finish()
         return Request(done=True)
 
     def Irecv(self, _, peer, tag):
         return self._signal(peer, self.rank, tag)
 
-    def isend(self, message, peer):
-        sent["point to point"] += 1
-        self._context.letters[peer].append((self.rank, message))
-        return Request(done=True)
+    def Improbe(self, status):
+        def receive(room):
+            room[:] = letter
+            return Request(done=True)
 
-    def improbe(self, status):
         if letters := self._context.letters[self.rank]:
-            status.source, message = letters.popleft()
-            return types.SimpleNamespace(irecv=lambda: Request(True, message))
+            status.source, letter = letters.popleft()
+            status.count = len(letter)
+            return types.SimpleNamespace(Irecv=receive)
         return None
 
 
 def install():
     """Call before dpl's MPI modules are imported, in a process of its own."""
-    names = "IN_PLACE COMM_TYPE_SHARED UINT8_T UINT16_T UINT32_T UINT64_T Datatype Op"
+    names = "IN_PLACE COMM_TYPE_SHARED UINT16_T UINT32_T UINT64_T Datatype Op"
     space = types.SimpleNamespace
     mpi = space(
         **dict.fromkeys(names.split()),
-        **{"FLOAT": np.float32, "DOUBLE": np.float64, "SUM": np.sum, "MAX": np.max, "LOR": any},
+        **{"FLOAT": np.float32, "DOUBLE": np.float64, "SUM": np.sum, "MAX": np.max},
+        UINT8_T=np.uint8,
         Request=Request,
         Intracomm=Comm,
         Status=space,

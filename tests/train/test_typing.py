@@ -4,8 +4,11 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+import dpl
 
 SCRIPT = """
 from typing import assert_type
@@ -46,7 +49,7 @@ def test_mypy_refuses_only_the_wrong_lines(tmp_path, pytestconfig):
     result = subprocess.run(
         [sys.executable, "-m", "mypy", *options, "script.py"],
         cwd=tmp_path,
-        env=os.environ | {"MYPYPATH": str(pytestconfig.rootpath / "plugin")},
+        env=os.environ | {"MYPYPATH": str(Path(dpl.__file__).parents[1])},
         capture_output=True,
         text=True,
         timeout=380,

@@ -14,7 +14,7 @@ import torch
 
 import dpl
 from dpl.check import workload
-from dpl.check.trial import CannotTry, Comparison
+from dpl.check.trial import CannotTry, Comparison, from_all_ranks
 from dpl.comm.job import this_job
 from dpl.errors import name_ranks
 
@@ -23,8 +23,7 @@ def choose_folder() -> Path:
     """Collective: names a new folder. Hosts are most likely to share the working directory."""
     spread = len(set(this_job().hosts)) > 1
     parent = "." if spread and os.access(".", os.W_OK) else tempfile.gettempdir()
-    folder: Path = dpl.broadcast_object(Path(parent, f".dpl-check-{secrets.token_hex(8)}"))
-    return folder
+    return Path(*from_all_ranks((parent, f".dpl-check-{secrets.token_hex(8)}"))[0])
 
 
 @contextlib.contextmanager
@@ -43,7 +42,7 @@ def try_file(folder: Path, device: torch.device) -> list[Comparison]:
 
 def try_checkpointer(folder: Path, device: torch.device) -> list[Comparison]:
     _make(folder)
-    sees = dpl.allgather_object(folder.is_dir())
+    sees = from_all_ranks(folder.is_dir())
     if not all(sees):
         blind = name_ranks(rank for rank, each in enumerate(sees) if not each)
         raise CannotTry(

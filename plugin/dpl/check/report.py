@@ -13,7 +13,7 @@ from dpl import _torch
 from dpl.check import checkpoints
 from dpl.check.backends import try_backend
 from dpl.check.torch_distributed import try_torch_distributed
-from dpl.check.trial import Trial, attempt
+from dpl.check.trial import Trial, attempt, from_all_ranks
 from dpl.comm import _native, cuda
 from dpl.comm.backends.connect import NETWORKS
 from dpl.comm.gpu import nccl_library, placement
@@ -25,10 +25,10 @@ def main() -> int:
     warnings.filterwarnings("ignore", "dpl: GPUs stay idle")  # it is among the problems
     dpl.init(this_job().network)  # which needs the least
     info = placement.probe_gpu(this_job(), wants_nccl=True)
-    infos, findings = zip(*dpl.allgather_object((info, _findings(info))), strict=True)
+    infos, findings = zip(*from_all_ranks((info, _findings(info))), strict=True)
     for topic in findings[0]:
         _say(f"{topic}:\n{list_sides({rank: each[topic] for rank, each in enumerate(findings)})}")
-    for note in _notes(infos, any(dpl.allgather_object(_torch.is_newer_than_tested()))):
+    for note in _notes(infos, any(from_all_ranks(_torch.is_newer_than_tested()))):
         _say(f"Note: {note}")
     folder = checkpoints.choose_folder()
     dpl.shutdown()

@@ -3,15 +3,18 @@
 import contextlib
 import traceback
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 import dpl
+from dpl.comm import builders, world
+from dpl.comm.engine.operation import USER, Header
 from dpl.comm.job import this_job
 from dpl.errors import list_sides
 
+T = TypeVar("T")
 Comparison = tuple[str, Tensor, Tensor]  # its name, what dpl gave, and what is right
 
 
@@ -40,12 +43,17 @@ class _Seen(NamedTuple):
     lack: str = ""
 
 
+def from_all_ranks(value: T) -> list[T]:
+    """Collective. The value must be data, as `dpl.messages` has it."""
+    return builders.gather_values(world.scheduler_of(None), Header(USER, "check"), value)
+
+
 def attempt(trial: Trial) -> TrialResult:
     """Collective. dpl is shut down before and after."""
     own = _take_part(trial)
     dpl.init(this_job().network)  # afresh, since the trial may have left the ranks out of step
     try:
-        seen: dict[int, _Seen] = dict(enumerate(dpl.allgather_object(own)))
+        seen: dict[int, _Seen] = dict(enumerate(from_all_ranks(own)))
     finally:
         dpl.shutdown()
     if errors := {rank: each.error for rank, each in seen.items() if each.error}:

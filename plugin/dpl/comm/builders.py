@@ -15,13 +15,14 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from dpl import _torch, tracing
+from dpl import _torch, messages, tracing
 from dpl.comm import tensors
 from dpl.comm.backends.base import Range, Reduction, ranges_of
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import AllMetadata, Header, Operation, digest_of
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.errors import MismatchError, name_ranks
+from dpl.messages.arrays import load_tensors
 
 Run = Callable[[Communicator, AllMetadata], Any]
 
@@ -219,7 +220,7 @@ def _check_counts(kind: str, ranks: Sequence[int], counts: Sequence[Any]) -> Non
                 )
 
 
-class Unpickler(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     """Reads another rank's value. What lay on that rank's GPU comes to this rank's device."""
 
     def __init__(self, data: bytes | memoryview, device: torch.device) -> None:
@@ -228,18 +229,40 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == _torch.UNPICKLES_STORAGE:
-            return lambda data: tensors.load(io.BytesIO(data), self._device, weights_only=False)
+            return lambda data: load_tensors(io.BytesIO(data), self._device, False)
         return super().find_class(module, name)
 
 
 def gather_objects(
     scheduler: GroupScheduler, header: Header, value: Any, gives: bool = True
 ) -> list[Any]:
-    """Gathers every rank's value by pickling, and blocks. A rank that gives none has None."""
+    """Gathers a script's objects by pickling, and blocks. A rank that gives none has None.
+
+    Unpickling can run any code, so this is only for calls whose docs say that they pickle.
+    """
+    pickles = gather_packed(scheduler, header, lambda: cloudpickle.dumps(value) if gives else b"")
+    return [
+        value
+        if gives and rank == scheduler.rank
+        else (_Unpickler(data, scheduler.device).load() if data else None)
+        for rank, data in enumerate(pickles)
+    ]
+
+
+def gather_values(scheduler: GroupScheduler, header: Header, value: Any) -> list[Any]:
+    """Gathers data from every rank, and blocks. dpl.messages says what counts as data."""
+    packed = gather_packed(scheduler, header, lambda: messages.dumps(value))
+    return [messages.loads(data, scheduler.device) for data in packed]
+
+
+def gather_packed(
+    scheduler: GroupScheduler, header: Header, pack: Callable[[], bytes]
+) -> list[memoryview]:
+    """Gathers what `pack` returns on each rank. If it raises on some, this does on all."""
     own, metadata = b"", 0
     problem: Exception | None = None
     try:
-        own = cloudpickle.dumps(value) if gives else b""
+        own = pack()
         metadata = len(own)
     except Exception as error:
         problem = error
@@ -254,13 +277,7 @@ def gather_objects(
                 raise MismatchError(message, culprits) from problem
         return _gather_bytes(comm, own, by_rank(all_metadata))
 
-    pickles = scheduler.run(Operation(header, run, metadata if problem is None else repr(problem)))
-    return [
-        value
-        if gives and rank == scheduler.rank
-        else (Unpickler(data, scheduler.device).load() if data else None)
-        for rank, data in enumerate(pickles)
-    ]
+    return list(scheduler.run(Operation(header, run, repr(problem) if problem else metadata)))
 
 
 # The collectives with dpl's own checks and headers, which the other interfaces use where they fit.

@@ -1,6 +1,7 @@
 """Knows this process's place in the job, and sends notices to the other ranks, past shutdown()."""
 
 import atexit
+import logging
 import math
 import multiprocessing.util
 import os
@@ -13,11 +14,13 @@ from dpl.comm.peers.base import Peers
 from dpl.comm.peers.bulletin import Bulletin
 from dpl.comm.peers.joining import GivenStore, find_peers
 from dpl.errors import DplError
+from dpl.messages import ForeignBytes
 from dpl_launcher.runtime import env_vars, reporting
 from dpl_launcher.runtime.mpi.start import LaunchError
 
 _SECONDS_FOR_CULPRIT = 3.0
 _SECONDS_FOR_LAST_MAIL = 5.0
+_log = logging.getLogger(__name__)
 
 
 class _Farewell(NamedTuple):
@@ -87,8 +90,12 @@ class JobInfo:
         if self.rank != 0:
             self.peers.send([0], _Farewell(self.last_words))
         failed = reporting.has_failed()  # then the launcher ends the others
-        if not failed:
-            self._read_mail_while(self._others_remain, math.inf)
+        try:
+            if not failed:
+                self._read_mail_while(self._others_remain, math.inf)
+        except ForeignBytes as error:
+            _log.error("dpl: %s", error)
+            failed = True
         self._bulletin.close()
         if not failed:
             self.peers.finish_sending()

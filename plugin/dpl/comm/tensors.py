@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -84,15 +83,6 @@ def write_back(tensor: Tensor, values: Tensor) -> Tensor:
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             tensor.copy_(values)
     return tensor
-
-
-def load(file: IO[bytes], gpu: torch.device, weights_only: bool = True) -> Any:
-    """Does as `torch.load`, but what was saved from any GPU comes to the device `gpu`."""
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if "cpu" in (location, gpu.type) else storage.to(device=gpu)
-
-    return torch.load(file, place, weights_only=weights_only)
 
 
 def signature(tensor: Tensor, skip_dims: int = 0) -> tuple[tuple[str, object], ...]:

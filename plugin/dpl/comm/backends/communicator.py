@@ -1,6 +1,5 @@
 """Sends a running operation's transfers to the group's backend for the tensors' device."""
 
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from dpl import messages
 from dpl.comm.backends.base import Backend, HostBackend, Range, Reduction
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class Communicator:
 
     def compare(self, value: T) -> list[T]:
         """Gathers a small value from every rank. For rare cases, as it grows with the group."""
-        return [pickle.loads(message) for message in self.host.exchange(pickle.dumps(value))]
+        return list(map(messages.loads, self.host.exchange(messages.dumps(value))))
 
     def _own_bytes(self, ranges: Sequence[Range]) -> int:
         begin, end = ranges[self.rank]

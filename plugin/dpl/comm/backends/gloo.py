@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,8 +16,6 @@ from dpl.comm.backends.base import Range, Waiter, ranges_of
 from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, Window, cut
 from dpl.comm.job import JobInfo
 from dpl.comm.peers import gloo_groups
-from dpl.comm.peers.gloo_groups import c10d
-from dpl.comm.peers.rendezvous import unpickle_all
 from dpl.comm.peers.store import StorePeers
 from dpl.errors import DplError, PeerError, name_ranks
 
@@ -88,19 +85,21 @@ class GlooBackend(NetworkBackend):
         abandoned = False
 
         def gather() -> list[T]:
-            store.append(key, pickle.dumps((self.rank, value)))
+            store.put(f"{key}/of/{self.rank}", value)
             if store.add(f"{key}/written", 1) == self.size:
-                store.set(f"{key}/whole", "")
+                parts = (store.get(f"{key}/of/{rank}", remove=True) for rank in range(self.size))
+                store.put(f"{key}/whole", list(parts))
             nap = 0.0002
-            while not store.check([f"{key}/whole"]):
+            while not store.has(f"{key}/whole"):
                 if abandoned:
                     return []
                 time.sleep(nap := min(nap * 1.5, max(0.02, self.size / 2000)))
-            values = dict(unpickle_all(store.get(key)))
+            values: list[T] = store.get(f"{key}/whole")
             if store.add(f"{key}/read", 1) == self.size:
-                for part in ("", "/written", "/whole", "/read"):
-                    store.delete_key(key + part)
-            return [values[rank] for rank in range(self.size)]
+                store.get(f"{key}/whole", remove=True)
+                store.remove(f"{key}/written")
+                store.remove(f"{key}/read")
+            return values
 
         try:
             return self._blocking(gather)
@@ -188,9 +187,12 @@ class GlooBackend(NetworkBackend):
             self._raise_cause(error)
 
     def _connect(self) -> Any:
-        store = c10d.PrefixStore(self._name, self._peers.store)
+        # A prefix that none of dpl's own keys have, since all under it are removed.
+        store = self._peers.store.within(f"gloo/{hashlib.sha256(self._name.encode()).hexdigest()}")
         address = self._peers.address_among(self._ranks)
-        group = self._blocking(lambda: gloo_groups.connect(store, self.rank, self.size, address))
+        group = self._blocking(
+            lambda: gloo_groups.connect(store.torchs, self.rank, self.size, address)
+        )
         self._peers.gloo_groups[self._name] = group
         return group
 

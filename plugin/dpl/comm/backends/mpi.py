@@ -17,7 +17,7 @@ from dpl.comm import _native, kernels
 from dpl.comm.backends.base import Range, Waiter
 from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, Window, cut
 from dpl.comm.job import JobInfo
-from dpl.comm.peers.mpi import MpiPeers
+from dpl.comm.peers.mpi import MpiPeers, allgather
 from dpl.errors import DplError
 from dpl_launcher.runtime import save_orders
 
@@ -129,7 +129,7 @@ class MpiBackend(NetworkBackend):
         complete(requests, self._waiter, self._oversubscribed, memory)
 
     def gather_objects(self, value: T) -> list[T]:
-        return self._comm.allgather(value)
+        return allgather(self._comm, value)
 
     def split(self, parts: Sequence[Sequence[int]]) -> "MpiBackend | None":
         colour = next((part[0] for part in parts if self.rank in part), MPI.UNDEFINED)
@@ -201,7 +201,9 @@ class MpiNetwork(Network):
         parent, request = self._job.peers.comm.Idup()
         complete([request], waiter, self._job.oversubscribed)
         self._parent = parent
-        for comm in () if parent.allreduce(self._job.cut_short, MPI.LOR) else _retired:
+        cut_short = bytearray([self._job.cut_short])
+        parent.Allreduce(MPI.IN_PLACE, [cut_short, MPI.UINT8_T], MPI.MAX)
+        for comm in () if cut_short[0] else _retired:
             comm.Free()
         _retired.clear()
         self._job.cut_short = False

@@ -8,6 +8,7 @@ in turn waiting for it. A steady job sends none.
 import copy
 import logging
 import math
+import sys
 import threading
 import time
 import weakref
@@ -127,8 +128,9 @@ class FailureDetector:
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._round_seen: dict[Hashable, tuple[int, float]] = {}
         self._told: Notice | None = None
-        self._left = False
+        self._left = self._gives_evidence = False
         self._fault: DplError | None = None
+        reporting.note_peer_error(None)
         self._pulse_checked = 0.0
         self._lock = threading.RLock()
         for earlier in [each for each in job.notices if each < session]:
@@ -319,11 +321,15 @@ class FailureDetector:
 
     def report_broken(self, scheduler: GroupScheduler) -> None:
         # A rank that gave up on another one must not be blamed in its place.
+        if isinstance(scheduler.broken, PeerError):
+            reporting.note_peer_error(scheduler.broken)
         if not isinstance(scheduler.broken, PeerError | StallError):
             self._tell(None)
 
     def report_leaving(self) -> None:
         self._left = True
+        # What a rank did last says nothing of why it leaves, if an error is ending it.
+        self._gives_evidence = not (reporting.has_failed() or sys.exception())
         self._tell(None)
 
     def _tell(self, wait: Wait | None) -> Notice:
@@ -356,7 +362,7 @@ class FailureDetector:
             evidence=tuple(
                 (scheduler.key, witness.testify(None))
                 for scheduler in schedulers
-                if self._left and (witness := scheduler.rounds.witness)
+                if self._gives_evidence and (witness := scheduler.rounds.witness)
             ),
         )
 

@@ -9,11 +9,11 @@ find its post in a batch in time takes the hub for stuck, and posts to the next 
 as a hub while it reads its mail; the first two also have a thread for that.
 """
 
-import pickle
 import threading
 import time
 from typing import Any, NamedTuple
 
+from dpl import messages
 from dpl.comm.peers.base import Peers
 
 MOST_WITHOUT_HUB = 8  # so few ranks tell each other directly, which is quicker
@@ -24,11 +24,11 @@ _HUBS_WITH_THREAD = 2
 
 class _Post(NamedTuple):
     number: int  # counts its sender's posts, so that one which two hubs relay is read once
-    pickled: bytes
+    packed: bytes
 
 
 class _Batch(NamedTuple):
-    pickled: bytes  # {a message's pickle: [(sender, number), ...]}; ranks mostly say the same
+    packed: bytes  # {a packed message: [(sender, number), ...]}; ranks mostly say the same
 
 
 class Bulletin:
@@ -61,7 +61,7 @@ class Bulletin:
             if not self._unrelayed:
                 self._hub, self._posted_at = 0, time.monotonic()
             self._posts += 1
-            self._unrelayed.append(_Post(self._posts, pickle.dumps(message)))
+            self._unrelayed.append(_Post(self._posts, messages.dumps(message)))
             self._submit(self._unrelayed[-1:])
 
     def read(self) -> list[tuple[int, Any]]:
@@ -119,18 +119,18 @@ class Bulletin:
             quiet = now > self._sent_at + self._longest_delay
             self._delay = _FIRST_DELAY if quiet else min(2 * self._delay, self._longest_delay)
             self._due = now + self._delay
-        self._batch.setdefault(post.pickled, []).append((sender, post.number))
+        self._batch.setdefault(post.packed, []).append((sender, post.number))
 
     def _send_batch(self) -> None:
-        batch, self._batch = _Batch(pickle.dumps(self._batch)), {}
+        batch, self._batch = _Batch(messages.dumps(self._batch)), {}
         self._sent_at, peers = time.monotonic(), self._peers
         peers.send((peer for peer in range(peers.size) if peer != peers.rank), batch)
         self._unpack(batch)
 
     def _unpack(self, batch: _Batch) -> None:
         posts = []
-        for pickled, senders in pickle.loads(batch.pickled).items():
-            message = pickle.loads(pickled)
+        for packed, senders in messages.loads(batch.packed).items():
+            message = messages.loads(packed)
             posts += [(number, sender, message) for sender, number in senders]
         for number, sender, message in sorted(posts, key=lambda post: post[0]):
             if number > self._last_read[sender]:

@@ -19,6 +19,7 @@ CHECK_SECONDS = 0.02
 # Deadlines are the engine's. Gloo and the store count milliseconds in 31 bits, or 24 days.
 NEVER = timedelta(days=20)
 _UNUSED_TAG = 1
+_SECONDS_BETWEEN_BEATS = 5.0  # proxies commonly close a connection after an idle minute
 
 
 def interruptibly(call: Callable[[], T], check: Callable[[], None]) -> T:
@@ -40,16 +41,43 @@ def interruptibly(call: Callable[[], T], check: Callable[[], None]) -> T:
     return future.result()
 
 
+def longest_silence() -> float:
+    """Returns the seconds after which a connection that must last is used again."""
+    return min(_SECONDS_BETWEEN_BEATS, NEVER.total_seconds() / 4)
+
+
+def own_client(store: Store, timeout: timedelta) -> Store:
+    """Returns a new client of the store. A script's own store may have no way to make one."""
+    try:
+        client = store.clone()
+    except c10d.DistError:
+        raise
+    except RuntimeError:
+        return store
+    client.set_timeout(timeout)
+    return client
+
+
 def connect(store: Store, rank: int, size: int, address: str | None) -> Any:
     """Blocks until all ranks have connected. With no `address` to listen on, Gloo picks one."""
     gloo = c10d.ProcessGroupGloo
     # A wait holds the client's lock, so two groups that shared one could wait for each other.
-    store = store.clone()
-    if address is None or os.environ.get("GLOO_SOCKET_IFNAME"):
-        return gloo(store, rank, size, NEVER)
+    store = own_client(store, NEVER)
     options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(address, lazy_init=False)], NEVER
-    return gloo(store, rank, size, options)
+    if cards := os.environ.get("GLOO_SOCKET_IFNAME"):
+        devices = [gloo.create_device(interface=name, lazy_init=False) for name in cards.split(",")]
+    elif address is None:
+        devices = [gloo.create_default_device(lazy_init=False)]
+    else:
+        devices = [gloo.create_device(address, lazy_init=False)]
+    options._devices, options._timeout = devices, NEVER
+    group = gloo(store, rank, size, options)
+    # Gloo leaves its keys, which would pile up in a job that makes and frees many groups.
+    group.barrier().wait()
+    with contextlib.suppress(RuntimeError, AttributeError):  # not all stores can list their keys
+        for key in store.list_keys() if rank == 0 else ():
+            store.delete_key(key)
+    return group
 
 
 def abort(group: Any) -> None:

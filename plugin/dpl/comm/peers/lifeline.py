@@ -1,4 +1,8 @@
-"""Notices the loss of another host, by a Gloo connection on which nothing is ever sent."""
+"""Notices the loss of another host, by a Gloo connection that carries only a heartbeat.
+
+The end of the connection is what tells of a loss, and a missing beat never does. The beats keep
+Gloo's own timeout from ending the wait, and a proxy from closing a connection that looks idle.
+"""
 
 import contextlib
 import threading
@@ -16,21 +20,34 @@ class Lifeline:
     def __init__(self, group: Any, ranks: list[int], on_loss: Callable[[int], None]) -> None:
         """`ranks` are the members' global ranks."""
         self._group, self._ranks, self._on_loss = group, ranks, on_loss
-        self._closing = False
-        self._thread = threading.Thread(target=self._watch, name="dpl-lifeline", daemon=True)
-        self._thread.start()
+        self._closing = threading.Event()
+        self._threads = [
+            threading.Thread(target=work, name="dpl-lifeline", daemon=True)
+            for work in (self._watch, self._beat)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def _watch(self) -> None:
+        beat = torch.empty(1, device="cpu")
         for distance in range(1, len(self._ranks)):
             member = (self._group.rank() + distance) % len(self._ranks)
-            with contextlib.suppress(RuntimeError):  # only the connection's end ends this wait
-                self._group.recv([torch.empty(1, device="cpu")], member, 0).wait()
-            if self._closing:
+            with contextlib.suppress(RuntimeError):
+                while self._group.recv([beat], member, 0).wait():
+                    pass
+            if self._closing.is_set():
                 return
             self._on_loss(self._ranks[member])
 
+    def _beat(self) -> None:
+        beat, watcher = torch.zeros(1, device="cpu"), (self._group.rank() - 1) % len(self._ranks)
+        with contextlib.suppress(RuntimeError):  # the watcher has gone
+            while not self._closing.wait(gloo_groups.longest_silence()):
+                self._group.send([beat], watcher, 0).wait()
+
     def close(self) -> None:
-        self._closing = True
+        self._closing.set()
         gloo_groups.abort(self._group)
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
         del self._group

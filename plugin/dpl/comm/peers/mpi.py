@@ -2,12 +2,15 @@
 
 import socket
 import threading
+from array import array
 from collections import Counter
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from dpl import messages
 from dpl.comm.peers.base import Peers, Process
 from dpl_launcher.runtime import save_orders
 
@@ -22,18 +25,27 @@ class _Tally(NamedTuple):
     counts: dict[int, int]
 
 
+def allgather(comm: MPI.Comm, value: Any) -> list[Any]:
+    """Takes the place of mpi4py's own, which would unpickle whatever arrives."""
+    own, lengths = messages.dumps(value), array("q", bytes(8 * comm.size))
+    comm.Allgather(array("q", [len(own)]), lengths)
+    comm.Allgatherv(own, [joined := bytearray(sum(lengths)), lengths])
+    ends = accumulate(lengths, initial=0)
+    return [messages.loads(joined[begin:end]) for begin, end in pairwise(ends)]
+
+
 class MpiPeers(Peers):
     network = "mpi"
 
     def __init__(self, world: MPI.Intracomm) -> None:
         self.comm, self._mail = world.Dup(), world.Dup()
         nearby = world.Split_type(MPI.COMM_TYPE_SHARED, world.rank)
-        local = dict(nearby.allgather((world.rank, Process.own())))
+        local = dict(allgather(nearby, (world.rank, Process.own())))
         nearby.Free()
-        hosts, names = zip(*self.comm.allgather((min(local), socket.gethostname())), strict=True)
+        hosts, names = zip(*allgather(self.comm, (min(local), socket.gethostname())), strict=True)
         super().__init__(world.rank, list(hosts), list(names), local)
         self._sending: list[MPI.Request] = []
-        self._receiving: list[tuple[int, MPI.Request]] = []
+        self._receiving: list[tuple[int, MPI.Request, bytearray]] = []
         self._sent: Counter[int] = Counter()
         self._received = 0
         self._tallies: dict[int, _Tally] = {}  # by sender
@@ -51,37 +63,37 @@ class MpiPeers(Peers):
     def send(self, peers: Iterable[int], message: Any) -> None:
         # MPICH crashes on a message to a rank that it knows to be lost. A job that is told to save
         # has failed, so its mail no longer matters.
+        letter = messages.dumps(message)
         with self._lock:
             if not (self._finalizing or save_orders.is_given()):
                 for peer in peers:
-                    self._sending.append(self._mail.isend(message, peer))
+                    self._sending.append(self._mail.Isend(letter, peer))
                     self._sent[peer] += 1
 
     def receive(self) -> list[tuple[int, Any]]:
-        messages, status = [], MPI.Status()
+        letters, status = [], MPI.Status()
         with self._lock:
             if self._finalizing:
                 return []
             self._sending = [request for request in self._sending if not request.Test()]
             # A probe may only move a message along, and leave it for the next one to find.
-            while found := self._mail.improbe(status=status) or self._mail.improbe(status=status):
-                self._receiving.append((status.source, found.irecv()))
+            while found := self._mail.Improbe(status=status) or self._mail.Improbe(status=status):
+                room = bytearray(status.count)
+                self._receiving.append((status.source, found.Irecv(room), room))
             # Never a blocking receive: the sender of a long message may be busy, or stopped.
-            unfinished: list[tuple[int, MPI.Request]] = []
-            for peer, request in self._receiving:
-                behind = any(peer == earlier for earlier, _ in unfinished)
-                done, message = (False, None) if behind else request.test()
-                if not done:
-                    unfinished.append((peer, request))
-                elif isinstance(message, _Tally):
+            unfinished: list[tuple[int, MPI.Request, bytearray]] = []
+            for peer, request, room in self._receiving:
+                if any(peer == earlier for earlier, *_ in unfinished) or not request.Test():
+                    unfinished.append((peer, request, room))
+                elif isinstance(message := messages.loads(room), _Tally):
                     self._tallies[peer] = message
                 else:
-                    messages.append((peer, message))
+                    letters.append((peer, message))
             self._receiving = unfinished
-            self._received += len(messages)
+            self._received += len(letters)
         if self._due is None and 0 in self._tallies:
             self._settle()
-        return messages
+        return letters
 
     def finish_sending(self) -> None:
         tally = _Tally(dict(self._sent))

@@ -4,24 +4,23 @@ torchrun keeps its store across restarts, so any key in it may be an earlier att
 
     rank 0                            each other rank
     sets "attempt" to a new name      reads "attempt", and again whenever it changes
-                                      appends its place to "NAME/arrived"
+    says who is missing               posts its place to the mailbox "NAME/arrived"
     sets "NAME/roll" once all have    believes a roll only if its own place is on it
 """
 
-import io
 import logging
-import pickle
 import secrets
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dpl import messages
 from dpl.comm.peers.base import Process
-from dpl.comm.peers.gloo_groups import NEVER, Store, c10d, interruptibly
+from dpl.comm.peers.gloo_groups import Store, c10d, interruptibly
+from dpl.comm.peers.job_store import JobStore, Mailbox
 from dpl.errors import DplError, StallError, disagreement, name_ranks
 from dpl_launcher.runtime import deadline_clock, env_vars
 from dpl_launcher.runtime.torch_launch import TorchLaunch
@@ -41,13 +40,6 @@ class Place(NamedTuple):
     @property
     def host(self) -> tuple[str, str]:
         return self.host_name, self.boot_id
-
-
-def unpickle_all(data: bytes) -> Iterator[Any]:
-    """Yields the values that have been appended to one key."""
-    stream = io.BytesIO(data)
-    while stream.tell() < len(data):
-        yield pickle.load(stream)
 
 
 class Deadline:
@@ -114,8 +106,8 @@ def open_store(launch: TorchLaunch, deadline: Deadline) -> Store:
 
 
 def _loopback_listener(launch: TorchLaunch) -> int | None:
-    """Opens the store's port on loopback alone, if the ranks look for it there. torch opens all."""
-    if launch.address not in ("127.0.0.1", "localhost"):
+    """Opens the store's port on loopback alone, if all ranks look for it there. torch opens all."""
+    if not launch.is_on_loopback:
         return None
     try:
         return socket.create_server(("127.0.0.1", launch.port), backlog=socket.SOMAXCONN).detach()
@@ -123,15 +115,20 @@ def _loopback_listener(launch: TorchLaunch) -> int | None:
         return None
 
 
-def meet(store: Store, rank: int, size: int, deadline: Deadline) -> tuple[Store, list[Place]]:
+def meet(store: Store, rank: int, size: int, deadline: Deadline) -> tuple[JobStore, list[Place]]:
     """Returns a part of the store that is this attempt's alone, and all ranks' places."""
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
-    own = Place(
-        rank, size, socket.gethostname(), boot_id, Process.own(), _route(store), secrets.token_hex()
-    )
     try:
-        store = c10d.PrefixStore("dpl", store.clone())
-        store.set_timeout(NEVER)
+        store = JobStore(store)
+        own = Place(
+            rank,
+            size,
+            socket.gethostname(),
+            boot_id,
+            Process.own(),
+            store.route,
+            secrets.token_hex(),
+        )
         attempt, roll = (_call_roll if rank == 0 else _answer)(store, own, deadline)
     except c10d.DistError as error:
         raise DplError(f"the job's store went away before all ranks had joined: {error}") from None
@@ -145,64 +142,48 @@ def meet(store: Store, rank: int, size: int, deadline: Deadline) -> tuple[Store,
             "process its own RANK, and each job its own MASTER_PORT.",
             twice,
         )
-    return c10d.PrefixStore(attempt, store), sorted(roll, key=lambda place: place.rank)
+    return store.within(attempt), sorted(roll, key=lambda place: place.rank)
 
 
-def _call_roll(store: Any, own: Place, deadline: Deadline) -> tuple[str, list[Place]]:
-    attempt = own.nonce[:12]
-    store.set(f"{attempt}/arrived", pickle.dumps(own))
-    store.set("attempt", attempt)
+def _call_roll(store: JobStore, own: Place, deadline: Deadline) -> tuple[str, list[Place]]:
+    attempt, roll, told = own.nonce[:12], [own], None
+    arrivals = Mailbox(store, f"{attempt}/arrived")
+
+    def look() -> None:
+        nonlocal told
+        roll.extend(arrivals.read())
+        if (missing := sorted(set(range(own.size)) - {place.rank for place in roll})) != told:
+            store.put(f"{attempt}/missing", told := missing)
+            deadline.waits_for(missing)
+
+    look()
+    store.put("attempt", attempt)
     while True:
-        roll = _arrivals(store, attempt, own.size, deadline)
+        interruptibly(look, deadline.check)
         clash = len({p.rank for p in roll}) < len(roll) or any(p.size != own.size for p in roll)
         if clash or len(roll) == own.size:
-            store.set(f"{attempt}/roll", pickle.dumps(roll))
+            store.put(f"{attempt}/roll", roll)
             if clash:
                 time.sleep(0.5)  # for the others to read it, as the store may end with this rank
             return attempt, roll
         deadline.nap()
 
 
-def _answer(store: Any, own: Place, deadline: Deadline) -> tuple[str, list[Place]]:
-    attempt = ""
+def _answer(store: JobStore, own: Place, deadline: Deadline) -> tuple[str, list[Place]]:
+    attempt, next_count = "", time.monotonic() + 0.5
 
     def look() -> list[Place]:
-        nonlocal attempt
-        if store.check(["attempt"]) and (newest := store.get("attempt").decode()) != attempt:
+        nonlocal attempt, next_count
+        if store.has("attempt") and (newest := store.get("attempt")) != attempt:
             attempt = newest
-            store.append(f"{attempt}/arrived", pickle.dumps(own))
-        key = f"{attempt}/roll"
-        return list(pickle.loads(store.get(key))) if store.check([key]) else []
-
-    next_count = time.monotonic() + 0.5
-    while own not in (roll := interruptibly(look, deadline.check)):
-        if attempt and not roll and time.monotonic() > next_count:
-            _arrivals(store, attempt, own.size, deadline)
+            Mailbox.post(store, f"{attempt}/arrived", messages.dumps(own))
+        if store.has(f"{attempt}/roll"):
+            return list(store.get(f"{attempt}/roll"))
+        if attempt and time.monotonic() > next_count:
+            deadline.waits_for(store.get(f"{attempt}/missing") or [0])
             next_count = time.monotonic() + own.size / 10  # since it grows with the job
+        return []
+
+    while own not in (roll := interruptibly(look, deadline.check)):
         deadline.nap()
     return attempt, roll
-
-
-def _arrivals(store: Any, attempt: str, size: int, deadline: Deadline) -> list[Place]:
-    """Returns who has arrived so far, and tells the deadline who has not."""
-    data = interruptibly(lambda: store.get(f"{attempt}/arrived"), deadline.check)
-    places = list(unpickle_all(data))
-    deadline.waits_for(sorted(set(range(size)) - {place.rank for place in places}) or [0])
-    return places
-
-
-def _route(store: Store) -> tuple[str, str] | None:
-    while isinstance(store, c10d.PrefixStore):
-        store = store.underlying_store
-    if not isinstance(store, c10d.TCPStore):
-        return None
-    for family, kind, *_, address in socket.getaddrinfo(
-        store.host, store.port, type=socket.SOCK_DGRAM
-    ):
-        try:
-            with socket.socket(family, kind) as probe:
-                probe.connect(address)  # only looks the route up
-                return probe.getsockname()[0], probe.getpeername()[0]
-        except OSError:
-            continue
-    return None

@@ -5,24 +5,24 @@ No launcher need be watching the hosts of such a job, so the first rank of each 
 
 import contextlib
 import ipaddress
-import pickle
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from dpl import messages
 from dpl.comm.peers import gloo_groups
 from dpl.comm.peers.base import Peers
 from dpl.comm.peers.gloo_groups import Store, c10d
+from dpl.comm.peers.job_store import Mailbox
 from dpl.comm.peers.lifeline import Lifeline
-from dpl.comm.peers.rendezvous import Deadline, Place, meet, unpickle_all
+from dpl.comm.peers.rendezvous import Deadline, Place, meet
 from dpl.errors import DplError, group_by_value
 from dpl_launcher.runtime import reporting
 
 _LOOKOUT_SECONDS = 0.5
 _CLOSING_SECONDS = 5.0
-_EMPTY = pickle.dumps(None)  # a mailbox never has no bytes, which to a store means no key
 
 
 class _Died(NamedTuple):
@@ -48,7 +48,7 @@ class StorePeers(Peers):
         self.gloo_groups: dict[str, Any] = {}  # by name; the Gloo backend fills it
         self._outbox: deque[tuple[list[int], bytes]] = deque()
         self._inbox: deque[tuple[int, Any]] = deque()
-        self._bytes_read = 0
+        self._intrusion: DplError | None = None
         self._suspects: deque[int] = deque()
         self._announced: set[int] = set()
         self._dead: set[int] = set()
@@ -75,7 +75,7 @@ class StorePeers(Peers):
         lookouts = [ranks[0] for ranks in within_sight.values()]
         if len(lookouts) == 1 or self.rank not in lookouts:
             return None
-        store, address = c10d.PrefixStore("lifeline", self.store), self.address_among(lookouts)
+        store, address = self.store.within("lifeline").torchs, self.address_among(lookouts)
         deadline.waits_for([rank for rank in lookouts if rank != self.rank], ", through Gloo,")
         try:
             group = gloo_groups.interruptibly(
@@ -94,17 +94,19 @@ class StorePeers(Peers):
         return Lifeline(group, lookouts, self._suspect)
 
     def send(self, peers: Iterable[int], message: Any) -> None:
-        self._outbox.append((list(peers), pickle.dumps((self.rank, message))))
+        self._outbox.append((list(peers), messages.dumps((self.rank, message))))
         self._wanted.set()
 
     def receive(self) -> list[tuple[int, Any]]:
         """Returns what the thread has fetched, and has it look for more."""
+        if self._intrusion is not None:
+            raise self._intrusion
         self._wanted.set()
-        messages = []
+        letters = []
         with contextlib.suppress(IndexError):
             while True:
-                messages.append(self._inbox.popleft())
-        return messages
+                letters.append(self._inbox.popleft())
+        return letters
 
     @property
     def in_transit(self) -> bool:
@@ -137,12 +139,12 @@ class StorePeers(Peers):
     def _leave(self, failed: bool, check: Callable[[], None]) -> None:
         """Tells the lookouts that this rank's end is no death. Rank 0's store must be the last."""
         if not failed:
-            self.store.set(f"left/{self.rank}", "")
+            self.store.put(f"left/{self.rank}", None)
         left = self.store.add("left", 1)
         while self.rank == 0 and not failed and left < self.size:
             check()
             time.sleep(0.005)
-            left = self.store.add("left", 0)
+            left = self.store.count("left")
 
     def _suspect(self, rank: int) -> None:
         self._suspects.append(rank)
@@ -152,45 +154,43 @@ class StorePeers(Peers):
 
     def _carry_mail(self) -> None:
         try:
-            self.store.append(f"mail/{self.rank}", _EMPTY)
+            mailbox = Mailbox(self.store, f"mail/{self.rank}")
             while True:
-                self._wanted.wait(_LOOKOUT_SECONDS if self._lifeline else None)
+                # Even an idle rank looks now and then, or a proxy might close its connection.
+                pause = _LOOKOUT_SECONDS if self._lifeline else gloo_groups.longest_silence()
+                self._wanted.wait(pause)
                 self._wanted.clear()
                 last = self._closing
                 if self._lifeline is not None:
                     self._announce_deaths()
                 self._deliver()
-                self._fetch()  # being answered, it also shows that all was delivered
+                self._fetch(mailbox)  # being answered, it also shows that all was delivered
                 if last:
                     return
                 time.sleep(self.size / 2000)  # bounds the load on the store, whatever the size
         except c10d.DistError:
             self._dead.add(0)  # the store is served by rank 0, or by its launcher
+        except messages.ForeignBytes as error:
+            self._intrusion = error
 
     def _announce_deaths(self) -> None:
         self._suspects.extend(self.dead_neighbours())
         while self._suspects:
             if (rank := self._suspects.popleft()) not in self._announced:
                 self._announced.add(rank)
-                if not self.store.check([f"left/{rank}"]):
+                if not self.store.has(f"left/{rank}"):
                     self.send(range(self.size), _Died(rank))
 
     def _deliver(self) -> None:
         while self._outbox:
             peers, letter = self._outbox[0]
             for peer in peers:
-                self.store.append(f"mail/{peer}", letter)
+                Mailbox.post(self.store, f"mail/{peer}", letter)
             self._outbox.popleft()
 
-    def _fetch(self) -> None:
-        key = f"mail/{self.rank}"
-        if (held := self.store.get(key)) == _EMPTY:
-            return
-        for sender, message in filter(None, unpickle_all(held[self._bytes_read :])):
+    def _fetch(self, mailbox: Mailbox) -> None:
+        for sender, message in mailbox.read():
             if isinstance(message, _Died):
                 self._dead.add(message.rank)
             else:
                 self._inbox.append((sender, message))
-        # The mailbox is emptied only if nothing has been added meanwhile.
-        emptied = self.store.compare_set(key, held, _EMPTY) == _EMPTY
-        self._bytes_read = 0 if emptied else len(held)

@@ -1,14 +1,13 @@
 """Brings each rank's value to the first rank alone, with its tensors in host memory."""
 
 import io
-import pickle
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
 
+from dpl import messages
 from dpl.comm import tensors
 from dpl.comm.builders import by_rank
 from dpl.train.checkpoint import transfer
@@ -26,12 +25,12 @@ def collect(transfers: Transfers, value: Any) -> Iterator[tuple[int, Any]]:
     transfers.on_each(lambda: packer.dump(value))
     own = packer.tensors
     layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in own]
-    packed = transfers.gather(pickle.dumps((file.getvalue(), layouts)))
+    packed = transfers.gather(messages.dumps((file.getvalue(), layouts)))
     for rank, length in enumerate(by_rank(transfers.compare(sum(t.nbytes for t in own)))):
         if transfers.rank:
             _stream(transfers, rank, length if rank else 0, own if rank == transfers.rank else [])
             continue
-        skeleton, layouts = pickle.loads(packed[rank])
+        skeleton, layouts = messages.loads(packed[rank])
         if rank == 0:
             held = [tensor.cpu() for tensor in own]
         else:
@@ -40,8 +39,8 @@ def collect(transfers: Transfers, value: Any) -> Iterator[tuple[int, Any]]:
         yield rank, _Unpacker(skeleton, held).load()
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the plain tensors out of the pickle."""
+class _Packer(messages.Packer):
+    """Keeps the plain tensors out of the message."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -58,15 +57,10 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.tensors.append(value)
         return place
 
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and not value.is_cpu:  # or it would arrive on a GPU
-            return value.detach().cpu().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        return super().reducer_override(value)
 
-
-class _Unpacker(pickle.Unpickler):
+class _Unpacker(messages.Unpacker):
     def __init__(self, skeleton: bytes, held: list[Tensor]) -> None:
-        super().__init__(io.BytesIO(skeleton))
+        super().__init__(skeleton)
         self._held = held
 
     def persistent_load(self, place: int) -> Tensor:

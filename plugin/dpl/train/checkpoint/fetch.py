@@ -4,7 +4,6 @@ Rank 0 reads a piece once, however many ranks want it. So a replica is broadcast
 goes to that stage's ranks, and a shard to its owner.
 """
 
-import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dpl import messages
 from dpl.comm import world
 from dpl.train.checkpoint import sharded_tensors, stored, transfer
 from dpl.train.checkpoint.reader import CheckpointFile
@@ -83,7 +83,7 @@ class Fetcher:
         """Collective."""
         transfers, wanted = self._transfers, self._wanted
         self._wanted, self._made = defaultdict(list), {}
-        listing = pickle.dumps(list(wanted))
+        listing = messages.dumps(list(wanted))
         alike = transfers.compare(blake2b(listing).digest() if wanted else None)
         groups = [list(ranks) for digest, ranks in alike.items() if digest]
         if not groups:
@@ -112,7 +112,7 @@ def _batches(groups: Sequence[list[int]], listings: Sequence[bytes]) -> Iterator
     """Packs together the pieces that go to the same ranks. Each group's ranks want the same."""
     takers: dict[StoredTensor, list[int]] = defaultdict(list)
     for number, ranks in enumerate(groups):
-        for piece in pickle.loads(listings[ranks[0]]):
+        for piece in messages.loads(listings[ranks[0]]):
             takers[piece].append(number)
     by_takers: dict[tuple[int, ...], list[StoredTensor]] = defaultdict(list)
     for piece, numbers in takers.items():

@@ -5,7 +5,6 @@ An object whose state is spread over the ranks gathers and divides it by its `se
 
 import copy
 import os
-import pickle
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.optim import Optimizer
 
+from dpl import messages
 from dpl.comm.confirmation import confirm_transfers
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
@@ -164,7 +164,7 @@ def load(
     with ExitStack() as cleanup:
         if (outline := transfers.on_first(read)) is None:
             return {}
-        random, parts = pickle.loads(transfers.scatter(for_each))
+        random, parts = messages.loads(transfers.scatter(for_each))
         if outline.lost and outline.ranks != transfers.size:
             warn_of_other_ranks(source, outline.lost, outline.ranks)
         fetcher, values = Fetcher(transfers, file), {}
@@ -197,7 +197,7 @@ class _Outline(NamedTuple):
 def _outlines(
     source: Path, file: CheckpointFile, targets: dict[str, Any], size: int
 ) -> tuple[_Outline, list[bytes]]:
-    """Returns what is for all ranks, and each one's own generators and parts, pickled."""
+    """Returns what is for all ranks, and each one's own generators and parts, packed."""
     contents = dict(file.contents)
     own = contents.pop(OWN_ENTRY)
     if missing := [name for name in targets if name not in contents]:
@@ -210,7 +210,9 @@ def _outlines(
     # A rank's state needs rank 0's part, its own, and some part that shows of which kind they are.
     some = {name: next(filter(None, parts)) for name, parts in local.items()}
     for_each = [
-        pickle.dumps((own["random"][rank], {n: [p[0], p[rank], some[n]] for n, p in local.items()}))
+        messages.dumps(
+            (own["random"][rank], {n: [p[0], p[rank], some[n]] for n, p in local.items()})
+        )
         for rank in (rank if rank < saved else 0 for rank in range(size))
     ]
     return _Outline(states, saved, next(filter(None, lost), None), generators.digests()), for_each

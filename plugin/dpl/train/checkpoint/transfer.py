@@ -3,13 +3,13 @@
 Each function is collective, and uses host memory alone. Ranks count within the group.
 """
 
-import pickle
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from dpl import messages
 from dpl.comm import world
 from dpl.comm.backends.base import ranges_of
 from dpl.comm.backends.communicator import Communicator
@@ -118,7 +118,7 @@ class Transfers:
         """Runs `work` on the first rank, and gives every rank a copy of its result or its error."""
         outcome, failure = (b"", None) if self.rank else self._attempt(work, OSError, DplError)
         result: T
-        result, copied = pickle.loads(self.broadcast(outcome))
+        result, copied = messages.loads(self.broadcast(outcome))
         if copied is not None:
             raise failure or copied
         return result
@@ -126,8 +126,8 @@ class Transfers:
     def on_all(self, work: Callable[[], T]) -> list[T]:
         """Gives every rank the results of all, or raises the lowest rank's error on each."""
         outcome, failure = self._attempt(work, OSError, DplError, ValueError, TypeError)
-        gathered = pickle.loads(self.broadcast(pickle.dumps(self.gather(outcome))))
-        outcomes = list(map(pickle.loads, gathered))
+        gathered = messages.loads(self.broadcast(messages.dumps(self.gather(outcome))))
+        outcomes = list(map(messages.loads, gathered))
         for rank, (_, copied) in enumerate(outcomes):
             if copied is not None:
                 raise failure if failure and rank == self.rank else copied
@@ -136,17 +136,17 @@ class Transfers:
     def _attempt(
         self, work: Callable[[], Any], *kept: type[Exception]
     ) -> tuple[bytes, Exception | None]:
-        """Returns the result and the error, pickled, and the error itself."""
+        """Returns the result and the error, packed, and the error itself."""
         try:
-            return pickle.dumps((work(), None)), None
+            return messages.dumps((work(), None)), None
         except Exception as error:
             failure = error
-            if not isinstance(error, kept):  # it may not survive pickling
+            if not isinstance(error, kept):  # a message would not carry its class
                 failure = self._failure([self.rank], repr(error))
                 failure.__cause__ = error
                 for note in getattr(error, "__notes__", ()):
                     failure.add_note(note)
-        return pickle.dumps((None, failure)), failure
+        return messages.dumps((None, failure)), failure
 
     def on_each(self, work: Callable[[], T]) -> T:
         """Runs `work` on every rank. If it fails on some, the others raise too, and name them."""

@@ -14,12 +14,13 @@ from torch.optim import Optimizer
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import DplError
+from dpl.messages.arrays import CPU
 from dpl.train.checkpointer import chunks, frozen, optimizers, snapshot, trees
 from dpl.train.checkpointer.chunks import Chunked
 from dpl.train.checkpointer.division import OWN_ENTRY, own_place
 from dpl.train.checkpointer.optimizers import PER_PARAMETER
 from dpl.train.checkpointer.snapshot import LATER_STAGES, Snapshot
-from dpl.train.checkpointer.storage import CPU, Archive, Stored
+from dpl.train.checkpointer.storage import Archive, Stored
 from dpl.train.checkpointer.trees import Place
 from dpl.train.replicas import buffers
 from dpl.train.replicas.copying import parameters_of

@@ -37,15 +37,14 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 
 from dpl import _torch
-from dpl.comm.tensors import load
 from dpl.errors import DplError
+from dpl.messages.arrays import CPU, load_tensors
 from dpl.train.checkpointer import folder, trees
 from dpl.train.checkpointer.chunks import Chunk, Chunked
 from dpl.train.checkpointer.division import Portion
 from dpl.train.checkpointer.folder import METADATA, Damaged, Seal
 from dpl.train.checkpointer.trees import Place, key_of
 
-CPU = torch.device("cpu")
 # All that `.metadata` and the receipts are made of, besides torch's dtypes.
 _SAFE_TO_UNPICKLE = {
     "torch.Size",
@@ -171,7 +170,7 @@ class _Targets(DefaultLoadPlanner):
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         key = read_item.dest_index.fqn
         try:
-            self.leaves[key] = load(value, self._gpu)
+            self.leaves[key] = load_tensors(value, self._gpu)
         except pickle.UnpicklingError:
             raise DplError(f"the checkpoint's {key} is not safe to load") from None
 

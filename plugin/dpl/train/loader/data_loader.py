@@ -71,7 +71,8 @@ class DataLoader(data.DataLoader[T_co]):
             over, such as its tokens or the sum of its class weights. That is then the weight.
         split: `False` says that the dataset, or the sampler's choice from it, is this rank's own
             part already. `batch_size` is then per rank, and all ranks must iterate together. One
-            that runs out gets a copy of an earlier batch as filler, until all have.
+            that runs out gets a copy of an earlier batch as filler, until all have. One that has
+            no batch at all gets another rank's, by cloudpickle.
         group: The ranks that share each batch: give the optimizer's. By default, all.
         sampler: Gives the whole job's order of indices, so a `DistributedSampler` needs
             `split=False`.
@@ -232,7 +233,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _gather_state(self) -> dict[str, Any]:
         state, header = self.state_dict(), Header(USER, "save streams")
-        held = builders.gather_objects(scheduler_of(None), header, state.get("streams", {}))
+        held = builders.gather_values(scheduler_of(None), header, state.get("streams", {}))
         everyones = {rank: position for each in held for rank, position in each.items()}
         return state | {"streams": everyones} if everyones else state
 
@@ -274,7 +275,7 @@ class DataLoader(data.DataLoader[T_co]):
 
         Args:
             tensor: This rank's results: a tensor, array or list, usually with an entry for each of
-                its samples; or a dict or tuple of those.
+                its samples; or a dict or tuple of those. A list travels by cloudpickle.
             grad: Whether gradients flow back to each rank's rows, as in `dpl.allgather`.
             pad: Lets the ranks' rows differ in size. They are filled up at the end with this value.
 

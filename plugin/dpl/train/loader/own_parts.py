@@ -44,5 +44,5 @@ def in_step(
 
 def _from_a_rank_with_data(item: Fetched | None, filler: Any, group: world.Group | None) -> Any:
     scheduler, header = world.scheduler_of(group), Header("loader", "filler")
-    root = builders.gather_objects(scheduler, header, item is not None).index(True)
+    root = builders.gather_values(scheduler, header, item is not None).index(True)
     return builders.gather_objects(scheduler, header, filler, scheduler.rank == root)[root]

@@ -59,7 +59,7 @@ def part_of_model(
 
 def exchange_keys(stage_group: world.Group, own: Keys) -> list[Keys]:
     header = Header("checkpoint", "the optimizer's checkpoint")
-    return builders.gather_objects(world.scheduler_of(stage_group), header, own)
+    return builders.gather_values(world.scheduler_of(stage_group), header, own)
 
 
 class Numbering:

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpl import _torch
+from dpl import _torch, messages
 from dpl.comm import tensors, world
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.builders import Unpickler, by_rank, gather_objects
+from dpl.comm.builders import by_rank, gather_packed
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
@@ -84,7 +83,7 @@ def copy_tensors(
     scheduler.run(Operation(header, run, listing))
 
 
-class _TensorsApart(cloudpickle.Pickler):  # type: ignore[misc]
+class _TensorsApart(messages.Packer):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.places: dict[int, int] = {}
@@ -100,14 +99,19 @@ class _TensorsApart(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def copy_of(scheduler: GroupScheduler, header: Header, value: Any, root: int) -> Any:
-    """Returns the root's value. Its tensors travel fused, not pickled, and keep their strides."""
-    packed, held = None, []
-    if scheduler.rank == root:
-        pickler = _TensorsApart(file := io.BytesIO())
-        pickler.dump(value)
-        held = pickler.tensors
-        packed = file.getvalue(), [(t.shape, t.stride(), t.dtype, t.is_cpu) for t in held]
-    skeleton, geometry = gather_objects(scheduler, header, packed, scheduler.rank == root)[root]
+    """Returns the root's data. Its tensors travel fused, and keep their strides."""
+    held: list[Tensor] = []
+
+    def pack() -> bytes:
+        if scheduler.rank != root:
+            return b""
+        packer = _TensorsApart(file := io.BytesIO())
+        packer.dump(value)
+        held.extend(packer.tensors)
+        geometry = [(t.shape, t.stride(), t.dtype, t.is_cpu) for t in held]
+        return messages.dumps((file.getvalue(), geometry))
+
+    skeleton, geometry = messages.loads(gather_packed(scheduler, header, pack)[root])
     if scheduler.rank != root:
         held = [
             torch.empty_strided(
@@ -119,7 +123,7 @@ def copy_of(scheduler: GroupScheduler, header: Header, value: Any, root: int) ->
     if scheduler.rank == root:
         return value
 
-    class TensorsBack(Unpickler):
+    class TensorsBack(messages.Unpacker):
         def persistent_load(self, place: int) -> Tensor:
             return held[place]
 
@@ -133,30 +137,59 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def copy_optimizer(
     scheduler: GroupScheduler, header: Header, optimizer: Optimizer, root: int
 ) -> None:
-    """Copies the root's state and options in place, since scripts may hold the parameter groups."""
+    """Copies the root's state and options in place, since scripts may hold the parameter groups.
+
+    What is no data, such as a function among the options, stays each rank's own.
+    """
     parameters = [p for p in parameters_of(optimizer) if not is_local(p)]
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
     shared = [key for key in optimizer.state if not (is_local(key) or is_dtensor(key))]
-    states = [
-        (places.get(id(key)), None if id(key) in places else key, optimizer.state[key])
-        for key in shared
-    ]
+    states = []
+    kept: dict[Any, dict[Any, Any]] = {}  # of each state that is replaced
+    for key in filter(_is_data, shared):
+        if _is_data(state := optimizer.state[key]):
+            kept[key] = {}
+        elif isinstance(state, dict):
+            state, kept[key] = _data_apart(state)
+        else:
+            continue
+        states.append((places.get(id(key)), None if id(key) in places else key, state))
     groups = [
         group
         for group in optimizer.param_groups
         if not (group["params"] and all(map(is_local, group["params"])))
     ]
-    options = [{k: v for k, v in group.items() if k not in _PER_PARAMETER} for group in groups]
-    states, options = copy_of(scheduler, header, (states, options), root)
-    if scheduler.rank != root:
-        for key in shared:
-            del optimizer.state[key]
-        for place, key, state in states:
-            optimizer.state[key if place is None else parameters[place]] = state
-        for group, values in zip(groups, options, strict=True):
-            for key in group.keys() - values.keys() - _PER_PARAMETER:
-                del group[key]
-            group.update({key: _written_into(group.get(key), v) for key, v in values.items()})
+    own_options = [
+        _data_apart({k: v for k, v in group.items() if k not in _PER_PARAMETER})[0]
+        for group in groups
+    ]
+    states, options = copy_of(scheduler, header, (states, own_options), root)
+    if scheduler.rank == root:
+        return
+    for key in kept:
+        del optimizer.state[key]
+    for place, key, state in states:
+        key = key if place is None else parameters[place]
+        optimizer.state[key] = state | kept[key] if kept.get(key) else state
+    for group, own, values in zip(groups, own_options, options, strict=True):
+        for key in own.keys() - values.keys():
+            del group[key]
+        group.update({key: _written_into(group.get(key), v) for key, v in values.items()})
+
+
+def _data_apart(entries: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Returns the entries that can travel, and the others."""
+    others = {key: value for key, value in entries.items() if not _is_data(value)}
+    return {key: value for key, value in entries.items() if key not in others}, others
+
+
+def _is_data(value: Any) -> bool:
+    try:
+        if not isinstance(value, Tensor):
+            _TensorsApart(io.BytesIO()).dump(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _written_into(own: Any, theirs: Any) -> Any:

@@ -87,7 +87,7 @@ class Mean:
         }
         scheduler, header = world.scheduler_of(self._group), Header("average", "Mean.compute")
         sums: dict[tuple[Hashable, ...], _Sum] = {}
-        for theirs in builders.gather_objects(scheduler, header, own):
+        for theirs in builders.gather_values(scheduler, header, own):
             _add(sums, theirs)
         return _nest({path: _mean(each) for path, each in sums.items()}) if sums else math.nan
 

@@ -9,12 +9,13 @@ from typing import Any
 import cloudpickle
 import torch
 
-from dpl.comm import tensors, world
+from dpl.comm import world
+from dpl.comm.builders import gather_objects
 from dpl.comm.confirmation import confirm_transfers
 from dpl.comm.engine.operation import Header
 from dpl.compat.horovod.adapters import session
 from dpl.compat.horovod.adapters.errors import horovod_errors
-from dpl.train.replicas import copying
+from dpl.messages.arrays import load_tensors
 from dpl_launcher.runtime import commits
 
 # A restarted script gives its states to `run` in the same order, so that order names them.
@@ -37,11 +38,10 @@ def enrol(state: Any) -> Any:
     _numbers[state] = next(_next_number)
     contents = None
     if (data := _latest().get(_numbers[state])) is not None:
-        contents = tensors.load(io.BytesIO(data), world.device(), weights_only=False)
+        contents = load_tensors(io.BytesIO(data), world.device(), weights_only=False)
+    scheduler, header = current.scheduler, Header("hvd.elastic", "hvd.elastic.run")
     with horovod_errors():
-        return copying.copy_of(
-            current.scheduler, Header("hvd.elastic", "hvd.elastic.run"), contents, 0
-        )
+        return gather_objects(scheduler, header, contents, scheduler.rank == 0)[0]
 
 
 def confirm() -> None:
