@@ -10,8 +10,9 @@ from torch import Tensor
 
 import dpl
 from dpl.comm import builders, world
-from dpl.comm.engine.operation import USER, Header
+from dpl.comm.engine.operation import Header
 from dpl.comm.job import this_job
+from dpl.comm.world import USER
 from dpl.errors import list_sides
 
 T = TypeVar("T")

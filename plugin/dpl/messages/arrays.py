@@ -21,7 +21,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
         return "numpy", value.dtype.str, value.shape, value.tobytes(), kind is not np.ndarray
     for plain in (str, int, float):  # a subclass, such as torch's version
         if isinstance(value, plain):
-            return "same", plain.__getnewargs__(value)[0]  # type: ignore[arg-type]
+            return "same", plain.__getnewargs__(value)[0]
     return "torch", _saved_by_torch(value)
 
 
