@@ -61,7 +61,7 @@ class Bucket:
         self._dtype, self._device = fusion.gradient_dtype(parameters[0]), parameters[0].device
         self._on_gpu = not parameters[0].is_cpu
         self._shapes = [parameter.shape for parameter in parameters]
-        border = _ALIGNMENT_BYTES // self._dtype.itemsize
+        border = _ALIGNMENT_BYTES // self._dtype.itemsize if self._on_gpu else 1
         padded = (shape.numel() + -shape.numel() % border for shape in self._shapes[:-1])
         self._starts = list(accumulate(padded, initial=0))
         self._length = self._starts[-1] + self._shapes[-1].numel()
