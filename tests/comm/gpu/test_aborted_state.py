@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dpl
-from dpl.comm import world
+from dpl.comm import cuda, world
 from dpl.train.checkpointer.failure import ending, rescue
 from support.double import libnccl, ordering
 from support.ranks import on_ranks, wait_for
@@ -141,7 +141,8 @@ def test_horovods_elastic_state_keeps_its_last_commit(tmp_path):
 
 
 def attend(run):
-    return rescue.Rescue(run._run, run._last_step, lambda: True).attend(range(3), 30).lines
+    with cuda.api.stream(cuda.api.current_stream()):  # a rescue changes its thread's stream
+        return rescue.Rescue(run._run, run._last_step, lambda: True).attend(range(3), 30).lines
 
 
 def report_of(lines):

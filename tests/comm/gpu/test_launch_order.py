@@ -86,7 +86,8 @@ def test_the_double_notices_launches_out_of_turn():
     groups = None, dpl.new_group(range(dpl.size()))
     reduce_in_two_groups(groups, 0)
     with mock.patch.object(NcclLaunchOrder, "begin_on", lambda *_: None):
-        reduce_in_two_groups(groups, 0)
+        for _ in range(8):  # there is no race if one call has ended before the other begins
+            reduce_in_two_groups(groups, 0)
         assert "race: ncclAllReduce" in double.take_faults()[0]
         with mock.patch.object(NcclLaunchOrder, "take", lambda *_: contextlib.nullcontext()):
             reduce_in_two_groups(groups, 60)
