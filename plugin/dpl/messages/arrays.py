@@ -21,7 +21,7 @@ def take_apart(value: Any) -> tuple[Any, ...]:
         return "numpy", value.dtype.str, value.shape, value.tobytes(), kind is not np.ndarray
     for plain in (str, int, float):  # a subclass, such as torch's version
         if isinstance(value, plain):
-            return "same", plain.__getnewargs__(value)[0]
+            return "same", plain.__getnewargs__(value)[0]  # type: ignore[arg-type]
     return "torch", _saved_by_torch(value)
 
 
@@ -33,7 +33,7 @@ def load_tensors(file: IO[bytes], gpu: torch.device | str, weights_only: bool = 
     """Does as `torch.load`, but what was saved from any GPU comes to the device `gpu`."""
 
     class Places(dict[str, str]):  # torch takes no function for a tensor that wraps others
-        def get(self, place: Any, _: Any = None) -> str:  # type: ignore[override]
+        def get(self, place: Any, _: Any = None) -> str:
             return str(place if str(place) in ("cpu", "meta") else gpu)
 
     return torch.load(file, Places(), weights_only=weights_only)
