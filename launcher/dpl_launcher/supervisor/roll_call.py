@@ -61,6 +61,9 @@ class RollCall:
                 hosts,
                 of_all=not heard,
             )
+        linked = [rank for rank in self._ranks if rank.link]
+        if linked and silent_ranks(linked, _SHORTEST_INTERVAL) == linked:
+            return None  # all may be suspended, which the next seconds will show
         if below := [rank for rank in self._ranks if rank.daemon_stopped_since is not None]:
             return Standstill(
                 f"MPI's daemon ({below[0].daemon}) on {name_hosts(r.host for r in below)} is "
@@ -72,8 +75,8 @@ class RollCall:
         return None
 
 
-def silent_ranks(ranks: Sequence[RankState]) -> list[RankState]:
-    limit = deadline_clock.now() - _TIME_TO_ANSWER
+def silent_ranks(ranks: Sequence[RankState], seconds: float = _TIME_TO_ANSWER) -> list[RankState]:
+    limit = deadline_clock.now() - seconds
     return [rank for rank in ranks if rank.link and (rank.asked_at or limit) < limit]
 
 

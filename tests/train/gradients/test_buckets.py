@@ -40,6 +40,9 @@ def traffic_of_a_pass(run, model):
     with mock.patch.object(Bucket, "deliver", autospec=True, side_effect=Bucket.deliver) as deliver:
         loss.backward()
     sent = dpl.stats()["bytes_sent"] - before
+    for call in deliver.call_args_list:  # on a GPU, a bucket has gaps between its gradients
+        flat, *views = call.args[0]._memory
+        sent -= flat.nbytes - sum(view.nbytes for view in views)
     return deliver.call_count, sent / sum(p.nbytes for p in model.parameters())
 
 
