@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 
 import torch
 
@@ -58,6 +59,8 @@ def _all_would_keep(engine):
     as_new = (
         list(engine.schedulers.values()) == [scheduler]
         and scheduler.connected
+        # While another thread may still call, a mismatch cannot be told from a wait.
+        and scheduler._detector.sole_caller(threading.main_thread())
         and scheduler.rounds.generation == 1
         and not (scheduler.busy or scheduler.rounds.wants_reset)
     )
