@@ -28,7 +28,7 @@ def test_simulated_ranks(size, ending):
     argv = [sys.executable, SUPPORT / "simulated_job.py", size, *ending]
     counts = json.loads(subprocess.check_output(list(map(str, argv)), timeout=300))
     unit = size * math.log2(size)
-    assert counts.pop("start") <= 20 * unit  # so many collectives set a job up
+    assert counts.pop("start") <= 12 * unit  # so many collectives set a job up
     assert counts.pop("allreduce") == 2 * unit  # the round, and the data
     (ending_count,) = counts.values()
     assert size < ending_count < 3 * unit
