@@ -247,6 +247,7 @@ OWN_STORE = """
     dist.init_process_group("dpl", store=store, rank=int(os.environ["OWN_RANK"]), world_size=2)
     joined.train()
     dist.destroy_process_group()
+    del store  # dpl still needs it, to end the job
 """
 
 

@@ -119,6 +119,7 @@ class _Server:
     def __init__(self, store: Store) -> None:
         while isinstance(store, c10d.PrefixStore):
             store = store.underlying_store
+        self._store = store  # one in Python loses its methods once the script lets go of it
         self._address = (store.host, store.port) if isinstance(store, c10d.TCPStore) else None
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()

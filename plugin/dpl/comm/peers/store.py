@@ -168,10 +168,13 @@ class StorePeers(Peers):
                 if last:
                     return
                 time.sleep(self.size / 2000)  # bounds the load on the store, whatever the size
-        except c10d.DistError:
-            self._dead.add(0)  # the store is served by rank 0, or by its launcher
         except messages.ForeignBytes as error:
             self._intrusion = error
+        except c10d.DistError:
+            self._dead.add(0)  # the store is served by rank 0, or by its launcher
+        except Exception:  # of a script's own store; nobody may go on waiting for mail
+            self._dead.add(0)
+            raise
 
     def _announce_deaths(self) -> None:
         self._suspects.extend(self.dead_neighbours())
