@@ -216,15 +216,8 @@ def test_a_clean_job_on_two_hosts_is_silent(cluster):
 
 @pytest.mark.slow
 def test_a_job_outlives_all_timeouts_and_a_proxy_that_closes_idle_connections(cluster):
-    port, proxy_port = free_port(), free_port()
-    jobs = []
-    for rank, each in enumerate([port, proxy_port]):
-        argv = cluster.hosts.command(cluster.host_of(rank), sys.executable, "aged.py", proxy_port)
-        jobs.append(cluster.spawn(argv, place(rank, 2, each, "n1")))
-    assert trained(*[job.finish() for job in jobs]) == [
-        f"trained {rank}/2 local 0/1 no mpi" for rank in (0, 1)
-    ]
-    assert "the proxy has closed a connection" in jobs[0].out
+    jobs = [job.finish() for job in start_bare(cluster, 3, "aged.py")]
+    assert trained(*jobs) == THREE_ON_TWO_HOSTS
 
 
 OWN_STORE = """

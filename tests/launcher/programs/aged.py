@@ -1,54 +1,61 @@
-"""Trains, idles for longer than dpl's longest timeout, and trains again. The clock is scaled.
+"""Idles for longer than dpl's longest timeout, and then trains. The clock is scaled.
 
-Rank 0 also runs a proxy to its store, at the given port, which closes idle connections.
+Gloo's ports are chosen at random, so no proxy can be put before them. Instead each rank does to
+its TCP connections what a proxy would: it closes those on which the kernel sees no more data.
 """
 
-import contextlib
-import os
-import select
 import socket
-import socketserver
-import sys
+import struct
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import joined
+import psutil
 import torch
 
 import dpl
 from dpl.comm.peers import gloo_groups
 
 gloo_groups.NEVER = timedelta(seconds=8)
+gloo_groups._SECONDS_BETWEEN_BEATS = 0.1
 IDLE_SECONDS = 6
+closed = threading.Event()
 
 
-class Proxy(socketserver.BaseRequestHandler):
-    def handle(self):
-        store = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
-        with contextlib.suppress(OSError), socket.create_connection(store) as server:
-            other = {self.request: server, server: self.request}
-            while ready := select.select(other, [], [], IDLE_SECONDS)[0]:
-                if not (data := ready[0].recv(1 << 16)):
-                    return
-                other[ready[0]].sendall(data)
-            print("the proxy has closed a connection", flush=True)
+def seconds_idle(connection):
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 56)
+    last_data_sent, last_data_received = struct.unpack("44xI4xI", info)
+    return min(last_data_sent, last_data_received) / 1000
 
 
-def serve():
-    while True:  # until the store listens, so that callers are refused as they would be by it
-        with contextlib.suppress(OSError):
-            socket.create_connection(("127.0.0.1", int(os.environ["MASTER_PORT"]))).close()
-            break
-        time.sleep(0.05)
-    socketserver.ThreadingTCPServer.daemon_threads = True
-    socketserver.ThreadingTCPServer(("", int(sys.argv[1])), Proxy).serve_forever()
+def close_idle_connections():
+    while True:
+        for each in psutil.Process().net_connections("tcp"):
+            with suppress(OSError), socket.fromfd(each.fd, each.family, each.type) as own:
+                if each.status == "ESTABLISHED" and seconds_idle(own) > IDLE_SECONDS:
+                    own.shutdown(socket.SHUT_RDWR)
+                    closed.set()
+        time.sleep(0.3)
 
 
-if os.environ["RANK"] == "0":
-    threading.Thread(target=serve, daemon=True).start()
+def communicate():
+    """Uses the groups of the hosts' first ranks, of all ranks, and of one pair."""
+    assert dpl.allreduce(torch.ones(1)) == 3
+    assert dpl.alltoall(torch.full((3,), dpl.rank())).tolist() == [0, 1, 2]
+    if dpl.rank() == 0:
+        dpl.send(torch.ones(1), 2)
+    elif dpl.rank() == 2:
+        assert dpl.recv(torch.zeros(1), 0) == 1
+
+
+joined.weights_after(0, on_ranks=False)  # this imports the compiler, which takes seconds
 dpl.init()
-assert dpl.allreduce(torch.ones(1)) == 2
-time.sleep(gloo_groups.NEVER.total_seconds() + 2)
+threading.Thread(target=close_idle_connections, daemon=True).start()
+communicate()
+time.sleep(gloo_groups.NEVER.total_seconds() + 1)
+communicate()
+assert closed.is_set()  # such as the one on which Gloo found its peers
 dpl.reset()
 joined.train()

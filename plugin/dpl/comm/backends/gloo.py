@@ -16,6 +16,7 @@ from dpl.comm.backends.base import Range, Waiter, ranges_of
 from dpl.comm.backends.network import PIECE_BYTES, Network, NetworkBackend, Window, cut
 from dpl.comm.job import JobInfo
 from dpl.comm.peers import gloo_groups
+from dpl.comm.peers.keepalive import KeptAlive
 from dpl.comm.peers.store import StorePeers
 from dpl.errors import DplError, PeerError, name_ranks
 
@@ -49,9 +50,7 @@ class GlooNetwork(Network):
         backend = GlooBackend(self, ranks, f"{self._session}/{tag}", waiter)
         backend.gather_objects(None)
         if len(ranks) == self.peers.size:
-            for name in list(self.peers.gloo_groups):
-                if not name.startswith(f"{self._session}/"):
-                    del self.peers.gloo_groups[name]
+            self.peers.close_gloo_groups(lambda name: not name.startswith(f"{self._session}/"))
         return backend
 
     def next_meeting(self, name: str) -> str:
@@ -59,10 +58,11 @@ class GlooNetwork(Network):
         return f"{name}/{self._meetings[name]}"
 
     def forget(self, tag: int) -> None:
-        for held in (self.peers.gloo_groups, self._meetings):
-            for name in list(held):
-                if name.startswith(f"{self._session}/{tag}/"):
-                    del held[name]
+        prefix = f"{self._session}/{tag}/"
+        self.peers.close_gloo_groups(lambda name: name.startswith(prefix))
+        for name in list(self._meetings):
+            if name.startswith(prefix):
+                del self._meetings[name]
 
     def close(self) -> None:
         pass
@@ -163,7 +163,7 @@ class GlooBackend(NetworkBackend):
 
     def _complete(self, start: Callable[[Any], list[Any]]) -> None:
         """Starts transfers, and returns or raises only once Gloo is done with their memory."""
-        group = self._peers.gloo_groups.get(self._name) or self._connect()
+        group = (self._peers.gloo_groups.get(self._name) or self._connect()).group
         works = start(group)
         try:
             for work in works:
@@ -186,15 +186,15 @@ class GlooBackend(NetworkBackend):
         except RuntimeError as error:
             self._raise_cause(error)
 
-    def _connect(self) -> Any:
+    def _connect(self) -> KeptAlive:
         # A prefix that none of dpl's own keys have, since all under it are removed.
         store = self._peers.store.within(f"gloo/{hashlib.sha256(self._name.encode()).hexdigest()}")
         address = self._peers.address_among(self._ranks)
         group = self._blocking(
             lambda: gloo_groups.connect(store.torchs, self.rank, self.size, address)
         )
-        self._peers.gloo_groups[self._name] = group
-        return group
+        kept = self._peers.gloo_groups[self._name] = KeptAlive(group)
+        return kept
 
     def _blocking(self, call: Callable[[], T]) -> T:
         try:

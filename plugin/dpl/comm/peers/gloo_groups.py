@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
+from enum import IntEnum
+from itertools import product
 from typing import Any, TypeVar
 
 import torch
@@ -18,8 +20,21 @@ c10d: Any = torch.distributed  # whose stubs lack its stores
 CHECK_SECONDS = 0.02
 # Deadlines are the engine's. Gloo and the store count milliseconds in 31 bits, or 24 days.
 NEVER = timedelta(days=20)
-_UNUSED_TAG = 1
 _SECONDS_BETWEEN_BEATS = 5.0  # proxies commonly close a connection after an idle minute
+
+
+class Purpose(IntEnum):
+    """What a send or a receive is for. Each purpose has tags of its own."""
+
+    LIFELINE = 0
+    KEEPALIVE = 1
+    ABORT = 2
+
+
+def tags(group: Any, purpose: Purpose) -> range:
+    """Returns a tag for each network interface, since a tag also chooses among those."""
+    interfaces = len(group.options._devices)
+    return range(purpose * interfaces, (purpose + 1) * interfaces)
 
 
 def interruptibly(call: Callable[[], T], check: Callable[[], None]) -> T:
@@ -83,7 +98,7 @@ def connect(store: Store, rank: int, size: int, address: str | None) -> Any:
 def abort(group: Any) -> None:
     """Fails all that the group has under way. Only a receive that times out makes Gloo do so."""
     nothing = torch.empty(1, device="cpu")
-    for peer in range(group.size()):
+    for peer, tag in product(range(group.size()), tags(group, Purpose.ABORT)):
         if peer != group.rank():
             with contextlib.suppress(RuntimeError):  # at once, on a connection that is closed
-                group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                group.recv([nothing], peer, tag).wait(timedelta(milliseconds=1))

@@ -1,7 +1,7 @@
 """Notices the loss of another host, by a Gloo connection that carries only a heartbeat.
 
 The end of the connection is what tells of a loss, and a missing beat never does. The beats keep
-Gloo's own timeout from ending the wait, and a proxy from closing a connection that looks idle.
+Gloo's own timeout from ending the wait.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from dpl.comm.peers import gloo_groups
+from dpl.comm.peers.keepalive import KeptAlive
 
 
 class Lifeline:
@@ -20,6 +21,8 @@ class Lifeline:
     def __init__(self, group: Any, ranks: list[int], on_loss: Callable[[int], None]) -> None:
         """`ranks` are the members' global ranks."""
         self._group, self._ranks, self._on_loss = group, ranks, on_loss
+        self._tag = gloo_groups.tags(group, gloo_groups.Purpose.LIFELINE)[0]
+        self._kept = KeptAlive(group)  # or a member after the next could seem lost with it
         self._closing = threading.Event()
         self._threads = [
             threading.Thread(target=work, name="dpl-lifeline", daemon=True)
@@ -33,7 +36,7 @@ class Lifeline:
         for distance in range(1, len(self._ranks)):
             member = (self._group.rank() + distance) % len(self._ranks)
             with contextlib.suppress(RuntimeError):
-                while self._group.recv([beat], member, 0).wait():
+                while self._group.recv([beat], member, self._tag).wait():
                     pass
             if self._closing.is_set():
                 return
@@ -43,11 +46,11 @@ class Lifeline:
         beat, watcher = torch.zeros(1, device="cpu"), (self._group.rank() - 1) % len(self._ranks)
         with contextlib.suppress(RuntimeError):  # the watcher has gone
             while not self._closing.wait(gloo_groups.longest_silence()):
-                self._group.send([beat], watcher, 0).wait()
+                self._group.send([beat], watcher, self._tag).wait()
 
     def close(self) -> None:
         self._closing.set()
-        gloo_groups.abort(self._group)
+        self._kept.close()
         for thread in self._threads:
             thread.join()
         del self._group

@@ -16,6 +16,7 @@ from dpl.comm.peers import gloo_groups
 from dpl.comm.peers.base import Peers
 from dpl.comm.peers.gloo_groups import Store, c10d
 from dpl.comm.peers.job_store import Mailbox
+from dpl.comm.peers.keepalive import KeptAlive
 from dpl.comm.peers.lifeline import Lifeline
 from dpl.comm.peers.rendezvous import Deadline, Place, meet
 from dpl.errors import DplError, group_by_value
@@ -45,7 +46,7 @@ class StorePeers(Peers):
             [place.host_name for place in self._places],
             {peer: self._places[peer].process for peer in by_host[self._places[rank].host]},
         )
-        self.gloo_groups: dict[str, Any] = {}  # by name; the Gloo backend fills it
+        self.gloo_groups: dict[str, KeptAlive] = {}  # by name; the Gloo backend fills it
         self._outbox: deque[tuple[list[int], bytes]] = deque()
         self._inbox: deque[tuple[int, Any]] = deque()
         self._intrusion: DplError | None = None
@@ -66,6 +67,10 @@ class StorePeers(Peers):
         # On the store's own host its name may mean loopback. The other hosts know better.
         addresses = [own[0], *(place.route[1] for place in self._places if place.route)]
         return next((a for a in addresses if not ipaddress.ip_address(a).is_loopback), None)
+
+    def close_gloo_groups(self, chosen: Callable[[str], bool]) -> None:
+        for name in filter(chosen, list(self.gloo_groups)):
+            self.gloo_groups.pop(name).close()
 
     def _connect_lifeline(self, deadline: Deadline) -> Lifeline | None:
         def sees(place: Place) -> object:
@@ -131,7 +136,7 @@ class StorePeers(Peers):
         # Gloo's threads would abort the process if they woke while Python shuts down.
         if self._lifeline is not None:
             self._lifeline.close()
-        self.gloo_groups.clear()
+        self.close_gloo_groups(lambda name: True)
         self.store = self._given = None  # a FileStore removes its file with its last client
         if not failed:
             reporting.send("finalised")
