@@ -39,6 +39,7 @@ _CHECK_HOSTS_AFTER = 3.0
 # After the first failure: time for the true cause to arrive, and for a failed rank's exit hooks.
 _SETTLING_TIME = 0.2
 _EXIT_HOOK_TIME = 0.5
+_TIME_TO_ANSWER = 5.0
 _TIME_TO_DIE = 15.0
 _EXIT_HOOK_TIME_OF_A_FINISHED_JOB = 5.0  # it is not run again
 
@@ -212,14 +213,12 @@ class Attempt:
             own = [rank for rank in self.ranks if rank.failed_at and not is_follow_on(rank)]
             return bool(own) and all(rank.is_gone for rank in own)
 
-        self._roll_call.ask()
         self._loop.run_until(self._all_gone, _SETTLING_TIME)
         self._loop.run_until(
             lambda: self._all_gone() or cause_is_known(), _EXIT_HOOK_TIME - _SETTLING_TIME
         )
-        self._loop.run_until(
-            lambda: all(rank.is_gone for rank in self.ranks if rank.is_dying), _TIME_TO_DIE
-        )
+        if not cause_is_known():
+            self._wait_for_dying_ranks()
         if self._all_finished():
             self._loop.run_until(self._all_gone, _EXIT_HOOK_TIME_OF_A_FINISHED_JOB)
         if all(rank.has_returned or rank.vanished for rank in self.ranks):
@@ -233,6 +232,21 @@ class Attempt:
                 caller.failed_at = min(caller.failed_at, self._abort[2])
         self._collect_stacks(late_ranks(self.ranks))
         return diagnose(self.ranks, self._mpiexec.status)
+
+    def _wait_for_dying_ranks(self) -> None:
+        """A process that holds a GPU can be reaped only seconds after its main thread has ended."""
+
+        def all_have_answered() -> bool:
+            return all(rank.asked_at is None or rank.is_gone for rank in self.ranks)
+
+        # The first wait is for answers to earlier questions, which may predate the failure.
+        self._loop.run_until(all_have_answered, _TIME_TO_ANSWER)
+        if all_have_answered():
+            self._roll_call.ask()
+            self._loop.run_until(all_have_answered, _TIME_TO_ANSWER)
+        self._loop.run_until(
+            lambda: all(rank.is_gone for rank in self.ranks if rank.is_dying), _TIME_TO_DIE
+        )
 
     def _with_last_step(self, verdict: Verdict) -> Verdict:
         if not verdict.status or self._all_finished():

@@ -62,7 +62,7 @@ class RankState:
             self.debugging = message["open"]
         elif kind == "pong":
             self._note_daemon(message, now)
-            self.is_dying = bool(message.get("is_dying"))
+            self.is_dying |= bool(message.get("is_dying"))  # the last answer may follow its reaping
         self.mpi_failure = self.mpi_failure or message.get("mpi_failure", self.mpi_failure)
         if message.get("is_last") or (kind == "exited" and not self._has_failed()):
             self.finished = not (self.raised and self.raised["status"])

@@ -56,13 +56,15 @@ def test_the_job_ends_names_the_rank_and_leaves_no_process(setup, jobs, tmp_path
 
 
 SLOW_TO_DIE = """
-import ctypes, threading, time, dpl
+import ctypes, os, signal, threading, dpl
 
 dpl.init()
 dpl.barrier()
 if dpl.rank() == 1:
     libc = ctypes.CDLL(None)
-    threading.Thread(target=lambda: (time.sleep(3), libc._exit(7))).start()
+    os.kill(agent := os.getppid(), signal.SIGSTOP)
+    threading.Timer(1.5, os.kill, (agent, signal.SIGCONT)).start()
+    threading.Timer(4, libc._exit, (7,)).start()
     libc.pthread_exit(None)
 dpl.barrier()
 """
@@ -70,7 +72,10 @@ dpl.barrier()
 
 @pytest.mark.slow
 def test_a_rank_that_is_slow_to_die_is_reported_with_its_own_status():
-    """Its main thread ends long before the process does, as while CUDA is torn down."""
+    """Its main thread ends long before the process does, as while CUDA is torn down.
+
+    Its agent is slow to answer too, as on a busy host.
+    """
     command = [DPL_RUN, "--cpu", "-np", "2", "--timeout", "100", sys.executable, "-c", SLOW_TO_DIE]
     job = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert job.returncode == 7, job.stderr
