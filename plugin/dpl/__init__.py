@@ -33,6 +33,7 @@ from dpl.comm.world import (
 )
 from dpl.errors import DplError, DplWarning, MismatchError, PeerError, StallError
 from dpl.launch.run import run
+from dpl.train import group as _group
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.checkpoint.save_load import load, save, state_dict
 from dpl.train.checkpointer.checkpointer import Checkpointer
@@ -52,6 +53,7 @@ from dpl.train.weights import average, set_weight
 
 _world.after_init += [
     _profiling.start_if_asked,
+    _group.begin_session,
     _reducer.watch_unwrapped_optimizers,
     _last_words.listen,
 ]

@@ -9,8 +9,7 @@ import torch
 import dpl
 from dpl.comm import world
 from dpl.comm.engine.operation import Header, Operation
-from dpl.train import weights
-from dpl.train.gradients.evidence import Trail
+from dpl.train import group
 
 
 class FreshEngines:
@@ -75,6 +74,4 @@ def _all_would_keep(engine):
 def _forget_the_test(engine):
     """Resets what the engine remembers of a script: its counts, weight, loaders and passes."""
     engine.counters.collectives = engine.counters.bytes_sent = 0
-    weights._weights.pop(engine.scheduler, None)
-    weights.sources.pop(engine.scheduler, None)
-    engine.scheduler.set_witness(Trail(None))
+    group.begin_session()

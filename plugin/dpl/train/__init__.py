@@ -1,1 +1,1 @@
-"""Builds training on the collectives. To follow a step, begin with gradients/state.py."""
+"""Builds training on the collectives. To follow a step, begin with group.py."""

@@ -2,50 +2,19 @@
 
 import math
 import threading
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from numbers import Integral
-from typing import Any, NamedTuple, Protocol, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
-from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
-from dpl.comm.world import Group, scheduler_of
+from dpl.comm.world import Group
 from dpl.errors import DplError
+from dpl.train.group import Weight as Weight
+from dpl.train.group import training_group
 from dpl.train.sums import sum_over_ranks
-
-
-class Weight(NamedTuple):
-    own: float
-    total: float  # over the ranks of the group; NaN if only a round can tell
-    batch: str = ""  # names the loader's whole batch, so that ranks can tell that they share one
-    filler: bool = False  # this rank holds no sample of that batch
-
-
-DIFFERENT_BATCHES = (
-    "Every rank needs the same dataset, sampler, seed and epoch in its dpl.DataLoader. If some "
-    "ranks iterate over it alone, if only for a peek, call loader.set_epoch(epoch) before each "
-    "epoch."
-)
-
-
-class WeightSource(Protocol):
-    """Assigns the weight of the batch that the script is using: see loader/tracker.py."""
-
-    def is_provisional(self) -> bool: ...
-    def begin_pass(self, accumulating: bool, inputs: Any) -> None: ...
-    def begin_step(self, joined: bool) -> None: ...
-    def before_average(self, value: Any) -> None: ...
-    def before_set_weight(self, n: Any) -> None: ...
-    def declare(self, n: float, weight: Weight) -> None: ...
-    def closure_loss(self, loss: Any) -> Any: ...
-
-
-sources: "weakref.WeakKeyDictionary[GroupScheduler, WeightSource]" = weakref.WeakKeyDictionary()
-_weights: "weakref.WeakKeyDictionary[GroupScheduler, Weight]" = weakref.WeakKeyDictionary()
-listeners: list[Callable[[Group | None], None]] = []  # called after each change
 
 
 class _InnerLoop(threading.local):
@@ -68,20 +37,16 @@ def refuse_in_inner_loop(what: str, remedy: str) -> None:
 
 @no_compile
 def current(group: Group | None) -> Weight:
-    scheduler = scheduler_of(group)
-    return _weights.get(scheduler) or Weight(1, scheduler.size)
+    return training_group(group).weight
 
 
 def assign(weight: Weight, group: Group | None) -> None:
-    """Sets the weight with no communication. Every rank must give the same total."""
-    _weights[scheduler_of(group)] = weight
-    for listener in listeners:
-        listener(group)
+    training_group(group).assign(weight)
 
 
-def is_provisional(scheduler: GroupScheduler) -> bool:
+def is_provisional(group: Group | None) -> bool:
     """Says whether the next pass may turn out to have another share than the current weight's."""
-    return (source := sources.get(scheduler)) is not None and source.is_provisional()
+    return (source := training_group(group).tracker) is not None and source.is_provisional()
 
 
 @no_compile
@@ -90,7 +55,7 @@ def begin_pass(group: Group | None, accumulating: bool, inputs: Any = None) -> N
 
     With `accumulating` the gradients are scaled as they arrive, so the total must be known now.
     """
-    if source := sources.get(scheduler_of(group)):
+    if source := training_group(group).tracker:
         source.begin_pass(accumulating, inputs)
 
 
@@ -104,14 +69,14 @@ def begin_step(group: Group | None, joined: bool) -> None:
             f"the loop over microbatches at {site} was left before its end, so the gradients are "
             "a part of this rank's own. Let it run to its end before step()."
         )
-    if source := sources.get(scheduler_of(group)):
+    if source := training_group(group).tracker:
         source.begin_step(joined)
 
 
 @no_compile
 def closure_loss(loss: Any, group: Group | None) -> Any:
     """Collective: averages a closure's loss, under the weights of the batches that it ran over."""
-    source = sources.get(scheduler_of(group))
+    source = training_group(group).tracker
     return source.closure_loss(loss) if source else average(loss, group=group)
 
 
@@ -149,7 +114,7 @@ def set_weight(n: float | Tensor, *, group: Group | None = None) -> float:
         opt.step()
     """
     refuse_in_inner_loop("dpl.set_weight()", "Give the loader a weight_fn.")
-    own, source = checked(n), sources.get(scheduler_of(group))
+    own, source = checked(n), training_group(group).tracker
     if source:
         source.before_set_weight(n)
     counted = 0.0 if current(group).filler else float(own)
@@ -195,7 +160,7 @@ def of_result(value: Any, group: Group | None) -> Weight:
     """Returns the weight of the batch or microbatch that `value` is a result of."""
     if inner_loop.weight is not None:
         return Weight(inner_loop.weight, math.nan)
-    if source := sources.get(scheduler_of(group)):
+    if source := training_group(group).tracker:
         source.before_average(value)
     return current(group)
 

@@ -10,7 +10,12 @@ from typing import NamedTuple
 from dpl.comm.engine.inquiry import Finding
 from dpl.comm.engine.operation import Operation
 from dpl.errors import group_by_value, name_ranks
-from dpl.train.weights import DIFFERENT_BATCHES
+
+DIFFERENT_BATCHES = (
+    "Every rank needs the same dataset, sampler, seed and epoch in its dpl.DataLoader. If some "
+    "ranks iterate over it alone, if only for a peek, call loader.set_epoch(epoch) before each "
+    "epoch."
+)
 
 
 class History(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dpl.comm.engine.inquiry import Finding
 from dpl.errors import MismatchError, disagreement, list_sides
 from dpl.train.gradients import advice
-from dpl.train.weights import DIFFERENT_BATCHES
+from dpl.train.gradients.advice import DIFFERENT_BATCHES
 
 # How a rank holds one parameter's gradient: None, CONTIGUOUS, its strides, or Sparse.
 CONTIGUOUS = True

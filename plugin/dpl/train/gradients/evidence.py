@@ -3,24 +3,23 @@
 It only watches: the engine shows it the calls that have matched, and the weights name the batches.
 """
 
-import weakref
 from collections import deque
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpl import _torch
-from dpl.comm import world
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine import inquiry
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.inquiry import Finding
 from dpl.comm.engine.operation import Operation
 from dpl.comm.engine.scheduler import GroupScheduler
-from dpl.comm.world import Group
-from dpl.train import weights
 from dpl.train.gradients import advice
 from dpl.train.gradients.advice import History
 from dpl.train.gradients.state import Backward, GroupState, Join
+
+if TYPE_CHECKING:
+    from dpl.train.group import TrainingGroup
 
 _BATCHES_KEPT = 256
 
@@ -30,8 +29,8 @@ class Trail:
 
     kinds = frozenset({"backward", "step", "set_weight"})
 
-    def __init__(self, group: Group | None) -> None:
-        self._group = group
+    def __init__(self, owner: "TrainingGroup") -> None:
+        self._owner = owner
         self._batches = deque([""], _BATCHES_KEPT)
         self._fetched = 0
         self._passes = self._usual_passes = self._unstepped = self._passes_per_step = 0
@@ -70,7 +69,7 @@ class Trail:
             call = "backward"
         elif call == "compare loaders":  # which comes first in some steps
             call = "step"
-        state = _states.get(self._group)
+        state = self._state
         return History(
             call,
             line,
@@ -91,18 +90,13 @@ class Trail:
     def explain(self, evidence: Mapping[int, Any]) -> Finding | None:
         return advice.explain(evidence)
 
+    @property
+    def _state(self) -> GroupState | None:
+        return self._owner.reducer.state if self._owner.reducer else None
+
     def _pass_has_raised(self) -> bool:
-        state = _states.get(self._group)
+        state = self._state
         return bool(state and state.backward is Backward.RUNNING and _torch.current_task() == -1)
-
-
-_states: "weakref.WeakValueDictionary[Group | None, GroupState]" = weakref.WeakValueDictionary()
-
-
-def follow(group: Group | None, state: GroupState) -> None:
-    """Watches the passes of a group whose ranks train together."""
-    _states[group] = state
-    _trail_of(group)
 
 
 def find_cause(scheduler: GroupScheduler, comm: Communicator) -> Finding | None:
@@ -110,24 +104,3 @@ def find_cause(scheduler: GroupScheduler, comm: Communicator) -> Finding | None:
     awaited = scheduler.awaited()
     witness = scheduler.rounds.witness
     return inquiry.find_cause(witness, awaited[0] if awaited else None, comm, scheduler.ranks)
-
-
-def _trail_of(group: Group | None) -> Trail:
-    scheduler = world.scheduler_of(group)
-    if not isinstance(trail := scheduler.rounds.witness, Trail):
-        scheduler.set_witness(trail := Trail(group))
-    return trail
-
-
-def _weights_changed(group: Group | None) -> None:
-    _trail_of(group).note_batch(weights.current(group).batch)
-
-
-def _resume() -> None:
-    """A wrapped optimizer outlasts shutdown(), but its scheduler does not."""
-    if None in _states:
-        _trail_of(None)
-
-
-weights.listeners.append(_weights_changed)
-world.after_init.append(_resume)

@@ -18,6 +18,7 @@ from dpl import _torch
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
+from dpl.comm.world import Group
 from dpl.train import layout_cache, weights
 from dpl.train.gradients import embedding_rows, fusion, norm_cache
 from dpl.train.gradients.accumulation import Accumulation, requiring_grad
@@ -33,6 +34,7 @@ class SetOwner(Protocol):
     """What a set needs of the reducer that it belongs to."""
 
     state: GroupState
+    group: Group | None
 
     @property
     def scheduler(self) -> GroupScheduler: ...
@@ -180,7 +182,7 @@ class GradientSet:
         size, share = self._owner.scheduler.size, self._owner.share()
         factor = 1.0 if share == 1 / size else share * size
         self.accumulation.set_factor(factor)
-        provisional = weights.is_provisional(self._owner.scheduler)
+        provisional = weights.is_provisional(self._owner.group)
         if factor != 1 or self.state.reduced_since_step or provisional:
             self.accumulation.intercept(self._about_to_accumulate)
 

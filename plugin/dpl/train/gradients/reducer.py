@@ -6,11 +6,10 @@ an optimizer's parameters. state.py has the states, and a diagram.
 
 import math
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,27 +32,15 @@ from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.registry import Claim, SetRegistry
 from dpl.train.gradients.state import Backward, GroupState, Join
+from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.replicas import local, unwrapped
-from dpl.train.replicas.drift import DriftCheck
 from dpl.train.replicas.without_step import PassCheck
+
+if TYPE_CHECKING:
+    from dpl.train.step import Stepper
 
 _PASS = Header("backward", "backward")
 _FSDP_PASS = Header("fsdp", "FSDP's backward")
-
-
-class Wrapped(Protocol):
-    """What the reducer and join() need of a wrapped optimizer."""
-
-    claim: Claim
-    drift: DriftCheck
-    max_grad_norm: float | None
-
-    @property
-    def scheduler(self) -> GroupScheduler: ...
-    def follow_parameters(self, in_pass: bool = False) -> None: ...
-    def shadow(self) -> Operation: ...
-    def broadcast_from(self, root: int) -> None: ...
-    def check_can_join(self) -> None: ...
 
 
 class PassMetadata(NamedTuple):
@@ -69,17 +56,14 @@ class PassMetadata(NamedTuple):
 class Reducer:
     """Ends the passes of one group. It is also the group's `JoinHook`."""
 
-    def __init__(self, group: Group | None) -> None:
-        self.group = group
-        self.state = GroupState(weights.current(group).own)
+    def __init__(self, owner: TrainingGroup) -> None:
+        self.owner, self.group = owner, owner.group
+        self.state = GroupState(owner.weight.own)
         self.sets = SetRegistry()
         self.pass_check = PassCheck()
         self.warnings: list[tuple[str, bool]] = []  # found inside operations; who speaks
-        # By the channel of their steps.
-        self.steppers: weakref.WeakValueDictionary[Hashable, Wrapped]
-        self.steppers = weakref.WeakValueDictionary()
+        self.steppers = owner.steppers
         self.scheduler.add_join_hook(self)
-        evidence.follow(group, self.state)
 
     @property
     def scheduler(self) -> GroupScheduler:
@@ -89,7 +73,7 @@ class Reducer:
         self.pass_check = PassCheck()  # a new optimizer may accumulate differently
         return self.sets.new_claim(lambda number: GradientSet(number, self, compression))
 
-    def add_stepper(self, channel: Hashable, stepper: Wrapped) -> None:
+    def add_stepper(self, channel: Hashable, stepper: "Stepper") -> None:
         self.steppers[channel] = stepper
 
     def share(self) -> float:
@@ -317,30 +301,23 @@ def _common_share(comm: Communicator, own: RankWeight, even: bool) -> float | No
     return agreement.share_of(own.weight, total, comm.size)
 
 
-_reducers: dict[Group | None, Reducer] = {}
-
-
 def reducer_for(group: Group | None) -> Reducer:
-    for each, reducer in list(_reducers.items()):
-        if each and not reducer.sets.by_number and reducer.scheduler.broken:
-            del _reducers[each]
-    if group not in _reducers:
-        _reducers[group] = Reducer(group)
-    return _reducers[group]
+    owner = training_group(group)
+    owner.reducer = owner.reducer or Reducer(owner)
+    return owner.reducer
 
 
 def existing_reducer(group: Group | None) -> Reducer | None:
     """Returns None unless the group has wrapped an optimizer, which is alike on all its ranks."""
-    return _reducers.get(group)
+    return training_group(group).reducer
 
 
-def _weights_changed(group: Group | None) -> None:
-    if reducer := _reducers.get(group):
-        reducer.weights_changed()
+def _reducers() -> list[Reducer]:
+    return [each.reducer for each in training_groups() if each.reducer is not None]
 
 
 def _declared_local() -> None:
-    for reducer in list(_reducers.values()):
+    for reducer in _reducers():
         for stepper in list(reducer.steppers.values()):
             stepper.drift.replica.mark_outdated()
             stepper.follow_parameters()
@@ -350,13 +327,13 @@ def _declared_local() -> None:
 
 def sets_with(parameter: Tensor) -> list[GradientSet]:
     """Lists the sets, of any group, that hold this parameter."""
-    everything = (each for reducer in list(_reducers.values()) for each in reducer.sets.all())
+    everything = (each for reducer in _reducers() for each in reducer.sets.all())
     return [gradients for gradients in everything if id(parameter) in gradients.ids]
 
 
-def latest_wrapped_with(ids: set[int]) -> Wrapped | None:
+def latest_wrapped_with(ids: set[int]) -> "Stepper | None":
     """Finds the wrapped optimizer, of any group, that last took on one of these parameters."""
-    alive = [each for reducer in list(_reducers.values()) for each in reducer.steppers.values()]
+    alive = [each for reducer in _reducers() for each in reducer.steppers.values()]
     for each in reversed(alive):
         if not ids.isdisjoint(map(id, each.drift.replica.parameters)):
             return each
@@ -368,7 +345,7 @@ def counted_here(parameters: Iterable[Tensor], ranks: Sequence[int]) -> list[Ten
     lower = {each for each in ranks if each < rank()}
     elsewhere = [
         gradients.ids
-        for reducer in list(_reducers.values())
+        for reducer in _reducers()
         if not lower.isdisjoint(reducer.scheduler.ranks)
         for gradients in reducer.sets.all()
         if gradients.reduces
@@ -383,5 +360,4 @@ def watch_unwrapped_optimizers() -> None:
     unwrapped.start(unwrapped.Hooks(is_reduced, lambda parameter: bool(sets_with(parameter))))
 
 
-weights.listeners.append(_weights_changed)
 local.listeners.append(_declared_local)

@@ -21,6 +21,7 @@ from dpl.comm.warn import warn
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError, MismatchError
 from dpl.train import weights
+from dpl.train.gradients.advice import DIFFERENT_BATCHES
 from dpl.train.loader import advice, fetch, fingerprint, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
@@ -29,7 +30,7 @@ from dpl.train.loader.tracker import tracker_for
 from dpl.train.random_states import derive_seed, with_private_randomness
 from dpl.train.results.gather import Gather
 from dpl.train.seams import StateHooks
-from dpl.train.weights import DIFFERENT_BATCHES, Weight
+from dpl.train.weights import Weight
 
 T_co = TypeVar("T_co", covariant=True)
 _WORKER_OPTIONS = (

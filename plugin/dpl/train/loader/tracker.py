@@ -25,6 +25,7 @@ from dpl.comm.engine.call_site import call_site
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
 from dpl.train import weights
+from dpl.train.group import training_group
 from dpl.train.loader import advice, marks
 from dpl.train.loader.audit import Audit
 from dpl.train.loader.guessing import Question, Use, place
@@ -44,16 +45,13 @@ class _Entry:
 
 
 def tracker_for(group: world.Group | None) -> "BatchTracker":
-    scheduler = world.scheduler_of(group)
-    if scheduler not in weights.sources:
-        for ended in [each for each in weights.sources if each.broken]:
-            del weights.sources[ended]  # its tracker holds the group, and that the scheduler
-        weights.sources.setdefault(scheduler, BatchTracker(group))
-    return cast(BatchTracker, weights.sources[scheduler])
+    owner = training_group(group)
+    owner.tracker = owner.tracker or BatchTracker(group)
+    return owner.tracker
 
 
 class BatchTracker:
-    """The `WeightSource` of one group. Its lock is never held while ranks communicate."""
+    """Follows the batches of one group. Its lock is never held while ranks communicate."""
 
     def __init__(self, group: world.Group | None) -> None:
         self._audit = Audit(group)

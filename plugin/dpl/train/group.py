@@ -1,0 +1,89 @@
+"""Owns the training state of one group of ranks, and connects its parts by direct calls.
+
+    loaders, set_weight() --> TrainingGroup <-- wrapped optimizers (step.py)
+                                    |
+                         Reducer (gradients/reducer.py), which runs each backward pass
+
+To follow a step, read this file, gradients/reducer.py and step.py, in that order.
+"""
+
+import weakref
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NamedTuple
+
+from dpl.comm import world
+from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.comm.world import Group
+from dpl.train.gradients.evidence import Trail
+
+if TYPE_CHECKING:  # each of these parts imports its owner
+    from dpl.train.gradients.reducer import Reducer
+    from dpl.train.loader.tracker import BatchTracker
+    from dpl.train.step import Stepper
+
+
+class Weight(NamedTuple):
+    """How much a rank's pass counts: the number of samples or tokens behind its loss."""
+
+    own: float
+    total: float  # over the ranks of the group; NaN if only a round can tell
+    batch: str = ""  # names the loader's whole batch, so that ranks can tell that they share one
+    filler: bool = False  # this rank holds no sample of that batch
+
+
+class TrainingGroup:
+    """The whole job's object outlasts shutdown(), since its wrapped optimizers do."""
+
+    def __init__(self, group: Group | None) -> None:
+        self.group = group
+        self.reducer: Reducer | None = None  # from the first wrapped optimizer on
+        # The wrapped optimizers, by the channel of their steps.
+        self.steppers: weakref.WeakValueDictionary[Hashable, Stepper]
+        self.steppers = weakref.WeakValueDictionary()
+        self.begin_session()
+
+    def begin_session(self) -> None:
+        """Starts afresh what lasts only from init() to shutdown()."""
+        self.weight = Weight(1, self.scheduler.size)
+        self.tracker: BatchTracker | None = None  # from the first loader on
+        self.history = Trail(self)
+        self.scheduler.set_witness(self.history)
+
+    @property
+    def scheduler(self) -> GroupScheduler:
+        return world.scheduler_of(self.group)
+
+    def assign(self, weight: Weight) -> None:
+        """Sets the weight with no communication. Every rank must give the same total."""
+        self.weight = weight
+        self.history.note_batch(weight.batch)
+        if self.reducer is not None:
+            self.reducer.weights_changed()
+
+
+_groups: dict[Group | None, TrainingGroup] = {}
+
+
+def training_group(group: Group | None) -> TrainingGroup:
+    world.scheduler_of(group)  # which raises if the group cannot be used
+    if (found := _groups.get(group)) is None:
+        _forget_ended_groups()
+        found = _groups.setdefault(group, TrainingGroup(group))
+    return found
+
+
+def training_groups() -> list[TrainingGroup]:
+    return list(_groups.values())
+
+
+def begin_session() -> None:
+    """Called by init()."""
+    if None in _groups:
+        _groups[None].begin_session()
+
+
+def _forget_ended_groups() -> None:
+    for each in training_groups():
+        in_use = each.reducer is not None and each.reducer.sets.by_number
+        if each.group is not None and each.scheduler.broken and not in_use:
+            del _groups[each.group]
