@@ -72,7 +72,9 @@ class Notice(NamedTuple):
     left: bool = False
     fault: DplError | None = None  # for which it has given up all its GPU work
     blames: tuple[tuple[Hashable, DplError], ...] = ()  # groups given up because of other ranks
-    evidence: tuple[tuple[Hashable, Any], ...] = ()  # each group's, once the rank has left
+    records: tuple[
+        tuple[Hashable, Any], ...
+    ] = ()  # each group's call history, once the rank has left
 
     def holds_up(self, wait: Wait) -> bool:
         return self.entered.get(wait.scheduler, 0) < wait.round
@@ -128,7 +130,7 @@ class FailureDetector:
         self._callers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._round_seen: dict[Hashable, tuple[int, float]] = {}
         self._told: Notice | None = None
-        self._left = self._gives_evidence = False
+        self._left = self._gives_records = False
         self._fault: DplError | None = None
         reporting.note_peer_error(None)
         self._pulse_checked = 0.0
@@ -220,18 +222,17 @@ class FailureDetector:
             raise PeerError(f"{message}\n{self._why_gone(scheduler, ranks)}".rstrip(), ranks)
 
     def _why_gone(self, scheduler: GroupScheduler, ranks: list[int]) -> str:
-        """Compares this rank's evidence with what the others gave as they left."""
-        evidence = {
+        """Compares this rank's call history with those that the others gave as they left."""
+        records = {
             rank: theirs
             for rank in ranks
             if (notice := self._notices.get(rank))
-            and (theirs := dict(notice.evidence).get(scheduler.key))
+            and (theirs := dict(notice.records).get(scheduler.key))
         }
-        witness = scheduler.rounds.witness
-        if not (evidence and witness and (awaited := scheduler.awaited())):
+        history = scheduler.rounds.witness
+        if not (records and history and (awaited := scheduler.awaited())):
             return ""
-        finding = witness.explain({self._job.rank: witness.testify(awaited[0]), **evidence})
-        return finding.advice if finding else ""
+        return history.explain({self._job.rank: history.record(awaited[0]), **records})
 
     def _pass_on_blame(self, scheduler: GroupScheduler, followers: Iterable[int]) -> None:
         """Raises the error for which other ranks have given up, if it applies here too.
@@ -329,7 +330,7 @@ class FailureDetector:
     def report_leaving(self) -> None:
         self._left = True
         # What a rank did last says nothing of why it leaves, if an error is ending it.
-        self._gives_evidence = not (reporting.has_failed() or sys.exception())
+        self._gives_records = not (reporting.has_failed() or sys.exception())
         self._tell(None)
 
     def _tell(self, wait: Wait | None) -> Notice:
@@ -359,10 +360,10 @@ class FailureDetector:
                 for scheduler in schedulers
                 if isinstance(scheduler.broken, PeerError | StallError)
             ),
-            evidence=tuple(
-                (scheduler.key, witness.testify(None))
+            records=tuple(
+                (scheduler.key, history.record(None))
                 for scheduler in schedulers
-                if self._gives_evidence and (witness := scheduler.rounds.witness)
+                if self._gives_records and (history := scheduler.rounds.witness)
             ),
         )
 

@@ -15,52 +15,47 @@ from dpl.errors import group_by_value, list_sides, outvoted
 
 
 class Finding(NamedTuple):
-    """Says why ranks are out of step, and what mends that."""
-
     advice: str
     culprits: tuple[int, ...] = ()
 
 
 class Witness(Protocol):
-    """Follows the script in one group, so that a mismatch can be traced to its cause."""
+    """Follows the script in one group, so that a mismatch can show what led to it."""
 
     kinds: frozenset[str]  # of the operations that it wants to see
 
     def saw(self, operation: Operation) -> None:
         """Called inside a round, once such an operation has succeeded."""
 
-    def testify(self, awaited: Operation | None) -> Any:
-        """Returns this rank's evidence, to be pickled. Without an operation, it is leaving."""
+    def record(self, awaited: Operation | None) -> Any:
+        """Returns what this rank has done, as a message. Without an operation, it is leaving."""
 
-    def explain(self, evidence: Mapping[int, Any]) -> Finding | None:
-        """A pure function of some ranks' evidence, by global rank."""
+    def explain(self, records: Mapping[int, Any]) -> str:
+        """A pure function of some ranks' records, by global rank. Empty if they show nothing."""
 
 
-def find_cause(
-    witness: Witness | None, awaited: Operation | None, comm: Communicator, ranks: Sequence[int]
-) -> Finding | None:
-    evidence = comm.compare(witness.testify(awaited) if witness and awaited else None)
-    if witness is None or None in evidence:
-        return None
-    return witness.explain(dict(zip(ranks, evidence, strict=True)))
+def compare_histories(
+    history: Witness | None, awaited: Operation | None, comm: Communicator, ranks: Sequence[int]
+) -> str:
+    records = comm.compare(history.record(awaited) if history and awaited else None)
+    if history is None or None in records:
+        return ""
+    return history.explain(dict(zip(ranks, records, strict=True)))
 
 
 def explain_failures(
     response: Response,
     heads: Mapping[Hashable, Operation],
     awaited: set[Hashable],
-    witness: Witness | None,
+    history: Witness | None,
     comm: Communicator,
     ranks: Sequence[int],
 ) -> None:
-    """Replaces the operations' general advice, where the evidence shows the cause."""
+    """Replaces the operations' general advice, where the ranks' histories say more."""
     channels = [failure.channel for failure, _ in response.failed]
     own = next((heads[each] for each in channels if each in awaited), None)
-    if finding := find_cause(witness, own, comm, ranks):
-        response.failed = [
-            (each._replace(advice=finding.advice, culprits=finding.culprits or each.culprits), who)
-            for each, who in response.failed
-        ]
+    if advice := compare_histories(history, own, comm, ranks):
+        response.failed = [(each._replace(advice=advice), who) for each, who in response.failed]
 
 
 def judge_threads(

@@ -58,7 +58,7 @@ class Response:
 
     @property
     def unexplained(self) -> bool:
-        """Is there just one mismatch, so that what the ranks did before may show its cause?"""
+        """Is there just one mismatch, so that what the ranks did before may bear on it?"""
         messages = {failure.message for failure, _ in self.failed}
         return len(messages) == 1 and all(each.channel != REFUSAL for each, _ in self.failed)
 

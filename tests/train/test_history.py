@@ -1,4 +1,4 @@
-"""Each mistake is named as what it is, and the remedy in its message gives one process's weights.
+"""Each mistake's error says what the ranks did, and lists a remedy that gives the right weights.
 
 A script takes `mended`. Rank 1 is the one at fault, and the plain process always runs it mended.
 """
@@ -28,7 +28,7 @@ from support.ranks import on_ranks
 everywhere = on_ranks("3-shm", slow=("2-mpi", "3-sim"))
 DECIDE = re.escape('if dpl.allreduce(torch.as_tensor(skip), "max"): continue')
 NO_SYNC = re.escape("with opt.no_sync():")
-LONE_PASS = rf"rank 1 made a backward pass alone, at \S*test_advice.py.*autograd.grad.*{NO_SYNC}"
+LINE = r"at \S*test_history.py:\d+\n"
 ROWS = 12  # so that the ranks' shares are even, as they must be with no weights
 
 
@@ -62,22 +62,26 @@ def one_step(model, optimizer, x):
     optimizer.step()
 
 
-def assert_named(script, cause, culprits=(1,)):
-    with small_thresholds(), pytest.raises(dpl.MismatchError, match=f"(?s){cause}") as caught:
+def assert_explained(script, expected, culprits=(1,)):
+    with small_thresholds(), pytest.raises(dpl.MismatchError, match=f"(?s){expected}") as caught:
         script(Together({}), mended=False)
         dpl.barrier()
     traceback.clear_frames(caught.tb)  # autograd's thread keeps the error, and so the optimizer
     assert caught.value.ranks == culprits
-    assert str(caught.value).count("Cause:") <= 1
-    assert ("set_epoch" in str(caught.value)) == ("set_epoch" in cause)
+    assert str(caught.value).count("\n  - ") <= 5
 
 
-def assert_named_and_mended(script, cause, culprits=(1,)):
+def assert_explained_and_mended(script, expected, culprits=(1,)):
     assert_trains_as_one(lambda run: script(run, mended=True))
     backend = dpl.stats()["backend"]
-    dpl.shutdown()  # so that the ranks have met at none of the script's lines
+    dpl.shutdown()  # so that the steps are counted from 0
     dpl.init(backend)
-    assert_named(script, cause, culprits)
+    assert_explained(script, expected, culprits)
+
+
+def went_on(source):
+    """What the error says of a rank that has skipped a batch."""
+    return "left 1 batch with no pass" if source == "loader" else "waits in set_weight"
 
 
 class OutOfMemory(torch.autograd.Function):
@@ -115,7 +119,9 @@ def test_a_batch_skipped_for_a_nan(source, where, norm):
                 optimizer.step()
         return model
 
-    assert_named_and_mended(script, f"rank 1 skipped a batch.*{DECIDE}")
+    assert_explained_and_mended(
+        script, rf"rank 1: {where} steps?, then 0 passes; {went_on(source)}.*{DECIDE}"
+    )
 
 
 @everywhere
@@ -141,8 +147,8 @@ def test_a_batch_skipped_for_lack_of_memory(source, where):
             optimizer.step()
         return model
 
-    cause = "rank 1 skipped a batch" if where == "forward" else r"rank 1 backward\(\) raised midway"
-    assert_named_and_mended(script, f"{cause}(?=.*{NO_SYNC}).*{DECIDE}")
+    facts = f"rank 1: 1 step, then 0 passes; {went_on(source)}"
+    assert_explained_and_mended(script, f"{facts}.*{DECIDE}.*may raise.*{NO_SYNC}")
 
 
 @everywhere
@@ -163,7 +169,7 @@ def test_a_skipped_step(source, logs):
             optimizer.step()
         return model
 
-    assert_named_and_mended(script, rf"rank 1 went on without the step\(\).*{DECIDE}")
+    assert_explained_and_mended(script, f"rank 1: 1 step, then 1 pass;.*or a step.*{DECIDE}")
 
 
 @everywhere
@@ -184,8 +190,8 @@ def test_a_rank_that_leaves_out_its_pass_but_steps(source, calls_set_weight):
             optimizer.step()
         return model
 
-    cause = "only rank 1 called set_weight" if calls_set_weight else "rank 1 made no backward pass"
-    assert_named_and_mended(script, f"{cause}.*all ranks must call dpl.set_weight")
+    facts = rf"rank 1: 1 step, [^\n]*waits in {'set_weight' if calls_set_weight else 'step'} {LINE}"
+    assert_explained_and_mended(script, f"{facts}.*all ranks must call dpl.set_weight")
 
 
 @everywhere
@@ -228,7 +234,9 @@ def test_a_lone_pass(source, when, remedy):
             saliency("" if epoch else "own loader")
         return model
 
-    assert_named_and_mended(script, LONE_PASS)
+    assert_explained_and_mended(
+        script, rf"rank 1: [^\n]*waits in backward {LINE}.*{NO_SYNC}.*autograd.grad"
+    )
 
 
 @everywhere
@@ -247,8 +255,8 @@ def test_ranks_with_different_numbers_of_passes(logs):
             optimizer.step()
         return model
 
-    cause = f"rank 0 made more backward passes.*last one inside `{NO_SYNC}"
-    assert_named_and_mended(script, cause, culprits=(0,))
+    expected = rf"rank 0: 0 steps, then 2 passes;[^\n]* in backward.*the last inside `{NO_SYNC}"
+    assert_explained_and_mended(script, expected, culprits=(0,))
 
 
 @everywhere
@@ -262,7 +270,7 @@ def test_a_loop_that_one_rank_breaks_off():
                     break
         return model
 
-    assert_named_and_mended(script, r'rank 1 left the loop.*as_tensor\(stop\), "max"\): break')
+    assert_explained_and_mended(script, f"rank 1: 2 steps, .*leave the loop.*{DECIDE}")
 
 
 @everywhere
@@ -277,12 +285,14 @@ def test_a_lone_forward_pass_through_a_synchronized_norm():
             model.train(not mended)(x)
         return model.train()
 
-    assert_named_and_mended(script, r"rank 1 ran a synchronized batch norm alone.*model.eval\(\)")
+    assert_explained_and_mended(
+        script, r"rank 1: 4 steps, then 0 passes; waits in batch_norm.*model.eval\(\)"
+    )
 
 
 @everywhere
 @pytest.mark.parametrize("mistake", ["seed", "peek"])
-def test_loaders_that_differ_are_not_taken_for_a_skipped_batch(mistake):
+def test_loaders_that_differ_get_their_remedy(mistake):
     def script(run, mended):
         model, optimizer = prepared(run)
         seed = int(mistake == "seed" and dpl.rank() == 1)
@@ -292,11 +302,11 @@ def test_loaders_that_differ_are_not_taken_for_a_skipped_batch(mistake):
         for x in loader:
             one_step(model, optimizer, x)
 
-    assert_named(script, "same dataset, sampler, seed.*set_epoch")
+    assert_explained(script, "same dataset, sampler, seed.*set_epoch")
 
 
 @everywhere
-def test_a_collective_of_one_rank_is_not_blamed_on_the_others_pass():
+def test_a_collective_of_one_rank_keeps_its_own_remedy_first():
     def script(run, mended):
         model, optimizer = prepared(run)
         for x in batches(run):
@@ -305,7 +315,7 @@ def test_a_collective_of_one_rank_is_not_blamed_on_the_others_pass():
                 run.average(x.mean())
         return model
 
-    assert_named(script, r"py:\d+\nEvery rank must make each collective call[^\n]*$")
+    assert_explained(script, r"in average.*mend it:\n  - Every rank must make each collective call")
 
 
 @everywhere
@@ -320,19 +330,31 @@ def test_a_shorter_loop_with_no_loader():
                     one_step(model, optimizer, x)
         return model
 
-    assert_named_and_mended(script, r"rank 1 made fewer backward passes.*with dpl\.join\(\):")
+    assert_explained_and_mended(
+        script, r"rank 1: 3 steps, then 0 passes; waits in barrier.*with dpl\.join\(\):"
+    )
 
 
 @everywhere
 @pytest.mark.parametrize(
-    ("source", "cause"),
-    [("loader", "skipped a batch"), ("neither", r"fewer backward passes.*dpl\.join")],
+    ("source", "expected"),
+    [("loader", f"left 1 batch with no pass; has ended.*{DECIDE}"), ("neither", r"dpl\.join")],
 )
-def test_a_rank_that_has_ended_leaves_its_evidence(source, cause):
+def test_a_rank_that_has_ended_leaves_its_history(source, expected):
     run = Together({})
     model, optimizer = prepared(run)
-    rank, words = dpl.rank(), f"(?s)rank 1 .* ended.*{cause}"
+    rank, words = dpl.rank(), f"(?s)rank 1 .* ended.*rank 1: 3 steps, .*{expected}"
     with pytest.raises(dpl.PeerError, match=words) if rank != 1 else contextlib.nullcontext():
         for number, x in enumerate(batches(run, source)):
             if number < 3 or rank != 1:
                 one_step(model, optimizer, x)
+
+
+@on_ranks("3-shm")
+def test_a_mismatch_of_shapes_gets_no_advice_on_training():
+    run = Together({})
+    model, optimizer = prepared(run)
+    for x in batches(run):
+        one_step(model, optimizer, x)
+        with pytest.raises(dpl.MismatchError, match=r"py:\d+$"):
+            dpl.allreduce(torch.ones(1 + (dpl.rank() == 1)))
