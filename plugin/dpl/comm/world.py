@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from functools import partial
 from operator import index
 from typing import Any
@@ -168,7 +169,7 @@ class Engine:
 
     def _give_streams(self, scheduler: GroupScheduler) -> None:
         if self.gpu is not None:
-            scheduler.use_gpu(self.gpu.device)
+            scheduler.use_gpu(self.gpu.device, self.gpu.launch_order.keep_promise)
 
     def _connect(self, tag: int, scheduler: GroupScheduler) -> Communicator:
         host: HostBackend
@@ -190,6 +191,9 @@ class Engine:
         return self.gpu.backend(host, scheduler)
 
     def close(self) -> None:
+        if self.gpu is not None:
+            with suppress(DplError):  # the watchdog's fault, which is raised below
+                self.gpu.launch_order.keep_promise()
         for scheduler in list(self.schedulers.values()):
             if isinstance(scheduler.broken, PeerError):
                 self.job.blamed.update(scheduler.broken.ranks)

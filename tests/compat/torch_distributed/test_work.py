@@ -146,6 +146,6 @@ def test_the_memory_of_an_asynchronous_sparse_sum_is_not_reused_while_the_caller
     torch.cuda._sleep(1_000_000_000)
     total = sparse._values().sum()
     del sparse
-    with torch.cuda.stream(scheduler_of(None).rounds.streams._side):  # as the next operation would
+    with torch.cuda.stream(scheduler_of(None).rounds.streams.side):  # as the next operation would
         later = [torch.zeros(1 << 12, device=dpl.device()) for _ in range(64)]
     assert total.item() == 2 << 12 and not torch.stack(later).any()

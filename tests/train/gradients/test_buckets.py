@@ -8,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dpl
+from dpl.train.gradients import buckets
 from dpl.train.gradients.buckets import Bucket, plan
 from support.oracle import Together, mean_loss, prepared, small_thresholds, train
 from support.ranks import on_ranks
 
 MIB = 1 << 20
+without_gaps = mock.patch.object(buckets, "_ALIGNMENT_BYTES", 8)  # so that bytes can be counted
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -40,15 +42,13 @@ def traffic_of_a_pass(run, model):
     with mock.patch.object(Bucket, "deliver", autospec=True, side_effect=Bucket.deliver) as deliver:
         loss.backward()
     sent = dpl.stats()["bytes_sent"] - before
-    for call in deliver.call_args_list:  # on a GPU, a bucket has gaps between its gradients
-        flat, *views = call.args[0]._memory
-        sent -= flat.nbytes - sum(view.nbytes for view in views)
     return deliver.call_count, sent / sum(p.nbytes for p in model.parameters())
 
 
 @on_ranks("2-mpi", "2-sim")
 @pytest.mark.parametrize("zeroing", ["to None", "in place", "never"])
 @small_thresholds()
+@without_gaps
 def test_all_go_early_however_the_gradients_are_zeroed(zeroing):
     run = Together({})
     model, optimizer = prepared(run)
@@ -61,6 +61,7 @@ def test_all_go_early_however_the_gradients_are_zeroed(zeroing):
 
 @on_ranks("2-mpi", "2-sim")
 @small_thresholds()
+@without_gaps
 def test_one_that_a_hook_edits_is_sent_twice_only_once_and_recovers():
     run = Together({})
     model, optimizer = prepared(run)

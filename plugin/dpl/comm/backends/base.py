@@ -9,10 +9,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from dpl.comm.events import Mark
+    from dpl.comm.gpu.reservation import Reservation
 
 Range = tuple[int, int]
 
@@ -50,6 +54,7 @@ class Backend(ABC):
     rank: int
     size: int
     overlaps: bool  # does a transfer leave the processor free for backward?
+    can_reserve = False
 
     @abstractmethod
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> float | None:
@@ -78,6 +83,14 @@ class Backend(ABC):
         self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
     ) -> None:
         """Writes the reduction of this rank's range of bytes to `out`, and keeps `source`."""
+
+    def reserve(self, tensors: list[Tensor], allocated: "Mark", site: str) -> "Reservation":
+        """Agrees to sum these flat tensors later, one by one. Only where `can_reserve`."""
+        raise NotImplementedError
+
+    def end_reservation(self) -> None:
+        """Launches what is left of it, if there is one."""
+        return
 
     @abstractmethod
     def close(self) -> None:

@@ -72,6 +72,10 @@ class Communicator:
         self.count(source.nbytes - self._own_bytes(sent))
         self.backend_for(source.device).alltoall(source, sent, out, received)
 
+    def end_reservation(self) -> None:
+        for backend in self._on_gpu.values():
+            backend.end_reservation()
+
     def compare(self, value: T) -> list[T]:
         """Gathers a small value from every rank. For rare cases, as it grows with the group."""
         return list(map(messages.loads, self.host.exchange(messages.dumps(value))))

@@ -169,7 +169,7 @@ class Rounds:
     def _negotiate(self, comm: Communicator) -> None:
         comm.host.listen_for_news()
         heads, waiters = self._queue.heads()
-        awaited = {operation.header.channel for operation in waiters}
+        awaited = {operation.header.channel for operation in waiters if not operation.optional}
         offers = {
             kind: (hook, operation)
             for hook in reversed(self._join_hooks)  # the first one wins
@@ -192,14 +192,19 @@ class Rounds:
         if response.reset:
             self.wants_reset = False
             self.disconnect()
-        elif response.fruitless:
+            return
+        if response.fruitless:
             self._check()
-            comm.host.await_news()
         else:
             self._carry_out(response, heads, comm)
             if response.to_serve is not None and self._rank in response.to_serve[1]:
                 header = response.to_serve[0]
                 self._enqueue_shadow(header, *offers[header.kind])
+        if unmatched := [each for each in heads.values() if each.optional and not each.done]:
+            for operation in unmatched:
+                self._queue.finish(operation)
+        elif response.fruitless:
+            comm.host.await_news()
 
     def _enqueue_shadow(self, header: Header, hook: JoinHook, awaited: Operation) -> None:
         """A shadow uses the script's tensors, so it runs on the stream of the waiting thread.

@@ -31,6 +31,7 @@ from dpl.errors import DplError
 from dpl_launcher.runtime import deadline_clock
 
 WORLD_KEY = 0  # groups are numbered, and the world is the first
+_LONG_WAIT_SECONDS = 1.0
 
 
 class Detector(DeadlockDetector, Protocol):
@@ -71,6 +72,7 @@ class GroupScheduler:
             join_hooks,
         )
         self._progress: threading.Thread | None = None
+        self._in_long_wait: Callable[[], None] | None = None  # see gpu/reservation.py
 
     # Operations.
 
@@ -221,7 +223,8 @@ class GroupScheduler:
         if self.rounds.streams is not None:
             self.rounds.streams.refuse_capture(kind)
 
-    def use_gpu(self, device: torch.device) -> None:
+    def use_gpu(self, device: torch.device, in_long_wait: Callable[[], None]) -> None:
+        self._in_long_wait = in_long_wait
         self.rounds.use_streams(Streams(device))
 
     def add_join_hook(self, hook: JoinHook, first: bool = False) -> None:
@@ -310,6 +313,10 @@ class GroupScheduler:
         if self._queue.broken:
             raise self._queue.broken
         self._detector.check(self)
+        if self._in_long_wait is not None and (awaited := self.awaited()) and awaited[1]:
+            since = awaited[0].awaited_since
+            if since is not None and deadline_clock.now() - since > _LONG_WAIT_SECONDS:
+                self._in_long_wait()
 
 
 def _never_runs(comm: Communicator, all_metadata: AllMetadata) -> None:

@@ -31,7 +31,7 @@ class Streams:
         self.device = device
         # At a high priority, a transfer does not queue behind all of backward's kernels.
         with cuda.api.device(device), cuda.api.stream(cuda.api.Stream(device, priority=-1)):
-            self._side = cuda.current_stream(device)
+            self.side = cuda.current_stream(device)
         self._latest: Mark | None = None
         self._kept: dict[Operation, Mark] = {}  # in the order in which they ran
         self._lock = threading.Lock()
@@ -39,7 +39,7 @@ class Streams:
     def prepare_thread(self) -> None:
         """Puts one of dpl's own threads on the side stream, where submitted operations run."""
         cuda.prepare_thread(self.device)
-        cuda.api.set_stream(self._side)
+        cuda.api.set_stream(self.side)
 
     def refuse_capture(self, kind: str) -> None:
         if cuda.api.is_current_stream_capturing():
@@ -56,14 +56,14 @@ class Streams:
             yield
 
     def on_side(self) -> AbstractContextManager[None]:
-        return self.on(self._side)
+        return self.on(self.side)
 
     def accept(self, operation: Operation, in_background: bool) -> None:
         """Chooses the operation's stream, on the thread that gives it."""
         operation.stream = cuda.current_stream(self.device)
         if in_background:
             operation.ready = Mark(operation.stream)
-            operation.stream = self._side
+            operation.stream = self.side
 
     @contextmanager
     def running(self, operation: Operation) -> Iterator[None]:

@@ -25,12 +25,12 @@ class RankGpu:
         self.device = torch.device(cuda.DEVICE_TYPE, number)
         cuda.api.set_device(self.device)
         self.watchdog = NcclWatchdog(self.device, detector) if uses_nccl else None
-        self._launch_order = NcclLaunchOrder()
+        self.launch_order = NcclLaunchOrder()
 
     def backend(self, host: HostBackend, scheduler: GroupScheduler) -> Backend:
         if self.watchdog is None:
             return StagedBackend(host)
-        return NcclBackend(host, scheduler, self.device, self._launch_order, self.watchdog)
+        return NcclBackend(host, scheduler, self.device, self.launch_order, self.watchdog)
 
 
 def wants_nccl(choice: str, job: JobInfo) -> bool:

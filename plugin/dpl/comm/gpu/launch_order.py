@@ -7,6 +7,9 @@ So a process has one lock, which it holds for each launch. Every rank makes the 
 the same order anyway, so those cost no further round, and they divide time into numbered intervals.
 Any other group launches only while all its ranks hold their locks in the same interval. Within an
 interval those moments follow each other in time. Events make the GPU keep to that order.
+
+A reservation (reservation.py) lets the ranks get ahead of each other in the world's launches. While
+one is open, the ranks compare their intervals before any other launch, and those behind fill in.
 """
 
 import random
@@ -17,16 +20,18 @@ from contextlib import contextmanager
 
 import torch
 
-from dpl.comm.backends.base import HostBackend
+from dpl.comm.backends.base import HostBackend, Reduction
 from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.events import Mark
+from dpl.comm.gpu.reservation import Reservation
 
 _PATIENCE_SECONDS = 0.004
 
 
 class NcclLaunchOrder:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
+        self.reservation: Reservation | None = None  # open on all ranks, or on none
         self._interval = 0
         self._chance = random.Random()  # the script's own random numbers stay as they are
         self._latest: Mark | None = None
@@ -38,21 +43,38 @@ class NcclLaunchOrder:
         Groups that hold each other up let go, and try again at different times.
         """
         if scheduler.key == WORLD_KEY:
-            with self._lock:
+            with self.lock:
+                if self.reservation is not None and not host.agree(2 * self._interval + 1):
+                    self._catch_up(host, held=True)
                 self._interval += 1
                 yield
             return
         while True:
-            held = self._lock.acquire(timeout=self._a_while())
+            held = self.lock.acquire(timeout=self._a_while())
             try:
                 if host.agree(2 * self._interval + 1 if held else 2 * host.rank + 2):
                     yield
                     return
+                self._catch_up(host, held)
             finally:
                 if held:
-                    self._lock.release()
+                    self.lock.release()
             scheduler.check()
             time.sleep(self._a_while())
+
+    def _catch_up(self, host: HostBackend, held: bool) -> None:
+        furthest = torch.tensor([self._interval], device="cpu")
+        host.allreduce([furthest], Reduction("max"))
+        if held and self.reservation is not None:
+            self.reservation.fill_in(max(int(furthest) - self._interval, 0))
+
+    def count_reserved_launch(self) -> None:
+        self._interval += 1
+
+    def keep_promise(self) -> None:
+        """Launches all that is still reserved, so that no other rank's GPU waits for this one."""
+        if (reservation := self.reservation) is not None:
+            reservation.fill_in()
 
     def _a_while(self) -> float:
         return _PATIENCE_SECONDS * self._chance.random()

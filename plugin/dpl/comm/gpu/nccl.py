@@ -10,12 +10,17 @@ from torch import Tensor
 
 from dpl.comm import cuda
 from dpl.comm.backends.base import Backend, HostBackend, Range, Reduction
-from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.comm.engine.failure_detector import Transfer
+from dpl.comm.engine.operation import Header
+from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
+from dpl.comm.events import Mark
 from dpl.comm.gpu import nccl_library
-from dpl.comm.gpu.fusion_buffer import flat, shared_windows, windows
+from dpl.comm.gpu.fusion_buffer import LONGEST_BYTES, flat, shared_windows, windows
 from dpl.comm.gpu.launch_order import NcclLaunchOrder
-from dpl.comm.gpu.watchdog import NcclWatchdog
+from dpl.comm.gpu.reservation import Reservation
+from dpl.comm.gpu.watchdog import NcclWatchdog, NcclWork
 
+_BUCKET = Header(None, "bucket")
 _HALVES = (torch.float16, torch.bfloat16)
 _TYPE_NAMES = {
     torch.bool: "UINT8",
@@ -90,6 +95,9 @@ class NcclBackend(Backend):
         self._launch_order, self._watchdog = launch_order, watchdog
         self._nccl = nccl_library.load()
         self._comm: Any = None
+        # Other groups need a round before each launch anyway: see launch_order.py.
+        self.can_reserve = scheduler.key == WORLD_KEY
+        self._reserved_work: NcclWork | None = None
 
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
         def launch(values: Tensor, out: Tensor, op: str, stream: int) -> None:
@@ -156,8 +164,43 @@ class NcclBackend(Backend):
             for peer, start, length in _filled(received):
                 self._comm.recv(out.data_ptr() + start, length, byte, peer, stream)
 
+    def reserve(self, tensors: list[Tensor], allocated: Mark, site: str) -> Reservation:
+        self.end_reservation()
+        if self._comm is None:
+            with self._launching():
+                pass
+        rounds, order, comm = self._scheduler.rounds, self._launch_order, self._comm
+        assert rounds.streams is not None
+        side, watching = rounds.streams.side, self._watchdog.watching
+        work = NcclWork(Transfer(self._scheduler, rounds.entered, _BUCKET, site), comm)
+        work.reserved = tensors
+
+        def launch(tensor: Tensor, ready: Mark) -> Mark:
+            codes = self._codes(tensor, "sum")
+            parts = [tensor] if tensor.nbytes <= LONGEST_BYTES else windows([tensor], tensor.dtype)
+            with watching(work):
+                ready.precede(side)
+                order.begin_on(side)
+                order.count_reserved_launch()
+                for part in parts:
+                    address = part.data_ptr()
+                    comm.allReduce(address, address, part.numel(), *codes, side.cuda_stream)
+                work.end = end = order.end_on(side)
+            return end
+
+        self._reserved_work, work.peers_may_be_late = work, True
+        order.reservation = Reservation(tensors, allocated, order.lock, launch)
+        return order.reservation
+
+    def end_reservation(self) -> None:
+        if (work := self._reserved_work) is not None:
+            self._launch_order.keep_promise()
+            self._launch_order.reservation = self._reserved_work = None
+            work.peers_may_be_late = False
+
     def close(self) -> None:
         """Destroys the communicator, for which NCCL needs all ranks of the group to be here."""
+        self.end_reservation()
         if self._comm is not None:
             self._watchdog.destroy(self._comm, self._scheduler)
 

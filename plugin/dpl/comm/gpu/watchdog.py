@@ -8,13 +8,14 @@ That thread can get stuck too: a query of an event holds the GIL, and may wait f
 behind the lost transfer. So while work is unfinished, an alarm that needs no GIL is set as well.
 """
 
+import copy
 import ctypes
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,8 @@ class NcclWork:
     in_call: bool = True
     end: Mark | None = None
     warned: bool = False
+    reserved: Sequence[torch.Tensor] = ()  # a reservation's memory, which must outlast its work
+    peers_may_be_late: bool = False  # they have promised to launch it, and may not have yet
 
     @property
     def finished(self) -> bool:
@@ -75,13 +78,20 @@ class NcclWatchdog:
         with self._lock:
             self._comms[comm] = scheduler
 
+    def calling(self, comm: Any, scheduler: GroupScheduler) -> AbstractContextManager[NcclWork]:
+        return self.watching(NcclWork(Transfer.under_way_on(scheduler), comm))
+
     @contextmanager
-    def calling(self, comm: Any, scheduler: GroupScheduler) -> Iterator[NcclWork]:
-        """Watches a block of calls into NCCL. The caller sets the work's `end` after them."""
-        work = NcclWork(Transfer.under_way_on(scheduler), comm)
+    def watching(self, work: NcclWork) -> Iterator[NcclWork]:
+        """Watches a block of calls into NCCL. The caller sets the work's `end` after them.
+
+        A reservation's calls share one piece of work.
+        """
         with self._lock:
             self._raise_fault()
-            self._work.append(work)
+            work.in_call = True
+            if not self._work or self._work[-1] is not work:
+                self._work.append(work)
             self.started += 1
             if not self._has_alarm:
                 self._set_alarm(work, waited=0)
@@ -169,7 +179,7 @@ class NcclWatchdog:
                 with self._lock:
                     self._retire()
                     previous, oldest = oldest, self._work[0] if self._work else None
-                    if oldest is not previous:
+                    if oldest is not previous or (oldest and _engine_waits_for_peers(oldest)):
                         since = deadline_clock.now()
                     if self.fault is not None:
                         break
@@ -191,6 +201,9 @@ class NcclWatchdog:
             _release(comm, comm.destroy)
 
     def _examine(self, work: NcclWork, seconds: float) -> None:
+        broken = work.transfer.scheduler.broken
+        if work.peers_may_be_late and isinstance(broken, PeerError | StallError):
+            raise copy.copy(broken)
         hint = _HINT_FOR_A_STUCK_CALL if work.in_call else ""
         self._detector.check_transfer(work.transfer, seconds, hint)
         work.warned = work.warned or self._detector.warn_of_transfer(work.transfer, seconds, hint)
@@ -252,6 +265,11 @@ class NcclWatchdog:
         for thread in threads:
             thread.join(deadline - time.monotonic())
         return not any(thread.is_alive() for thread in threads)
+
+
+def _engine_waits_for_peers(work: NcclWork) -> bool:
+    """If so, the engine's own deadline applies, whose error names the rank that is late."""
+    return work.peers_may_be_late and not work.in_call and work.transfer.scheduler.urgent
 
 
 def _release(comm: Any, end: Callable[[], None]) -> None:

@@ -4,18 +4,23 @@ A bucket reduces a *copy* of its gradients, and gives the result to the same ten
 Whether it may is decided at the end of the pass: another rank may never fill that bucket, or a
 gradient may change after it was copied (see edits.py). Whatever is left then is reduced from
 `p.grad`, so buckets affect speed and never correctness.
+
+A full bucket leaves in one of two ways. Under NCCL, the hook's own thread launches it, in the order
+that the ranks reserved when the pass began (`BucketSeries`). Otherwise it becomes an operation of
+the engine, which the progress thread runs once all ranks have submitted theirs.
 """
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from dpl import _torch
-from dpl.comm import _native, cuda, tensors
+from dpl import _torch, tracing
+from dpl.comm import _native, cuda, kernels, tensors
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import Header, Operation, digest_of
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.events import Mark
 from dpl.train import layout_cache
@@ -54,63 +59,98 @@ class Bucket:
         self, channel: Hashable, slots: list[int], parameters: list[Tensor], storages: list[Storage]
     ) -> None:
         self.slots, self.parameters, self._storages = slots, parameters, storages
-        self.missing = set(map(id, parameters))
-        self.operation: Operation | None = None
+        self.can_reserve = False
         # After a wasted transfer it only watches, until a pass leaves its gradients alone.
         self.held_back = False
-        self._dtype, self._device = fusion.gradient_dtype(parameters[0]), parameters[0].device
-        self._on_gpu = not parameters[0].is_cpu
+        self._dtype, self.device = fusion.gradient_dtype(parameters[0]), parameters[0].device
+        self.on_gpu = not parameters[0].is_cpu
         self._shapes = [parameter.shape for parameter in parameters]
-        border = _ALIGNMENT_BYTES // self._dtype.itemsize if self._on_gpu else 1
+        border = _ALIGNMENT_BYTES // self._dtype.itemsize if self.on_gpu else 1
         padded = (shape.numel() + -shape.numel() % border for shape in self._shapes[:-1])
         self._starts = list(accumulate(padded, initial=0))
         self._length = self._starts[-1] + self._shapes[-1].numel()
-        self._header = Header(channel, "bucket", (("length", self._length), ("dtype", self._dtype)))
+        self.header = Header(channel, "bucket", (("length", self._length), ("dtype", self._dtype)))
+        self.nbytes = self._length * self._dtype.itemsize
+        self.name = digest_of(self.header, None)  # the same on all ranks
+        self._ids = frozenset(map(id, parameters))
         self._fitting_layout: int | None = None
         self._memory: list[Tensor] = []  # a flat tensor, then a view of it for each gradient
+        self._allocated_on: torch.cuda.Stream | None = None
+        # What follows holds for one pass.
+        self.missing = set(self._ids)
+        self._writers: dict[int, torch.cuda.Stream] = {}  # the streams that made the gradients
+        self.share = 0.0  # as it was when the bucket became full
+        self.operation: Operation | None = None
+        self.reserved = False
         self._watch: edits.EditWatch | None = None
-        self._share = 0.0
-        self._writers: dict[int, torch.cuda.Stream] = {}
 
-    def receive(self, parameter: Tensor) -> None:
-        """Counts a gradient in. On a GPU its hook runs on the stream that its forward used."""
-        self.missing.discard(id(parameter))
-        if self._on_gpu:
-            stream = cuda.current_stream(self._device)
+    @property
+    def is_empty(self) -> bool:
+        return len(self.missing) == len(self._ids)
+
+    def receive(self, parameter: Tensor) -> bool:
+        """Counts a gradient in, and says whether it has filled the bucket."""
+        if not (missing := self.missing):
+            return False
+        missing.discard(id(parameter))
+        if self.on_gpu:  # the hook runs on the stream that the parameter's forward pass used
+            stream = cuda.current_stream(self.device)
             self._writers[id(stream)] = stream
+        return not missing
 
-    def launch(
-        self,
-        scheduler: GroupScheduler,
-        newest: Tensor,
-        share: float,
-        compression: torch.dtype | None,
+    def flat(self) -> Tensor:
+        """Returns memory for a new result. The last may live on in `p.grad`, or in the script."""
+        if not self._memory or _torch.may_have_outside_alias(self._memory):
+            self._memory = self._allocate()
+            self._allocated_on = cuda.current_stream(self.device) if self.on_gpu else None
+        return self._memory[0]
+
+    def watch(self, newest: Tensor | None) -> bool:
+        """Watches the gradients for edits, if it can. `newest` got its gradient last."""
+        return self._copy_and_watch(newest, copy=False)
+
+    def submit(
+        self, scheduler: GroupScheduler, newest: Tensor, compression: torch.dtype | None
     ) -> None:
-        """Copies the gradients and starts their all-reduce. `newest` got its gradient last."""
-        if self._memory and _torch.may_have_outside_alias(self._memory):
-            self._memory = []  # the last result lives on, in `p.grad` or in what the script kept
-        gradients, last = layout_cache.gradients_of(self.parameters), newest.grad
-        if last is None or not (self._fit(gradients) and edits.can_watch(gradients, last)):
+        """Copies the gradients, and hands their all-reduce to the engine."""
+        if self.held_back:
+            self.watch(newest)
             return
-        if not self.held_back:
-            if len(self._writers) > 1:
-                self._follow_writers(gradients)
-            flat, *views = self._memory = self._memory or self._allocate()
-            _torch.foreach_copy_(views, gradients)
+        flat, share = self.flat(), self.share
+        if self._copy_and_watch(newest, copy=True):
             self.operation = scheduler.submit(
                 Operation(
-                    self._header,
+                    self.header,
                     lambda comm, _: fusion.reduce_dense(comm, [flat], share, compression),
                 )
             )
-        self._watch, self._share = edits.EditWatch(gradients), share
+
+    def write(self, newest: Tensor | None) -> None:
+        """Puts the gradients, times the share, into the memory that has been reserved."""
+        if self.reserved and not self.missing and self._copy_and_watch(newest, copy=True):
+            self._memory[0].mul_(self.share) if self.share else self._memory[0].zero_()
+
+    def _copy_and_watch(self, newest: Tensor | None, copy: bool) -> bool:
+        gradients = layout_cache.gradients_of(self.parameters)
+        last = None if newest is None else newest.grad
+        if not (self._fit(gradients) and edits.can_watch(gradients, last)):
+            return False
+        if copy:
+            if self.on_gpu:
+                self._follow_writers(gradients)
+            _torch.foreach_copy_(self._memory[1:], gradients)
+        self._watch = edits.EditWatch(gradients)
+        return True
 
     def _follow_writers(self, gradients: list[Tensor]) -> None:
-        stream = cuda.current_stream(self._device)
-        for writer in self._writers.values():
-            Mark(writer).precede(stream)
-        for gradient in gradients:
-            gradient.record_stream(stream)
+        stream = cuda.current_stream(self.device)
+        if stream is not self._allocated_on:
+            self._memory[0].record_stream(stream)
+        if self._writers.keys() != {id(stream)}:
+            for writer in self._writers.values():
+                Mark(writer).precede(stream)
+            for gradient in gradients:
+                gradient.record_stream(stream)
 
     def _fit(self, gradients: list[Tensor | None]) -> bool:
         """Says whether the gradients are all there, and laid out as planned."""
@@ -122,7 +162,7 @@ class Bucket:
             and fusion.storage_of(gradient) == storage
             and tensors.is_dense(gradient)
             and (gradient.shape, gradient.dtype, gradient.device)
-            == (shape, self._dtype, self._device)
+            == (shape, self._dtype, self.device)
             for gradient, shape, storage in zip(
                 gradients, self._shapes, self._storages, strict=True
             )
@@ -132,7 +172,7 @@ class Bucket:
 
     @torch.inference_mode(False)
     def _allocate(self) -> list[Tensor]:
-        flat = torch.zeros(self._length, dtype=self._dtype, device=self._device)
+        flat = torch.zeros(self._length, dtype=self._dtype, device=self.device)
         views = (
             flat.as_strided(shape, fusion.strides_of(shape, storage), start).data
             for shape, storage, start in zip(
@@ -142,36 +182,109 @@ class Bucket:
         return [flat, *views]
 
     def is_stale(self, share: float) -> bool:
-        return self._watch is not None and (
-            self._watch.saw_edits(layout_cache.gradients_of(self.parameters))
-            or share != self._share
-        )
+        """Says whether this rank's part of the result is not, or would not have been, valid."""
+        if self._watch is None:
+            return self.reserved or self.held_back
+        present = layout_cache.gradients_of(self.parameters)
+        return self._watch.saw_edits(present) or share != self.share
+
+    @property
+    def has_result(self) -> bool:
+        operation = self.operation
+        return self.reserved or (operation is not None and operation.done and not operation.error)
 
     def deliver(self, scheduler: GroupScheduler) -> None:
-        """Waits for the all-reduce, and puts its result into the gradients."""
-        assert self.operation is not None and self._watch is not None
-        scheduler.wait(self.operation)
+        """Puts the result into the gradients. The caller has waited for a reserved all-reduce."""
+        assert self._watch is not None
+        if self.operation is not None:
+            scheduler.wait(self.operation)
         gradients, views = self._watch.gradients, self._memory[1:]
         if self._watch.all_new:  # nothing has used their memory, so it can change with no copy
             for gradient, view in zip(gradients, views, strict=True):
                 gradient.data = view
         else:
             _torch.foreach_copy_(gradients, views)
-        self.operation = None
+        self.operation, self.reserved = None, False
         self.clear()
 
+    def reduce_late(
+        self, comm: Communicator, late: list[Tensor], share: float, compression: torch.dtype | None
+    ) -> None:
+        """Reduces the gradients as they would have gone early, inside a matched operation.
+
+        The order in which MPI and NCCL add depends on where a value lies. This way, the first step
+        after resuming has the bits that it would have had.
+        """
+        # After a new plan, some of them may have come in a bucket of the old one.
+        if not self.on_gpu or len(late) == 1 or len(late) < len(self.slots):
+            fusion.reduce_dense(comm, late, share, compression)
+            return
+        with torch.inference_mode():
+            flat, *views = self._allocate()
+            _torch.foreach_copy_(views, late)
+            fusion.reduce_dense(comm, [flat], share, compression)
+            _torch.foreach_copy_([gradient.data for gradient in late], views)
+
     def free_memory(self) -> None:
-        if self.operation is None:
+        if self.operation is None and not self.reserved:
             self._memory = []
 
     def clear(self) -> None:
-        if self.operation is not None:  # MPI may still write to the memory of a failed transfer
+        if self.operation is not None or self.reserved:  # a transfer may still write to the memory
             self._memory = []
         if self._watch is not None:
             self._watch.end()
         self.operation = self._watch = None
+        self.reserved = False
         self._writers.clear()
-        self.missing = set(map(id, self.parameters))
+        self.missing = set(self._ids)
+
+
+class BucketSeries:
+    """The buckets that the ranks have reserved for one pass. They leave in this order."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        buckets: list[Bucket],
+        flats: list[Tensor],
+        allocated: Mark,
+        site: str,
+    ) -> None:
+        """Reserves them, inside a matched operation."""
+        self._comm, self._buckets, self._next = comm, buckets, 0
+        self._reservation = comm.backend_for(flats[0].device).reserve(flats, allocated, site)
+
+    def launch_full(self, newest: Tensor) -> None:
+        while self._next < len(self._buckets) and not self._buckets[self._next].missing:
+            self._launch_next(newest)
+
+    def launch_rest(self) -> None:
+        """A bucket that is not full leaves too, as promised, and counts as stale."""
+        while self._next < len(self._buckets):
+            self._launch_next(None)
+
+    def _launch_next(self, newest: Tensor | None) -> None:
+        index, self._next = self._next, self._next + 1
+        bucket = self._buckets[index]
+        if not tracing.is_on():
+            return self._launch(index, bucket, newest)
+        activity = tracing.activity(tracing.Kind.TRANSFER, bucket.header, tracing.now())
+        with tracing.span(activity, self._comm.bytes_sent):
+            self._launch(index, bucket, newest)
+
+    def _launch(self, index: int, bucket: Bucket, newest: Tensor | None) -> None:
+        self._reservation.launch(index, partial(bucket.write, newest))
+        self._comm.count(bucket.nbytes)
+
+    def wait(self) -> None:
+        self._reservation.wait()
+
+    def end(self) -> None:
+        """Empties the buckets that were not delivered."""
+        for bucket in self._buckets:
+            if bucket.reserved:
+                bucket.clear()
 
 
 class Buckets:
@@ -180,17 +293,14 @@ class Buckets:
     def __init__(self, name: Hashable) -> None:
         self._name = name
         self._planned_for: object = None
-        self._all: list[Bucket] = []
+        self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
 
-    def slots(self) -> list[list[int]]:
-        return [bucket.slots for bucket in self._all]
-
     def stale(self, share: float) -> tuple[int, ...]:
-        return tuple(index for index, bucket in enumerate(self._all) if bucket.is_stale(share))
+        return tuple(index for index, bucket in enumerate(self.all) if bucket.is_stale(share))
 
     def free_memory(self) -> None:
-        for bucket in self._all:
+        for bucket in self.all:
             bucket.free_memory()
 
     def forget_plan(self) -> None:
@@ -198,8 +308,8 @@ class Buckets:
 
     def expect_again(self) -> None:
         """Empties the buckets after a pass under no_sync()."""
-        for bucket in self._all:
-            if bucket.operation is None:
+        for bucket in self.all:
+            if bucket.operation is None and not bucket.reserved:
                 bucket.clear()
 
     def settle(self, scheduler: GroupScheduler, stale: frozenset[int] | None) -> list[Bucket]:
@@ -208,11 +318,10 @@ class Buckets:
         It runs inside a matched operation, so that all ranks see the same buckets as done.
         """
         usable = []
-        for index, bucket in enumerate(self._all):
+        for index, bucket in enumerate(self.all):
             operation = bucket.operation
             bucket.held_back = stale is not None and index in stale
-            reduced = operation is not None and operation.done and operation.error is None
-            if reduced and stale is not None and not bucket.held_back:
+            if bucket.has_result and stale is not None and not bucket.held_back:
                 usable.append(bucket)
                 continue
             if operation is not None:
@@ -240,11 +349,17 @@ class Buckets:
             and comm.backend_for(parameters[slot].device).overlaps
         ]
         kinds = [(parameters[s].device, fusion.gradient_dtype(parameters[s])) for s in slots]
-        self._all = []
-        for index, members in enumerate(plan(kinds, [parameters[s].nbytes for s in slots])):
+        planned = plan(kinds, [parameters[s].nbytes for s in slots])
+        if len(planned) > 1 and len(last := planned[-1]) == 1 and kinds[last[0]][0].type != "cpu":
+            # Nothing is left for it to overlap, and a copy of a large embedding would raise the
+            # peak of the GPU's memory.
+            del planned[-1]
+        self.all = []
+        for index, members in enumerate(planned):
             own = [slots[member] for member in members]
             storages = [layout[slot] for slot in own]
-            self._all.append(
-                Bucket((self._name, index), own, [parameters[s] for s in own], storages)
-            )
-        self.of = {id(p): bucket for bucket in self._all for p in bucket.parameters}
+            bucket = Bucket((self._name, index), own, [parameters[s] for s in own], storages)
+            backend, dtype = comm.backend_for(bucket.device), kinds[members[0]][1]
+            bucket.can_reserve = backend.can_reserve and dtype in kernels.FLOATS
+            self.all.append(bucket)
+        self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}

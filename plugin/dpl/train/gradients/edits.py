@@ -35,7 +35,7 @@ class _Unused(Tensor):
 _requires_grad = attrgetter("requires_grad")
 
 
-def can_watch(gradients: list[Tensor], newest: Tensor) -> bool:
+def can_watch(gradients: list[Tensor], newest: Tensor | None) -> bool:
     if set(map(type, gradients)) != {Tensor} or any(map(_requires_grad, gradients)):
         return False
     # autograd may still hold an alias of the newest, so that one is checked at the end.

@@ -15,20 +15,22 @@ import torch
 from torch import Tensor
 
 from dpl import _torch
-from dpl.comm import confirmation
+from dpl.comm import confirmation, cuda
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
+from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.callers import is_foreign
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.comm.events import Mark
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
-from dpl.comm.world import Group, is_initialized, rank, scheduler_of
+from dpl.comm.world import Group, device, is_initialized, rank, scheduler_of
 from dpl.errors import MismatchError
 from dpl.train import sums, weights
 from dpl.train.gradients import agreement, evidence
 from dpl.train.gradients.agreement import Decision, GradState, RankWeight
-from dpl.train.gradients.buckets import Bucket
+from dpl.train.gradients.buckets import Bucket, BucketSeries
 from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.registry import Claim, SetRegistry
 from dpl.train.gradients.state import Backward, GroupState, Join
@@ -40,6 +42,8 @@ if TYPE_CHECKING:
     from dpl.train.step import Stepper
 
 _PASS = Header("backward", "backward")
+_RESERVATION = Header("reservation", "start of backward")
+_OPENING = "opening"  # the channel of open_pass()
 _FSDP_PASS = Header("fsdp", "FSDP's backward")
 
 
@@ -63,6 +67,11 @@ class Reducer:
         self.pass_check = PassCheck()
         self.warnings: list[tuple[str, bool]] = []  # found inside operations; who speaks
         self.steppers = owner.steppers
+        # Of the pass under way.
+        self._first: GradientSet | None = None  # the first set in which it has filled buckets
+        self._filled: list[Bucket] = []
+        self._series: BucketSeries | None = None
+        self._site = ""
         self.scheduler.add_join_hook(self)
 
     @property
@@ -103,6 +112,91 @@ class Reducer:
         found, self.warnings = self.warnings, []
         for message, speaks in found:
             warn(message, speaks)
+
+    # Sending buckets while the pass goes on.
+
+    def set_that_reduces(self, parameter: Tensor) -> GradientSet | None:
+        """Returns the parameter's set, if a pass that began now would reduce it, with no join()."""
+        for gradients in self.sets.all() if self.state.join is Join.OFF else ():
+            if id(parameter) in gradients.ids and gradients.state.syncing and gradients.reduces:
+                return gradients
+        return None
+
+    def open_pass(self, first: GradientSet, terms: tuple[str, ...], counts: Tensor | None) -> bool:
+        """Collective, before autograd starts: sums the loss's counts, and reserves the buckets.
+
+        It returns False, and sums nothing, unless all ranks that have terms have the same.
+        """
+        return bool(self._open(first, Header(_OPENING, "backward"), terms, counts))
+
+    def reserve_buckets(self, first: GradientSet) -> None:
+        """Opens the pass from its first hook, if it has buckets to reserve.
+
+        Another rank may come to a different call first. The pass then goes on without.
+        """
+        if self._first is None:
+            self._open(first, _RESERVATION, None, None)
+
+    def _open(
+        self,
+        first: GradientSet,
+        header: Header,
+        terms: tuple[str, ...] | None,
+        counts: Tensor | None,
+    ) -> bool | None:
+        self._first = first
+        buckets = self._take_expected(first) if self._series is None else []
+        if not buckets and terms is None:
+            return None
+        flats = [bucket.flat() for bucket in buckets]
+        allocated = Mark(cuda.current_stream(flats[0].device)) if flats else None
+
+        def run(comm: Communicator, all_metadata: AllMetadata) -> bool:
+            summed = _sum_counts(counts, comm, all_metadata)
+            if allocated and len({names for _, names in all_metadata}) == 1:
+                self._series = BucketSeries(comm, buckets, flats, allocated, self._site)
+            return summed
+
+        operation = Operation(header, run, (terms, tuple([bucket.name for bucket in buckets])))
+        operation.optional = operation.on_host = operation.any_thread = terms is None
+        operation.advice = agreement.SKIPPED_PASS
+        if buckets:
+            operation.site = self._site = call_site()
+        try:
+            return bool(self.scheduler.run(operation))
+        finally:
+            for bucket in buckets if self._series is None else ():
+                bucket.reserved = False
+
+    def _take_expected(self, first: GradientSet) -> list[Bucket]:
+        usable = {
+            bucket
+            for gradients in self.sets.all()
+            if gradients.sends_early and gradients.compression is None and gradients.reduces
+            for bucket in gradients.buckets.all
+            if bucket.can_reserve and not bucket.held_back
+        }
+        if not usable:
+            return []
+        is_known = any(bucket in first.buckets.all for bucket in first.expected)
+        taken = []
+        for bucket in first.expected if is_known else first.buckets.all:
+            if bucket in usable:
+                # In this order, since autograd's thread for another device may be running hooks.
+                bucket.reserved = True
+                bucket.reserved = bucket.is_empty
+                taken += [bucket] * bucket.reserved
+        return taken
+
+    def launch(self, bucket: Bucket, newest: Tensor, compression: torch.dtype | None) -> None:
+        """Sends a full bucket. `newest` is the parameter that has filled it."""
+        self._filled.append(bucket)
+        if self._series is not None and bucket.reserved:
+            self._series.launch_full(newest)
+        elif self._series is not None and bucket.on_gpu:
+            bucket.watch(newest)  # the progress thread's launch would make the series fill in
+        elif not bucket.reserved:
+            bucket.submit(self.scheduler, newest, compression)
 
     # Finding the end of a pass.
 
@@ -152,23 +246,41 @@ class Reducer:
             self.state.end_pass()
 
     def _end_pass(self, even_if_empty: bool = False) -> None:
+        first, self._first = self._first, None
+        series, self._series = self._series, None
+        if first is not None:
+            first.expected, self._filled = self._filled, []
+        try:
+            if series is not None:
+                series.launch_rest()
+            buckets = self._agree_and_reduce(even_if_empty, self._site if series else "")
+            if series is not None:
+                series.wait()
+            for bucket in buckets:
+                bucket.deliver(self.scheduler)
+        finally:
+            if series is not None:
+                series.end()
+        if self.warnings:
+            self.give_warnings()
+
+    def _agree_and_reduce(self, even_if_empty: bool, site: str) -> list[Bucket]:
         self.follow_parameters()
         grad_states = []
         for gradients in self.sets.all():
             if gradients.state.in_pass and gradients.state.syncing:
-                grad_states.append((gradients.number, gradients.grad_state()))
+                grad_states.append((gradients.number, gradients.describe()))
             elif gradients.state.in_pass:
                 gradients.end_local_pass()
-        if grad_states or even_if_empty:
-            own, scheduler = self.rank_weight(), self.scheduler
-            even = own.total == own.weight * scheduler.size
-            metadata = PassMetadata(tuple(grad_states), own.total, own.batch, even, own.weight != 0)
-            operation = Operation(_PASS, partial(self._reduce_pass, own), metadata)
-            operation.advice = agreement.SKIPPED_PASS
-            for bucket in scheduler.run(operation):
-                bucket.deliver(scheduler)
-            if self.warnings:
-                self.give_warnings()
+        if not (grad_states or even_if_empty):
+            return []
+        own, scheduler = self.rank_weight(), self.scheduler
+        even = own.total == own.weight * scheduler.size
+        metadata = PassMetadata(tuple(grad_states), own.total, own.batch, even, own.weight != 0)
+        operation = Operation(_PASS, partial(self._reduce_pass, own), metadata)
+        operation.site, operation.advice = site, agreement.SKIPPED_PASS
+        buckets: list[Bucket] = scheduler.run(operation)
+        return buckets
 
     def agree_on_share(self, objection: str | None) -> float:
         """Collective: returns this rank's share, for a pass whose gradients FSDP reduces.
@@ -196,6 +308,7 @@ class Reducer:
     def _reduce_pass(
         self, own: RankWeight, comm: Communicator, all_metadata: AllMetadata
     ) -> list[Bucket]:
+        comm.end_reservation()
         if not any(each and each.grad_states for each in all_metadata):
             return []
         if self.pass_check.count_pass():
@@ -231,7 +344,7 @@ class Reducer:
     ) -> list[Bucket]:
         """Reduces gradients when the ranks differ in weight or in the parameters that they used."""
         sets = {number: found for number in numbers if (found := self.sets.by_number.get(number))}
-        mine = {number: gradients.grad_state() for number, gradients in sets.items()}
+        mine = {number: gradients.describe() for number, gradients in sets.items()}
         rank_weights, grad_states = zip(*comm.compare((own, mine)), strict=True)
         ranks = self.scheduler.ranks
         shares = agreement.shares(
@@ -258,7 +371,7 @@ class Reducer:
     ) -> list[Bucket]:
         if not own.absent:
             self.state.caught_up(weights.current(self.group).own)
-        return gradients.reduce(comm, held, decision, shadowed=own.absent)
+        return gradients.end_reduced_pass(comm, held, decision, shadowed=own.absent)
 
     # Shadowing the other ranks' operations: see `JoinHook` in comm/engine/rounds.py.
 
@@ -270,6 +383,8 @@ class Reducer:
 
     def shadow(self, header: Header) -> Operation:
         self.state.count_shadowed()
+        if header.channel == _OPENING:
+            return Operation(header, partial(_sum_counts, None), ((), ()))
         if header.kind == "backward":
             return Operation(_PASS, self._shadow_pass)
         if header.kind == "step":
@@ -287,6 +402,15 @@ class Reducer:
             if awaited := self.scheduler.awaited():
                 self.scheduler.withdraw(awaited[0], error)
             raise
+
+
+def _sum_counts(counts: Tensor | None, comm: Communicator, all_metadata: AllMetadata) -> bool:
+    if len(given := {terms for terms, _ in all_metadata if terms}) != 1:
+        return False
+    if counts is None:
+        counts = torch.zeros(len(*given), dtype=torch.float64, device=device())
+    comm.allreduce([counts], Reduction())
+    return True
 
 
 def _common_share(comm: Communicator, own: RankWeight, even: bool) -> float | None:

@@ -1,13 +1,12 @@
 """Decides which GradientSet reduces each parameter, so that every one is reduced once.
 
-A wrapped optimizer *claims* its own parameters, and those of its model. Its own are one set, which
-it shares with any optimizer that has one of them too. What no optimizer has is a second set. The
-sets are a function of the claims alone, so ranks may work them out at different moments.
+A wrapped optimizer *claims* its own parameters, and those of its model, and has a set for each
+kind. A parameter belongs to the latest optimizer that updates it, or else to the latest model that
+has it. So the sets follow from the claims alone, whichever optimizers a rank has collected.
 
 A claim outlasts its optimizer, for an unwrapped one that takes over: see `GradientSet.dormant`.
 """
 
-import gc
 import itertools
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,12 +24,17 @@ class Claim:
         self.model: dict[int, Tensor] = {}
         self.embedding_ids: Container[int] = ()
         self.has_optimizer = self.has_model = True
-        self.gradients = own_set  # or that of a later claim which shares a parameter
-        self.others: list[GradientSet] = []  # the model's sets that have no optimizer
+        self.gradients = own_set  # or a later claim's, if such have taken all its parameters
+        self.others: list[GradientSet] = []  # with more of its parameters, or with no optimizer
 
     @property
     def sets(self) -> list[GradientSet]:
         return [self.gradients, *self.others]
+
+    @property
+    def is_superseded(self) -> bool:
+        """Its optimizer is gone and later claims have all its parameters, so it has no effect."""
+        return not (self.has_optimizer or self.own_set.ids or self.rest_set.ids)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -65,20 +69,16 @@ class SetRegistry:
         model: Sequence[Tensor],
         embedding_ids: Container[int],
     ) -> None:
-        new = {id(parameter) for parameter in own} - claim.own.keys()
-        if self._sharing(new):
-            gc.collect()  # a dropped optimizer must be gone on all ranks, or on none
-        superseded = [other for other in self._sharing(new) if not other.has_optimizer]
         claim.own, claim.model = {id(p): p for p in own}, {id(p): p for p in model}
         claim.embedding_ids = embedding_ids
-        self._assign(superseded)
+        self._assign()
 
     def drop_local(self) -> None:
         """Takes what has been declared local from the claims that no optimizer updates."""
         for claim in list(self._claims):
             claim.own = {key: p for key, p in claim.own.items() if not is_local(p)}
             claim.model = {key: p for key, p in claim.model.items() if not is_local(p)}
-        self._assign([])
+        self._assign()
 
     def release(self, claim: Claim, model_too: bool = False) -> None:
         """Notes that the optimizer is gone. It changes no set that another claim may use."""
@@ -87,12 +87,10 @@ class SetRegistry:
         claims = list(self._claims)
         in_use = [each.model for each in claims if each.has_model]
         for each in claims:
-            if not each.has_model and all(ids.keys().isdisjoint(each.model) for ids in in_use):
+            is_unused = not each.has_model and all(m.keys().isdisjoint(each.model) for m in in_use)
+            if is_unused or each.is_superseded:
                 self._remove(each)
         self._connect()
-
-    def _sharing(self, ids: set[int]) -> list[Claim]:
-        return [claim for claim in list(self._claims) if not ids.isdisjoint(claim.own)]
 
     def _remove(self, claim: Claim) -> None:
         if self.by_number.pop(claim.own_set.number, None) is None:
@@ -103,48 +101,31 @@ class SetRegistry:
         claim.own_set.hold([], (), {})
         claim.rest_set.hold([], (), {})
 
-    def _assign(self, superseded: list[Claim]) -> None:
+    def _assign(self) -> None:
         earlier = {key: each.state for each in self.all() for key in each.ids}
-        for claim in superseded:
-            self._remove(claim)
         claims = list(self._claims)
-        wanted = _members(claims)
         embedding_ids = {key for each in claims for key in each.model if key in each.embedding_ids}
-        for gradients, parameters in wanted.items():
+        wanted = [(claim.own_set, claim.own) for claim in reversed(claims)]
+        wanted += [(claim.rest_set, claim.model) for claim in reversed(claims)]
+        taken: set[int] = set()
+        for gradients, parameters in wanted:
             if gradients.number in self.by_number:
-                gradients.hold(parameters, embedding_ids, earlier)
+                members = [p for key, p in parameters.items() if key not in taken]
+                gradients.hold(members, embedding_ids, earlier)
+                taken.update(parameters)
+        for claim in claims:
+            if claim.is_superseded:
+                self._remove(claim)
         self._connect()
 
     def _connect(self) -> None:
-        claims = list(self._claims)
-        live = [claim for claim in claims if claim.has_optimizer]
-        owned = {claim.gradients for claim in live}
-        unowned = [each for each in self.all() if each.ids and each not in owned]
-        for claim in live:
-            claim.others = [each for each in unowned if not each.ids.isdisjoint(claim.model)]
+        live = [claim for claim in list(self._claims) if claim.has_optimizer]
+        filled = [each for each in self.all() if each.ids]
+        updated = {claim: [s for s in filled if not s.ids.isdisjoint(claim.own)] for claim in live}
+        unowned = [s for s in filled if not any(s in sets for sets in updated.values())]
+        for claim, sets in updated.items():
+            claim.gradients, *claim.others = sets or [claim.own_set]  # its own set comes first
+            claim.others += [each for each in unowned if not each.ids.isdisjoint(claim.model)]
         awake = {each for claim in live for each in (*claim.sets, claim.rest_set)}
         for gradients in self.all():
             gradients.set_dormant(gradients not in awake)
-
-
-def _members(claims: Sequence[Claim]) -> dict[GradientSet, list[Tensor]]:
-    """Lists the parameters of every set, and points each claim at the set of its own."""
-    home: dict[int, Claim] = {}  # by a parameter's id: a claim of it
-    for index, claim in enumerate(claims):
-        claim.gradients = claim.own_set
-        merged = {home[key].gradients for key in claim.own if key in home}
-        for other in claims[:index] if merged else ():
-            if other.gradients in merged:
-                other.gradients = claim.own_set
-        home.update(dict.fromkeys(claim.own, claim))
-    wanted: dict[GradientSet, dict[int, Tensor]] = {
-        each: {} for claim in claims for each in (claim.own_set, claim.rest_set)
-    }
-    taken = set(home)
-    for claim in claims:
-        wanted[claim.gradients].update(claim.own)
-        claim.gradients.wants_norm |= claim.own_set.wants_norm
-        if not taken.issuperset(claim.model):
-            wanted[claim.rest_set] = {key: p for key, p in claim.model.items() if key not in taken}
-            taken.update(claim.model)
-    return {gradients: list(members.values()) for gradients, members in wanted.items()}

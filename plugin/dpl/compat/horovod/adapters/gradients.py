@@ -30,8 +30,7 @@ from dpl.errors import disagreement
 from dpl.train.gradients import agreement, fusion
 from dpl.train.gradients.agreement import GradState, Sparse, Storage
 from dpl.train.gradients.buckets import Bucket, Buckets
-from dpl.train.gradients.gradient_set import GradientSet
-from dpl.train.gradients.state import GroupState
+from dpl.train.gradients.set_reducer import SetReducer
 
 KIND = "hvd.DistributedOptimizer.synchronize"
 
@@ -49,28 +48,7 @@ class SyncMetadata(NamedTuple):
     stale: bool  # buckets sent early must not be used
 
 
-class _FixedShare:
-    """The `SetOwner` of Horovod's gradients, which know no weights, no_sync() or end of a pass."""
-
-    def __init__(self, process_set: Any, predivide: float | None) -> None:
-        self.state = GroupState()
-        self._process_set, self._predivide = process_set, predivide
-
-    @property
-    def scheduler(self) -> GroupScheduler:
-        return session.scheduler_of(self._process_set)
-
-    def share(self) -> float:
-        return 1 / (self._predivide or self.scheduler.size)
-
-    def watch_task(self) -> None:
-        pass
-
-    def trains_on_shares(self) -> bool:
-        return True
-
-
-class Gradients(GradientSet):
+class Gradients(SetReducer):
     """Counts each parameter's passes, and reduces in synchronize() instead of in backward."""
 
     def __init__(
@@ -84,8 +62,8 @@ class Gradients(GradientSet):
         reduce_all: ReduceAll | None,
     ) -> None:
         """Hooks the parameters. With `reduce_all`, every step takes the general way."""
-        divisor = 1 if op != reductions.Average else None if predivide == 1 else predivide
-        super().__init__(0, _FixedShare(process_set, divisor), compression)
+        super().__init__(KIND, compression)
+        self._process_set = process_set
         self._passes_per_step = passes_per_step
         # By the parameter's id: passes since its last reduction. At 0 it still holds that result.
         self._passes: dict[int, int] = {}
@@ -106,8 +84,20 @@ class Gradients(GradientSet):
         _live.add(self)
         self.adopt(names)
 
+    @property
+    def scheduler(self) -> GroupScheduler:
+        return session.scheduler_of(self._process_set)
+
+    def share(self) -> float:
+        if self._op != reductions.Average:
+            return 1.0
+        return 1 / (self.scheduler.size if self._predivide == 1 else self._predivide)
+
+    def unhook(self) -> None:
+        self.hook(())
+
     def adopt(self, names: Mapping[Tensor, str]) -> None:
-        self.add(names)
+        self.hook([*self.parameters, *names])
         self._names += [names[parameter] for parameter in self.parameters[len(self._names) :]]
         self._order = _checksum([(n, text) for n, (text, _) in self._listing().items()])
 
@@ -128,14 +118,11 @@ class Gradients(GradientSet):
                 f"a gradient was computed {count} times before step(), but "
                 f"backward_passes_per_step is {self._passes_per_step}; raise it to accumulate more"
             )
-        if count == self._passes_per_step and (bucket := self.buckets.of.get(key)):
-            self._launch_when_full(bucket, parameter)
-
-    def _launch_when_full(self, bucket: Bucket, parameter: Tensor) -> None:
-        if id(parameter) in bucket.missing:
-            bucket.receive(parameter)
-            if not bucket.missing and self._scheduler is not None and not self._scheduler.broken:
-                bucket.launch(self._scheduler, parameter, self._owner.share(), self.compression)
+        bucket = self.buckets.of.get(key) if count == self._passes_per_step else None
+        is_full = bucket is not None and bucket.receive(parameter)
+        if bucket and is_full and self._scheduler is not None and not self._scheduler.broken:
+            bucket.share = self.share()
+            bucket.submit(self._scheduler, parameter, self.compression)
 
     @property
     def due(self) -> bool:
@@ -160,7 +147,7 @@ class Gradients(GradientSet):
     # Reducing.
 
     def synchronize(self) -> None:
-        current, scheduler = session.for_collective(), self._owner.scheduler
+        current, scheduler = session.for_collective(), self.scheduler
         if scheduler is not self._scheduler:  # the first step since init()
             self._scheduler, self.buckets = scheduler, Buckets(self._header.channel)
         if self._op == reductions.Sum:
@@ -195,7 +182,7 @@ class Gradients(GradientSet):
     def _run(
         self, own: SyncMetadata, comm: Communicator, all_metadata: AllMetadata
     ) -> list[Bucket] | Listing:
-        scheduler = self._owner.scheduler
+        scheduler = self.scheduler
         usual = (
             exchanges.JOINED not in all_metadata
             and len({metadata.order for metadata in all_metadata}) == 1
@@ -203,7 +190,7 @@ class Gradients(GradientSet):
         if not usual or self._reduce_all is not None:
             self.discard_buckets()
             return _agree(comm.compare(self._listing()), scheduler.ranks)
-        share = self._owner.share()
+        share = self.share()
         if len(all_metadata) == 1:
             decision = agreement.Decision(
                 own.grad_state.layout, share, frozenset(own.grad_state.stale)
@@ -221,7 +208,7 @@ class Gradients(GradientSet):
         if isinstance(result, dict):
             return result
         for bucket in result:
-            bucket.deliver(self._owner.scheduler)
+            bucket.deliver(self.scheduler)
         return None
 
     def _reduce_generally(

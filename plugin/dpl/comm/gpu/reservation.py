@@ -1,0 +1,59 @@
+"""Launches a series of all-reduces on which the ranks have agreed in advance, with no more rounds.
+
+Each rank promises to launch all of them, in order. It launches each one from its own thread, as
+soon as it has the values. A rank that must not keep the others waiting *fills in*: it launches with
+whatever the memory holds, and the ranks later ignore that result. It does so before any other NCCL
+call for which it is behind (see launch_order.py), during a long wait, and at shutdown.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from dpl.comm import cuda
+from dpl.comm.events import Mark
+
+
+class Reservation:
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        allocated: Mark,
+        lock: AbstractContextManager[object],
+        launch: Callable[[Tensor, Mark], Mark],
+    ) -> None:
+        """The tensors are flat, and their memory is free for use from `allocated` on."""
+        self._tensors, self._allocated, self._lock, self._launch = tensors, allocated, lock, launch
+        self._device: torch.device = tensors[0].device
+        self._launched = 0
+        self._end = allocated
+
+    def launch(self, index: int, write: Callable[[], object]) -> None:
+        """Has `write` put this rank's values into a tensor, and sums that over the ranks.
+
+        Indices come in rising order. It does nothing if the rank has already filled in.
+        """
+        with self._lock:
+            if index == self._launched:
+                self._allocated.precede(stream := cuda.current_stream(self._device))
+                write()
+                self._launch_next(Mark(stream))
+
+    def fill_in(self, count: float = math.inf) -> None:
+        """Launches the next `count` all-reduces, or all that are left. Any thread may call it."""
+        with self._lock:
+            if left := int(min(count, len(self._tensors) - self._launched)):
+                with cuda.api.device(self._device):
+                    for _ in range(left):
+                        self._launch_next(self._allocated)
+
+    def wait(self) -> None:
+        """Makes the current stream follow all that has been launched."""
+        self._end.precede(cuda.current_stream(self._device))
+
+    def _launch_next(self, ready: Mark) -> None:
+        self._end = self._launch(self._tensors[self._launched], ready)
+        self._launched += 1
