@@ -1,6 +1,7 @@
 """Threads that race in one group fail, and all other uses of threads go on working."""
 
 import contextlib
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -49,8 +50,17 @@ def in_threads(work, values, start_order=list):
 
 
 def in_pool(work, values):
+    """Each task has begun before the next is given, so the workers get them in order."""
+    begun, futures = threading.Semaphore(0), []
+
+    def task(value):
+        begun.release()
+        return work(value)
+
     with ThreadPoolExecutor(len(values)) as pool:
-        futures = [pool.submit(work, value) for value in values]
+        for value in values:
+            futures.append(pool.submit(task, value))
+            begun.acquire()
     return [future.exception() or future.result() for future in futures]
 
 
@@ -90,10 +100,10 @@ class Turns:
                 self._changed.notify_all()
 
 
-def crossing(work, group=None):
+def crossing(work):
     """Makes the threads call in another order on rank 1, each while the one before is blocked."""
     first, _ = own_order(VALUES)
-    scheduler = scheduler_of(group)
+    scheduler = scheduler_of(None)
     both, done = threading.Barrier(2), threading.Event()
 
     def in_order(value):
@@ -118,29 +128,67 @@ def assert_all_refused(outcomes):
 
 @everywhere
 @pytest.mark.parametrize("how", RUNNERS)
-@pytest.mark.parametrize("in_world", [True, False])
-def test_threads_that_cross_get_an_error_and_never_a_sum(how, in_world):
-    group = None if in_world else dpl.new_group(range(dpl.size()))
-    assert_all_refused(RUNNERS[how](crossing(lambda value: summed(value, group), group), VALUES))
+def test_threads_that_cross_get_an_error_and_never_a_sum(how):
+    assert_all_refused(RUNNERS[how](crossing(summed), VALUES))
+
+
+@everywhere
+@pytest.mark.parametrize("how", RUNNERS)
+def test_in_a_further_group_the_second_of_two_crossing_calls_fails(how):
+    group = dpl.new_group(range(dpl.size()))
+    work = Turns(own_order(VALUES)).taken_by(lambda value: summed(value, group))
+    assert_all_refused(own_order(RUNNERS[how](work, VALUES))[1:])
 
 
 @everywhere
 def test_a_thread_more_on_one_rank_hides_nothing():
     if dpl.rank() == 0:
-        threading.Thread(target=int).start()  # which shifts the numbers in the later ones' names
+        threading.Thread(target=int).start()
     assert_all_refused(in_threads(crossing(summed), VALUES))
 
 
 @everywhere
-def test_threads_that_start_in_different_orders_are_still_told_apart():
-    def each_once_the_last_has_called(threads):
-        for number, thread in own_order(enumerate(threads)):
-            thread.name = f"worker {number}"
-            yield thread
-            while thread.is_alive() and not scheduler_of(None).busy:
-                thread.join(0.001)
+def test_a_thread_that_calls_before_the_next_has_started_is_told_apart():
+    first_may_call = threading.Event()
 
-    assert_all_refused(in_threads(summed, VALUES, each_once_the_last_has_called))
+    def work(value):
+        if dpl.rank() == 1 and value == VALUES[0]:
+            first_may_call.wait()
+        return summed(value)
+
+    def once_the_ranks_have_compared(threads):
+        rounds = scheduler_of(None).rounds
+        earlier = rounds.finished
+        yield from threads[: 2 if dpl.rank() == 1 else 1]
+        while rounds.finished == earlier:
+            time.sleep(0.001)
+        first_may_call.set()
+        yield from threads[2 if dpl.rank() == 1 else 1 :]
+
+    assert_all_refused(in_threads(work, VALUES, once_the_ranks_have_compared))
+
+
+@everywhere
+def test_names_play_no_part():
+    def named_at_random(threads):
+        for number, thread in own_order(enumerate(threads)):
+            thread.name = f"dpl-{number}-of-{dpl.rank()}"
+        return threads
+
+    assert_all_refused(in_threads(crossing(summed), VALUES, named_at_random))
+    sums = in_threads(Turns(VALUES).taken_by(summed), VALUES, named_at_random)
+    assert sums == [[value * dpl.size()] for value in VALUES]
+
+
+@everywhere
+def test_two_calls_in_opposite_orders_fail_although_their_threads_never_overlap():
+    def on_main():
+        return dpl.allreduce(torch.tensor(1.0))
+
+    first, second = own_order([on_main, lambda: in_threads(summed, [1.0])[0]])
+    first()
+    with pytest.raises(dpl.MismatchError, match=REMEDY):
+        raise second()
 
 
 @everywhere
@@ -182,9 +230,9 @@ def test_threads_are_named_as_the_cause_of_different_shapes():
     assert_all_refused(in_threads(work, VALUES))
 
 
-@pytest.mark.slow
 @everywhere
 def test_a_lock_without_an_order_does_not_help():
+    os.environ["DPL_STALL_WARNING"] = "0.1"
     assert_all_refused(in_threads(Turns(own_order(VALUES)).taken_by(summed), VALUES))
 
 
@@ -193,6 +241,16 @@ def test_a_group_for_each_thread_mends_the_race():
     groups = {value: dpl.new_group(range(dpl.size())) for value in VALUES}
     sums = in_threads(lambda v: {summed(v, groups[v]) for _ in range(20)}, VALUES, own_order)
     assert sums == [{value * dpl.size()} for value in VALUES]
+
+
+@everywhere
+@pytest.mark.parametrize("how", RUNNERS)
+def test_threads_with_groups_of_their_own_may_wait_for_each_other(how):
+    groups = {value: dpl.new_group(range(dpl.size())) for value in VALUES}
+    work = Turns(VALUES * 2).taken_by(lambda value: summed(value, groups[value]))
+    assert RUNNERS[how](work, own_order(VALUES)) == [
+        [value * dpl.size()] * 2 for value in own_order(VALUES)
+    ]
 
 
 @everywhere
@@ -213,7 +271,7 @@ def test_a_groups_thread_need_not_be_the_same_one_on_all_ranks(how):
 
 
 @everywhere
-@pytest.mark.parametrize("how", ["threads", pytest.param("pool", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", RUNNERS)
 def test_threads_may_take_turns(how):
     values = (1.0, 20.0, 300.0)
     sums = RUNNERS[how](Turns([*values, 300.0, 1.0, 1.0, 20.0]).taken_by(summed), values)

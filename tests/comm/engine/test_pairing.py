@@ -1,46 +1,49 @@
-"""The ruling on calls from different threads, without any process."""
+"""The verdict on calls from different threads, without any process."""
 
 import pytest
 
-from dpl.comm.engine.pairing import Origin, Role, Ruling, Seen, judge
+from dpl.comm.engine.pairing import Origin, Role, Seen, Verdict, judge
 
 A, B, OTHER = Role("work", 0), Role("work", 1), Role("log")
 
 
 def call(role, threads=(), **options):
-    return Origin(role, "name", {role: Seen.WAITING_HERE, **dict(threads)}, **options)
+    return Origin(role, {role: Seen.WAITING_HERE, **dict(threads)}, **options)
 
 
 @pytest.mark.parametrize(
-    ("seen", "at_once", "in_a_further_group", "in_the_default_group"),
+    ("seen", "in_a_further_group", "in_the_default_group"),
     [
-        (Seen.WAITING_HERE, Ruling.FAIL, Ruling.FAIL, Ruling.FAIL),
-        (Seen.HERE, Ruling.HOLD, Ruling.FAIL, Ruling.FAIL),
-        (Seen.NOWHERE, Ruling.HOLD, Ruling.RUN, Ruling.FAIL),
-        (Seen.ELSEWHERE, Ruling.RUN, Ruling.RUN, Ruling.RUN),
+        (Seen.WAITING_HERE, Verdict.FAIL, Verdict.FAIL),
+        (Seen.HERE, Verdict.HOLD, Verdict.HOLD),
+        (Seen.NOWHERE, Verdict.RUN, Verdict.HOLD),
+        (Seen.ELSEWHERE, Verdict.RUN, Verdict.RUN),
     ],
 )
-def test_a_crossing_is_judged_by_the_counterparts(
-    seen, at_once, in_a_further_group, in_the_default_group
-):
-    def ruling(held, default_group):
-        return judge([call(A, {B: seen}), call(B, {A: Seen.ELSEWHERE}, held=held)], default_group)
-
-    assert ruling(0, False) is ruling(0, True) is at_once
-    assert (ruling(60, False), ruling(60, True)) == (in_a_further_group, in_the_default_group)
+def test_a_crossing_is_judged_by_the_counterparts(seen, in_a_further_group, in_the_default_group):
+    for default_group, expected in (False, in_a_further_group), (True, in_the_default_group):
+        first, second = call(A, {B: seen}), call(B, {A: Seen.ELSEWHERE})
+        assert judge([first, second], default_group) is expected
+        at_last = judge([first, second._replace(stalled=True)], default_group)
+        assert at_last is (Verdict.FAIL if expected is Verdict.HOLD else expected)
 
 
-def test_a_thread_that_only_one_side_has_is_no_crossing():
-    for held, expected in (0, Ruling.HOLD), (60, Ruling.RUN):
-        assert judge([call(A, {B: Seen.WAITING_HERE}), call(B, held=held)], True) is expected
+def test_a_thread_that_only_one_side_has_matters_only_before_its_first_call():
+    assert judge([call(A, {OTHER: Seen.NOWHERE}), call(OTHER)], True) is Verdict.RUN
+    assert judge([call(A), call(B, {A: Seen.HERE})], True) is Verdict.RUN
+    assert judge([call(A), call(B, {A: Seen.NOWHERE})], True) is Verdict.HOLD
 
 
 def test_one_rank_of_a_side_is_enough_for_a_crossing():
-    assert judge([call(A), call(A, {B: Seen.WAITING_HERE}), call(B, {A: Seen.HERE})], True) is (
-        Ruling.FAIL
-    )
+    calls = [call(A), call(A, {B: Seen.WAITING_HERE}), call(B, {A: Seen.HERE})]
+    assert judge(calls, True) is Verdict.FAIL
 
 
 def test_threads_of_one_task_may_be_blocked_together_only_if_they_meet_another_task():
-    assert judge([call(A, crowded=True), call(A, held=60)], True) is Ruling.FAIL
-    assert judge([call(A, crowded=True), call(OTHER, held=60)], True) is Ruling.RUN
+    assert judge([call(A, crowded=True), call(A)], True) is Verdict.FAIL
+    assert judge([call(A, crowded=True), call(OTHER)], True) is Verdict.RUN
+
+
+def test_a_thread_that_was_overtaken_may_meet_only_itself():
+    assert judge([call(A, overtaken=True), call(B)], False) is Verdict.FAIL
+    assert judge([call(A, overtaken=True), call(A)], False) is Verdict.RUN

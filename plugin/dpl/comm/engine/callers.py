@@ -1,45 +1,46 @@
 """Knows which of the script's threads gave each operation, in terms that hold on every rank.
 
-Idents differ between ranks, and so do default names once one rank has started a thread more. So a
-thread is known by its task, which is its name without the numbers, and by its order among the
-threads of that task. A pool's worker has the task of the function that it is running.
+Idents and names differ between ranks. So a thread is known by its task, which is the function that
+it was given to run, and by the order in which that function's threads were started. A pool's worker
+has the task that the pool has handed it.
 
 An operation's digest is salted with that role. Where ranks differ, they negotiate, and pairing.py
 judges. The main thread's operations are left as they are, so it pays nothing.
 """
 
-import math
 import os
-import re
 import sys
 import threading
-import time
 import weakref
-from collections.abc import Hashable
-from functools import lru_cache
-from itertools import count
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Collection, Hashable
+from functools import lru_cache, partial
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from dpl.comm.engine.operation import Header, Operation, digest_of
-from dpl.comm.engine.pairing import Origin, Role, Seen
+from dpl.comm.engine.pairing import Origin, Role, Seen, Verdict
 from dpl.comm.engine.queue import OperationQueue
+from dpl_launcher.runtime import deadline_clock, env_vars
 
 _MAIN = Role("the main thread")
 _LIBRARY = os.path.dirname(threading.__file__)
 _POOLS = (f"{_LIBRARY}/concurrent/futures/thread.py", f"{_LIBRARY}/multiprocessing/pool.py")
-_serials = count()
 
 
 class ScriptThread:
     """What is known of one thread, other than the main one. It may outlive that."""
 
     def __init__(self, thread: threading.Thread) -> None:
-        self.name = thread.name
-        self.family = f"{type(thread).__qualname__} {re.sub('[0-9]+', '', thread.name)}"
-        self.order = tuple(map(int, re.findall("[0-9]+", thread.name))), next(_serials)
+        self.name, self.ident = thread.name, thread.ident
+        self.order = thread.native_id or 0  # the system numbers its threads as they start
+        target: Any = getattr(thread, "_target", None) or thread.run
+        while isinstance(target, partial):
+            target = target.func
+        code = getattr(target, "__code__", None)
+        self.function = _name_of(code) if code else type(target).__qualname__
+        self.in_pool = code is not None and code.co_filename in _POOLS
         self.group: Hashable = None  # of its latest call
-        self.may_be_pooled = True
+        self.overtaken_in: Hashable = None  # a group; it counts until a call in another one
 
 
 class _Caller(NamedTuple):
@@ -51,15 +52,30 @@ class _Caller(NamedTuple):
 
 _known: "weakref.WeakKeyDictionary[threading.Thread, ScriptThread]" = weakref.WeakKeyDictionary()
 _lock = threading.RLock()  # guards that, and each group's numbers
+_callback_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
 
 
 def is_foreign(thread: threading.Thread) -> bool:
-    """Is this one of autograd's threads, which work while the main thread waits for them?"""
+    """True for a thread that Python did not start, such as autograd's on a GPU."""
     return isinstance(thread, threading._DummyThread)
 
 
+def can_call(thread: threading.Thread) -> bool:
+    """False for the threads that only carry on what another thread has called."""
+    return not (is_foreign(thread) or thread.name == "dpl-progress")
+
+
+def mark_callback_thread() -> None:
+    """Declares that dpl has started the current thread, to run the script's callbacks."""
+    _callback_threads.add(threading.current_thread())
+
+
 def _is_scripts(thread: threading.Thread) -> bool:
-    return not (is_foreign(thread) or thread.name.startswith("dpl-"))
+    return can_call(thread) and thread not in _callback_threads
+
+
+def name_of_caller(operation: Operation) -> str:
+    return f"thread {operation.caller.thread.name!r}" if operation.caller else _MAIN.task
 
 
 class Callers:
@@ -69,81 +85,95 @@ class Callers:
         self._key, self._is_world, self._rank, self._queue = key, is_world, rank, queue
         self._numbers: dict[ScriptThread, int] = {}
         # A thread that has called here keeps its place after its end, which ranks see at
-        # different times. Once no thread of the family is before it, it is only counted.
+        # different times. Once no thread of its function is before it, it is only counted.
         self._called: set[ScriptThread] = set()
         self._ended: dict[str, int] = {}
-        self._held: dict[Hashable, float] = {}  # by channel, the longest so far
-        self._failed: dict[Hashable, set[Role]] = {}
+        self._earlier_lines: dict[Hashable, str] = {}  # by channel; see Origin
 
     def stamp(self, operation: Operation, blocked: bool) -> None:
         """Marks an operation as that of the current thread, which is not the main one."""
         if operation.any_thread or not _is_scripts(current := threading.current_thread()):
             operation.any_thread = True  # such a thread works for whichever waits for it
             return
-        thread = _known.get(current)
-        if first := thread is None or thread not in self._called:
+        if (thread := _known.get(current)) is None or thread not in self._called:
             with _lock:
-                thread = self._count_threads()[current]
-                self._called.add(thread)
-        assert thread is not None
+                self._count_threads()
+                self._called.add(thread := _known[current])
         thread.group = self._key, operation.subgroup
-        task = _task_in_pool(sys._getframe()) if thread.may_be_pooled else None
-        thread.may_be_pooled = task is not None
-        task = task or thread.family
+        if thread.overtaken_in != thread.group:
+            thread.overtaken_in = None
+        task = _task_of(thread, sys._getframe())
         crowded = blocked and any(
             other and other.blocked and other.task == task and other.thread is not thread
             for other in (each.caller for each in self._queue.on(operation.header.channel))
         )
         operation.caller = _Caller(thread, task, blocked, crowded)
-        # The first number may be wrong, if a thread that belongs before this one starts later.
-        unsure = self._rank if crowded else thread.name if first else None
-        operation.salt = _salt(task, self._numbers[thread], unsure)
+        # No other rank gives a salt with this rank in it, so all negotiate.
+        operation.salt = _salt(task, self._numbers[thread], self._rank if crowded else None)
 
     def origin(self, operation: Operation) -> Origin:
         channel, here = operation.header.channel, (self._key, operation.subgroup)
-        operation.held_since = operation.held_since or time.monotonic()
-        held = max(time.monotonic() - operation.held_since, self._held.get(channel, 0.0))
+        operation.held_since = operation.held_since or deadline_clock.now()
+        warn_after, give_up_after = env_vars.stall_limits()
         with _lock:
-            living, tasks = self._count_threads(), _tasks_in_pools()
             threads = {_MAIN: Seen.ELSEWHERE}  # its calls leave no trace, so the others' decide
-            for running, thread in living.items():
-                seen = Seen.NOWHERE if thread.group is None else Seen.ELSEWHERE
-                if thread.group == here:  # in a pool, that may have been for an earlier task
-                    seen = Seen.NOWHERE if running.ident in tasks else Seen.HERE
-                threads[Role(tasks.get(running.ident, thread.family), self._numbers[thread])] = seen
+            for role, thread in self._living().items():
+                # A worker's latest call may have been for an earlier task, with another group.
+                is_sure = self.is_default_group(operation) or not thread.in_pool
+                threads[role] = Seen.NOWHERE if thread.group is None else Seen.ELSEWHERE
+                if thread.group == here and is_sure:
+                    threads[role] = Seen.HERE
             waiting = [self._role(each) for each in self._queue.on(channel) if not each.any_thread]
-            # A thread that a race has ended still counts, or its counterpart would take its place.
-            threads |= dict.fromkeys([*waiting, *self._failed.get(channel, ())], Seen.WAITING_HERE)
-            if (caller := operation.caller) is None:
-                return Origin(_MAIN, _MAIN.task, threads, held=held)
-            name = f"thread {caller.thread.name!r}"
-            return Origin(self._role(operation), name, threads, caller.crowded, held)
+            caller = operation.caller
+            return Origin(
+                self._role(operation),
+                threads | dict.fromkeys(waiting, Seen.WAITING_HERE),
+                operation.site,
+                self._earlier_lines.get(channel, ""),
+                crowded=caller is not None and caller.crowded,
+                overtaken=caller is not None and caller.thread.overtaken_in == here,
+                stalled=deadline_clock.now() - operation.held_since
+                > min(warn_after, give_up_after / 2),
+            )
 
     def is_default_group(self, operation: Operation) -> bool:
         return self._is_world and not operation.subgroup
 
-    def note_ruling(self, channel: Hashable, own: Origin, failed: bool) -> None:
-        self._held[channel] = math.inf if failed else own.held
-        if failed:
-            self._failed.setdefault(channel, set()).add(own.role)
+    def note_verdict(self, operation: Operation, verdict: Verdict, roles: Collection[Role]) -> None:
+        """`roles` made the call on the ranks. Their threads here have now missed their turn."""
+        self._earlier_lines[operation.header.channel] = operation.site
+        with _lock:
+            for role, thread in self._living().items():
+                if role in roles and (verdict is Verdict.FAIL or thread.group is None):
+                    thread.overtaken_in = self._key, operation.subgroup
 
     def _role(self, operation: Operation) -> Role:
         caller = operation.caller
         return Role(caller.task, self._numbers[caller.thread]) if caller else _MAIN
 
-    def _count_threads(self) -> dict[threading.Thread, ScriptThread]:
+    def _living(self) -> dict[Role, ScriptThread]:
+        frames: dict[int | None, FrameType] = {**sys._current_frames()}
+        # Or this frame would hold itself, and with it the script's tensors, until a collection.
+        frames[threading.get_ident()] = sys._getframe(1)
+        roles = {}
+        for thread in self._count_threads():
+            roles[Role(_task_of(thread, frames.get(thread.ident)), self._numbers[thread])] = thread
+        return roles
+
+    def _count_threads(self) -> set[ScriptThread]:
         """Numbers the threads anew, and returns those that are alive."""
-        living = {}
-        for each in threading.enumerate():
-            if each is not threading.main_thread() and _is_scripts(each):
-                living[each] = _known.get(each) or _known.setdefault(each, ScriptThread(each))
-        needed = {*living.values(), *(op.caller.thread for op in self._queue.all() if op.caller)}
+        living = {
+            _known.get(each) or _known.setdefault(each, ScriptThread(each))
+            for each in threading.enumerate()
+            if each is not threading.main_thread() and _is_scripts(each) and each.native_id
+        }
+        needed = living | {op.caller.thread for op in self._queue.all() if op.caller}
         numbers, following = {}, dict(self._ended)
         for thread in sorted(needed | self._called, key=lambda each: each.order):
-            number = following.get(thread.family, 0)
-            following[thread.family] = number + 1
-            if thread not in needed and number == self._ended.get(thread.family, 0):
-                self._ended[thread.family] = number + 1
+            number = following.get(thread.function, 0)
+            following[thread.function] = number + 1
+            if thread not in needed and number == self._ended.get(thread.function, 0):
+                self._ended[thread.function] = number + 1
                 self._called.remove(thread)
             else:
                 numbers[thread] = number
@@ -157,22 +187,17 @@ def _salt(*role: Hashable) -> int:
     return digest_of(Header(None, "thread"), role) - 1
 
 
-def _task_in_pool(frame: FrameType | None) -> str | None:
-    """Names the function that a pool's worker is running: "" if it is idle, None outside pools."""
-    stack = []
+def _name_of(code: CodeType) -> str:
+    return f"{code.co_qualname}:{code.co_firstlineno}"
+
+
+def _task_of(thread: ScriptThread, frame: FrameType | None) -> str:
+    """Names the function that the thread was given. Only its frames show what a pool gave it."""
+    if not thread.in_pool:
+        return thread.function
+    task = ""  # of an idle worker
     while frame is not None:
-        if frame.f_code.co_filename != threading.__file__:
-            stack.append(frame.f_code)
+        if frame.f_code.co_filename not in (threading.__file__, *_POOLS):
+            task = _name_of(frame.f_code)
         frame = frame.f_back
-    if not stack or stack[-1].co_filename not in _POOLS:
-        return None
-    tasks = (code for code in reversed(stack) if code.co_filename not in _POOLS)
-    return next((f"{code.co_qualname}:{code.co_firstlineno}" for code in tasks), "")
-
-
-def _tasks_in_pools() -> dict[int | None, str]:
-    frames = sys._current_frames()
-    # Or this frame would hold itself, and with it the script's tensors, until the next collection.
-    frames[threading.get_ident()] = sys._getframe(1)
-    found = ((ident, _task_in_pool(frame)) for ident, frame in frames.items())
-    return {ident: task for ident, task in found if task is not None}
+    return task

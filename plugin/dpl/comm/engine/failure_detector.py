@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
-from dpl.comm.engine.callers import is_foreign
+from dpl.comm.engine.callers import can_call, is_foreign
 from dpl.comm.engine.negotiation import Failure, describe, never_matching
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
@@ -144,7 +144,7 @@ class FailureDetector:
 
     def note_caller(self) -> threading.Thread:
         thread = threading.current_thread()
-        if thread.name != "dpl-progress" and not is_foreign(thread):
+        if can_call(thread):
             self._callers.add(thread)
         return thread
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine import pairing
-from dpl.comm.engine.callers import Callers
+from dpl.comm.engine.callers import Callers, name_of_caller
 from dpl.comm.engine.negotiation import Failure, Response, describe
 from dpl.comm.engine.operation import Operation
 from dpl.errors import group_by_value, list_sides, outvoted
@@ -68,18 +68,18 @@ def judge_threads(
     """Holds back or fails the operations of one channel, if their threads may be racing."""
     channel = operation.header.channel
     own = None if operation.any_thread else callers.origin(operation)
-    calls = comm.compare((own, f"{describe(operation.header)} at {operation.site}"))
+    own_text = f"{describe(operation.header)} at {operation.site}, on {name_of_caller(operation)}"
     origins, sides = {}, {}
-    for rank, (origin, text) in zip(ranks, calls, strict=True):
+    for rank, (origin, text) in zip(ranks, comm.compare((own, own_text)), strict=True):
         if origin is not None:
-            origins[rank], sides[rank] = origin, f"{text}, on {origin.name}"
-    ruling = pairing.judge([*origins.values()], callers.is_default_group(operation))
-    if own is not None and ruling is not pairing.Ruling.HOLD:
-        callers.note_ruling(channel, own, failed=ruling is pairing.Ruling.FAIL)
-    if ruling is not pairing.Ruling.RUN:
+            origins[rank], sides[rank] = origin, text
+    verdict = pairing.judge([*origins.values()], callers.is_default_group(operation))
+    if own is not None and verdict is not pairing.Verdict.HOLD:
+        callers.note_verdict(operation, verdict, {each.role for each in origins.values()})
+    if verdict is not pairing.Verdict.RUN:
         response.ready = [each for each in response.ready if each[0] != channel]
         response.failed = [each for each in response.failed if each[0].channel != channel]
-    if ruling is pairing.Ruling.FAIL:
+    if verdict is pairing.Verdict.FAIL:
         message = f"several threads use one group at the same time:\n{list_sides(sides)}"
         parties = group_by_value((rank, each.role) for rank, each in origins.items())
         failure = Failure(channel, message, (*outvoted(parties.values()),), advice=pairing.ADVICE)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from dpl import _torch
+from dpl.comm.engine.callers import mark_callback_thread
 from dpl.comm.engine.negotiation import describe
 from dpl.comm.engine.operation import Operation
 from dpl.comm.engine.scheduler import GroupScheduler
@@ -21,7 +22,7 @@ from dpl.compat.torch_distributed.options import seconds_of
 
 # A future's callbacks may communicate and wait in turn, so they cannot run inside the engine, nor
 # queue behind each other. The pool starts a thread only when none is idle.
-_future_threads = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="dpl-future")
+_future_threads = ThreadPoolExecutor(1024, "dpl-future", initializer=mark_callback_thread)
 
 
 @no_compile_methods

@@ -9,5 +9,6 @@ def Trail(owner: object) -> CallHistory:
 
 
 def find_cause(scheduler: GroupScheduler, comm: Communicator) -> Finding | None:
-    assert isinstance(history := scheduler.rounds.witness, CallHistory)
+    history = scheduler.rounds.witness
+    assert isinstance(history, CallHistory)
     return Finding(text) if (text := history.compare(scheduler, comm)) else None
