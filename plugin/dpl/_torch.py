@@ -79,16 +79,16 @@ _RUN_BACKWARD = "_engine_run_backward"
 _run_backward = _required(f"torch.autograd:{_RUN_BACKWARD}")
 
 
-def wrap_backward(wrapper: Callable[[Callable[..., Any], Sequence[Tensor | None]], Any]) -> None:
-    """Has each backward() go through `wrapper(run, gradients of the roots)`, but no grad()."""
+def wrap_backward(wrapper: Callable[[Callable[[], Any], Sequence[Any]], Any]) -> None:
+    """Has each backward() go through `wrapper(run, the graph's roots)`, but no grad()."""
     if f"torch.autograd.{_RUN_BACKWARD}" in missing:
         _run_backward()
     earlier = getattr(torch.autograd, _RUN_BACKWARD)  # which another library may have wrapped
 
-    def run(outputs: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):
-            return earlier(outputs, roots, *args, **kwargs)
-        return wrapper(lambda given: earlier(outputs, given, *args, **kwargs), roots)
+            return earlier(roots, *args, **kwargs)
+        return wrapper(partial(earlier, roots, *args, **kwargs), roots)
 
     setattr(torch.autograd, _RUN_BACKWARD, disable_compiler(run))
 
@@ -398,6 +398,13 @@ def fsdp_collectives(unit: Any) -> tuple[Any, Any]:
         return unit._all_gather_comm, unit._reduce_scatter_comm
     except AttributeError as error:
         _refusal(f"FSDP's {error.name}")()
+
+
+def is_default_fsdp_collective(collective: Any) -> bool:
+    """Says whether it is FSDP's own plain one, and none that the script has chosen."""
+    module = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_collectives")
+    names = "DefaultAllGather", "DefaultReduceScatter"
+    return any(type(collective) is getattr(module, name, None) for name in names)
 
 
 def set_fsdp_collectives(unit: Any, all_gather: Any, reduce_scatter: Any) -> None:

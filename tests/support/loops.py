@@ -5,6 +5,7 @@ import itertools
 import os
 import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.nn.functional import mse_loss
@@ -81,6 +82,21 @@ def in_thread(batches, depth=2):
         thread.join(30)
 
 
+def in_slowest_thread(batches):
+    """It fetches each batch only once the script asks for it."""
+    batches = iter(batches)
+    with ThreadPoolExecutor(1) as thread:
+        yield from iter(lambda: thread.submit(next, batches, None).result(), None)
+
+
+def in_fastest_thread(batches):
+    """It has fetched every batch before the script gets the first."""
+    with ThreadPoolExecutor(1) as thread:
+        found = thread.submit(collections.deque, batches).result()
+    while found:
+        yield found.popleft()
+
+
 def epochs(loader, count=None):
     for _ in itertools.islice(itertools.count(), count):
         yield from loader
@@ -99,6 +115,10 @@ READERS = {
     "copies ahead": lambda batches: ahead(copied(batches)),
     "copies three ahead": lambda batches: ahead(copied(batches), 3),
     "thread": in_thread,
+    "slowest thread": in_slowest_thread,
+    "fastest thread": in_fastest_thread,
+    "copies in the slowest thread": lambda batches: in_slowest_thread(copied(batches)),
+    "copies in the fastest thread": lambda batches: in_fastest_thread(copied(batches)),
     "copies in a thread": lambda batches: in_thread(copied(batches)),
     "chunks": lambda batches: in_chunks(copied(batches)),
     "list": list,

@@ -15,8 +15,10 @@ from dpl.comm import world
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.world import Group
 from dpl.train.gradients.evidence import Trail
+from dpl.train.results.cut_graphs import CutGraphs
 
 if TYPE_CHECKING:  # each of these parts imports its owner
+    from dpl.train.fsdp.model import FsdpModel
     from dpl.train.gradients.reducer import Reducer
     from dpl.train.loader.tracker import BatchTracker
     from dpl.train.step import Stepper
@@ -40,6 +42,8 @@ class TrainingGroup:
         # The wrapped optimizers, by the channel of their steps.
         self.steppers: weakref.WeakValueDictionary[Hashable, Stepper]
         self.steppers = weakref.WeakValueDictionary()
+        self.fsdp_models: weakref.WeakSet[FsdpModel] = weakref.WeakSet()
+        self.cut_graphs = CutGraphs()
         self.begin_session()
 
     def begin_session(self) -> None:

@@ -24,10 +24,10 @@ from dpl.train.gradients import embedding_rows
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.gradients.registry import Claim
 from dpl.train.gradients.state import Join
+from dpl.train.group import training_group
 from dpl.train.replicas import at_exit, buffers, copying
 from dpl.train.replicas.drift import DriftCheck, is_due
 from dpl.train.replicas.replica import Replica
-from dpl.train.results import cut_graphs
 from dpl.train.seams import SplitModel
 from dpl.train.step_round import Agreed, StepRound
 
@@ -184,8 +184,7 @@ class Stepper:
         replica.follow(model_too=not self._model_followed and self.scheduler.size > 1)
         self._update_claim()
         weights.begin_step(self._reducer.group, joined=self._reducer.state.join is not Join.OFF)
-        if cut_graphs.pending:
-            cut_graphs.judge(replica.optimized)
+        training_group(None).cut_graphs.check(replica.optimized)
         local_squares = None
         if replica.local and self.max_grad_norm is not None:
             local_squares = clipping.total_norm(_gradients(replica.local)) ** 2

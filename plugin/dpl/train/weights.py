@@ -1,34 +1,66 @@
-"""Keeps each rank's weight: the number of samples or tokens that its loss is a mean over."""
+"""Says how much each rank counts, in a pass and in an average.
+
+A rank's *weight* is the number of samples or tokens that its loss is a mean over.
+"""
 
 import math
-import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from numbers import Integral
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
 
+from dpl import _torch
+from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group
 from dpl.errors import DplError
-from dpl.train.group import Weight as Weight
-from dpl.train.group import training_group
+from dpl.train.graphs import Root
+from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
 from dpl.train.sums import sum_over_ranks
 
-
-class _InnerLoop(threading.local):
-    """This thread's loop over a batch's microbatches: see microbatches/passes.py."""
-
-    weight: float | None = None  # of the microbatch under way
-    unfinished: str | None = None  # the line of one that was left after a backward pass
+if TYPE_CHECKING:
+    from dpl.train.microbatches.passes import MicrobatchLoop
 
 
-inner_loop = _InnerLoop()
+@cache
+def watch_backward_calls() -> None:
+    """No hook of torch's runs before a backward pass begins, or is told where that begins."""
+    _torch.wrap_backward(_backward)
+
+
+@no_compile
+def _backward(run: Callable[[], Any], roots: Sequence[Root]) -> Any:
+    with ExitStack() as hooks:
+        for owner in training_groups() if world.is_initialized() else ():
+            weigh_pass(owner, roots, hooks)
+        return run()
+
+
+def weigh_pass(owner: TrainingGroup, roots: Sequence[Root], hooks: ExitStack) -> None:
+    """Decides how much the backward call that is about to begin counts on this rank."""
+    tracker = owner.tracker
+    if tracker and tracker.microbatch_loop:
+        tracker.microbatch_loop.before_backward(roots, hooks)
+    if _torch.current_task() != -1:  # a part of another pass, as under reentrant checkpointing
+        return
+    if tracker:
+        tracker.before_backward(roots)
+    for model in list(owner.fsdp_models):
+        model.before_backward()
+
+
+def _microbatch_loops() -> list["MicrobatchLoop"]:
+    """Lists this thread's latest loops over a batch's microbatches, in any group."""
+    loops = (each.tracker.microbatch_loop for each in training_groups() if each.tracker)
+    return [loop for loop in loops if loop and loop.is_this_threads]
 
 
 def refuse_in_inner_loop(what: str, remedy: str) -> None:
-    if inner_loop.weight is not None:
+    if any(loop.weight is not None for loop in _microbatch_loops()):
         raise DplError(
             f"{what} cannot run inside the loop over a batch's microbatches, of which the ranks "
             f"may have different numbers. {remedy}"
@@ -40,44 +72,45 @@ def current(group: Group | None) -> Weight:
     return training_group(group).weight
 
 
-def assign(weight: Weight, group: Group | None) -> None:
-    training_group(group).assign(weight)
-
-
 def is_provisional(group: Group | None) -> bool:
     """Says whether the next pass may turn out to have another share than the current weight's."""
-    return (source := training_group(group).tracker) is not None and source.is_provisional()
+    return math.isnan(current(group).total)
 
 
 @no_compile
-def begin_pass(group: Group | None, accumulating: bool, inputs: Any = None) -> None:
-    """Makes the weight that of the batch being trained on. Collective under a `weight_fn`.
+def begin_pass(group: Group | None, accumulating: bool) -> None:
+    """Completes the weight of a pass that has reached the model. Collective under a `weight_fn`.
 
     With `accumulating` the gradients are scaled as they arrive, so the total must be known now.
     """
-    if source := training_group(group).tracker:
-        source.begin_pass(accumulating, inputs)
+    if tracker := training_group(group).tracker:
+        tracker.begin_pass(accumulating)
+
+
+@contextmanager
+def pass_over(inputs: Any, group: Group | None) -> Iterator[None]:
+    """Makes all backward calls inside count as one pass, over the batch that `inputs` are of."""
+    tracker = training_group(group).tracker
+    with tracker.pinning(inputs) if tracker else nullcontext():
+        begin_pass(group, accumulating=True)
+        yield
 
 
 @no_compile
 def begin_step(group: Group | None, joined: bool) -> None:
     """Collective: catches up after a skipped pass, and now and then compares the ranks' loaders."""
     refuse_in_inner_loop("step()", "Call it once that loop has run to its end.")
-    if site := inner_loop.unfinished:
-        inner_loop.unfinished = None
-        raise DplError(
-            f"the loop over microbatches at {site} was left before its end, so the gradients are "
-            "a part of this rank's own. Let it run to its end before step()."
-        )
-    if source := training_group(group).tracker:
-        source.begin_step(joined)
+    for loop in _microbatch_loops():
+        loop.check_finished()
+    if tracker := training_group(group).tracker:
+        tracker.begin_step(joined)
 
 
 @no_compile
 def closure_loss(loss: Any, group: Group | None) -> Any:
     """Collective: averages a closure's loss, under the weights of the batches that it ran over."""
-    source = training_group(group).tracker
-    return source.closure_loss(loss) if source else average(loss, group=group)
+    tracker = training_group(group).tracker
+    return tracker.closure_loss(loss) if tracker else average(loss, group=group)
 
 
 def checked(n: float | Tensor) -> float:
@@ -114,16 +147,16 @@ def set_weight(n: float | Tensor, *, group: Group | None = None) -> float:
         opt.step()
     """
     refuse_in_inner_loop("dpl.set_weight()", "Give the loader a weight_fn.")
-    own, source = checked(n), training_group(group).tracker
-    if source:
-        source.before_set_weight(n)
-    counted = 0.0 if current(group).filler else float(own)
+    own, owner = checked(n), training_group(group)
+    if owner.tracker:
+        owner.tracker.before_set_weight(n)
+    counted = 0.0 if owner.weight.filler else float(own)
     total = total_of(counted, group)
-    weight = current(group)._replace(own=counted, total=total)
-    if source:
-        source.declare(float(own), weight)
+    weight = owner.weight._replace(own=counted, total=total)
+    if owner.tracker:
+        owner.tracker.declare(float(own), weight)
     else:
-        assign(weight, group)
+        owner.assign(weight)
     return int(total) if isinstance(own, Integral) and float(total).is_integer() else total
 
 
@@ -156,13 +189,13 @@ def average(value: float | Tensor | Mapping[Any, Any], *, group: Group | None = 
     return weighted_mean(value, of_result(value, group).own, group)
 
 
-def of_result(value: Any, group: Group | None) -> Weight:
+def of_result(value: Any, group: Group | None, for_many_batches: bool = False) -> Weight:
     """Returns the weight of the batch or microbatch that `value` is a result of."""
-    if inner_loop.weight is not None:
-        return Weight(inner_loop.weight, math.nan)
-    if source := training_group(group).tracker:
-        source.before_average(value)
-    return current(group)
+    for loop in _microbatch_loops():
+        if loop.weight is not None:
+            return Weight(loop.weight, math.nan, filler=loop.is_filler)
+    tracker = training_group(group).tracker
+    return tracker.weight_of(value, for_many_batches) if tracker else current(group)
 
 
 def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -> Any:

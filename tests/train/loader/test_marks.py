@@ -26,7 +26,7 @@ def test_a_mark_survives_preprocessing_and_ends_at_the_model():
     layer, buffer = nn.Linear(3, 1), torch.zeros(3)
     prepared = torch.cat([x.to(torch.float64).sub_(1) / 2, torch.ones(1, 3)]).float().split(2)[0]
     del x
-    assert (marks.sources_of([prepared]), batch.alive, batch.touches) == ((batch,), True, [])
+    assert (marks.sources_of([prepared]), batch.held, batch.touches) == ((batch,), True, [])
     buffer.add_(prepared[0])
     with torch.no_grad():
         evaluated = layer(prepared)
@@ -34,7 +34,7 @@ def test_a_mark_survives_preprocessing_and_ends_at_the_model():
     assert batch.touches == [False, True]
     del prepared
     gc.collect()
-    assert not batch.alive
+    assert not batch.held
 
 
 def test_a_marked_tensor_prints_pickles_and_copies_as_a_plain_one():

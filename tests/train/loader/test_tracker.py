@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +18,7 @@ from support.loops import (
     copied,
     epochs,
     fit,
+    in_fastest_thread,
     in_thread,
     learner,
     load,
@@ -31,7 +30,7 @@ from support.oracle import Together, assert_trains_as_one, mlp
 from support.pipelines import Twins, mlp_batch, mlp_stages
 from support.ranks import on_ranks
 
-UNCOPIED = ("plain", "ahead", "three ahead", "thread")
+UNCOPIED = ("plain", "ahead", "three ahead", "thread", "slowest thread", "fastest thread")
 
 
 def for_each_reader(script, names=READERS):
@@ -153,8 +152,102 @@ def test_skipped_batches_are_no_reading_ahead():
 
     for compiling in False, True:
         strict(compiling)
-        for skipped in (0,), (2,), (1, 2, 3):
+        for skipped in (2,), (1, 2, 3), *([] if compiling else [(0,)]):
             assert_trains_as_one(functools.partial(script, skipped=skipped))
+
+
+@on_ranks("3-shm")
+def test_without_marks_the_first_batches_are_skipped_under_no_grad():
+    """Otherwise nothing tells that from a prefetcher that passes on copies."""
+
+    def script(run, mode, count=19):
+        model, optimizer = learner(run)
+        batches = iter(load(run, pairs(run, count)))
+        with mode():
+            next(batches)
+        return fit(model, optimizer, batches)
+
+    strict(compiling=True)
+    assert_trains_as_one(functools.partial(script, mode=torch.no_grad))
+    assert_trains_as_one(functools.partial(script, mode=torch.enable_grad, count=21))
+    with pytest.raises(dpl.DplError, match=r"skipped.*torch\.no_grad\(\)"):
+        script(Together({}), torch.enable_grad)
+
+
+@on_ranks("3-shm")
+def test_stored_batches_without_marks_are_refused_if_uneven():
+    def script(run, keep, size):
+        loader = load(run, pairs(run, 2 * size), size)
+        return fit(*learner(run), itertools.islice(keep(loader), 5))
+
+    strict(compiling=True)
+    for keep in itertools.cycle, list, lambda loader: itertools.repeat(next(iter(loader))):
+        assert_trains_as_one(functools.partial(script, keep=keep, size=6))
+        with pytest.raises(dpl.DplError, match="stored or read ahead"):
+            script(Together({}), keep, 5)
+
+
+@on_ranks("3-shm")
+def test_calls_on_some_batches_only_and_the_end_of_a_prefetched_loop():
+    def script(run, read, logged_at, figure=lambda loss: loss.item(), declares=True):
+        model, optimizer = learner(run)
+        logged = []
+        for number, batch in enumerate(read(load(run, pairs(run, 19)))):
+            optimizer.zero_grad()
+            (loss := loss_of(model, batch)).backward()
+            optimizer.step()
+            if number in logged_at:
+                logged.append(figure(loss) if run.alone else dpl.average(figure(loss)))
+        if declares and not run.alone:
+            dpl.set_weight(1)
+        logged.append(1.0 if run.alone else dpl.average(dpl.rank() * 1.0))
+        return [model, *(torch.tensor(each, dtype=torch.float64) for each in logged)]
+
+    readers = "ahead", "slowest thread", "fastest thread"
+    for compiling in False, True:
+        strict(compiling)
+        for logged_at in (1,), (3,), (1, 3):
+            for_each_reader(functools.partial(script, logged_at=logged_at), readers)
+        for name in readers:
+            with pytest.raises(dpl.DplError, match=r"its last batch.*or comes after the loop"):
+                script(Together({}), READERS[name], (1, 3), lambda loss: 2 * loss.item())
+
+
+@on_ranks("3-shm")
+def test_the_next_batch_is_fetched_between_forward_and_backward():
+    def script(run):
+        model, optimizer = learner(run)
+        batches = epochs(load(run, pairs(run, 19)))
+        batch = next(batches)
+        for _ in range(6):
+            loss = loss_of(model, batch)
+            batch = next(batches)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return model
+
+    strict()
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_plain_evaluation_inside_a_prefetched_loop():
+    def script(run, read):
+        model, optimizer = learner(run)
+        validation, logged = load(run, pairs(run, 9), 4), []
+        for batch in read(load(run, pairs(run, 19))):
+            optimizer.zero_grad()
+            (loss := loss_of(model, batch)).backward()
+            optimizer.step()
+            with torch.no_grad():
+                logged += [run.average(loss_of(model, each)) for each in validation]
+            logged.append(run.average(2 * loss))
+        return [model, *logged]
+
+    for compiling in False, True:
+        strict(compiling)
+        for_each_reader(script, ["plain", "ahead", "slowest thread", "fastest thread"])
 
 
 @on_ranks("3-shm")
@@ -307,10 +400,11 @@ def test_a_collate_fn_that_drops_samples():
     strict()
     assert_trains_as_one(script)
     assert_trains_as_one(functools.partial(script, local=True, weight_fn=lambda b: len(b[0])))
-    del os.environ["DPL_STRICT"]
-    with pytest.warns(dpl.DplWarning, match="collate_fn.*left out samples.*weight_fn") as caught:
-        script(Together({}), local=True)  # each rank drops one
-    assert [each.category for each in caught].count(dpl.DplWarning) == 1
+    samples = [each for pair in pairs(Together({}), 3) for each in (None, pair)]
+    dropping = dpl.DataLoader(samples, 6, collate_fn=without_large)  # each rank drops one
+    model, optimizer = learner(Together({}))
+    with pytest.raises(dpl.DplError, match=r"left out samples.*weight_fn"), optimizer.no_sync():
+        fit(model, optimizer, dropping)
 
 
 @on_ranks("3-shm")
@@ -344,8 +438,6 @@ def test_evaluating_through_a_prefetcher():
     model, dataset = mlp(), pairs(Together({}), 19)
     x = dataset.tensors[0]
     for name, mode in itertools.product(READERS, (torch.no_grad, torch.enable_grad)):
-        if mode is torch.no_grad and name == "list":  # which looks like a plain evaluation
-            continue
         loader, rows, losses = dpl.DataLoader(dataset, 6), [], []
         with mode():
             for batch in READERS[name](loader):
@@ -396,22 +488,18 @@ def test_batches_that_cannot_be_traced_are_named_and_the_remedies_work():
             fit(model, optimizer, [batch])
         return model
 
-    def from_a_finished_thread(batches):
-        found = []
-        (thread := threading.Thread(target=lambda: found.extend(batches))).start()
-        thread.join()
-        while found:
-            yield found.pop(0)
-
     strict(compiling=True)
-    for read in ahead, in_thread, from_a_finished_thread:
+    for read in ahead, in_thread, in_fastest_thread:
         for remedy in "keep", "by hand":
             assert_trains_as_one(functools.partial(script, read=read, remedy=remedy))
-    for read in ahead, from_a_finished_thread:
+    for read in ahead, in_fastest_thread:
         with pytest.raises(dpl.DplError, match="read ahead, as by a prefetcher"):
             script(Together({}), read)
-        dpl.shutdown()  # it is said once
-        dpl.init()
+    loader = dpl.DataLoader(pairs(Together({}), 24), 6)  # even, so only the position is in doubt
+    fit(*learner(Together({})), itertools.islice(batches := ahead(copied(loader)), 2))
+    with pytest.raises(dpl.DplError, match="the position"):
+        loader.state_dict()
+    batches.close()
 
 
 @on_ranks("2-shm")
@@ -444,7 +532,8 @@ def test_a_plain_loop_gets_plain_tensors():
             kinds.add(type(batch[0]))
         kinds.add(type(batch[0]))
         with torch.no_grad():
-            kinds |= {type(x) for x, _ in loader}
+            kinds |= {type(x) for x, _ in loader if dpl.average(1.0)}
+            kinds |= {type(x) for x, _ in load(run, pairs(run, 24))}
     assert kinds == {torch.Tensor}
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -70,6 +71,39 @@ def checkpointed(run, model, optimizer, loader):
     fit(Recomputing(*model), optimizer, loader)
 
 
+def in_stages(run, model, optimizer, loader):
+    """The head runs backward first, and then the trunk from the gradient at the cut."""
+    for batch in loader:
+        optimizer.zero_grad()
+        for part in batch:
+            hidden = model[0](part.clamp(min=0))
+            cut = hidden.detach().requires_grad_()
+            cross_entropy(model[1](cut)[:, :-1].flatten(0, 1), part[:, 1:].flatten()).backward()
+            hidden.backward(cut.grad)
+        optimizer.step()
+
+
+class Injecting(torch.autograd.Function):
+    """Adds a term to the loss, as routers of experts do."""
+
+    @staticmethod
+    def forward(ctx, carrier, term):
+        return carrier.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.new_ones(())
+
+
+def with_an_injected_term(run, model, optimizer, loader):
+    for batch in loader:
+        optimizer.zero_grad()
+        for part in batch:
+            term = token_loss(model, part.where(part < 0, 3))
+            Injecting.apply(token_loss(model, part), term).backward()
+        optimizer.step()
+
+
 def over_two_batches(run, model, optimizer, loader, syncing=False):
     for number, batch in enumerate(loader):
         with contextlib.nullcontext() if syncing or number % 2 else run.no_sync(optimizer):
@@ -116,6 +150,8 @@ HABITS = {
         scaled_and_clipped,
         two_losses,
         checkpointed,
+        in_stages,
+        with_an_injected_term,
         over_two_batches,
         over_two_reduced_batches,
         in_a_closure,
@@ -137,6 +173,18 @@ def test_habits(habit, batch_size):
 
     loops.strict()
     assert_trains_as_one(script, 1e-8)
+
+
+@on_ranks("3-shm")
+def test_only_a_rank_that_has_made_no_pass_yet_gets_filler():
+    model, optimizer = learner(Together({}))
+    counts = []
+    for batch in dpl.MicrobatchLoader([torch.arange(4)] * 4, 2):
+        counts.append(len([token_loss(model, part).backward() for part in batch]))
+        optimizer.step()
+        with torch.no_grad():
+            assert len(list(batch)) == len(batch) == (dpl.rank() < 2)
+    assert counts == [1, dpl.rank() < 2]
 
 
 @pytest.mark.slow

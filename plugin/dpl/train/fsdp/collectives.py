@@ -7,12 +7,12 @@ weight applied in the same pass. On any other, the weight is a pass of its own.
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dpl import _torch
 from dpl.comm import world
 from dpl.comm.backends.base import Reduction, ranges_of
 from dpl.comm.backends.communicator import Communicator
@@ -24,15 +24,6 @@ _ADVICE = (
     "Under fully_shard, every rank must run the same modules in the same order, forward and "
     "backward, and use the same parameters in each. Look for a branch on the data or on the rank."
 )
-_dpl_ranks: WeakKeyDictionary[Any, tuple[int, ...] | None] = WeakKeyDictionary()
-
-
-def _scheduler_behind(group: Any) -> GroupScheduler | None:
-    if group not in _dpl_ranks:
-        ranks = dist.get_process_group_ranks(group)
-        is_ours = dist.get_backend(group) == "dpl" and ranks == sorted(ranks)
-        _dpl_ranks[group] = tuple(ranks) if is_ours else None
-    return world.engine().among(found) if (found := _dpl_ranks[group]) else None
 
 
 class _ModuleCollective:
@@ -40,10 +31,20 @@ class _ModuleCollective:
 
     def __init__(self, inner: Any, module: str) -> None:
         self.inner, self._module = inner, module
-        self._is_torchs = type(inner).__name__.startswith("Default")  # else the script chose it
+        self._is_torchs = _torch.is_default_fsdp_collective(inner)
+        self._group: Any = None  # of the last call
+        self._ranks: tuple[int, ...] = ()  # that group's, if it is dpl's own
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Any:
         return self.inner.allocate(size, dtype=dtype, device=device)
+
+    def _scheduler_behind(self, group: Any) -> GroupScheduler | None:
+        """Returns None where the wrapped collective has to do the work."""
+        if group is not self._group and self._is_torchs:
+            ranks = dist.get_process_group_ranks(group)
+            is_ours = dist.get_backend(group) == "dpl" and ranks == sorted(ranks)
+            self._group, self._ranks = group, tuple(ranks) if is_ours else ()
+        return world.engine().among(self._ranks) if self._ranks else None
 
     def _run(
         self, scheduler: GroupScheduler, kind: str, whole: Tensor, move: Callable[..., None]
@@ -60,7 +61,7 @@ class ModuleAllGather(_ModuleCollective):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
     ) -> Any:
-        if not self._is_torchs or (scheduler := _scheduler_behind(group)) is None:
+        if (scheduler := self._scheduler_behind(group)) is None:
             return self.inner(output_tensor, input_tensor, group, async_op)
         own = output_tensor.view(scheduler.size, -1)[scheduler.rank]
         if own.data_ptr() != input_tensor.data_ptr():  # FSDP puts it there
@@ -90,7 +91,7 @@ class ModuleReduceScatter(_ModuleCollective):
     ) -> Any:
         weight = self._weight()
         is_mean, is_sum = op == dist.ReduceOp.AVG, op == dist.ReduceOp.SUM
-        scheduler = _scheduler_behind(group) if self._is_torchs and (is_mean or is_sum) else None
+        scheduler = self._scheduler_behind(group) if is_mean or is_sum else None
         if scheduler is None:
             if weight == 0:
                 input_tensor.zero_()  # it may hold NaN

@@ -3,12 +3,11 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from dpl import _torch
 from dpl.comm import world
@@ -22,7 +21,6 @@ _CHANGED_WITHOUT_SYNC = (
     "a rank's share of the batch changed while set_requires_gradient_sync(False) held FSDP's "
     "gradients back, so they cannot be weighted. Leave that on: it gives the same gradients."
 )
-_models: "weakref.WeakKeyDictionary[nn.Module, FsdpModel]" = weakref.WeakKeyDictionary()
 
 
 def sharded_modules(model: nn.Module) -> list[tuple[str, Any]]:
@@ -43,8 +41,9 @@ def adopt(model: nn.Module, reducer: Reducer) -> None:
         inventory.leave_to_fsdp(module, {key: p for key, p in held.items() if _spans(p, ranks)})
     if reducer.scheduler.size == 1:
         return
-    _follow_backward_calls()
-    weighting = _models[model] = FsdpModel(reducer, [unit for _, unit in units])
+    weights.watch_backward_calls()
+    weighting = FsdpModel(reducer, [unit for _, unit in units])
+    reducer.owner.fsdp_models.add(weighting)
     for name, unit in units:
         gather, scatter = (
             each.inner if isinstance(each, ModuleAllGather | ModuleReduceScatter) else each
@@ -96,18 +95,16 @@ class FsdpModel:
         self._reducer = reducer
         self._units = list(map(weakref.ref, units))  # they hold the model
         self._task, self._weight = -1, 1.0
-        self._is_void = False  # the pass is over a microbatch that has no weight
         self._held_back: set[float] = set()  # the shares of passes that FSDP has not reduced yet
 
     def before_backward(self) -> None:
         """On the script's thread, which on a GPU is not the one that runs the pass."""
-        self._is_void = weights.inner_loop.weight == 0
         if not all(unit.reduce_grads for ref in self._units if (unit := ref()) is not None):
             self._held_back.add(self._share())
 
     def _share(self) -> float:
         weight = weights.current(self._reducer.group)
-        if self._is_void or not weight.own:
+        if not weight.own:
             return 0.0
         return weight.own / weight.total if math.isfinite(weight.total) else -weight.own
 
@@ -117,16 +114,5 @@ class FsdpModel:
             weights.begin_pass(self._reducer.group, accumulating=False)
             changed, self._held_back = bool(self._held_back - {self._share()}), set()
             share = self._reducer.agree_on_share(_CHANGED_WITHOUT_SYNC if changed else None)
-            self._weight = 0.0 if self._is_void else share * self._reducer.scheduler.size
+            self._weight = share * self._reducer.scheduler.size
         return self._weight
-
-
-@cache
-def _follow_backward_calls() -> None:
-    def backward(run: Callable[..., Any], roots: Sequence[Tensor | None]) -> Any:
-        if _torch.current_task() == -1 and world.is_initialized():
-            for each in list(_models.values()):
-                each.before_backward()
-        return run(roots)
-
-    _torch.wrap_backward(backward)

@@ -1,17 +1,21 @@
-"""Words the warnings about batches whose weights dpl cannot get right alone."""
+"""Words the errors about batches whose weights dpl cannot get right alone."""
 
 from dpl.train.loader.iteration import Batch, Iteration
+
+_BY_HAND = (
+    "give auto_weight=False, keep loader.samples with each batch and pass it to dpl.set_weight"
+)
 
 
 def _loader(iteration: Iteration) -> str:
     return f"the dpl.DataLoader read at {iteration.site}"
 
 
-def two_batches(batch: Batch, rival: Batch) -> str:
-    names = dict.fromkeys(_loader(each.iteration) for each in (rival, batch))
-    sources = "two loaders" if rival.iteration.owner is not batch.iteration.owner else "one loader"
+def two_batches(batch: Batch, other: Batch) -> str:
+    names = dict.fromkeys(_loader(each.iteration) for each in (other, batch))
+    sources = "two loaders" if other.iteration.owner is not batch.iteration.owner else "one loader"
     return (
-        f"this step's loss has batches of {sources} ({', and '.join(names)}), which are divided "
+        f"this pass has new batches of {sources} ({', and '.join(names)}), which are divided "
         "differently among the ranks. A pass has one weight, so that differs from one process. "
         "Make a backward pass for each batch, or give auto_weight=False and multiply each mean by "
         "n / dpl.average(n), where n is its loader.samples. If one loader is not trained on, fetch "
@@ -21,18 +25,37 @@ def two_batches(batch: Batch, rival: Batch) -> str:
 
 def untraced(iteration: Iteration) -> str:
     return (
-        f"{_loader(iteration)} is read ahead, as by a prefetcher, and dpl cannot tell which batch "
-        "is trained on: it follows only tensors, and under torch.compile no copies of them. Uneven "
-        "batches then get the wrong weights, and a resume skips batches. Have the prefetcher keep "
-        "each original batch for as long as its copy is in use, or give auto_weight=False, keep "
-        "loader.samples with each batch and pass it to dpl.set_weight."
+        f"dpl cannot tell which batch of {_loader(iteration)} is in use, and the weights or the "
+        "position depend on that. A batch has vanished before it was used: it was skipped, or read "
+        "ahead, as by a prefetcher that passes on copies. dpl follows only tensors, and under "
+        "torch.compile no copies. Have the prefetcher keep each original batch for as long as its "
+        "copy is in use. To skip an epoch's first batches, fetch them under torch.no_grad(). For "
+        f"the weights, you can also {_BY_HAND}."
+    )
+
+
+def stored(iteration: Iteration) -> str:
+    return (
+        f"this pass comes after the end of {_loader(iteration)}, whose shares are uneven. It may "
+        "be on a batch that was stored or read ahead, as by a prefetcher. dpl cannot tell which: "
+        "it follows only tensors, and none under torch.compile. Train inside the loop over the "
+        f"loader, or {_BY_HAND}. If the pass is on other data, call dpl.set_weight before it."
+    )
+
+
+def end_of_loop(iteration: Iteration) -> str:
+    return (
+        f"{_loader(iteration)} was read ahead to its end, as by a prefetcher. dpl cannot tell "
+        "whether this call is about its last batch, whose shares are uneven, or comes after the "
+        "loop. Make the call for every batch, as with dpl.Mean. If it comes after the loop, call "
+        "dpl.set_weight(1) before it."
     )
 
 
 def dropped_samples(batch: Batch) -> str:
     return (
         f"the collate_fn of {_loader(batch.iteration)} has left out samples. Under no_sync() and "
-        "in a pipeline the other ranks cannot learn that in time, so the weights still count them. "
+        "in a pipeline the other ranks cannot learn that in time to weight their gradients. "
         "Give the loader a weight_fn, such as lambda batch: len(batch[0])."
     )
 

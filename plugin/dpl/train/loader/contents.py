@@ -1,6 +1,8 @@
 """Looks inside samples and collated batches, whatever containers they use."""
 
-from collections.abc import Iterator, Mapping
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -28,6 +30,8 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, 
         parts = value.items()
     elif hasattr(value, "__dict__") and not callable(value):
         parts = vars(value).items()
+    elif dataclasses.is_dataclass(value):  # with slots
+        parts = ((each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value))
     if parts is None:
         yield path, value
         return
@@ -44,37 +48,21 @@ def arrays_in(value: Any) -> list[Any]:
 
 def rows_of(batch: Any) -> int | None:
     """Returns the length of dim 0, if all arrays of the batch agree on it."""
-    lengths = {shape[0] for shape in _shapes(batch) if shape}
+    arrays = (each for each in arrays_in(batch) if not getattr(each, "is_nested", False))
+    lengths = {each.shape[0] for each in arrays if each.shape}
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def samples_kept(samples: list[Any], batch: Any) -> int:
-    """Counts the samples that a `collate_fn` has not left out."""
-    present = sum(sample is not None for sample in samples)
-    if batch is None or not present:
-        return 0
-    rows = rows_of(batch)
-    if rows is None or rows >= present or _has_list_of(present, batch):
-        return present
-    # Packed tokens and time-first layouts have few rows too, but those are not shaped as samples.
-    row_shapes = {shape[1:] for shape in _shapes(batch) if shape}
-    sample_shapes = {shape for sample in samples for shape in _shapes(sample, plain=True)}
-    return rows if row_shapes & sample_shapes else present
+def stacks_samples(collate: Callable[[list[Any]], Any], samples: list[Any]) -> bool | None:
+    """Finds out whether `collate` gives a row for each sample that it keeps, by trying it.
 
-
-def _has_list_of(length: int, value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return len(value) == length or any(_has_list_of(length, v) for v in value[:_MOST_PARTS])
-    return isinstance(value, Mapping) and any(_has_list_of(length, v) for v in value.values())
-
-
-def _shapes(value: Any, plain: bool = False) -> Iterator[tuple[int, ...]]:
-    """With `plain`, also of the numbers and lists that collating turns into arrays."""
-    for _, leaf in leaves(value):
-        if isinstance(leaf, ARRAYS):
-            if not getattr(leaf, "is_nested", False):
-                yield tuple(leaf.shape)
-        elif plain and isinstance(leaf, Number):
-            yield ()
-        elif plain and isinstance(leaf, list | tuple):
-            yield from ((), (len(leaf),))
+    Packed tokens and time-first layouts have other numbers of rows. None: it keeps none of these.
+    """
+    for sample in samples:
+        try:
+            rows = [rows_of(collate([copy.deepcopy(sample) for _ in range(n)])) for n in (2, 4)]
+        except Exception:  # as many do once they have left out every sample
+            continue
+        if all(rows):
+            return rows == [2, 4]
+    return None

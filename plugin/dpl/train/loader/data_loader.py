@@ -1,12 +1,10 @@
 """Gives each rank its share of every batch, and sets its weight, on top of torch's DataLoader."""
 
-import inspect
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from operator import index
-from types import CodeType
+from sys import is_finalizing
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -17,11 +15,11 @@ from dpl.comm import builders
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
-from dpl.comm.warn import warn
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError, MismatchError
 from dpl.train import weights
 from dpl.train.gradients.advice import DIFFERENT_BATCHES
+from dpl.train.group import Weight
 from dpl.train.loader import advice, fetch, fingerprint, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
@@ -30,7 +28,6 @@ from dpl.train.loader.tracker import tracker_for
 from dpl.train.random_states import derive_seed, with_private_randomness
 from dpl.train.results.gather import Gather
 from dpl.train.seams import StateHooks
-from dpl.train.weights import Weight
 
 T_co = TypeVar("T_co", covariant=True)
 _WORKER_OPTIONS = (
@@ -130,7 +127,8 @@ class DataLoader(data.DataLoader[T_co]):
                     "samples would be lost; give shuffle=True in its place, or split=False"
                 )
         self._weak, self._shuffle, self._auto_weight = scaling == "weak", shuffle, auto_weight
-        self._weight_fn, self._split, self._reader = weight_fn, split, Reader(split)
+        self._weight_fn, self._split = weight_fn, split
+        self._reader = Reader(split, weight_fn is not None)
         self._group, self._seed = group, index(seed)
         if self.generator is not None:
             self._seed = derive_seed(self._seed, self.generator.initial_seed())
@@ -146,7 +144,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._reader = Reader(self._split)
+        self._reader = Reader(self._split, self._weight_fn is not None)
 
     @property
     def epoch(self) -> int:
@@ -216,9 +214,8 @@ class DataLoader(data.DataLoader[T_co]):
             next(iter(loader))
             assert loader.state_dict()["position"] == 4
         """
-        if (blind := self._reader.blind) is not None and not blind.exhausted:
-            self._reader.blind = None
-            warn(advice.untraced(blind), scheduler_of(self._group).rank == 0)
+        if (iteration := self._reader.read_ahead()) and iteration.blind:
+            raise DplError(advice.untraced(iteration))
         place, unused_epoch = self._progress()
         state: dict[str, Any] = {"seed": self._seed, "epoch": place.epoch}
         state |= {"position": place.position, "next_epoch": unused_epoch}
@@ -297,8 +294,7 @@ class DataLoader(data.DataLoader[T_co]):
         try:
             gathered = gather.in_order(share.order, whole=self._split).value(tensor)
         except MismatchError as error:
-            if "checksum" in str(error):
-                error.add_note(DIFFERENT_BATCHES)
+            error.add_note(f"If it is the batches that differ: {DIFFERENT_BATCHES}")
             raise
         if batch:
             tracker.compare_loaders(batch)
@@ -315,10 +311,10 @@ class DataLoader(data.DataLoader[T_co]):
             self._place = _Place(self._unused_epoch)
         self._resumes = False
         self._unused_epoch = max(self._unused_epoch, self._place.epoch + 1)
-        return self._iterate(self._place, self._cut(), call_site(), sys._getframe(1).f_code)
+        return self._iterate(self._place, self._cut(), call_site())
 
     @no_compile
-    def _iterate(self, start: _Place, cut: Cut, site: str, caller: CodeType) -> Iterator[Any]:
+    def _iterate(self, start: _Place, cut: Cut, site: str) -> Iterator[Any]:
         idle, self._idle = self._idle, None
         # A stream's state reaches only workers that are new.
         inner = idle[1] if idle and idle[0] == cut and not start.stream else self._inner_loader(cut)
@@ -326,6 +322,8 @@ class DataLoader(data.DataLoader[T_co]):
         iteration = tracker.begin(self._reader, site, self._auto_weight)
         iteration.start = start, self._unused_epoch
         position, stream = start.position, start.stream
+        # Another thread's end of the epoch comes at no fixed time, so its last batch must tell.
+        length = None if tracker.is_user() else self._items_in_epoch(cut)
         try:
             for item, weight in self._weighed(inner, start, cut):
                 share = item.share
@@ -337,20 +335,32 @@ class DataLoader(data.DataLoader[T_co]):
                     stream = streams.after(
                         stream or streams.beginning(self.num_workers), *item.stream
                     )
-                state = _Place(start.epoch, position, stream), self._unused_epoch
-                batch = Batch(iteration, item, weight._replace(batch=name), state)
-                # A plain evaluation may never need a weight, so its tensors are left alone.
-                tracker.deliver(batch, batch.for_training or not _is_resumed_by(caller))
+                place = _Place(start.epoch, position, stream)
+                is_last = length is not None and length - position < cut.fewest_items
+                state = _Place(self._unused_epoch) if is_last else place, self._unused_epoch
+                batch = Batch(iteration, item, weight._replace(batch=name), state, is_last)
+                tracker.deliver(batch)
                 if not self._resumes:
-                    self._place = state[0]
+                    self._place = place
                 yield self._present(item, batch)
             iteration.exhausted = True
             if not self._resumes:
                 self._place = _Place(self._unused_epoch)
         finally:
-            tracker.end(iteration)
+            if not is_finalizing():
+                tracker.end(iteration)
             if self.persistent_workers:
                 self._idle = cut, inner
+
+    def _items_in_epoch(self, cut: Cut) -> int | None:
+        """Returns None for a stream or a rank's own part, whose length need not be exact."""
+        source = self.dataset if self._users_sampler is None else self._users_sampler
+        if self._streams or not cut.split or not isinstance(source, Sized):
+            return None
+        try:
+            return len(source)
+        except (TypeError, NotImplementedError):  # as from a batch sampler over an endless sampler
+            return None
 
     def _present(self, item: Fetched, batch: Batch) -> Any:
         return item.batch
@@ -437,7 +447,9 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _progress(self) -> tuple[_Place, int]:
         """Returns where to resume, and the first epoch that was not begun by then."""
-        return self._reader.resume_state() or (self._place, self._unused_epoch)
+        if (iteration := self._reader.read_ahead()) is None:
+            return self._place, self._unused_epoch
+        return cast(tuple[_Place, int], iteration.used.state if iteration.used else iteration.start)
 
     @property
     def _streams(self) -> bool:
@@ -455,15 +467,6 @@ class DataLoader(data.DataLoader[T_co]):
         if self._last is None:
             raise DplError("this loader has not yielded a batch yet")
         return self._last
-
-
-def _is_resumed_by(function: CodeType) -> bool:
-    """Says whether that function itself, and as no generator, has asked for the caller's item."""
-    asking = sys._getframe(1).f_back
-    if asking is not None and asking.f_code.co_name.endswith("comp>"):  # before Python 3.12
-        asking = asking.f_back
-    is_generator = function.co_flags & inspect.CO_GENERATOR
-    return asking is not None and asking.f_code is function and not is_generator
 
 
 def _skip(shares: Iterator[Fetched], samples: int, cut: Cut) -> Iterator[Fetched]:

@@ -45,9 +45,11 @@ class FetchRequests:
         return self.current
 
 
-class Collator(NamedTuple):
-    collate: Collate
-    ready: bool  # each item of the dataset is a batch already
+class Collator:
+    def __init__(self, collate: Collate, ready: bool) -> None:
+        self.collate = collate
+        self.ready = ready  # each item of the dataset is a batch already
+        self._stacks: bool | None = None  # see `contents.stacks_samples`
 
     def __call__(self, share: Share, samples: list[Any], proportions: int) -> Fetched:
         if self.ready:
@@ -59,18 +61,24 @@ class Collator(NamedTuple):
             return Fetched(share, batch, max(share.own - missing, 0), proportions)
         parts, kept = [], []
         for begin, end in pairwise(accumulate(share.sizes, initial=0)):
-            part, missing = self._collated(samples[begin:end])
+            part, missing = self._collated(samples[begin:end], count=bool(share.own))
             parts.append(part)
-            kept.append(max(end - begin - missing, 0))
+            kept.append(max(end - begin - missing, 0) if share.own else 0)
         return Fetched(share, parts, sum(kept), proportions, part_weights=tuple(kept))
 
     def _collated(self, samples: Any, count: bool = True) -> tuple[Any, int]:
         """Also returns how many samples `collate` has left out."""
         if self.collate is default_collate or not count or not isinstance(samples, list):
             return self.collate(samples), 0
-        given = list(samples)
+        given, present = len(samples), [sample for sample in samples if sample is not None]
         batch = self.collate(samples)
-        return batch, len(given) - contents.samples_kept(given, batch)
+        rows = 0 if batch is None else contents.rows_of(batch)
+        if rows is None or rows >= len(present):
+            return batch, given - len(present)
+        if rows and self._stacks is None:
+            trial = (contents.stacks_samples(self.collate, each) for each in [present])
+            self._stacks = next(with_private_randomness(trial, 0))
+        return batch, given - (rows if self._stacks or batch is None else len(present))
 
 
 class Shares:

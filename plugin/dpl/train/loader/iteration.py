@@ -1,37 +1,45 @@
-"""Keeps the batches that one iteration has yielded, and tells by their order which is in use.
+"""Keeps the batches that an iteration has yielded, and tells by their order which is in use.
 
 used        waiting                       A script that reads ahead is *behind*: it uses
-[ 3 ]       [ 4 ] [ 5 ] [ 6 ] <- loader   a batch while later ones wait. Without marks, the one
-                                          in use is the oldest that the script still holds.
+[ 3 ]       [ 4 ] [ 5 ] [ 6 ] <- loader   a batch while later ones wait.
+
+A script has moved on once it has fetched again, or has let go of the batch that it used. It then
+uses the oldest waiting batch that it still holds. A batch that has vanished unused was either
+skipped or copied. Where nothing shows which, the iteration is *blind*.
 """
 
+import copy
 import math
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from dpl.train.group import Weight
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.marks import Traceable
-from dpl.train.weights import Weight
+
+_MOST_WAITING = 256  # a loop that never calls dpl would otherwise keep a record of every batch
 
 
 class Batch(Traceable):
     """What is known of one rank's share, once the loader has yielded it."""
 
-    def __init__(self, iteration: "Iteration", item: Fetched, weight: Weight, state: Any) -> None:
+    def __init__(
+        self, iteration: "Iteration", item: Fetched, weight: Weight, state: Any, is_last: bool
+    ) -> None:
         """`state` resumes the loader after this batch."""
         super().__init__(item.batch)
         self.iteration, self.weight, self.state = iteration, weight, state
         self.share, self.proportions = item.share, item.proportions
+        self.is_last = is_last  # of its epoch; known only where another thread fetches
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
         self.trained = False
         self.was_pinned = False  # all ranks have named it as the one in use
-        self.lost = False  # it may have been copied before it could be marked
 
     @property
     def even(self) -> bool:
@@ -41,6 +49,13 @@ class Batch(Traceable):
     def unsure(self) -> bool:
         """Without marks, ranks may differ in what they can tell of another thread's batches."""
         return self.iteration.background and not (self.marked or self.was_pinned)
+
+    @property
+    def is_plain(self) -> bool:
+        """Says whether it is the only batch of its iteration that the script can be using."""
+        iteration = self.iteration
+        in_turn = iteration.open and not (iteration.behind or iteration.background)
+        return in_turn and self is iteration.latest and len(iteration.waiting) < 2
 
     @property
     def lacks_total(self) -> bool:
@@ -54,32 +69,58 @@ class Batch(Traceable):
             own not in (None, -1) and own == (other.proportions if other else 0)
         )
 
+    def is_same_size(self, other: "Batch | None") -> bool:
+        return self.is_like(other) and (other is None or other.share.total == self.share.total)
+
     def touched(self, node: Any) -> None:
         self.iteration.on_touch(self, node)
+
+
+class Choice(NamedTuple):
+    batch: Batch
+    is_certain: bool = True
 
 
 class Reader:
     """What one loader's iterations have found out. It holds neither the loader nor its data."""
 
-    def __init__(self, split: bool) -> None:
-        self.split = split
+    def __init__(self, split: bool, has_weight_fn: bool) -> None:
+        self.split, self.has_weight_fn = split, has_weight_fn
         self.fingerprint: Fingerprint | None = None
         self.verified = False  # the ranks have compared that
         self.resume_after: Iteration | None = None  # the one whose batch was last used
-        self.blind: Iteration | None = None
 
-    def resume_state(self) -> Any:
-        """Returns the state after the batch last used, if the loader has been read further."""
+    def read_ahead(self) -> "Iteration | None":
+        """Returns the iteration, if the loader has been read further than the script has come."""
         iteration = self.resume_after
-        if iteration is None or iteration.blind or not (iteration.behind or iteration.background):
+        if iteration is None or not (iteration.behind or iteration.background):
             return None
-        unfinished = iteration.used and (iteration.has_more or iteration.followed)
-        if iteration.exhausted and not unfinished:
-            return None
-        return iteration.used.state if iteration.used else iteration.start
+        is_done = iteration.exhausted and not (iteration.used and iteration.has_more)
+        return None if is_done else iteration
+
+
+class CallCounts:
+    """Counts the script's calls of dpl for each batch, by their kind."""
+
+    def __init__(self) -> None:
+        self.now: Counter[Hashable] = Counter()
+        self.fewest: Counter[Hashable] | None = None  # that any earlier batch has had
+        self.most: Counter[Hashable] = Counter()
+
+    def next_batch(self) -> None:
+        self.fewest = self.now if self.fewest is None else self.fewest & self.now
+        self.most = self.most | self.now
+        self.now = Counter()
+
+    def with_next_batch(self) -> "CallCounts":
+        counts = copy.copy(self)
+        counts.next_batch()
+        return counts
 
 
 class Iteration:
+    """One loop over a loader. It spans several epochs, if a prefetcher reads across their ends."""
+
     def __init__(
         self, owner: Reader, site: str, weighs: bool, on_touch: Callable[[Batch, Any], None]
     ) -> None:
@@ -89,111 +130,136 @@ class Iteration:
         self.background = False  # that is not the thread that uses the batches
         self.open, self.exhausted = True, False
         self.start: Any = None  # the loader's state before its first batch
-        self.followed = False  # the next epoch was begun while this one was in use
         self.yielded = 0
+        self.uneven = False  # some batch was
+        self.newest: deque[Batch] = deque(maxlen=3)
         self.waiting: deque[Batch] = deque()
         self.used: Batch | None = None  # the furthest
         self.recent: Batch | None = None  # differs from that where stored batches are used again
-        self.latest: Batch | None = None
-        self.moved = False  # it has yielded since a batch was last chosen
+        self.calls = CallCounts()
+        self.fetched = False  # it has yielded since a batch was last used
         self.traced = False  # all its batches are marked from now on
         self.behind = False
-        self.stored = False  # the script keeps batches that it has used
-        self.blind = False  # nothing tells which batch is in use
-        self.uneven = False  # some batch was
-        self.unexplained = False  # an unmarked batch vanished unused, so copies may be waiting
-        self.places: set[Hashable] = set()  # of the calls in the script's loop
-        self._before_latest: Batch | None = None
-        self._prune_at = 8
+        self.shows_use = False  # so a batch that vanishes unused was skipped
+        self.blind = False
+        self.may_be_stored = False  # the script may hold batches, or copies, that have no marks
+        self.has_had_pass = False  # over a microbatch, on this rank
+        self._recent_was_held = False
+
+    @property
+    def latest(self) -> Batch | None:
+        return self.newest[-1] if self.newest else None
+
+    @property
+    def has_marks(self) -> bool:
+        """It has none under torch.compile, or if its batches hold no tensors."""
+        return any(batch.marked for batch in self.newest)
 
     def add(self, batch: Batch) -> None:
-        if not self.yielded:
-            self._follow(self.owner.resume_after)
-        self._notice_storing()
-        self._before_latest, self.latest = self.latest, batch
+        if self.traced:
+            batch.follow()
+        self.newest.append(batch)
         self.waiting.append(batch)
+        if len(self.waiting) > _MOST_WAITING and not self.waiting[_MOST_WAITING // 2].held:
+            del self.waiting[_MOST_WAITING // 2]
         self.yielded += 1
-        self.moved = True
+        self.fetched = True
         self.uneven |= not batch.even
-        if len(self.waiting) > self._prune_at:  # as in an evaluation, which may never use dpl
-            first, *rest = self.waiting
-            self.waiting = deque([first, *(each for each in rest if each.alive or each is batch)])
-            self._prune_at = 8 + 2 * len(self.waiting)
-
-    def _follow(self, earlier: "Iteration | None") -> None:
-        if earlier and earlier.exhausted and earlier.used and earlier.has_more:
-            earlier.followed = True
-        else:
-            self.owner.resume_after = self
+        # The loop's variable still holds the batch before this one, but no earlier batch.
+        if len(self.newest) == 3 and self._is_stored(self.newest[0]):
+            self.trace()
 
     def end(self) -> None:
         self.open = False
-        self._notice_storing()
-        self.unexplained |= bool(self.waiting) and self.waiting[0].unsure and not self.has_more
-        # As after next(iter(loader)). Even shares need no weights.
-        last = self.latest
-        if last and self.weighs and not last.even and (last is not self.used or self.yielded == 1):
-            self.stored |= self.yielded == 1
-            last.mark()
+        self.shows_use |= self.used is not None and not self.blind
+        if not self.newest:
+            return
+        first = self.waiting[0] if self.waiting and self.used is None else self.newest[-1]
+        if len(self.newest) > 1 and self._is_stored(self.newest[-2]):  # as by cycle(loader)
+            self.trace()
+        elif self.yielded == 1 or (first is not self.latest and first.intact):
+            # As by next(iter(loader)) or list(loader). Even shares need no weights.
+            self.may_be_stored = True
+            if self.uneven or self.yielded > 1:
+                self.trace()
 
-    def _notice_storing(self) -> None:
-        earlier = self._before_latest
-        if earlier and earlier.trained and earlier.intact and not self.behind and self.latest:
-            self.stored = self.traced = True
-            earlier.mark()
-            self.latest.mark()
+    def _is_stored(self, batch: Batch) -> bool:
+        found = batch.trained and not (self.behind or self.background) and batch.intact
+        self.may_be_stored |= found
+        return found
 
     def trace(self) -> None:
+        """Marks the batches that the script still holds, and all that are to come."""
         if not self.traced:
             self.traced = True
-            for batch in list(self.waiting):
+            for batch in [*self.waiting, *self.newest]:
                 batch.mark()
 
-    def take(self, batch: Batch) -> None:
+    def take(self, batch: Batch, is_certain: bool, kind_of_call: Hashable) -> None:
         """Notes that the script uses this batch, and so is done with the earlier ones."""
-        self.recent, self.moved = batch, False
+        if batch is not self.recent and (self.recent or self._passes_over(batch)):
+            self.calls.next_batch()
+        self.calls.now[kind_of_call] += 1
+        self.recent, self._recent_was_held, self.fetched = batch, batch.held, False
+        self.blind = not is_certain
         if self.used is None or batch.serial > self.used.serial:
             self.used, self.owner.resume_after = batch, self
-            self.pass_over(batch)
-            if self.waiting and self.waiting[0] is batch:
-                self.waiting.popleft()
-        self.behind |= bool(self.waiting)
+            while self.waiting and self.waiting[0].serial <= batch.serial:
+                skipped = self.waiting.popleft()
+                self.may_be_stored |= skipped is not batch and not skipped.marked
+        if self.waiting:
+            self.behind = True
+            self.trace()
+        # Another thread holds the newest batch for a while, even if it passes on copies.
+        if is_certain and not self.background and (batch.held or not self.waiting):
+            self.shows_use = True
 
-    def pass_over(self, batch: Batch) -> None:
-        while self.waiting and self.waiting[0].serial < batch.serial:
-            self.waiting.popleft()
-            self.unexplained |= batch.for_training and not batch.marked
+    def _passes_over(self, batch: Batch) -> bool:
+        return bool(self.waiting) and self.waiting[0].serial < batch.serial
 
-    def guess(self, wants_next: bool = False) -> Batch | None:
-        """Returns the batch that is most likely in use. `wants_next`: one not yet trained on."""
-        recent = self.recent
-        if self.blind:
+    def next_in_use(self) -> Choice | None:
+        """Returns the waiting batch that the script has moved on to, if it has."""
+        if not (self.waiting and self._has_moved_on()):
             return None
-        if not self.waiting:
-            return recent
-        if recent and (self.behind or self.background) and (recent.alive or recent.lost):
-            moved = self.moved and not self.background
-            if not (moved or (wants_next and recent.trained)):
-                return recent
-        held = (batch for batch in list(self.waiting) if batch.alive or batch.lost)
-        oldest = next(held, None)
-        if not self.background:
-            return oldest or self.latest
-        # The thread itself holds the newest for a while, even if it passes on copies.
-        if oldest and (oldest.marked or oldest is self.waiting[0] or next(held, None)):
-            return oldest
-        self.blind = self.unexplained = True
-        self.owner.blind = self
-        return None
+        oldest, newest = self.waiting[0], self.waiting[-1]
+        if oldest is newest and self.open and not (self.behind or self.background):
+            return Choice(oldest)
+        is_unused_store = self.used is None and not (self.open or self.background)
+        if newest.followed and not (oldest.followed or self.shows_use):
+            # It was copied before it could be marked. A later batch would have shown itself.
+            return None if is_unused_store and oldest.held else Choice(oldest)
+        if is_unused_store:
+            return None
+        held = next((batch for batch in self.waiting if batch.held), None)
+        if held and not self.open:  # then only the script can hold it
+            return Choice(held)
+        if self.blind or not (held is oldest or self.shows_use):
+            return Choice(oldest, is_certain=False)
+        return Choice(held or newest) if held or self.open else None
+
+    def _has_moved_on(self) -> bool:
+        if self.background:
+            return self.recent is None or not self.recent.held
+        return self.fetched or (self.behind and self.is_released) or (self.blind and not self.open)
+
+    @property
+    def is_released(self) -> bool:
+        """Says whether the script has let go of the batch that it last used."""
+        return self.recent is not None and self._recent_was_held and not self.recent.held
 
     @property
     def has_more(self) -> bool:
         """Says whether the script holds batches that it has yet to use."""
-        return any(batch.alive for batch in reversed(list(self.waiting)))
+        return any(batch.held for batch in reversed(list(self.waiting)))
 
     @property
     def may_be_in_use(self) -> bool:
-        if self.open or self.unexplained:
+        is_held = self.has_more or (self.recent is not None and self.recent.held)
+        return self.open or ((self.behind or self.background) and is_held)
+
+    def may_end_with(self, batch: Batch) -> bool:
+        """Says whether the script's loop may be over, if this is the last batch that it used."""
+        if self.background and batch.is_last:  # however far that thread has come by now
             return True
-        elsewhere = self.traced or self.behind or self.stored or self.background
-        return elsewhere and bool(self.has_more or (self.recent and self.recent.alive))
+        later = (each for each in reversed(self.waiting) if each.serial > batch.serial)
+        return not self.open and not any(each.held for each in later)

@@ -2,23 +2,26 @@
 
 A *marked* tensor has a class of its own, which torch tells of each operation. Results inherit the
 mark, until an operation involves a parameter or joins a graph. That is a *touch*: it is reported,
-and its results are plain. Pickles and deep copies of marked tensors are plain too.
+its node in the graph notes the batch, and its results are plain. Pickles and deep copies of
+marked tensors are plain too.
 """
 
 import contextlib
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 from torch import Tensor, nn
 
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
+from dpl.train import graphs
 from dpl.train.loader.contents import arrays_in
 
 _MOST_SOURCES = 4  # of one tensor: a running total would otherwise gain one with each batch
+_SOURCES = "dpl.batches"  # the key in a node's metadata
 
 
 class Traceable:
@@ -29,6 +32,7 @@ class Traceable:
     def __init__(self, batch: Any) -> None:
         self.serial = next(self._serials)
         self.marked = False
+        self.followed = False  # it was marked before the script got it, so its copies are too
         self.tensors: set[int] = set()  # the ids of those that have its mark
         arrays = arrays_in(batch)
         self._arrays = list(map(weakref.ref, arrays))
@@ -45,7 +49,7 @@ class Traceable:
         return bool(self._arrays)
 
     @property
-    def alive(self) -> bool:
+    def held(self) -> bool:
         return bool(self.tensors) or self.intact
 
     def mark(self) -> None:
@@ -56,6 +60,11 @@ class Traceable:
             if type(array := reference()) is Tensor:
                 _mark(array, (self,))
                 self.marked = True
+
+    def follow(self) -> None:
+        """Marks a batch that the script has not got yet."""
+        self.mark()
+        self.followed = self.marked
 
     def touched(self, node: Any) -> None:
         """Called at each touch, with the node that it added to the graph, if any."""
@@ -68,6 +77,12 @@ _marks: dict[int, tuple["weakref.ref[Tensor]", tuple[Traceable, ...]]] = {}
 def sources_of(value: Any) -> tuple[Traceable, ...]:
     """Lists the batches that the value's tensors come from, the newest last."""
     return _sources(_tensors_in(value)) if _marks and value is not None else ()
+
+
+def sources_in_graph(roots: Sequence[graphs.Root]) -> list[Traceable]:
+    """Lists the batches that have entered the graph behind `roots`."""
+    nodes = graphs.nodes_behind(roots)
+    return list({source for node in nodes for source in node.metadata.get(_SOURCES, ())})
 
 
 def _sources(tensors: Any) -> tuple[Traceable, ...]:
@@ -91,7 +106,7 @@ def _unmark(tensor: Tensor) -> None:
 def _unmark_all(_: Any) -> None:
     for reference, sources in list(_marks.values()):
         for source in sources:
-            source.marked = False
+            source.marked = source.followed = False
         if (tensor := reference()) is not None:
             _unmark(tensor)
 
@@ -115,9 +130,11 @@ _HOLDERS = (Tensor, list, tuple, dict)
 
 def _follow(arguments: Any, result: Any) -> None:
     inputs, outputs = list(_tensors_in(arguments)), list(_tensors_in(result))
-    node = next(filter(None, (output.grad_fn for output in outputs)), None)
+    node: Any = next(filter(None, (output.grad_fn for output in outputs)), None)
     if node is not None or any(isinstance(each, nn.Parameter) for each in inputs):
         for source in _sources(inputs):
+            if node is not None:
+                node.metadata.setdefault(_SOURCES, set()).add(source)
             source.touched(node)
         return
     sources = _sources(inputs)

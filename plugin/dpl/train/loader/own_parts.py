@@ -9,10 +9,10 @@ import torch
 
 from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header
+from dpl.train.group import Weight
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.shares import Share
 from dpl.train.sums import sum_over_ranks
-from dpl.train.weights import Weight
 
 
 def in_step(

@@ -44,6 +44,11 @@ class Cut(NamedTuple):
     # Takes a whole batch, a rank and the number of ranks. Without it, shares are even.
     deal: Callable[[list[Any], int, int], Dealt] | None = None
 
+    @property
+    def fewest_items(self) -> int:
+        """In a whole batch."""
+        return self.draw if self.drop_last else 1
+
     def count(self, items: int) -> int:
         """Returns how many batches that many items make."""
         return items // self.draw if self.drop_last else -(-items // self.draw)
@@ -74,7 +79,8 @@ class Cut(NamedTuple):
         hands, sizes, planned = self.deal(whole, rank, ranks)
         own, order = [whole[place] for place in hands[rank]], np.concatenate(hands)
         identity = _identity(whole, indices) ^ planned if self.split else 0
-        return Share(len(own), len(whole), drawn, identity, tuple(sizes), order), own
+        share = Share(len(own), len(whole), drawn, identity, tuple(sizes) or (1,), order)
+        return share, own or whole[:1]
 
     def proportions(self, drawn: list[Any]) -> int:
         """Returns a number that is equal for batches that are divided alike, and 0 for evenly.

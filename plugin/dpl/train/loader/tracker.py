@@ -1,310 +1,333 @@
 """Gives a group the weight of the batch that the script is using, which need not be the newest.
 
 A plain loop uses each batch before it fetches the next, and leaves no choice. Once a batch is
-fetched while another waits, or by another thread, batches are marked (marks.py). Each call that
-needs a weight then chooses a batch, by the best evidence that there is:
-
-1. the marks on the call's own arguments, or the graph that the backward pass has entered;
-2. the batch that has last touched the model;
-3. the order of the batches, and which of them the script still holds (iteration.py, guessing.py).
+fetched while another waits, or by another thread, batches are marked (marks.py), and each call that
+needs a weight searches for its batch (search.py).
 """
 
 import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from numbers import Real
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from torch import Tensor
 
 from dpl import _torch
 from dpl.comm import world
-from dpl.comm.engine.call_site import call_site
-from dpl.comm.no_compile import no_compile
-from dpl.comm.warn import warn
+from dpl.errors import DplError
 from dpl.train import weights
-from dpl.train.group import training_group
+from dpl.train.graphs import Root
+from dpl.train.group import TrainingGroup, Weight, training_group
 from dpl.train.loader import advice, marks
 from dpl.train.loader.audit import Audit
-from dpl.train.loader.guessing import Question, Use, place
-from dpl.train.loader.iteration import Batch, Iteration, Reader
-from dpl.train.weights import Weight
+from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
+from dpl.train.loader.search import Answer, Use, search
 
-
-class _Entry:
-    """A hook where a batch has entered a graph. It lives as long as that does."""
-
-    def __init__(self, tracker: "BatchTracker", batch: Batch) -> None:
-        self._tracker, self.batch = tracker, batch
-
-    @no_compile
-    def __call__(self, _: Any) -> None:
-        self._tracker.reached(self.batch)
+if TYPE_CHECKING:
+    from dpl.train.microbatches.passes import MicrobatchLoop
 
 
 def tracker_for(group: world.Group | None) -> "BatchTracker":
     owner = training_group(group)
-    owner.tracker = owner.tracker or BatchTracker(group)
+    if owner.tracker is None:
+        weights.watch_backward_calls()
+        owner.tracker = BatchTracker(owner)
     return owner.tracker
 
 
 class BatchTracker:
     """Follows the batches of one group. Its lock is never held while ranks communicate."""
 
-    def __init__(self, group: world.Group | None) -> None:
-        self._audit = Audit(group)
-        self._group, self._scheduler = group, weakref.ref(world.scheduler_of(group))
+    def __init__(self, owner: TrainingGroup) -> None:
+        self._owner, self._group, self._scheduler = owner, owner.group, owner.scheduler
+        self._size = owner.scheduler.size
+        self._audit = Audit(owner.group)
         self._lock = threading.RLock()  # the garbage collector may end an iteration at any time
-        self._users = weakref.WeakSet([threading.main_thread()])
-        self._iterations: list[Iteration] = []  # the one that has last yielded comes last
-        self._outside = weights.current(group)  # the weight where no batch gives one
-        self._current: Batch | None = None
-        self._trained: Batch | None = None
-        self._pinned: Batch | None = None
+        self._users = weakref.WeakSet([threading.main_thread()])  # the threads that use batches
+        self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
+        self._outside = owner.weight  # the weight where no batch gives one
+        self._current: Batch | None = None  # whose weight the group has
         self._declared: tuple[Batch | None, float, Weight] | None = None  # since the last pass
-        # The evidence since the last choice.
+        self.is_pinned = False  # backward calls are the parts of one pass over the current batch
+        self.microbatch_loop: MicrobatchLoop | None = None  # the latest
+        # What the marks have shown: since the last search, and since the last pass.
         self._touched: Batch | None = None
-        self._entries: deque[weakref.ref[_Entry]] = deque(maxlen=8)
-        self._reached: tuple[int, list[Batch]] = -1, []
-        # Autograd's number for the last pass, and what the passes of this step have found.
-        self._task = -1
-        self._passed = False
-        self._rival: Batch | None = None
-        self._of_step: deque[Batch] = deque(maxlen=256)  # a script may never call step()
+        self._in_graphs: deque[Batch] = deque(maxlen=2)
+        # The last pass.
+        self._trained: Batch | None = None
+        self._objection: str | None = None
+        self._loss: Tensor | None = None
+        self._of_step: deque[Batch | None] = deque(maxlen=256)  # a script may never call step()
         self._of_last_step: list[Batch] = []
-        self._warned: set[Hashable] = set()
 
     # What loaders report.
 
     def begin(self, owner: Reader, site: str, weighs: bool) -> Iteration:
-        return Iteration(owner, site, weighs, self._touch)
+        """Returns the record of a new epoch, or of the last if a prefetcher runs on from that."""
+        with self._lock:
+            thread = threading.current_thread()
+            for each in self._iterations:
+                goes_on = each.background or each.blind or (each.behind and each.has_more)
+                if each.owner is owner and each.exhausted and each.thread is thread and goes_on:
+                    each.open, each.exhausted, owner.resume_after = True, False, each
+                    return each
+            owner.resume_after = Iteration(owner, site, weighs, self._touch)
+            return owner.resume_after
 
-    def deliver(self, batch: Batch, may_read_ahead: bool) -> None:
-        """Unless `may_read_ahead`, marks wait until some call proves ambiguous."""
+    def deliver(self, batch: Batch) -> None:
         with self._lock:
             iteration = batch.iteration
             iteration.thread = threading.current_thread()
-            iteration.background = iteration.thread not in self._users
+            iteration.background = not self.is_user()
             if iteration.background:
                 iteration.trace()
-            elif may_read_ahead:
-                self._trace_if_waiting(batch)
-            if iteration.traced:
-                batch.mark()
+            else:
+                self._trace_if_ambiguous(batch)
             iteration.add(batch)
-            if self._iterations[-1:] != [iteration]:
-                others = [each for each in self._iterations if each is not iteration]
-                for each in others:
-                    each.unexplained &= each.open or iteration.background
-                self._iterations = [*(each for each in others if each.may_be_in_use), iteration]
-            if self._declared and self._declared[0] is None and iteration.yielded == 1:
-                self._declared = None
             if iteration.background:
+                if iteration not in self._iterations:
+                    self._iterations.append(iteration)
                 return
-            stale = self._touched or self._entries
-            if stale and not (batch.marked or any(each.traced for each in self._open())):
+            self._put_last(iteration)
+            if not batch.marked:
                 self._forget_touches()
             if self._declared and (self._declared[0] or batch).iteration is iteration:
                 self._declared = None
             if iteration.weighs or not (self._current and self._current.iteration.weighs):
-                self._activate(batch)
+                self._activate(iteration.waiting[0] if iteration.behind else batch)
 
-    def _trace_if_waiting(self, batch: Batch) -> None:
-        for other in self._iterations:
-            if other.waiting and (other.moved or other.behind) and (other.open or other.behind):
-                fresh = not other.traced
-                other.trace()
-                batch.iteration.trace()
-                batch.mark()
-                if fresh and batch.marked:
-                    other.waiting[-1].lost = True
+    def _trace_if_ambiguous(self, batch: Batch) -> None:
+        iteration = batch.iteration
+        earlier = iteration.latest if iteration.used is None else None
+        if earlier and batch.for_training and not earlier.for_training:
+            iteration.waiting.clear()  # no_grad() is how a script says that it has skipped them
+        for each in self._iterations:
+            has_unused = bool(each.waiting) and (each.behind or (each.open and each.fetched))
+            is_rival = each is not iteration and self._awaits_pass(each.recent)
+            if (has_unused or is_rival) and (batch.for_training or each.behind):
+                each.trace()
+                iteration.trace()
+            # An evaluation may never call dpl, so it gets a mark only where a batch differs.
+            elif has_unused and each is iteration and not batch.is_same_size(each.waiting[-1]):
+                batch.follow()
+
+    def _awaits_pass(self, batch: Batch | None) -> bool:
+        """Says whether it may be for training, and is newer than the batch of the last pass."""
+        if batch is None or not (batch.for_training and batch.iteration.open):
+            return False
+        return not batch.trained and (self._trained is None or batch.serial > self._trained.serial)
 
     def end(self, iteration: Iteration) -> None:
         with self._lock:
             iteration.end()
-            if not iteration.may_be_in_use:
-                self._iterations = [each for each in self._iterations if each is not iteration]
             if iteration.background:
                 return
             self._audit.note(iteration)
             if self._declared and self._declared[0] and self._declared[0].iteration is iteration:
                 self._declared = None
-            if self._current and self._current.iteration is iteration and self._is_in_session():
-                rest = [each for each in self._open() if not each.background]
-                top = max(reversed(rest), key=lambda each: each.weighs, default=None)
-                self._activate(None if top is None else top.recent if top.behind else top.latest)
+            has_seen_all = self._touched is not None and self._touched is iteration.latest
+            if has_seen_all:
+                self._touched = None
+            elif iteration.behind and (iteration.has_more or iteration.blind):
+                return  # the script's loop goes on
+            may_come = iteration.used is None and iteration.has_marks and not has_seen_all
+            if not (may_come or iteration.may_be_stored) and iteration in self._iterations:
+                self._iterations.remove(iteration)
+            if self._current and self._current.iteration is iteration:
+                self._return_to_outer_loop()
 
-    @contextmanager
-    def pinning(self, batch: Batch) -> Iterator[None]:
-        """Inside, this batch is certainly the one in use."""
-        self._pinned, batch.was_pinned = batch, True
-        try:
-            yield
-        finally:
-            self._pinned = None
+    def _put_last(self, iteration: Iteration) -> None:
+        """Also forgets the iterations that have ended, since the script has turned to this one."""
+        if self._iterations != [iteration]:
+            others = [e for e in self._iterations if e is not iteration and e.may_be_in_use]
+            self._iterations = [*others, iteration]
 
-    def _open(self) -> list[Iteration]:
-        return [each for each in self._iterations if each.open]
-
-    def _is_in_session(self) -> bool:
-        return world.is_initialized() and world.scheduler_of(self._group) is self._scheduler()
+    def _return_to_outer_loop(self) -> None:
+        running = [each for each in self._iterations if each.open and not each.background]
+        outer = max(reversed(running), key=lambda each: each.weighs, default=None)
+        batch = None if outer is None else outer.recent if outer.behind else outer.latest
+        if batch is not self._current:
+            self._activate(batch)
 
     # What marks report.
 
     def _touch(self, batch: Batch, node: Any) -> None:
-        thread, iteration = threading.current_thread(), batch.iteration
-        if node is None and thread not in self._users:  # such as a teacher, run by the prefetcher
+        # Neither a teacher that the prefetcher runs, nor a forward pass that backward repeats.
+        if (node is None and not self.is_user()) or _torch.current_task() != -1:
             return
         with self._lock:
-            self._touched = batch
-            iteration.pass_over(batch)
-            if node is not None:
-                node.register_prehook(entry := _Entry(self, batch))
-                last = self._entries[-1]() if self._entries else None
-                if last is None or last.batch is not batch:
-                    self._entries.append(weakref.ref(entry))
-                self._anticipate(batch)
-
-    def reached(self, batch: Batch) -> None:
-        """A backward pass has come to where the batch entered the graph."""
-        with self._lock:
-            if (task := _torch.current_task()) == self._task:  # its weight is chosen already
-                self._note_rival(batch)
-                batch.iteration.take(batch)
-            elif task == self._reached[0]:
-                self._reached[1].append(batch)
-            else:
-                self._reached = task, [batch]
-                self._anticipate(batch)
-
-    def _anticipate(self, batch: Batch) -> None:
-        """SyncBatchNorm needs the weight before any gradient arrives."""
-        if batch.iteration.weighs and batch is not self._current and self._is_in_session():
-            self._activate(batch)
+            self._touched, batch.iteration.shows_use = batch, True
+            if batch.iteration not in self._iterations:  # the script has stored the batch
+                self._iterations.insert(0, batch.iteration)
+            if node is not None and batch not in self._in_graphs:
+                self._in_graphs.append(batch)
+                if batch.iteration.weighs:  # batch norm needs the weight in the forward pass
+                    self._activate(batch)
 
     def _forget_touches(self) -> None:
-        self._touched, self._reached = None, (-1, [])
-        self._entries.clear()
+        self._touched = None
+        self._in_graphs.clear()
 
-    # The calls that need a weight.
+    # Passes and steps.
 
-    def is_provisional(self) -> bool:
-        with self._lock:
-            return any(
-                each.weighs
-                and (each.waiting or each.background)
-                and (each.uneven or (each.background and _torch.may_be_compiling()))
-                for each in self._iterations
-            ) or bool(self._current and not self._current.even)
-
-    def begin_pass(self, accumulating: bool, inputs: Any) -> None:
-        task = _torch.current_task()
-        if task == self._task != -1:
+    def before_backward(self, roots: Sequence[Root]) -> None:
+        """Gives the group the weight of the batch behind `roots`, before any gradient is made."""
+        if self.is_pinned:
             return
-        self._task, self._passed = task, True
-        reached = self._reached[1] if self._reached[0] == task else []
-        batch = self._train(_batches_in(inputs) or reached)
-        if batch and accumulating and math.isnan(weights.current(self._group).total):
-            batch.weight = batch.weight._replace(own=batch.share.own, total=batch.share.total)
+        marked, iterations = list(self._in_graphs), self._iterations
+        if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
+            has_marks = marked or any(each.has_marks for each in iterations)
+            marked = cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
+        self._train(Use.PASS, marked)
+        is_loss = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
+        self._loss = cast(Tensor, roots[0]).detach() if is_loss else None
+
+    @contextmanager
+    def pinning(self, source: Any, trains: bool = True) -> Iterator[None]:
+        """Makes the backward calls inside one pass. `source` is a `Batch`, or tensors of one."""
+        if isinstance(source, Batch):
+            source.was_pinned = source.iteration.shows_use = True
+        marked = [source] if isinstance(source, Batch) else _batches_in(source)
+        if trains:
+            self._train(Use.PASS, marked)
+        else:
+            self._add_user()
+            with self._lock:
+                self._accept(Use.AVERAGE, Answer(list(map(Choice, marked))))
+        self.is_pinned = True
+        try:
+            yield
+        finally:
+            self.is_pinned = False
+
+    def _train(self, use: Use, marked: list[Batch]) -> None:
+        self._add_user()
+        with self._lock:
+            answer = self._search(use, marked)
+            for each in marked:
+                if each.trained and each.iteration.yielded == 1:  # it is the loop's only batch
+                    each.iteration.calls.next_batch()
+            declared, self._declared = self._declared, None
+            batch = self._trained = self._accept(use, answer)
+            self._forget_touches()
+            for choice in answer.choices:
+                choice.batch.trained = True
+            for iteration in self._iterations:
+                iteration.fetched &= iteration.behind  # what this pass has left is not for training
+            weighed = batch if batch and batch.iteration.weighs else None
+            self._of_step.append(weighed)
+        if declared:
+            self._move(*declared, to=weighed)
+        self._objection = answer.objection
+        if answer.objection and (weighed.declared if weighed else declared):
+            # The script's own weight is right for whichever batch it uses, unless that is filler.
+            waiting = weighed.iteration.waiting if weighed else ()
+            if all(each.share.total >= self._size for each in waiting):
+                self._objection = None
+
+    def begin_pass(self, accumulating: bool) -> None:
+        """Collective under a `weight_fn`. The pass has turned out to reach the group's model."""
+        if objection := self._objection:
+            self._objection = None
+            raise DplError(objection)
+        batch = self._trained
+        if batch is None or batch is not self._current or not batch.iteration.weighs:
+            return
+        if batch.lacks_total and not batch.declared:
+            total = weights.total_of(batch.weight.own, self._group)
+            batch.weight = batch.weight._replace(total=total)
             self._activate(batch)
-            self._warn_once(advice.dropped_samples(batch), anywhere=True)
+        if accumulating and math.isnan(self._owner.weight.total):
+            raise DplError(advice.dropped_samples(batch), [world.rank()])
 
     def begin_step(self, joined: bool) -> None:
-        if not self._passed:  # this rank has skipped it, or has no hooks as the only one
-            self._train(self._reached[1])
-        batch, rival = self._trained, self._rival
-        self._of_last_step = list(self._of_step)
+        if not self._of_step:  # this rank has skipped its pass, or assigns gradients itself
+            self._train(Use.STEP, list(self._in_graphs)[-1:])
+        self._of_last_step = list(filter(None, self._of_step))
         self._of_step.clear()
-        self._passed, self._rival = False, None
-        if batch and rival:
-            self._warn_once(advice.two_batches(batch, rival))
-        if batch and not joined:
-            self.compare_loaders(batch)
+        self.begin_pass(accumulating=False)
+        if self._trained and not joined:
+            self.compare_loaders(self._trained)
 
     def compare_loaders(self, batch: Batch) -> None:
         """Collective, given the batch that all ranks are using."""
         if not batch.unsure and self._audit.is_due(batch.iteration):
-            beside = [each for each in self._open() if not each.background]
+            beside = [each for each in self._iterations if each.open and not each.background]
             self._audit.run(list(dict.fromkeys([batch.iteration, *beside])))
 
-    def before_average(self, value: Any) -> None:
-        if self._is_user():
-            self._choose(Use.RESULT, _batches_in(value))
+    @property
+    def counts_rows(self) -> bool:
+        """Says whether the last pass is on a loader's batch, of whose weight nothing was said."""
+        batch = self._trained
+        if batch is None or batch.declared or self.is_pinned:
+            return False
+        return batch.iteration.weighs and not batch.iteration.owner.has_weight_fn
+
+    def closure_loss(self, loss: Any) -> Any:
+        batches = self._of_last_step
+        if not batches or batches[-1].iteration.open or batches[-1].iteration.behind:
+            return weights.average(loss, group=self._group)
+        first = batches[0]
+        alike = all(b is first or (b.is_like(first) and not b.declared) for b in batches)
+        weight = (first.declared or first.weight) if alike else self._outside
+        mean = weights.weighted_mean(loss, weight.own, self._group)
+        if not alike:
+            # The loss is right if the closure has averaged it, and then the ranks' values agree.
+            differs = not torch.as_tensor(mean).allclose(torch.as_tensor(loss), rtol=1e-6)
+            if weights.total_of(float(differs), self._group):
+                raise DplError(advice.closure_over(batches[-1].iteration))
+        return mean
+
+    # Results and set_weight.
+
+    def weight_of(self, value: Any, for_many_batches: bool) -> Weight:
+        """Returns the weight of the batch that `value` is a result of."""
+        self._find(Use.MEAN if for_many_batches else Use.AVERAGE, value)
+        batch = self._current
+        if batch is None or not batch.iteration.weighs:
+            return self._owner.weight
+        return batch.declared or batch.weight
+
+    def batch_of(self, owner: Reader, value: Any) -> Batch | None:
+        """Returns the batch of one loader that `value` is a result of, if that can be told."""
+        self._add_user()
+        with self._lock:
+            own = [each for each in self._iterations if each.owner is owner]
+            shown = [*_batches_in(value)] or [*filter(None, [self._touched])]
+            marked = [batch for batch in shown if batch.iteration.owner is owner]
+            answer = search(Use.GATHER, own, own[-1].recent if own else None, marked)
+            if answer.objection:
+                raise DplError(answer.objection)
+            if not answer.choices:
+                return None
+            self._accept(Use.GATHER, answer)
+            return answer.choices[-1].batch
 
     def before_set_weight(self, n: Any) -> None:
-        if self._is_user():
-            self._choose(Use.WEIGHT, _batches_in(n))
+        self._find(Use.WEIGHT, n)
 
     def declare(self, n: float, weight: Weight) -> None:
         with self._lock:
             batch = self._current if self._current and self._current.iteration.weighs else None
             if batch is None:
                 self._outside = weight._replace(batch="")
+                self._iterations = [e for e in self._iterations if e.open or e.has_more]
             else:
                 batch.declared = weight._replace(batch=batch.weight.batch)
             self._declared = batch, n, weight
             self._activate(self._current)
-
-    def batch_of(self, owner: Reader, value: Any) -> Batch | None:
-        """Returns the batch of one loader that `value` is a result of, if that can be told."""
-        self._add_user()
-        return self._choose(Use.RESULT, _batches_in(value), owner)
-
-    def closure_loss(self, loss: Any) -> Any:
-        batches = self._of_last_step
-        if not batches or batches[-1].iteration.open or batches[-1].iteration.behind:
-            return weights.average(loss, group=self._group)
-        alike = all(batch.is_like(batches[0]) and not batch.declared for batch in batches)
-        weight = (batches[0].declared or batches[0].weight) if alike or len(batches) == 1 else None
-        mean = weights.weighted_mean(loss, (weight or self._outside).own, self._group)
-        if weight is None and not torch.as_tensor(mean).allclose(torch.as_tensor(loss), rtol=1e-6):
-            self._warn_once(advice.closure_over(batches[-1].iteration))
-        return mean
-
-    def _is_user(self) -> bool:
-        """A thread that only logs must not move the training thread's batch."""
-        thread = threading.current_thread()
-        if thread not in self._users and any(each.thread is thread for each in self._iterations):
-            self._add_user()
-        return thread in self._users
-
-    def _add_user(self) -> None:
-        if (thread := threading.current_thread()) not in self._users:
-            with self._lock:
-                self._users.add(thread)
-                for each in self._iterations:
-                    each.background &= each.thread is not thread
-
-    def _train(self, evidence: list[Batch]) -> Batch | None:
-        self._add_user()
-        declared = self._declared
-        batch = self._trained = self._choose(Use.TRAINING, evidence)
-        self._declared = None
-        if declared:
-            self._move(*declared, to=batch if batch and batch.iteration.weighs else None)
-        if batch is None or not batch.iteration.weighs:
-            if not declared:
-                self._warn_if_untraced()
-            return None
-        if batch.declared:
-            self._rival = None
-        elif batch.lacks_total:
-            total = weights.total_of(batch.weight.own, self._group)
-            batch.weight = batch.weight._replace(total=total)
-            self._activate(batch)
-        if not self._of_step or self._of_step[-1] is not batch:
-            self._of_step.append(batch)
-        return batch
 
     def _move(self, given_to: Batch | None, n: float, weight: Weight, to: Batch | None) -> None:
         """Gives set_weight's weight to the batch that the pass has shown to be in use."""
         owners = {each.iteration.owner for each in (given_to, to) if each}
         if to is given_to or len(owners) > 1:  # then it was for a validation batch
             return
-        size = world.size(self._group)
-        if any(each and each.share.total < size for each in (given_to, to)):  # it has filler
+        if any(each and each.share.total < self._size for each in (given_to, to)):  # it has filler
             own = 0.0 if to and to.weight.filler else n
             weight = weight._replace(own=own, total=weights.total_of(own, self._group))
         if given_to:
@@ -315,59 +338,53 @@ class BatchTracker:
             self._outside = Weight(weight.own, weight.total)
         self._activate(to or self._current)
 
-    # Choosing.
-
-    def _choose(self, use: Use, evidence: list[Batch], owner: Reader | None = None) -> Batch | None:
+    def _find(self, use: Use, value: Any) -> None:
+        if any(each.thread is threading.current_thread() for each in self._iterations):
+            self._add_user()
+        if self.is_pinned or not self.is_user():  # a thread that only logs must not move the batch
+            return
         with self._lock:
-            training, current = use is Use.TRAINING, self._current
-            pinned = self._pinned
-            if pinned and not (current is pinned and self._is_only_choice(pinned, owner)):
-                evidence = [pinned]
-            if current and not (evidence or self._touched) and self._is_only_choice(current, owner):
-                current.iteration.take(current)
-                current.trained |= training
-                return current
-            question = Question(use, owner, self._trained if training else current, self._touched)
-            evidence = evidence or self._from_touches(training)
-            own = [batch for batch in evidence if batch.iteration.on_touch == self._touch]
-            found = question.answer([] if pinned else self._iterations, own)
-            self._touched = None
-            for batch in found:
-                iteration = batch.iteration
-                if len(iteration.waiting) > 1:
-                    iteration.trace()
-                iteration.take(batch)
-                batch.trained |= training
-                outlasts = (iteration.behind or iteration.stored) and not (training and evidence)
-                if outlasts and (iteration.open or (use is Use.RESULT and iteration.has_more)):
-                    iteration.places.add(place())
-                if iteration not in self._iterations:
-                    self._iterations.insert(0, iteration)
-            chosen = max(reversed(found), key=lambda each: each.iteration.weighs, default=None)
-            if training:
-                self._forget_touches()
-                for iteration in self._iterations:
-                    iteration.moved = False
-            weighs = chosen is not None and chosen.iteration.weighs
-            if chosen is not current and (weighs or owner is None):
-                self._activate(chosen)
-            if training:
-                for batch in found:
-                    self._note_rival(batch)
-            return chosen
+            shown = _batches_in(value) or [*filter(None, [self._touched])]
+            marked = [batch for batch in shown if batch.iteration in self._iterations]
+            answer = self._search(use, marked, value)
+            if answer.objection:
+                raise DplError(answer.objection)
+            self._accept(use, answer)
 
-    def _is_only_choice(self, batch: Batch, owner: Reader | None) -> bool:
-        """Says whether this is a plain loop."""
-        iteration = batch.iteration
-        alone = len(self._iterations) == 1 and iteration.open and owner in (None, iteration.owner)
-        newest = batch is iteration.latest and len(iteration.waiting) < 2
-        return alone and newest and not batch.marked
+    # Choosing a batch.
 
-    def _from_touches(self, training: bool) -> list[Batch]:
-        if not training:
-            return [self._touched] if self._touched else []
-        entries = filter(None, (entry() for entry in reversed(self._entries)))
-        return [entry.batch] if (entry := next(entries, None)) else []
+    def _search(self, use: Use, marked: list[Batch], value: Any = None) -> Answer:
+        iterations, current = self._iterations, self._current
+        if current and not marked and iterations == [current.iteration] and current.is_plain:
+            return Answer([Choice(current)])
+        own = [batch for batch in marked if batch.iteration.on_touch == self._touch]
+        last = self._last_for_training() if use.trains else current or self._last_read_ahead()
+        return search(use, iterations, last, own, lambda: _holds_value(value, self._loss))
+
+    def _last_for_training(self) -> Batch | None:
+        """Returns the batch that a pass is on, unless the script has moved on to a new one."""
+        recent = [each.recent for each in reversed(self._iterations) if each.recent]
+        trained = [b for b in recent if self._trained and b.iteration is self._trained.iteration]
+        if trained and not trained[0].trained:
+            return trained[0]
+        untrained = [batch for batch in recent if self._awaits_pass(batch) and not batch.marked]
+        return next(iter([*untrained, *trained, *(b for b in recent if b is self._current)]), None)
+
+    def _last_read_ahead(self) -> Batch | None:
+        ahead = (each for each in reversed(self._iterations) if each.behind or each.background)
+        return next((each.recent for each in ahead if each.recent), None)
+
+    def _accept(self, use: Use, answer: Answer) -> Batch | None:
+        self._touched = None
+        if not answer.choices:
+            self._return_to_outer_loop()
+            return self._current
+        for batch, is_certain in answer.choices:
+            batch.iteration.take(batch, is_certain, use)
+        self._put_last(batch.iteration)
+        if batch is not self._current and (batch.iteration.weighs or use is not Use.GATHER):
+            self._activate(batch)
+        return batch
 
     def _activate(self, batch: Batch | None) -> None:
         self._current, weight = batch, self._outside
@@ -375,30 +392,35 @@ class BatchTracker:
             weight = batch.declared or batch.weight
         elif batch is not None and batch.iteration.weighs:
             # As on a rank that cannot tell the batch, wherever that makes no difference.
-            even = Weight(1, world.size(self._group)) if batch.even else None
+            even = Weight(1, self._size) if batch.even else None
             weight = (batch.declared or even or batch.weight)._replace(batch="")
         elif batch is not None and not batch.iteration.background:
             weight = weight._replace(batch=batch.weight.batch)
-        weights.assign(weight, self._group)
+        if self._owner.tracker is self and not self._scheduler.broken:  # it may outlast shutdown()
+            self._owner.assign(weight)
 
-    # Warnings.
+    def is_user(self) -> bool:
+        """Says whether this thread uses batches, rather than fetching them for another."""
+        return threading.current_thread() in self._users
 
-    def _note_rival(self, batch: Batch) -> None:
-        trained = self._current
-        if trained and batch.iteration.weighs and not (batch.is_like(trained) or trained.declared):
-            self._rival = batch
-
-    def _warn_if_untraced(self) -> None:
-        for each in self._iterations:
-            if each.weighs and each.uneven and each.unexplained and (each.blind or not each.open):
-                self._warn_once(advice.untraced(each))
-
-    def _warn_once(self, message: str, anywhere: bool = False) -> None:
-        """With `anywhere`, this rank may be the only one to have the evidence."""
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message, anywhere or world.rank(self._group) == 0, call_site())
+    def _add_user(self) -> None:
+        if not self.is_user():
+            with self._lock:
+                self._users.add(thread := threading.current_thread())
+                for each in self._iterations:
+                    each.background &= each.thread is not thread
 
 
 def _batches_in(value: Any) -> list[Batch]:
     return cast(list[Batch], list(marks.sources_of(value)))
+
+
+def _holds_value(value: Any, loss: Tensor | None) -> bool:
+    """Says whether `value` is that loss, or a dict with it. On a GPU this waits for both."""
+    if isinstance(value, Mapping):
+        return any(_holds_value(each, loss) for each in value.values())
+    is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+    if loss is None or not is_number:
+        return False
+    number = value.item() if isinstance(value, Tensor) else float(value)
+    return repr(number) == repr(loss.item())  # which, unlike ==, holds for NaN too

@@ -106,7 +106,7 @@ class MicrobatchLoader(DataLoader[T_co]):
 
     def _shares(self, inner: data.DataLoader[Any], start: _Place, cut: Cut) -> Iterator[Fetched]:
         for item in super()._shares(inner, start, cut):
-            if self._weight_fn is not None:
+            if self._weight_fn is not None and item.share.own:
                 counted = (weights.checked(self._weight_fn(part)) for part in item.batch)
                 item = item._replace(part_weights=tuple(map(float, counted)))
             yield item

@@ -136,23 +136,24 @@ class Pipeline(SplitModel):
         """
         if not torch.is_grad_enabled():
             raise RuntimeError("train_step() needs gradients; to evaluate, call pipe(x, y)")
-        call = self._new_call("train_step", x, y)
-        call.training = True
-        scaling = scaler is not None and scaler.is_enabled()
-        if scaler is not None:
-            scaler.scale(torch.zeros((), device=world.device()))  # makes its state, on every stage
-            call.scale = scaler.scale
-        flow = Flow(self._route, self.module, call)
-        with self._route.underway(), contextlib.ExitStack() as one_pass:
-            self._ties.before_pass()
-            if len(self.data_group.ranks) > 1:
-                reducing = reducer_for(self.data_group).one_pass(self.parameters())
-                call.before_last_backward = one_pass.enter_context(reducing)
-            flow.run()
-        self._ties.sum_gradients()
-        if scaling:
-            overflow.spread(self.parameters(), self.stage_group)
-        return self._whole_loss(flow)
+        with self._on_batch(x, y):
+            call = self._new_call("train_step", x, y)
+            call.training = True
+            scaling = scaler is not None and scaler.is_enabled()
+            if scaler is not None:
+                scaler.scale(torch.zeros((), device=world.device()))  # makes its state everywhere
+                call.scale = scaler.scale
+            flow = Flow(self._route, self.module, call)
+            with self._route.underway(), contextlib.ExitStack() as one_pass:
+                self._ties.before_pass()
+                if len(self.data_group.ranks) > 1:
+                    reducing = reducer_for(self.data_group).one_pass(self.parameters())
+                    call.before_last_backward = one_pass.enter_context(reducing)
+                flow.run()
+            self._ties.sum_gradients()
+            if scaling:
+                overflow.spread(self.parameters(), self.stage_group)
+            return self._whole_loss(flow)
 
     @no_compile
     @torch.no_grad()
@@ -175,16 +176,19 @@ class Pipeline(SplitModel):
             loss = pipe(x, y)
         """
         wants_loss = y is not None
-        call = self._new_call("pipe(x, y)" if wants_loss else "pipe(x)", x, y, wants_loss)
-        flow = Flow(self._route, self.module, call)
-        with self._route.underway():
-            flow.run()
-        return self._whole_loss(flow) if wants_loss else self._result(flow)
+        with self._on_batch(x, y):
+            call = self._new_call("pipe(x, y)" if wants_loss else "pipe(x)", x, y, wants_loss)
+            flow = Flow(self._route, self.module, call)
+            with self._route.underway():
+                flow.run()
+            return self._whole_loss(flow) if wants_loss else self._result(flow)
 
-    def _new_call(self, name: str, x: Any, y: Any, wants_loss: bool = True) -> PipelineCall:
+    def _on_batch(self, x: Any, y: Any) -> contextlib.AbstractContextManager[None]:
         remedy = "It cuts microbatches by itself: give it the batches of a dpl.DataLoader."
         weights.refuse_in_inner_loop("a dpl.Pipeline", remedy)
-        weights.begin_pass(self.data_group, accumulating=True, inputs=(x, y))
+        return weights.pass_over((x, y), self.data_group)
+
+    def _new_call(self, name: str, x: Any, y: Any, wants_loss: bool = True) -> PipelineCall:
         batch = BatchInfo.of(x, y, self.data_group)
         if self.stage == 0 and (x is None or batch.rows is None):
             raise ValueError("the first stage of a pipeline needs x")

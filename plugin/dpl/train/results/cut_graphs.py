@@ -15,14 +15,19 @@ from dpl.comm import world
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
+from dpl.train import graphs
 
-_MOST_NODES = 256  # that the search for a parameter visits
+_CUT = (
+    "this gather cuts the graph of a training pass, so no gradient flows back through its result. "
+    "If the loss depends on that, as a contrastive one does, give grad=True. If it is only logged, "
+    "give grad=False."
+)
 
 
 class _Cut:
     def __init__(self, tensor: Tensor, speaks: bool) -> None:
         self.speaks, self.reached = speaks, False
-        leaf = _leaf_behind(tensor)
+        leaf, _ = next(graphs.leaves_behind([tensor]), (None, None))
         self.leaf = None if leaf is None else weakref.ref(leaf)
         if tensor.grad_fn is not None:
             tensor.grad_fn.register_prehook(self._reach)
@@ -32,37 +37,25 @@ class _Cut:
         self.reached = True
 
 
-pending: dict[str, _Cut] = {}  # the latest of each line
-_told: set[str] = set()
+class CutGraphs:
+    """The whole job has one, since a gather's group need not be the optimizer's."""
 
+    def __init__(self) -> None:
+        self._pending: dict[str, _Cut] = {}  # the latest of each line
+        self._told: set[str] = set()
 
-def note(tensor: Tensor, group: world.Group | None) -> None:
-    # A parameter is gathered to be looked at, and a loss to be logged.
-    if tensor.grad_fn is not None and tensor.numel() != 1 and (site := call_site()) not in _told:
-        pending[site] = _Cut(tensor, world.rank(group) == 0)
+    def note(self, tensor: Tensor, group: world.Group | None) -> None:
+        # A parameter is gathered to be looked at, and a loss to be logged.
+        if tensor.grad_fn is None or tensor.numel() == 1:
+            return
+        if (site := call_site()) not in self._told:
+            self._pending[site] = _Cut(tensor, world.rank(group) == 0)
 
-
-def judge(parameters: Iterable[Tensor]) -> None:
-    """Called by step(), with those that it updates."""
-    untrained = {id(parameter) for parameter in parameters if parameter.grad is None}
-    while pending:
-        site, cut = pending.popitem()
-        if cut.reached or (cut.leaf is not None and id(cut.leaf()) in untrained):
-            _told.add(site)
-            warn(
-                "this gather cuts the graph of a training pass, so no gradient flows back through "
-                "its result. If the loss depends on that, as a contrastive one does, give "
-                "grad=True. If it is only logged, give grad=False.",
-                cut.speaks,
-                site,
-            )
-
-
-def _leaf_behind(tensor: Tensor) -> Tensor | None:
-    nodes: list[Any] = [tensor.grad_fn]
-    for node in nodes:
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
-            return leaf
-        if len(nodes) < _MOST_NODES:
-            nodes += [each for each, _ in node.next_functions if each is not None]
-    return None
+    def check(self, parameters: Iterable[Tensor]) -> None:
+        """Called by step(), with the parameters that it updates."""
+        untrained = {id(p) for p in parameters if p.grad is None} if self._pending else ()
+        while self._pending:
+            site, cut = self._pending.popitem()
+            if cut.reached or (cut.leaf is not None and id(cut.leaf()) in untrained):
+                self._told.add(site)
+                warn(_CUT, cut.speaks, site)

@@ -19,7 +19,7 @@ from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError
 from dpl.train import weights
-from dpl.train.results import cut_graphs
+from dpl.train.group import training_group
 from dpl.train.sums import sum_over_ranks
 
 Rows = TypeVar("Rows", Tensor, list[Any])
@@ -90,7 +90,7 @@ class Gather(NamedTuple):
         tensors.check(tensor)
         in_graph = tensor.requires_grad and torch.is_grad_enabled()
         if in_graph and self.grad is None:
-            cut_graphs.note(tensor, self.group)
+            training_group(None).cut_graphs.note(tensor, self.group)
         rows = torch.atleast_1d(tensor)
         rows = _sorted(rows, self.own_order) if self.gives else rows[:0]
         if self.pad is not None:

@@ -63,7 +63,7 @@ class Mean:
             mean = dpl.Mean()
             mean.update({"loss": loss_fn(model(x), y), "seen": 1.0}, weight=len(x))
         """
-        now = weights.of_result(value, self._group)
+        now = weights.of_result(value, self._group, for_many_batches=True)
         own = now.own if weight is None or now.filler else float(weights.checked(weight))
         _add(self._sums, {path: _weighted(each, own) for path, each in _flatten(value).items()})
 

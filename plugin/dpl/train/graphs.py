@@ -1,0 +1,34 @@
+"""Walks autograd's graphs, from a loss towards the parameters."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+Root = Tensor | GradientEdge  # what backward() starts from
+
+
+def nodes_behind(roots: Iterable[Root]) -> Iterator[Any]:
+    """Yields each node once, the nearest first."""
+    nodes = list(dict.fromkeys(filter(None, map(_node_of, roots))))
+    seen = set(nodes)
+    for node in nodes:
+        yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+
+
+def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
+    """Yields each tensor that gets a gradient, with the node that accumulates it."""
+    for node in nodes_behind(roots):
+        if not node.next_functions and isinstance(leaf := getattr(node, "variable", None), Tensor):
+            yield leaf, node
+
+
+def _node_of(root: Root) -> Any:
+    if isinstance(root, GradientEdge):
+        return root.node
+    return root.grad_fn or (get_gradient_edge(root).node if root.requires_grad else None)

@@ -1,0 +1,163 @@
+"""Finds the batch that a call of dpl is about, where the script reads ahead or has several loaders.
+
+The evidence, in this order:
+
+1. marks (marks.py): in the graph of a backward pass, on a call's arguments, or on the batch that
+   the model has last seen;
+2. the order of the batches, and which of them the script still holds (iteration.py).
+
+Where that leaves several batches, and their shares differ, the search objects.
+
+A prefetcher ends the iteration before the script's loop ends, and nothing announces that end. The
+last batch then gets as many calls as the earlier batches did, and further calls are after the loop.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from dpl.train.loader import advice
+from dpl.train.loader.iteration import Batch, Choice, Iteration
+
+
+class Use(Enum):
+    PASS = auto()
+    STEP = auto()  # with no backward pass before it
+    WEIGHT = auto()  # set_weight, which usually comes before the forward pass
+    AVERAGE = auto()
+    MEAN = auto()  # which, unlike an average, depends on the size of the whole batch
+    GATHER = auto()  # which names its loader
+
+    @property
+    def trains(self) -> bool:
+        return self in (Use.PASS, Use.STEP)
+
+
+class Answer(NamedTuple):
+    choices: Sequence[Choice] = ()  # the last one gives the weights; with none, no loop is running
+    objection: str | None = None  # the error, in case the call needs those weights
+
+
+def search(
+    use: Use,
+    iterations: Sequence[Iteration],
+    last: Batch | None,
+    marked: Sequence[Batch],
+    is_last_loss: Callable[[], bool] = lambda: False,
+) -> Answer:
+    """Answers one call. It changes nothing.
+
+    `last` is the batch in use unless the script has moved on, and `marked` are those that the marks
+    have shown. `is_last_loss` says whether the call's value is the loss of the last pass.
+    """
+    if marked and use.trains:
+        return _in_one_loss([*map(Choice, marked), *_unmarked(iterations, marked)])
+    if marked:
+        return _unless_over(use, Choice(marked[-1]), is_last_loss) or Answer()
+
+    choices = [choice for each in iterations if (choice := _next_of(each, use))]
+    current = last.iteration if last else None
+    plain = [each for each in choices if _leaves_no_marks(each.batch, use, current)]
+    if plain and use.trains:
+        return _in_one_loss(plain)
+    if plain and (answer := _unless_over(use, plain[-1], is_last_loss)):
+        return answer
+
+    again = last and _unless_over(use, Choice(last, not last.iteration.blind), is_last_loss)
+    others = [each for each in choices if each not in plain]
+    if again and not (again.objection and others):
+        return again
+    if others and use.trains:
+        return _in_one_loss([each for each in others if each.batch.iteration.open] or others[-1:])
+    if others and (answer := _unless_over(use, others[-1], is_last_loss)):
+        return answer
+    stores = [each for each in iterations if use is Use.PASS and _may_be_trained_unseen(each)]
+    return Answer(objection=advice.stored(stores[-1]) if stores else None)
+
+
+def _next_of(iteration: Iteration, use: Use) -> Choice | None:
+    recent = iteration.recent
+    # Stored batches are never let go of, so only the pass will show whether the script moved on.
+    if use is Use.WEIGHT and recent and recent.trained and not iteration.open:
+        upcoming = iteration.waiting[0] if iteration.waiting else None
+        if upcoming and upcoming.marked and upcoming.held:
+            return Choice(upcoming)
+    return iteration.next_in_use()
+
+
+def _leaves_no_marks(batch: Batch, use: Use, current: Iteration | None) -> bool:
+    """Says whether the script may have moved on to this batch, although no mark has shown that."""
+    iteration = batch.iteration
+    if iteration is current or use is Use.GATHER:
+        return True
+    if not iteration.open and not (batch is iteration.waiting[0] and batch.held):
+        return False
+    if batch.followed and (iteration.shows_use or iteration.background):
+        return False
+    return batch.for_training if use.trains else iteration.background
+
+
+def _unmarked(iterations: Sequence[Iteration], marked: Sequence[Batch]) -> list[Choice]:
+    """Lists the new batches of other loaders that have no tensors, and may be in the loss too."""
+    seen = {batch.iteration for batch in marked}
+    found = (each.next_in_use() for each in iterations if each.open and each not in seen)
+    return [c for c in found if c and c.batch.for_training and not c.batch.iteration.has_marks]
+
+
+def _in_one_loss(choices: Sequence[Choice]) -> Answer:
+    choices = sorted(choices, key=lambda each: (each.batch.iteration.weighs, each.batch.serial))
+    batch = choices[-1].batch
+    for choice in choices:
+        other = choice.batch
+        # An earlier batch may live on in a running statistic, or in a recurrent state.
+        is_earlier = other.trained and other.iteration is batch.iteration
+        if other.iteration.weighs and not (is_earlier or other.is_like(batch)):
+            return Answer(choices, advice.two_batches(batch, other))
+        if objection := _if_blind(Use.PASS, choice):
+            return Answer(choices, objection)
+    return Answer(choices)
+
+
+def _unless_over(use: Use, choice: Choice, is_last_loss: Callable[[], bool]) -> Answer | None:
+    """Returns None if the call comes after the loop over that batch's loader."""
+    batch, iteration = choice.batch, choice.batch.iteration
+    answer = Answer([choice], _if_blind(use, choice))
+    if use in (Use.STEP, Use.GATHER) or not iteration.may_end_with(batch):
+        return answer
+    if not choice.is_certain:
+        return None if use is Use.WEIGHT else answer
+    calls, is_recent = iteration.calls, batch is iteration.recent
+    if iteration.recent is None:  # then the earlier batches, if there are any, have had no calls
+        return answer if iteration.waiting and batch is iteration.waiting[0] else None
+    if not is_recent:
+        calls = calls.with_next_batch()
+    if calls.fewest is None:  # the script has only ever used this batch
+        return None if iteration.is_released or (use.trains and not batch.trained) else answer
+    if calls.now[use] < calls.fewest[use] or (batch.trained and is_last_loss()):
+        return answer
+    is_released = is_recent and iteration.is_released
+    if calls.now[use] >= calls.most[use] or is_released or use is Use.WEIGHT:
+        return None
+    return answer._replace(objection=advice.end_of_loop(iteration) if _matters(batch) else None)
+
+
+def _if_blind(use: Use, choice: Choice) -> str | None:
+    """Objects unless all the batches that may be in use would give the same result."""
+    batch, iteration = choice.batch, choice.batch.iteration
+    if choice.is_certain or use is Use.WEIGHT or not (iteration.weighs or use is Use.GATHER):
+        return None
+    possible: list[Batch | None] = [iteration.recent or batch, *iteration.waiting]
+    if use is not Use.GATHER and not iteration.open:
+        possible.append(None)
+    is_alike = batch.is_same_size if use is Use.MEAN else batch.is_like
+    return None if all(map(is_alike, possible)) else advice.untraced(iteration)
+
+
+def _matters(batch: Batch) -> bool:
+    return batch.iteration.weighs and not (batch.even and batch.declared is None)
+
+
+def _may_be_trained_unseen(iteration: Iteration) -> bool:
+    has_vanished = any(not (batch.marked or batch.held) for batch in iteration.waiting)
+    unseen = iteration.may_be_stored or (iteration.used is not None and has_vanished)
+    return unseen and iteration.weighs and iteration.uneven and not iteration.has_marks
