@@ -167,6 +167,11 @@ def _users_of_unshared_memory() -> tuple[int, int] | None:
 _UNSHARED = _users_of_unshared_memory()
 
 
+def users_of_memory(tensor: Tensor) -> int | None:
+    """Returns a number that grows with each tensor that shares the memory, if torch can tell."""
+    return None if _UNSHARED is None else _count_users(tensor)
+
+
 def may_have_outside_alias(tensors: Sequence[Tensor]) -> bool:
     """Can some tensor that is not among these reach their memory?"""
     if _UNSHARED is None:

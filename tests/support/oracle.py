@@ -156,7 +156,9 @@ def _tensors(results):
 def small_thresholds():
     """Lets tiny models fill several buckets, and have tensors that count as large."""
     with (
-        mock.patch.object(buckets, "_LEAST_BYTES", 100),
+        mock.patch.multiple(
+            buckets, _LEAST_BYTES=100, _GPU_LEAST_BYTES=100, _GPU_BUCKETS_WANTED=16
+        ),
         mock.patch.multiple(norm_cache, LEAST_BYTES=200, LEAST_BYTES_IN_ALL=0),
         mock.patch.object(embedding_rows, "_LEAST_BYTES", 100),
         mock.patch.object(ownership, "_LEAST_BLOCK_BYTES", 200),

@@ -1,6 +1,8 @@
 """All that dpl takes from CUDA. Tests on a machine with no GPU replace the first four names."""
 
 import ctypes
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import cuda as api
@@ -42,6 +44,13 @@ def current_stream(device: torch.device) -> torch.cuda.Stream:
     if key not in _streams:
         _streams[key] = api.current_stream(device)
     return _streams[key]
+
+
+def stream_numbers(device: torch.device) -> Callable[[], int]:
+    """Returns the quickest call that tells this thread's current stream from any other."""
+    if raw := _torch.raw_cuda_stream:
+        return partial(raw, device.index)
+    return lambda: current_stream(device).cuda_stream
 
 
 def never_free(value: object) -> None:

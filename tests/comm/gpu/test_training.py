@@ -99,7 +99,7 @@ def with_a_layer_on_another_stream(run):
 
     model, optimizer = prepared(run)
     side = None if run.alone else cuda.api.Stream(run.device)
-    with mock.patch.object(buckets, "_LEAST_BYTES", 1 << 20):  # one bucket for all layers
+    with mock.patch.object(buckets, "_GPU_LEAST_BYTES", 1 << 20):  # one bucket for all layers
         for _ in range(3):
             optimizer.zero_grad(set_to_none=False)
             mean_loss(forward, run.batch()).backward()

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dpl
-from dpl.train.gradients import buckets
+from dpl.train.gradients import fusion
 from dpl.train.gradients.buckets import Bucket, plan
 from support.oracle import Together, mean_loss, prepared, small_thresholds, train
 from support.ranks import on_ranks
 
 MIB = 1 << 20
-without_gaps = mock.patch.object(buckets, "_ALIGNMENT_BYTES", 8)  # so that bytes can be counted
+without_gaps = mock.patch.object(fusion, "ALIGNMENT_BYTES", 8)  # so that bytes can be counted
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -95,6 +95,7 @@ class NcclBackend(Backend):
         self._launch_order, self._watchdog = launch_order, watchdog
         self._nccl = nccl_library.load()
         self._comm: Any = None
+        self._known_codes: dict[tuple[torch.dtype, str], tuple[int, int]] = {}
         # Other groups need a round before each launch anyway: see launch_order.py.
         self.can_reserve = scheduler.key == WORLD_KEY
         self._reserved_work: NcclWork | None = None
@@ -208,8 +209,10 @@ class NcclBackend(Backend):
         self._comm.broadcast(address, address, length, self._nccl.NCCL_UINT8, root, stream)
 
     def _codes(self, values: Tensor, op: str) -> tuple[int, int]:
-        names = vars(self._nccl)
-        return names[f"NCCL_{_TYPE_NAMES[values.dtype]}"], names[f"NCCL_{op.upper()}"]
+        if (key := (values.dtype, op)) not in self._known_codes:
+            names = f"NCCL_{_TYPE_NAMES[values.dtype]}", f"NCCL_{op.upper()}"
+            self._known_codes[key] = getattr(self._nccl, names[0]), getattr(self._nccl, names[1])
+        return self._known_codes[key]
 
     @contextmanager
     def _grouped(self) -> Iterator[None]:

@@ -32,19 +32,23 @@ from dpl.train.gradients.agreement import Layout, Sparse, Storage
 _BUCKETS_WANTED = 16
 _LEAST_BYTES = 512 << 10
 _MOST_BYTES = 32 << 20
-# CUDA's kernels add in another order when a tensor starts off such a border. A gradient may lie in
-# a bucket on one rank and in memory of its own on another, and both must give the same bits.
-_ALIGNMENT_BYTES = 256
+# On a GPU a bucket costs the host as long as NCCL takes for many megabytes, so it has fewer.
+_GPU_BUCKETS_WANTED = 8
+_GPU_LEAST_BYTES = 8 << 20
+_GPU_MOST_BYTES = 128 << 20
 
 
-def plan(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:
+def plan(kinds: Sequence[Hashable], sizes: Sequence[int], on_gpu: bool = False) -> list[list[int]]:
     """Splits the indices into buckets of one kind, last index first, as backward reaches them."""
-    target = min(max(sum(sizes) // _BUCKETS_WANTED, _LEAST_BYTES), _MOST_BYTES)
+    wanted, least, most = _BUCKETS_WANTED, _LEAST_BYTES, _MOST_BYTES
+    if on_gpu:
+        wanted, least, most = _GPU_BUCKETS_WANTED, _GPU_LEAST_BYTES, _GPU_MOST_BYTES
+    target = min(max(sum(sizes) // wanted, least), most)
     buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for index in reversed(range(len(sizes))):
         members, filled = filling.pop(kinds[index], ([], 0))
-        if sizes[index] >= target and filled >= _LEAST_BYTES:
+        if sizes[index] >= target and filled >= least:
             members, filled = [], 0  # those need not wait for it, as for an embedding at the end
         if not members:
             buckets.append(members)
@@ -65,7 +69,7 @@ class Bucket:
         self._dtype, self.device = fusion.gradient_dtype(parameters[0]), parameters[0].device
         self.on_gpu = not parameters[0].is_cpu
         self._shapes = [parameter.shape for parameter in parameters]
-        border = _ALIGNMENT_BYTES // self._dtype.itemsize if self.on_gpu else 1
+        border = fusion.ALIGNMENT_BYTES // self._dtype.itemsize if self.on_gpu else 1
         padded = (shape.numel() + -shape.numel() % border for shape in self._shapes[:-1])
         self._starts = list(accumulate(padded, initial=0))
         self._length = self._starts[-1] + self._shapes[-1].numel()
@@ -76,6 +80,8 @@ class Bucket:
         self._fitting_layout: int | None = None
         self._memory: list[Tensor] = []  # a flat tensor, then a view of it for each gradient
         self._allocated_on: torch.cuda.Stream | None = None
+        self._stream_number = cuda.stream_numbers(self.device) if self.on_gpu else None
+        self._own_users = 0  # of that memory
         # What follows holds for one pass.
         self.missing = set(self._ids)
         self._writers: dict[int, torch.cuda.Stream] = {}  # the streams that made the gradients
@@ -93,15 +99,16 @@ class Bucket:
         if not (missing := self.missing):
             return False
         missing.discard(id(parameter))
-        if self.on_gpu:  # the hook runs on the stream that the parameter's forward pass used
-            stream = cuda.current_stream(self.device)
-            self._writers[id(stream)] = stream
+        # The hook runs on the stream that the parameter's forward pass used.
+        if self._stream_number and (number := self._stream_number()) not in self._writers:
+            self._writers[number] = cuda.current_stream(self.device)
         return not missing
 
     def flat(self) -> Tensor:
         """Returns memory for a new result. The last may live on in `p.grad`, or in the script."""
-        if not self._memory or _torch.may_have_outside_alias(self._memory):
+        if not self._memory or _torch.users_of_memory(self._memory[0]) != self._own_users:
             self._memory = self._allocate()
+            self._own_users = _torch.users_of_memory(self._memory[0]) or -1
             self._allocated_on = cuda.current_stream(self.device) if self.on_gpu else None
         return self._memory[0]
 
@@ -146,7 +153,7 @@ class Bucket:
         stream = cuda.current_stream(self.device)
         if stream is not self._allocated_on:
             self._memory[0].record_stream(stream)
-        if self._writers.keys() != {id(stream)}:
+        if self._writers.keys() != {stream.cuda_stream}:
             for writer in self._writers.values():
                 Mark(writer).precede(stream)
             for gradient in gradients:
@@ -204,6 +211,8 @@ class Bucket:
                 gradient.data = view
         else:
             _torch.foreach_copy_(gradients, views)
+            if self.on_gpu:
+                fusion.align(self.parameters)
         self.operation, self.reserved = None, False
         self.clear()
 
@@ -295,6 +304,7 @@ class Buckets:
         self._planned_for: object = None
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
+        self.slots_on_gpu: set[int] = set()  # in a bucket or not
 
     def stale(self, share: float) -> tuple[int, ...]:
         return tuple(index for index, bucket in enumerate(self.all) if bucket.is_stale(share))
@@ -349,7 +359,8 @@ class Buckets:
             and comm.backend_for(parameters[slot].device).overlaps
         ]
         kinds = [(parameters[s].device, fusion.gradient_dtype(parameters[s])) for s in slots]
-        planned = plan(kinds, [parameters[s].nbytes for s in slots])
+        on_gpu = any(device.type != "cpu" for device, _ in kinds)
+        planned = plan(kinds, [parameters[s].nbytes for s in slots], on_gpu)
         if len(planned) > 1 and len(last := planned[-1]) == 1 and kinds[last[0]][0].type != "cpu":
             # Nothing is left for it to overlap, and a copy of a large embedding would raise the
             # peak of the GPU's memory.
@@ -362,4 +373,5 @@ class Buckets:
             backend, dtype = comm.backend_for(bucket.device), kinds[members[0]][1]
             bucket.can_reserve = backend.can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
+        self.slots_on_gpu = {slot for slot, p in enumerate(parameters) if not p.is_cpu}
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}

@@ -1,6 +1,7 @@
 """Reduces many gradients in few calls, where they lie. For use inside a running operation."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +15,9 @@ from dpl.train.gradients.agreement import CONTIGUOUS, Sparse, Storage
 
 COMPRESSIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 Replaced = list[tuple[Tensor, Tensor]]  # parameters, with the gradients that `conform` took away
+# CUDA's kernels add in another order when a tensor starts off such a border. A gradient may lie in
+# a bucket on one rank and in memory of its own on another, and both must give the same bits.
+ALIGNMENT_BYTES = 256
 _COMPRESSED_RUN_BYTES = 16 << 20
 # float16 ends at 2^16. This leaves room for shares that add up to a little more than 1.
 _FLOAT16_TARGET_EXPONENT = 14
@@ -57,17 +61,23 @@ def conform(parameter: Tensor, storage: Storage) -> Tensor:
     return gradient
 
 
-def align(parameter: Tensor) -> None:
-    """Gives a new gradient memory of its own, if it is a slice of a larger one, as after `cat`.
+def align(parameters: Iterable[Tensor]) -> None:
+    """Gives a gradient on a GPU memory of its own, if it is a slice that starts off a border.
 
-    Kernels round by alignment, and on another rank this gradient may start on a border.
+    autograd hands over such slices after `cat`. Kernels round by alignment, and on another rank the
+    same gradient may lie in a bucket. Views of a script's own buffer stay where they are.
     """
-    gradient = parameter.grad
-    if gradient is None or gradient.is_sparse:
+    held = [(p, g) for p in parameters if (g := p.grad) is not None and not g.is_sparse]
+    if not (off := [(p, g) for p, g in held if g.storage_offset() * g.itemsize % ALIGNMENT_BYTES]):
         return
-    # autograd has added to any gradient that was there before, such as a view of a script's buffer.
-    if gradient.storage_offset() and not _torch.version(gradient):
-        parameter.grad = gradient.clone()
+    by_memory = defaultdict(list)
+    for _, gradient in held:
+        by_memory[gradient.untyped_storage().data_ptr()].append(gradient)
+    private = {key for key, views in by_memory.items() if not _torch.may_have_outside_alias(views)}
+    for parameter, gradient in off:
+        # autograd has added to any gradient that was there before, which raises its version.
+        if not _torch.version(gradient) or gradient.untyped_storage().data_ptr() in private:
+            parameter.grad = gradient.clone()
 
 
 def put_back(replaced: Replaced) -> None:

@@ -1,6 +1,6 @@
 """Follows the passes over parameters that dpl's optimizers reduce together."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,6 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.train import weights
-from dpl.train.gradients import fusion
 from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
@@ -21,6 +20,22 @@ from dpl.train.gradients.state import Backward, Join, SetState
 
 if TYPE_CHECKING:
     from dpl.train.gradients.reducer import Reducer
+
+
+class _AtEndOfTask:
+    """Calls back when a backward call ends. One that raises only drops its callbacks."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback: Callable[[], None] | None = callback
+        _torch.at_end_of_task(self)
+
+    @no_compile
+    def __call__(self) -> None:
+        callback, self._callback = self._callback, None
+        if callback is not None:
+            callback()
+
+    __del__ = __call__
 
 
 class GradientSet(SetReducer):
@@ -36,8 +51,8 @@ class GradientSet(SetReducer):
         self.dormant = False
         # The buckets, of any set, in the order in which the last pass that began here filled them.
         self.expected: list[Bucket] = []
-        self._task = -1  # autograd's number for the backward call that last ran a hook
-        self._fills_buckets = False  # in that call
+        # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
+        self._filling: dict[int, Bucket] | None = None
 
     @property
     def scheduler(self) -> GroupScheduler:
@@ -85,17 +100,16 @@ class GradientSet(SetReducer):
 
     @no_compile
     def _accumulated(self, parameter: Tensor) -> None:
-        if self._task != _torch.current_task():
+        # This runs between autograd's own work, with cold caches, so every call in it shows.
+        if self._filling is None:
             self._enter_task()
-        if not parameter.is_cpu:
-            fusion.align(parameter)
-        bucket = self.buckets.of.get(id(parameter)) if self._fills_buckets else None
-        if bucket is not None and bucket.receive(parameter):
+        filling = self._filling
+        if filling and (bucket := filling.get(id(parameter))) and bucket.receive(parameter):
             bucket.share = self.share()
             self._owner.launch(bucket, parameter, self.compression)
 
     def _about_to_accumulate(self) -> None:
-        if self._task == _torch.current_task():
+        if self._filling is not None:
             return
         if not (state := self.state).in_pass:
             if state.is_local:
@@ -105,13 +119,17 @@ class GradientSet(SetReducer):
         self._enter_task()
 
     def _enter_task(self) -> None:
-        self._task, self._fills_buckets = _torch.current_task(), False
+        self._filling = {}
+        _AtEndOfTask(self._leave_task)
         if self.reduces:
             self.state.begin_pass()
             self._owner.watch_task()
             if self.sends_early and self._owner.state.backward is not Backward.HELD:
-                self._fills_buckets = True
                 self._owner.reserve_buckets(self)
+                self._filling = self.buckets.of
+
+    def _leave_task(self) -> None:
+        self._filling = None
 
     @property
     def sends_early(self) -> bool:

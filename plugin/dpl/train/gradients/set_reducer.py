@@ -98,7 +98,9 @@ class SetReducer(ABC):
             self.buckets.forget_plan()
             self._rearranged = False
         self.buckets.replan(comm, self.parameters, decision.layout, held.fingerprint, by_rows)
-        done = {slot for bucket in usable for slot in bucket.slots}
+        done = set().union(*[bucket.slots for bucket in usable])
+        if self.buckets.slots_on_gpu:
+            fusion.align(layout_cache.pick(self.parameters, self.buckets.slots_on_gpu - done))
         gradients, replaced = self._dense_as_agreed(comm, held.layout, decision, done)
         for bucket in self.buckets.all:
             if bucket not in usable and (late := _take(gradients, bucket.slots)):
