@@ -22,12 +22,16 @@ def end_process(fault: DplError) -> NoReturn:
     os._exit(1)
 
 
-def set_alarm(seconds: float, fault: DplError) -> None:
+def prepare_report(fault: DplError) -> tuple[int, bytes]:
+    """Returns a descriptor, and the bytes that report the fault once written there."""
+    return reporting.prepared_report(fault, 1) or (_STDERR, f"{_describe(fault)}\n".encode())
+
+
+def set_alarm(seconds: float, report: tuple[int, bytes]) -> None:
     """Ends the process after that time, even if no Python thread can run by then.
 
     The process has one alarm, so this replaces any earlier one.
     """
-    report = reporting.prepared_report(fault, 1) or (_STDERR, f"{_describe(fault)}\n".encode())
     _native.set_alarm(seconds, *report)
 
 

@@ -14,7 +14,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +32,7 @@ from dpl_launcher.runtime import deadline_clock, env_vars
 POLL_SECONDS = 0.1
 PATIENCE_SECONDS = 10.0  # with an abort or a destruction, either of which can hang
 _ALARM_LAG_SECONDS = 10.0  # the thread has this long to act first, since it can save more
+_MOST_REPORTS = 64
 _REMOTE_ERROR = 6
 _log = logging.getLogger(__name__)
 # A call of NCCL blocks only while it makes its connections.
@@ -63,6 +64,7 @@ class NcclWatchdog:
         self.started = self.confirmed = 0
         self._stall_seconds = env_vars.stall_limits()[1]
         self._has_alarm = False
+        self._reports: dict[Hashable, tuple[int, bytes]] = {}
         self._device, self._detector = device, detector
         self._nccl_error = nccl_library.load().NcclError
         self._comms: dict[Any, GroupScheduler] = {}
@@ -155,13 +157,20 @@ class NcclWatchdog:
             raise self.fault
 
     def _set_alarm(self, work: NcclWork, waited: float) -> None:
-        fault = StallError(
-            f"the transfer did not end within {self._stall_seconds:g} s in {work.transfer.text}, "
+        # Each step sets the same few alarms, and writing a report is slow.
+        if (key := (work.transfer.header, work.transfer.site)) not in self._reports:
+            if len(self._reports) > _MOST_REPORTS:
+                self._reports.clear()
+            self._reports[key] = exits.prepare_report(self._stuck_in(work.transfer))
+        exits.set_alarm(self._stall_seconds - waited + _ALARM_LAG_SECONDS, self._reports[key])
+        self._has_alarm = True
+
+    def _stuck_in(self, transfer: Transfer) -> StallError:
+        return StallError(
+            f"the transfer did not end within {self._stall_seconds:g} s in {transfer.text}, "
             f"and {self._detector.own_name} could not abort it: no Python thread has run since, "
             "as when a call of CUDA is stuck."
         )
-        exits.set_alarm(self._stall_seconds - waited + _ALARM_LAG_SECONDS, fault)
-        self._has_alarm = True
 
     def _clear_alarm(self) -> None:
         with self._lock:
@@ -225,7 +234,8 @@ class NcclWatchdog:
         with self._lock:
             if self.fault is None:
                 if not self._stopping.is_set():  # or no thread would be left to clear it
-                    exits.set_alarm(3 * PATIENCE_SECONDS + _ALARM_LAG_SECONDS, fault)
+                    seconds = 3 * PATIENCE_SECONDS + _ALARM_LAG_SECONDS
+                    exits.set_alarm(seconds, exits.prepare_report(fault))
                     self._has_alarm = True
                 self._detector.report_fault(fault)
                 self.fault = fault

@@ -300,11 +300,9 @@ class Buckets:
     """The buckets of one set of parameters, planned for the gradients of the previous pass."""
 
     def __init__(self, name: Hashable) -> None:
-        self._name = name
-        self._planned_for: object = None
+        self.name = name
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
-        self.slots_on_gpu: set[int] = set()  # in a bucket or not
 
     def stale(self, share: float) -> tuple[int, ...]:
         return tuple(index for index, bucket in enumerate(self.all) if bucket.is_stale(share))
@@ -312,9 +310,6 @@ class Buckets:
     def free_memory(self) -> None:
         for bucket in self.all:
             bucket.free_memory()
-
-    def forget_plan(self) -> None:
-        self._planned_for = None
 
     def expect_again(self) -> None:
         """Empties the buckets after a pass under no_sync()."""
@@ -339,17 +334,9 @@ class Buckets:
             bucket.clear()
         return usable
 
-    def replan(
-        self,
-        comm: Communicator,
-        parameters: list[Tensor],
-        layout: Layout,
-        fingerprint: int,
-        left_out: list[int],
+    def plan(
+        self, comm: Communicator, parameters: list[Tensor], layout: Layout, left_out: list[int]
     ) -> None:
-        if self._planned_for == (layout, fingerprint, left_out):
-            return
-        self._planned_for = layout, fingerprint, left_out
         slots = [
             slot
             for slot, storage in enumerate(layout)
@@ -369,9 +356,8 @@ class Buckets:
         for index, members in enumerate(planned):
             own = [slots[member] for member in members]
             storages = [layout[slot] for slot in own]
-            bucket = Bucket((self._name, index), own, [parameters[s] for s in own], storages)
+            bucket = Bucket((self.name, index), own, [parameters[s] for s in own], storages)
             backend, dtype = comm.backend_for(bucket.device), kinds[members[0]][1]
             bucket.can_reserve = backend.can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
-        self.slots_on_gpu = {slot for slot, p in enumerate(parameters) if not p.is_cpu}
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}

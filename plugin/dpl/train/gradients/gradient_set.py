@@ -181,7 +181,8 @@ class GradientSet(SetReducer):
         usable = self.reduce(comm, held, decision)
         self.state.end_reduced_pass(shadowed)
         self.accumulation.clear()
-        self.follow_weights()
+        if not self.state.syncing:  # step() has reduced inside no_sync()
+            self.follow_weights()
         return usable
 
     def broadcast_from(self, comm: Communicator, root: int) -> None:

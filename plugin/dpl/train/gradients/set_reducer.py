@@ -38,7 +38,10 @@ class SetReducer(ABC):
         self.wants_norm = False
         self.norm_cache: NormCache | None = None
         self._embedding_slots: tuple[int, ...] = ()  # see embedding_rows.py
-        self._rearranged = False  # since the buckets were planned
+        self._planned_for: tuple[Layout, int] | None = None
+        self._rearranged = False  # since that plan
+        self._by_rows: list[int] = []
+        self._on_gpu: set[int] = set()
         # By the parameter's id. torch.utils.swap_tensors takes both its hooks and its dict away.
         self._hooks: dict[int, tuple[torch.utils.hooks.RemovableHandle, dict[str, Any]]] = {}
 
@@ -89,27 +92,36 @@ class SetReducer(ABC):
     def reduce(self, comm: Communicator, held: GradState, decision: Decision) -> list[Bucket]:
         """Reduces what no bucket has. Returns the buckets that the caller must still deliver."""
         usable = self.buckets.settle(self.scheduler, decision.stale)
-        by_rows = [
-            slot
-            for slot in self._embedding_slots
-            if embedding_rows.goes_by_rows(comm, self.parameters[slot], decision.layout[slot])
-        ]
-        if self._rearranged:
-            self.buckets.forget_plan()
-            self._rearranged = False
-        self.buckets.replan(comm, self.parameters, decision.layout, held.fingerprint, by_rows)
+        if self._planned_for != (decision.layout, held.fingerprint) or self._rearranged:
+            self._plan(comm, decision.layout)
+            self._planned_for, self._rearranged = (decision.layout, held.fingerprint), False
         done = set().union(*[bucket.slots for bucket in usable])
-        if self.buckets.slots_on_gpu:
-            fusion.align(layout_cache.pick(self.parameters, self.buckets.slots_on_gpu - done))
+        if self._on_gpu:
+            fusion.align(layout_cache.pick(self.parameters, self._on_gpu - done))
         gradients, replaced = self._dense_as_agreed(comm, held.layout, decision, done)
         for bucket in self.buckets.all:
             if bucket not in usable and (late := _take(gradients, bucket.slots)):
                 bucket.reduce_late(comm, late, decision.share, self.compression)
-        if looked_up := _take(gradients, by_rows):
+        if self._by_rows and (looked_up := _take(gradients, self._by_rows)):
             embedding_rows.reduce(comm, looked_up, decision.share, self.compression)
         self._reduce_fused(comm, gradients, decision.share, self.compression)
-        fusion.put_back(replaced)
+        if replaced:
+            fusion.put_back(replaced)
         return usable
+
+    def _plan(self, comm: Communicator, layout: Layout) -> None:
+        """Plans how gradients of this layout will travel, from now until the layout changes."""
+        self._by_rows = [
+            slot
+            for slot in self._embedding_slots
+            if embedding_rows.goes_by_rows(comm, self.parameters[slot], layout[slot])
+        ]
+        self._on_gpu = {slot for slot, each in enumerate(self.parameters) if not each.is_cpu}
+        self.buckets.plan(comm, self.parameters, layout, self._by_rows)
+
+    def forget_plan(self) -> None:
+        """Drops the buckets, for a group that is not the one for which they were planned."""
+        self._planned_for, self.buckets = None, Buckets(self.buckets.name)
 
     def discard_buckets(self) -> None:
         self.buckets.settle(self.scheduler, None)
@@ -131,11 +143,12 @@ class SetReducer(ABC):
     ) -> None:
         # Large gradients go apart from small ones, so that their norm can be kept.
         least = norm_cache.LEAST_BYTES if self.wants_norm else math.inf
-        self.norm_cache = NormCache()
+        self.norm_cache = None
         for large, slots in _fused_calls(gradients, least, norm_cache.LEAST_BYTES_IN_ALL):
             alike = layout_cache.pick(gradients, slots)
             squares = fusion.reduce_dense(comm, alike, share, compression, large)
             if squares is not None:
+                self.norm_cache = self.norm_cache or NormCache()
                 self.norm_cache.add(layout_cache.pick(self.parameters, slots), squares)
 
     def _dense_as_agreed(

@@ -29,7 +29,7 @@ from dpl.compat.horovod.adapters.reductions import ReduceOptions
 from dpl.errors import disagreement
 from dpl.train.gradients import agreement, fusion
 from dpl.train.gradients.agreement import GradState, Sparse, Storage
-from dpl.train.gradients.buckets import Bucket, Buckets
+from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.set_reducer import SetReducer
 
 KIND = "hvd.DistributedOptimizer.synchronize"
@@ -62,7 +62,6 @@ class Gradients(SetReducer):
         reduce_all: ReduceAll | None,
     ) -> None:
         """Hooks the parameters. With `reduce_all`, every step takes the general way."""
-        super().__init__(KIND, compression)
         self._process_set = process_set
         self._passes_per_step = passes_per_step
         # By the parameter's id: passes since its last reduction. At 0 it still holds that result.
@@ -80,6 +79,7 @@ class Gradients(SetReducer):
             ("compression", compression if reduce_all is None else "custom"),
         )
         self._header = Header((KIND, key[1], _twins[key]), KIND, settings)
+        super().__init__(self._header.channel, compression)
         self._scheduler: GroupScheduler | None = None
         _live.add(self)
         self.adopt(names)
@@ -149,7 +149,8 @@ class Gradients(SetReducer):
     def synchronize(self) -> None:
         current, scheduler = session.for_collective(), self.scheduler
         if scheduler is not self._scheduler:  # the first step since init()
-            self._scheduler, self.buckets = scheduler, Buckets(self._header.channel)
+            self._scheduler = scheduler
+            self.forget_plan()
         if self._op == reductions.Sum:
             self._undo_earlier_sum(scheduler.size)
         metadata = SyncMetadata(self._order, self.grad_state(), self._epoch is not current.epoch)
