@@ -10,6 +10,7 @@ from support.ranks import Jobs, as_parameters, resolve
 _MARKS = (
     "slow: left out by scripts/test, unless it is given another -m",
     "further_setup: slow for its set-up; see tests/support/ranks.py",
+    "release: repeats another test at a larger size or in a like setting, so CI leaves it out",
     "real_gpus: a set-up on real GPUs; see tests/support/ranks.py",
     "beyond_mocks: of real_gpus, what only a GPU can show; scripts/gpu-check runs these first",
     "staged: a set-up whose GPU tensors go through host memory, without NCCL",
@@ -25,6 +26,8 @@ _BEYOND_MOCKS = (
     "comm/gpu/test_fork.py",
     "comm/gpu/test_killed_rank.py",
 )
+# Each worker would make these again.
+_COSTLY_FIXTURES = {"wheel", "one_process", "python", "control_plane"}
 _LAST_USER_OF = pytest.StashKey[set]()
 
 
@@ -54,8 +57,12 @@ def _is_beyond_mocks(item):
 
 
 def pytest_itemcollected(item):
-    # One worker feeds the shared jobs. The other tests go, file by file, to whichever is free.
-    item.add_marker(pytest.mark.xdist_group("shared" if _setups_of(item) else item.path.stem))
+    # One worker feeds the shared jobs. The other tests go singly to whichever is free, so that no
+    # long file is left to one worker at the end.
+    if _setups_of(item):
+        item.add_marker(pytest.mark.xdist_group("shared"))
+    elif not _COSTLY_FIXTURES.isdisjoint(item.fixturenames):
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
     if _is_beyond_mocks(item):
         item.add_marker(pytest.mark.beyond_mocks)
 

@@ -45,8 +45,10 @@ def run_check():
 
 @pytest.mark.slow
 def test_it_starts_two_ranks_and_says_what_it_chose():
-    job = subprocess.run([DPL_RUN, "--check", "--cpu"], capture_output=True, text=True, timeout=180)
+    command, asked = [DPL_RUN, "--check", "--cpu"], os.environ | {"SLURM_GPUS_PER_TASK": "1"}
+    job = subprocess.run(command, env=asked, capture_output=True, text=True, timeout=180)
     assert job.returncode == 0, job.stdout + job.stderr
+    assert "--gpus-per-node" in job.stdout  # the note on such an allocation
     for words in ("MPI: ", "Launcher: ", "0-1 on localhost", "Vector instructions:", "by --cpu"):
         assert words in job.stdout
     trials = ["CPU, shared memory", "CPU, MPI", *INTERFACES]
@@ -173,12 +175,3 @@ def test_it_notes_ranks_that_cannot_see_each_others_gpus(shared):
         status, output = run_check()
     assert status == 0
     assert ("--gpus-per-node" in output) != shared
-
-
-@pytest.mark.slow
-def test_it_notes_an_allocation_of_gpus_per_task():
-    asked = os.environ | {"SLURM_GPUS_PER_TASK": "1"}
-    command = [DPL_RUN, "--check", "--cpu", "-np", "1"]
-    job = subprocess.run(command, env=asked, capture_output=True, text=True, timeout=180)
-    assert job.returncode == 0
-    assert "--gpus-per-node" in job.stdout

@@ -49,6 +49,7 @@ def check(runs, one_process, subtests):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_accelerate_under_dpl_run(local, runs, check):
     check(local.start("-np", 2, "--strict", *runs.program(2, "accelerate")), ["accelerate"])
 
@@ -116,7 +117,7 @@ def test_lightning_starts_the_ranks_itself(local, runs, check):
     [
         (1, [DPL_RUN], FRAMEWORKS),  # both ranks inherit the SLURM_PROCID of the batch script
         (2, ["srun", "python"], ["lightning"]),
-        (2, ["srun", "--mpi=pmi2", "python"], ["lightning"]),
+        pytest.param(2, ["srun", "--mpi=pmi2", "python"], ["lightning"], marks=pytest.mark.release),
     ],
     ids=["dpl-run", "srun", "srun-pmi2"],
 )

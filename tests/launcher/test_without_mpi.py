@@ -76,17 +76,15 @@ ALL_INTERFACES = """
 @pytest.mark.slow
 def test_under_torchrun(local):
     local.write("all.py", ALL_INTERFACES)
-    job = local.spawn(*torchrun_commands([2], ["all.py"])).finish()
+    under_srun = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}  # which must not count
+    job = local.spawn(*torchrun_commands([2], ["all.py"]), under_srun).finish()
     assert trained(job) == TWO_ON_ONE_HOST
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("outer", ["mpiexec", "srun"])
-def test_torchrun_counts_and_not_what_started_it(local, outer):
-    port, step = free_port(), {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
-    argv = [*TORCHRUN, f"--master-port={port}", "--nproc-per-node=2", "joined.py"]
-    job = local.spawn(argv, step) if outer == "srun" else local.spawn([MPIEXEC, "-n", 1, *argv])
-    assert trained(job.finish()) == TWO_ON_ONE_HOST
+def test_torchrun_counts_and_not_the_mpiexec_that_started_it(local):
+    argv = [*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2", "joined.py"]
+    assert trained(local.spawn([MPIEXEC, "-n", 1, *argv]).finish()) == TWO_ON_ONE_HOST
 
 
 RESTARTED = """
@@ -153,18 +151,17 @@ def test_under_mp_spawn(local):
 
 
 FAULTY = """
-    import os, signal, sys, torch, dpl
+    import math, os, signal, sys, torch, dpl
+    from dpl.comm import world
 
     fault, faulty = sys.argv[1], int(sys.argv[2])
-    dpl.init()
-    dpl.barrier()
-    os.environ["DPL_STALL_TIMEOUT"] = "2" if fault == "stop" else "0"
-    dpl.shutdown()
     dpl.init()
     try:
         dpl.allreduce(torch.ones(1 + (dpl.rank() == faulty)))
     except dpl.MismatchError as error:
         print("mismatch of", error.ranks, flush=True)
+    # Only now, since on a busy machine any of the calls above may take that long.
+    world.engine()._detector._give_up_after = 2 if fault == "stop" else math.inf
     if fault == "kill after reset":
         dpl.reset()
     if dpl.rank() == faulty:
@@ -187,7 +184,7 @@ FATES = {
     [
         ("local", 2, "kill", 0),
         ("cluster", 3, "kill", 2),
-        ("cluster", 3, "kill", 0),
+        ("cluster", 2, "kill", 0),
         ("cluster", 2, "kill after reset", 1),
         ("cluster", 3, "return", 1),
         ("cluster", 3, "stop", 2),
@@ -209,8 +206,8 @@ def test_with_no_launcher_every_rank_names_the_fault(request, where, size, fault
 def test_a_clean_job_on_two_hosts_is_silent(cluster):
     # As Debian has it: on the master, its own name means loopback.
     cluster.hosts.shell("n1", "echo 127.0.1.1 n1 >/tmp/hosts; mount --bind /tmp/hosts /etc/hosts")
-    jobs = [job.finish() for job in start_bare(cluster, 3, "joined.py")]
-    assert trained(*jobs) == THREE_ON_TWO_HOSTS
+    jobs = [job.finish() for job in start_bare(cluster, 2, "joined.py")]
+    assert trained(*jobs) == [f"trained {rank}/2 local 0/1 no mpi" for rank in (0, 1)]
     assert [line for job in jobs for line in job.err.splitlines() if "c10d]" not in line] == []
 
 

@@ -59,6 +59,7 @@ def _serve(folder, hardware):
     dpl.shutdown()
     engines = KeptEngine() if hardware.startswith("gpu") else FreshEngines()
     gc.freeze()  # torch's many objects would make each collection slow
+    gc.set_threshold(700)  # as in a user's script, whatever quick_gc.pth has set
     frozen_modules = len(sys.modules)
     with socket.socket(socket.AF_UNIX) as client, contextlib.chdir(folder):
         client.connect("socket")

@@ -20,7 +20,7 @@ slow = pytest.mark.slow
         (128, ["stopped", 0]),
         pytest.param(256, ["late", 200], marks=slow),
         pytest.param(256, ["exit"], marks=slow),
-        pytest.param(1024, ["stopped", 0], marks=slow),
+        pytest.param(1024, ["stopped", 0], marks=[slow, pytest.mark.release]),
     ],
 )
 def test_simulated_ranks(size, ending):
