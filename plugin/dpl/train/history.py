@@ -90,7 +90,7 @@ class CallHistory:
         if operation.header.kind == "step":
             self._steps += 1
             self._passes_since_step = 0
-        else:
+        elif operation.header.channel == "backward":  # a pass may open with a round on another one
             self._passes_since_step += 1
             self._passes_on_batch += 1
             self._batches_without_pass = 0

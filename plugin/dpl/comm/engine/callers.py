@@ -27,6 +27,10 @@ _LIBRARY = os.path.dirname(threading.__file__)
 _POOLS = (f"{_LIBRARY}/concurrent/futures/thread.py", f"{_LIBRARY}/multiprocessing/pool.py")
 
 
+class ProgressThread(threading.Thread):
+    """Runs a group's rounds while no caller does."""
+
+
 class ScriptThread:
     """What is known of one thread, other than the main one. It may outlive that."""
 
@@ -62,7 +66,7 @@ def is_foreign(thread: threading.Thread) -> bool:
 
 def can_call(thread: threading.Thread) -> bool:
     """False for the threads that only carry on what another thread has called."""
-    return not (is_foreign(thread) or thread.name == "dpl-progress")
+    return not (is_foreign(thread) or isinstance(thread, ProgressThread))
 
 
 def mark_callback_thread() -> None:

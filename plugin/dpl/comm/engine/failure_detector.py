@@ -229,7 +229,7 @@ class FailureDetector:
             if (notice := self._notices.get(rank))
             and (theirs := dict(notice.records).get(scheduler.key))
         }
-        history = scheduler.rounds.witness
+        history = scheduler.rounds.history
         if not (records and history and (awaited := scheduler.awaited())):
             return ""
         return history.explain({self._job.rank: history.record(awaited[0]), **records})
@@ -363,7 +363,7 @@ class FailureDetector:
             records=tuple(
                 (scheduler.key, history.record(None))
                 for scheduler in schedulers
-                if self._gives_records and (history := scheduler.rounds.witness)
+                if self._gives_records and (history := scheduler.rounds.history)
             ),
         )
 

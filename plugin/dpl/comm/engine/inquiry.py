@@ -19,7 +19,7 @@ class Finding(NamedTuple):
     culprits: tuple[int, ...] = ()
 
 
-class Witness(Protocol):
+class History(Protocol):
     """Follows the script in one group, so that a mismatch can show what led to it."""
 
     kinds: frozenset[str]  # of the operations that it wants to see
@@ -35,7 +35,7 @@ class Witness(Protocol):
 
 
 def compare_histories(
-    history: Witness | None, awaited: Operation | None, comm: Communicator, ranks: Sequence[int]
+    history: History | None, awaited: Operation | None, comm: Communicator, ranks: Sequence[int]
 ) -> str:
     records = comm.compare(history.record(awaited) if history and awaited else None)
     if history is None or None in records:
@@ -47,7 +47,7 @@ def explain_failures(
     response: Response,
     heads: Mapping[Hashable, Operation],
     awaited: set[Hashable],
-    history: Witness | None,
+    history: History | None,
     comm: Communicator,
     ranks: Sequence[int],
 ) -> None:

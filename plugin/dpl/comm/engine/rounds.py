@@ -69,14 +69,14 @@ class Rounds:
         self._ranks, self._rank, self._queue, self._detector = ranks, rank, queue, detector
         self._connect, self._check, self._join_hooks = connect, check, join_hooks
         self._callers = callers
-        self.witness: inquiry.Witness | None = None
-        self._witnessed: frozenset[str] = frozenset()
+        self.history: inquiry.History | None = None
+        self._kinds_in_history: frozenset[str] = frozenset()
 
     def use_streams(self, streams: Streams | None) -> None:
         self.streams = streams
 
-    def set_witness(self, witness: inquiry.Witness) -> None:
-        self.witness, self._witnessed = witness, witness.kinds
+    def set_history(self, history: inquiry.History) -> None:
+        self.history, self._kinds_in_history = history, history.kinds
 
     def request_reset(self) -> None:
         self.wants_reset = True
@@ -142,8 +142,8 @@ class Rounds:
                 ran = self._attempt_on_gpu(self.streams, operation, comm, matched)
             if not ran:
                 return False
-            if operation.header.kind in self._witnessed and self.witness:
-                self.witness.saw(operation)
+            if operation.header.kind in self._kinds_in_history and self.history:
+                self.history.saw(operation)
         except MismatchError as error:
             operation.error = error
         self._queue.finish(operation)
@@ -186,7 +186,7 @@ class Rounds:
         self.lacking = response.lacking
         self._end_probes(heads.values())
         if response.unexplained:
-            inquiry.explain_failures(response, heads, awaited, self.witness, comm, self._ranks)
+            inquiry.explain_failures(response, heads, awaited, self.history, comm, self._ranks)
         for channel in response.mixed:
             inquiry.judge_threads(response, heads[channel], self._callers, comm, self._ranks)
         if response.reset:

@@ -19,8 +19,8 @@ from dpl import tracing
 from dpl.comm import _native, cuda
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
-from dpl.comm.engine.callers import Callers
-from dpl.comm.engine.inquiry import Witness
+from dpl.comm.engine.callers import Callers, ProgressThread
+from dpl.comm.engine.inquiry import History
 from dpl.comm.engine.negotiation import REFUSAL, Failure
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.queue import OperationQueue
@@ -197,7 +197,7 @@ class GroupScheduler:
         return nullcontext() if self.rounds.streams is None else self.rounds.streams.on_side()
 
     def _start_progress_thread(self) -> None:
-        thread = threading.Thread(target=self._make_progress, name="dpl-progress", daemon=True)
+        thread = ProgressThread(target=self._make_progress, name="dpl-progress", daemon=True)
         if self._queue.start_once(thread):
             self._progress = thread
 
@@ -233,8 +233,10 @@ class GroupScheduler:
     def remove_join_hook(self, hook: JoinHook) -> None:
         self._join_hooks.remove(hook)
 
-    def set_witness(self, witness: Witness) -> None:
-        self.rounds.set_witness(witness)
+    def set_history(self, history: History) -> None:
+        self.rounds.set_history(history)
+
+    set_witness = set_history
 
     def request_reset(self) -> None:
         """Makes all ranks rebuild their backends at the group's next operation."""

@@ -9,6 +9,6 @@ def Trail(owner: object) -> CallHistory:
 
 
 def find_cause(scheduler: GroupScheduler, comm: Communicator) -> Finding | None:
-    history = scheduler.rounds.witness
+    history = scheduler.rounds.history
     assert isinstance(history, CallHistory)
     return Finding(text) if (text := history.compare(scheduler, comm)) else None
