@@ -21,8 +21,12 @@ def gradients(parameters):
     return [p.grad for p in parameters]
 
 
+def watch_over(parameters):
+    return EditWatch(gradients(parameters), newest=parameters[1].grad)
+
+
 def test_untouched_gradients_are_unedited_and_plain_again(parameters):
-    watch = EditWatch(gradients(parameters))
+    watch = watch_over(parameters)
     assert watch.all_new
     assert not watch.saw_edits(gradients(parameters))
     assert {type(p.grad) for p in parameters} == {torch.Tensor}
@@ -43,20 +47,20 @@ def test_untouched_gradients_are_unedited_and_plain_again(parameters):
     ids=["in place", "data", "numpy", "list", "out", "autograd", "replaced", "dropped"],
 )
 def test_an_edit_of_one_gradient_is_seen(parameters, edit):
-    watch = EditWatch(gradients(parameters))
+    watch = watch_over(parameters)
     edit(parameters[1])
     assert watch.saw_edits(gradients(parameters))
 
 
 def test_an_earlier_alias_counts_as_an_edit(parameters):
     alias = parameters[1].grad.data
-    watch = EditWatch(gradients(parameters))
+    watch = watch_over(parameters)
     alias.zero_()
     assert watch.saw_edits(gradients(parameters))
 
 
 def test_use_after_the_end_does_not_count(parameters):
-    watch = EditWatch(gradients(parameters))
+    watch = watch_over(parameters)
     watch.end()
     parameters[0].grad.mul_(2)
     assert not watch.saw_edits(gradients(parameters))
@@ -64,7 +68,7 @@ def test_use_after_the_end_does_not_count(parameters):
 
 def test_accumulated_gradients_are_not_new(parameters):
     backward(parameters[:1])
-    assert not EditWatch(gradients(parameters)).all_new
+    assert not watch_over(parameters).all_new
 
 
 def test_only_the_newest_may_have_an_alias(parameters):

@@ -146,7 +146,7 @@ class Bucket:
             if self.on_gpu:
                 self._follow_writers(gradients)
             _torch.foreach_copy_(self._memory[1:], gradients)
-        self._watch = edits.EditWatch(gradients)
+        self._watch = edits.EditWatch(gradients, last)
         return True
 
     def _follow_writers(self, gradients: list[Tensor]) -> None:
@@ -188,12 +188,11 @@ class Bucket:
         )
         return [flat, *views]
 
-    def is_stale(self, share: float) -> bool:
+    def is_stale(self, share: float, by_slot: list[Tensor | None]) -> bool:
         """Says whether this rank's part of the result is not, or would not have been, valid."""
         if self._watch is None:
             return self.reserved or self.held_back
-        present = layout_cache.gradients_of(self.parameters)
-        return self._watch.saw_edits(present) or share != self.share
+        return self._watch.saw_edits(layout_cache.pick(by_slot, self.slots)) or share != self.share
 
     @property
     def has_result(self) -> bool:
@@ -234,6 +233,10 @@ class Bucket:
             fusion.reduce_dense(comm, [flat], share, compression)
             _torch.foreach_copy_([gradient.data for gradient in late], views)
 
+    def end_watch(self) -> None:
+        if self._watch is not None:
+            self._watch.end()
+
     def free_memory(self) -> None:
         if self.operation is None and not self.reserved:
             self._memory = []
@@ -241,8 +244,7 @@ class Bucket:
     def clear(self) -> None:
         if self.operation is not None or self.reserved:  # a transfer may still write to the memory
             self._memory = []
-        if self._watch is not None:
-            self._watch.end()
+        self.end_watch()
         self.operation = self._watch = None
         self.reserved = False
         self._writers.clear()
@@ -304,8 +306,12 @@ class Buckets:
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
 
-    def stale(self, share: float) -> tuple[int, ...]:
-        return tuple(index for index, bucket in enumerate(self.all) if bucket.is_stale(share))
+    def end_watches(self) -> None:
+        for bucket in self.all:
+            bucket.end_watch()
+
+    def stale(self, share: float, by_slot: list[Tensor | None]) -> tuple[int, ...]:
+        return tuple([i for i, bucket in enumerate(self.all) if bucket.is_stale(share, by_slot)])
 
     def free_memory(self) -> None:
         for bucket in self.all:

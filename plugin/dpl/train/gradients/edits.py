@@ -44,8 +44,10 @@ def can_watch(gradients: list[Tensor], newest: Tensor | None) -> bool:
 
 
 class EditWatch:
-    def __init__(self, gradients: list[Tensor]) -> None:
+    def __init__(self, gradients: list[Tensor], newest: Tensor | None) -> None:
+        """Takes the arguments for which `can_watch` has returned True."""
         self.gradients = gradients
+        self._unchecked = [] if newest is None else [newest]  # for aliases
         self._versions = list(map(_torch.version, gradients))
         self._edited: bool | None = None
         for gradient in gradients:
@@ -66,7 +68,10 @@ class EditWatch:
         self._edited = (
             used
             or list(map(_torch.version, self.gradients)) != self._versions
-            or _torch.may_have_outside_alias(self.gradients)
+            or (
+                _torch.may_have_outside_alias(self._unchecked)
+                and _torch.may_have_outside_alias(self.gradients)
+            )
         )
 
     def saw_edits(self, present: list[Tensor | None]) -> bool:

@@ -80,11 +80,14 @@ class SetReducer(ABC):
 
     def grad_state(self, local: bool = False) -> GradState:
         """Describes this rank's gradients for the other ranks."""
-        # First, since looking at a watched gradient counts as an edit.
-        stale = self.buckets.stale(self.share()) if self.buckets.all else ()
+        gradients = layout_cache.gradients_of(self.parameters)
+        # This comes before the layout, since looking at a watched gradient counts as an edit.
         if self._rearranged:
+            self.buckets.end_watches()
             stale = tuple(range(len(self.buckets.all)))
-        layout = _layout(layout_cache.gradients_of(self.parameters))
+        else:
+            stale = self.buckets.stale(self.share(), gradients) if self.buckets.all else ()
+        layout = _layout(gradients)
         return GradState(layout, _fingerprint(self.parameters, self._embedding_slots), local, stale)
 
     # These run inside a matched operation.
@@ -155,9 +158,10 @@ class SetReducer(ABC):
         self, comm: Communicator, held: Layout, decision: Decision, done: set[int]
     ) -> tuple[list[Any], fusion.Replaced]:
         """Returns the dense gradients still to be reduced, by slot. Reduces the sparse ones."""
-        gradients = layout_cache.gradients_of(self.parameters)
-        for slot in done:
-            gradients[slot] = None
+        if done:
+            gradients = [None if s in done else p.grad for s, p in enumerate(self.parameters)]
+        else:
+            gradients = layout_cache.gradients_of(self.parameters)
         if held == decision.layout and layout_cache.can_overwrite(gradients):
             return gradients, []
         left: list[Tensor | None] = [None] * len(self.parameters)
