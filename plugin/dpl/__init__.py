@@ -34,11 +34,11 @@ from dpl.comm.world import (
 from dpl.errors import DplError, DplWarning, MismatchError, PeerError, StallError
 from dpl.launch.run import run
 from dpl.train import group as _group
+from dpl.train import unwrapped as _unwrapped
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.checkpoint.save_load import load, save, state_dict
 from dpl.train.checkpointer.checkpointer import Checkpointer
 from dpl.train.clip_grad_norm import clip_grad_norm_
-from dpl.train.gradients import reducer as _reducer
 from dpl.train.join import join
 from dpl.train.lamb import Lamb
 from dpl.train.loader.data_loader import DataLoader
@@ -54,7 +54,7 @@ from dpl.train.weights import average, set_weight
 _world.after_init += [
     _profiling.start_if_asked,
     _group.begin_session,
-    _reducer.watch_unwrapped_optimizers,
+    _unwrapped.watch,
     _last_words.listen,
 ]
 

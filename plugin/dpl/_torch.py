@@ -225,8 +225,6 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = _attribute(nn.Module(), "_b
 non_persistent: Callable[[nn.Module], set[str]] = _attribute(
     nn.Module(), "_non_persistent_buffers_set"
 )
-_SIZE_CHECK = "_verify_batch_size"
-_verify_batch_size = _optional(f"torch.nn.functional:{_SIZE_CHECK}")
 STATE_DICT_METADATA = "_metadata"  # an attribute that a state dict may lack
 # Attributes by which a script keeps DDP away from some of a model.
 DDP_IGNORES_NAMES, DDP_IGNORES_TENSOR = "_ddp_params_and_buffers_to_ignore", "_ddp_ignored"
@@ -246,14 +244,6 @@ def module_load_steps(module: nn.Module) -> list[object]:
 def is_library_code(function: object) -> bool:
     """Says whether it is torch's or dpl's own, whose loading takes large tensors as they come."""
     return str(getattr(function, "__module__", "")).partition(".")[0] in ("torch", "dpl")
-
-
-def wrap_batch_size_check(wrap: Callable[[Any], Any]) -> None:
-    """Wraps the function with which batch norm and group norm refuse a single value."""
-    if _verify_batch_size is not None:
-        wrapper = wrap(_verify_batch_size)
-        wrapper.__prepare_scriptable__ = lambda: _verify_batch_size  # TorchScript compiles that
-        setattr(nn.functional, _SIZE_CHECK, wrapper)
 
 
 # Optimizers. Making one to probe would import torch's compiler.

@@ -52,7 +52,8 @@ def test_wrapping_returns_the_same_object_once():
 
 @on_ranks("2-shm")
 def test_bad_arguments_are_named():
-    for option, value in dict(max_grad_norm=0, shard="yes", compression="int8", buffers=1).items():
+    bad = dict(max_grad_norm=0, shard="yes", compression="int8", buffers=1, loss_reduction="none")
+    for option, value in bad.items():
         with pytest.raises(ValueError, match=f"{option} must be"):
             wrapped(**{option: value})
     with pytest.raises(TypeError, match="not a Sequential"):

@@ -6,9 +6,7 @@ sender's weight and divided by the receiver's.
 """
 
 import functools
-import sys
-import weakref
-from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -24,6 +22,7 @@ from dpl.comm.warn import warn
 from dpl.comm.world import Group, scheduler_of
 from dpl.errors import DplError
 from dpl.train import weights
+from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.replicas import local
 from dpl.train.sums import sum_over_ranks
 
@@ -280,36 +279,24 @@ def convert_sync_batchnorm(model: M, *, group: Group | None = None) -> M:
 # and pickles. So the first wrapped optimizer wraps the class's `forward`.
 
 
-class _Trained(NamedTuple):
-    model: "weakref.ref[nn.Module]"
-    group: Group | None
+def wrap_torchs_layers(model: nn.Module) -> None:
+    """From now on torch's SyncBatchNorm is synchronized, for as long as a wrapped model lives.
 
-
-_trained: list[_Trained] = []
-_owners: "weakref.WeakKeyDictionary[nn.Module, _Trained | None]" = weakref.WeakKeyDictionary()
-_unwarned: "weakref.WeakKeyDictionary[object, str]" = weakref.WeakKeyDictionary()
-
-
-def adopt_torchs_layers(model: nn.Module, group: Group | None) -> None:
-    """Synchronizes torch's SyncBatchNorm for as long as this model lives.
-
-    That includes layers outside it, such as those of a teacher that is a copy of it.
+    That includes layers outside the model, such as those of a teacher that is a copy of it.
     """
-    if scheduler_of(group).size > 1:
-        _wrap_torch()
-        _trained[:] = [each for each in _trained if each.model() is not None]
-        _trained.append(_Trained(weakref.ref(model), group))
-        _owners.clear()
+    _wrap_sync_batch_norm()
+    if any(type(module).forward is _torch.BatchNorm.forward for module in model.modules()):
+        _wrap_plain_batch_norm()
 
 
 def warn_of_torchs_layer(optimizer: object, remedy: str) -> None:
     """For another interface's optimizer: while it lives, the layer warns once if it is plain."""
-    _wrap_torch()
-    _unwarned[optimizer] = remedy
+    _wrap_sync_batch_norm()
+    training_group(None).models.batch_norm_remedies[optimizer] = remedy
 
 
 @functools.cache
-def _wrap_torch() -> None:
+def _wrap_sync_batch_norm() -> None:
     plain_forward = nn.SyncBatchNorm.forward
 
     @functools.wraps(plain_forward)
@@ -321,7 +308,6 @@ def _wrap_torch() -> None:
         return plain_forward(self, input)
 
     nn.SyncBatchNorm.forward = forward  # type: ignore[method-assign]
-    _torch.wrap_batch_size_check(_pointing_to_the_share)
 
 
 @no_compile
@@ -329,16 +315,15 @@ def _synchronized(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor | None:
     """Returns the layer's output, or None to leave the layer to torch."""
     if not world.is_initialized() or local.is_local(layer) or local.is_local(layer.weight):
         return None
-    if layer not in _owners:
-        _owners[layer] = next((each for each in reversed(_trained) if _holds(each, layer)), None)
     torchs_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    owner = _owners[layer] or (_latest_trained() if torchs_size == 1 else None)
+    owner = _owner_of(layer, or_latest=torchs_size == 1)
     # torch's layer knows no weights, so dpl's is better even where both have the same ranks.
-    if owner is not None and torchs_size in (1, scheduler_of(owner.group).size):
+    if owner is not None and torchs_size in (1, owner.scheduler.size):
         _refuse_microbatches()
         return _normalize(layer, input, owner.group)
-    if torchs_size == 1 and (remedy := next(iter(_unwarned.values()), None)):
-        _unwarned.clear()
+    remedies = training_group(None).models.batch_norm_remedies
+    if torchs_size == 1 and (remedy := next(iter(remedies.values()), None)):
+        remedies.clear()
         warn(
             "torch.nn.SyncBatchNorm is plain batch norm without a torch.distributed process group, "
             f"and sees only this rank's samples. {remedy}",
@@ -347,29 +332,38 @@ def _synchronized(layer: nn.SyncBatchNorm, input: Tensor) -> Tensor | None:
     return None
 
 
-def _holds(trained: _Trained, layer: nn.Module) -> bool:
-    model = trained.model()
-    return model is not None and any(each is layer for each in model.modules())
+def _owner_of(layer: nn.Module, or_latest: bool) -> TrainingGroup | None:
+    """Finds the group that trains the layer, or else the one that has wrapped a model last."""
+    groups = [group for group in training_groups() if group.models]
+    holders = [group for group in groups if group.models.holds(layer)]
+    candidates = holders or (groups if or_latest else [])
+    return max(candidates, key=lambda group: group.models.recency, default=None)
 
 
-def _latest_trained() -> _Trained | None:
-    return next((each for each in reversed(_trained) if each.model() is not None), None)
+@functools.cache
+def _wrap_plain_batch_norm() -> None:
+    plain_forward: Any = _torch.BatchNorm.forward
+    explain = _refuse_share_of_one
 
-
-def _pointing_to_the_share(check: Callable[[list[int]], None]) -> Callable[[list[int]], None]:
-    """Adds to torch's error for a single value, where the whole batch has more."""
-
-    def checked(size: list[int]) -> None:
+    def forward(self: nn.Module, input: Tensor) -> Any:
         try:
-            check(size)
+            return plain_forward(self, input)
         except ValueError as error:
-            in_batch_norm = sys._getframe(1).f_code is nn.functional.batch_norm.__code__
-            trained = _latest_trained() if world.is_initialized() else None
-            if not in_batch_norm or trained is None or weights.current(trained.group).total == 1:
-                raise
-            raise ValueError(
-                f"{error}. Plain batch norm sees only this rank's share of the batch, which is one "
-                "sample here. After dpl.convert_sync_batchnorm(model) it sees the whole batch."
-            ) from None
+            explain(self, input, error)
+            raise
 
-    return checked
+    # TorchScript compiles torch's own source, and looks its names up in this function's globals.
+    wrapper = FunctionType(forward.__code__, plain_forward.__globals__, closure=forward.__closure__)
+    _torch.BatchNorm.forward = functools.wraps(plain_forward)(wrapper)  # type: ignore[method-assign]
+
+
+@no_compile
+def _refuse_share_of_one(layer: nn.Module, input: Tensor, error: ValueError) -> None:
+    """Adds to torch's error for a single value in each channel, where the whole batch has more."""
+    if not (world.is_initialized() and layer.training and input.numel() == layer.num_features):
+        return
+    if (owner := _owner_of(layer, or_latest=True)) and weights.current(owner.group).total != 1:
+        raise ValueError(
+            f"{error}. Plain batch norm sees only this rank's share of the batch, which is one "
+            "sample here. After dpl.convert_sync_batchnorm(model) it sees the whole batch."
+        ) from None

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +17,7 @@ from dpl.train import dtensors, layout_cache
 _EPSILON = 1e-6  # torch's, so that both clip alike
 # Below this size a tensor costs torch more in dispatch than in arithmetic.
 _SMALL_BYTES = 128 << 10
-
-
-def _values(gradient: Tensor) -> Tensor:
-    return gradient.coalesce().values() if gradient.is_sparse else gradient
+Gradients = Sequence[Tensor | None]  # None stands for a parameter that has no gradient
 
 
 def _on_cpu(number: float) -> Tensor:
@@ -39,6 +37,10 @@ def _combine(parts: Tensor, norm_type: float) -> Tensor:
     )
 
 
+def _combine_all(parts: list[Tensor], norm_type: float) -> Tensor:
+    return parts[0] if len(parts) == 1 else _combine(torch.stack(parts), norm_type)
+
+
 def _combine_over_ranks(part: Tensor, norm_type: float, group: Group) -> Tensor:
     """Gathers the parts by a sum, one slot per rank: NCCL's min and max need not keep a NaN."""
     scheduler = scheduler_of(group)
@@ -48,28 +50,35 @@ def _combine_over_ranks(part: Tensor, norm_type: float, group: Group) -> Tensor:
     return _combine(parts, norm_type)
 
 
+class _Kind(NamedTuple):
+    """What gradients must have in common for one call to take them all."""
+
+    device: torch.device
+    dtype: torch.dtype
+    is_sparse: bool
+    is_small: bool  # and contiguous on the CPU, so that csrc takes it
+
+
 @layout_cache.by_layout
-def _small_slots(gradients: list[Tensor]) -> tuple[list[list[int]], list[int]]:
-    small: dict[torch.dtype, list[int]] = defaultdict(list)
-    others: list[int] = []
+def _slots_by_kind(gradients: list[Tensor | None]) -> dict[_Kind, list[int]]:
+    slots = defaultdict(list)
     for slot, g in enumerate(gradients):
-        plain = g.is_cpu and not g.is_sparse and g.is_contiguous() and g.dtype in kernels.TYPE_CODES
-        (small[g.dtype] if plain and g.nbytes < _SMALL_BYTES else others).append(slot)
-    return list(small.values()), others
+        if g is not None and g.numel():
+            plain = g.is_cpu and not g.is_sparse and g.is_contiguous()
+            is_small = plain and g.dtype in kernels.TYPE_CODES and g.nbytes < _SMALL_BYTES
+            slots[_Kind(g.device, g.dtype, g.is_sparse, is_small)].append(slot)
+    return slots
 
 
-def _small_apart(gradients: Sequence[Tensor]) -> tuple[list[list[Tensor]], list[Tensor]]:
-    """Separates the small CPU gradients, which csrc takes in one call per dtype, from the rest."""
-    small, others = _small_slots(list(gradients))
-    return [layout_cache.pick(gradients, slots) for slots in small], layout_cache.pick(
-        gradients, others
-    )
+def _by_kind(gradients: Gradients) -> list[tuple[_Kind, list[Tensor]]]:
+    listed: list[Any] = list(gradients)
+    return [(kind, layout_cache.pick(listed, at)) for kind, at in _slots_by_kind(listed).items()]
 
 
 @tracing.traced(tracing.Kind.CLIPPING)
 @torch.no_grad()
 def total_norm(
-    gradients: Sequence[Tensor],
+    gradients: Gradients,
     norm_type: float = 2.0,
     *,
     group: Group | None = None,
@@ -79,26 +88,28 @@ def total_norm(
 
     `known_squares` is the squared norm of further gradients, which are not listed.
     """
-    if norm_type == 2:
-        small, gradients = _small_apart(gradients)
-        known_squares += sum(sum(kernels.squared_norms(alike)) for alike in small)
     sums: dict[torch.device, list[Tensor]] = {}
-    for (device, _), alike in tensors.by_device_and_dtype(map(_values, gradients)).items():
-        if norm_type == 2 and device.type == "cpu":
-            known_squares += sum(kernels.squared_norms([tensors.dense(g) for g in alike]))
-        elif alike := [gradient for gradient in alike if gradient.numel()]:
-            sums.setdefault(device, []).append(_power_sum(alike, norm_type))
+    for kind, alike in _by_kind(gradients):
+        if kind.is_sparse:
+            alike = [values for g in alike if (values := g.coalesce().values()).numel()]
+        if alike and norm_type == 2 and kind.device.type == "cpu":
+            dense = alike if kind.is_small else list(map(tensors.dense, alike))
+            known_squares += sum(kernels.squared_norms(dense))
+        elif alike:
+            sums.setdefault(kind.device, []).append(_power_sum(alike, norm_type))
     if norm_type == 2 and not sums and group is None:
         return _on_cpu(math.sqrt(known_squares))
     home = next((device for device in sums if device.type != "cpu"), torch.device("cpu"))
     if group is not None:
         home = world.device()  # of one type on all ranks, even on one that has no gradient
-    neutral = math.inf if norm_type == -math.inf else known_squares
-    parts = [torch.full((), neutral, dtype=torch.float64, device=home)]
-    for on_device in sums.values():
-        part = on_device[0] if len(on_device) == 1 else _combine(torch.stack(on_device), norm_type)
-        parts.append(part.to(home, non_blocking=home.type != "cpu"))
-    total = _combine(torch.stack(parts), norm_type)
+    parts = [
+        _combine_all(on_device, norm_type).to(home, non_blocking=home.type != "cpu")
+        for on_device in sums.values()
+    ]
+    if known_squares or not parts:
+        neutral = math.inf if norm_type == -math.inf else known_squares
+        parts.append(torch.full((), neutral, dtype=torch.float64, device=home))
+    total = _combine_all(parts, norm_type)
     if group is not None:
         total = _combine_over_ranks(total, norm_type, group)
     return total if norm_type in (0, math.inf, -math.inf) else total ** (1 / norm_type)
@@ -127,22 +138,21 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
 
 @tracing.traced(tracing.Kind.CLIPPING)
 @torch.no_grad()
-def scale_gradients(gradients: Sequence[Tensor], factor: Tensor) -> None:
+def scale_gradients(gradients: Gradients, factor: Tensor) -> None:
     if factor.is_cpu and factor.item() == 1:
         return
-    small, gradients = _small_apart(gradients)
-    for alike in small:
-        kernels.scale(alike, factor.item())
-        _torch.increment_versions(alike)
-    stored = (
-        _torch.stored_values(gradient) if gradient.is_sparse else gradient for gradient in gradients
-    )
-    grouped = tensors.by_device_and_dtype(stored)
-    on_device = {device: factor.to(device) for device in {device for device, _ in grouped}}
-    for (device, dtype), alike in grouped.items():
-        if device.type == "cpu":
+    kinds = _by_kind(gradients)
+    on_device = {device: factor.to(device) for device in {kind.device for kind, _ in kinds}}
+    for (device, dtype, is_sparse, is_small), alike in kinds:
+        if is_sparse:
+            alike = list(map(_torch.stored_values, alike))
+        if is_small:
+            kernels.scale(alike, on_device[device].item())
+            _torch.increment_versions(alike)
+        elif device.type == "cpu":
+            number = on_device[device].item()
             for gradient in reversed(alike):  # the norm has left the last ones in the cache
-                gradient.mul_(on_device[device].item())
+                gradient.mul_(number)
         elif dtype.to_real().itemsize >= 4:
             _torch.foreach_mul_(alike, on_device[device].to(dtype))
         else:
@@ -153,10 +163,10 @@ def scale_gradients(gradients: Sequence[Tensor], factor: Tensor) -> None:
 
 
 @layout_cache.by_layout
-def _any_float64(gradients: list[Tensor]) -> bool:
-    return any(gradient.dtype in (torch.float64, torch.complex128) for gradient in gradients)
+def _any_float64(gradients: list[Tensor | None]) -> bool:
+    return any(g is not None and g.dtype in (torch.float64, torch.complex128) for g in gradients)
 
 
-def reported(norm: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+def reported(norm: Tensor, gradients: Gradients) -> Tensor:
     """Casts the norm for the script: to float32, unless that trains in float64."""
     return norm if _any_float64(list(gradients)) else norm.float()

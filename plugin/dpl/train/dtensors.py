@@ -2,12 +2,14 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from dpl import messages
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -57,3 +59,27 @@ def gather_over_shards(value: Tensor, mesh: Any, dims: Sequence[int]) -> Tensor:
         slots[mesh.get_local_rank(dim)] = value
         value = sum_over_shards(slots, mesh, [dim])
     return value.flatten()
+
+
+def gather_values(mesh: Any, dim: int, value: Any) -> dict[int, Any]:
+    """Collective over one dimension of the mesh: returns a small value of each, by global rank."""
+    own = torch.tensor(list(messages.dumps(value)), dtype=torch.int32, device="cpu")
+    lengths = gather_over_shards(own.new_tensor(len(own)), mesh, [dim]).tolist()
+    padded = torch.nn.functional.pad(own, (0, max(lengths) - len(own)))
+    rows = gather_over_shards(padded, mesh, [dim]).view(len(lengths), -1).tolist()
+    ranks = dist.get_process_group_ranks(mesh.get_group(dim))
+    return {
+        rank: messages.loads(bytes(row[:length]))
+        for rank, row, length in zip(ranks, rows, lengths, strict=True)
+    }
+
+
+def replicated_shards(
+    named: Sequence[tuple[str, Tensor]],
+) -> Iterator[tuple[Any, int, list[tuple[str, Tensor]]]]:
+    """Yields a mesh, a dimension of it, and this rank's shards that are equal along that."""
+    for (mesh, cut), members in by_layout([tensor for _, tensor in named]).items():
+        shards = [(named[index][0], shard_of(named[index][1])) for index in members]
+        for dim in range(mesh.ndim):
+            if dim not in cut and mesh.size(dim) > 1:
+                yield mesh, dim, shards

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from dpl.comm import world
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.world import Group
-from dpl.train.gradients.evidence import Trail
+from dpl.train.history import CallHistory
+from dpl.train.replicas.models import GroupModels
 from dpl.train.results.cut_graphs import CutGraphs
 
 if TYPE_CHECKING:  # each of these parts imports its owner
@@ -44,13 +45,14 @@ class TrainingGroup:
         self.steppers = weakref.WeakValueDictionary()
         self.fsdp_models: weakref.WeakSet[FsdpModel] = weakref.WeakSet()
         self.cut_graphs = CutGraphs()
+        self.models = GroupModels()
         self.begin_session()
 
     def begin_session(self) -> None:
         """Starts afresh what lasts only from init() to shutdown()."""
         self.weight = Weight(1, self.scheduler.size)
         self.tracker: BatchTracker | None = None  # from the first loader on
-        self.history = Trail(self)
+        self.history = CallHistory()
         self.scheduler.set_witness(self.history)
 
     @property

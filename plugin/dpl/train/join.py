@@ -11,7 +11,9 @@ from dpl.errors import DplError
 from dpl.train import seams
 from dpl.train.gradients.reducer import Reducer, reducer_for
 from dpl.train.gradients.state import Join
+from dpl.train.optimizer import copy_model
 from dpl.train.replicas import copying
+from dpl.train.step import Stepper
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def join(*objects: Any, group: Group | None = None) -> Iterator[None]:
     if reducer.state.join is not Join.OFF:
         raise DplError("join() cannot be nested")
     for stepper in list(reducer.steppers.values()):
-        stepper.check_can_join()
+        _check_can_join(stepper)
     reducer.state.enter_join()
     try:
         yield
@@ -56,6 +58,20 @@ def join(*objects: Any, group: Group | None = None) -> Iterator[None]:
             _finish(reducer, objects)
     finally:
         reducer.state.leave_join()
+
+
+def _check_can_join(stepper: Stepper) -> None:
+    claim = stepper.claim
+    if stepper.replica.inventory.sharded:
+        raise DplError(
+            "join() cannot be used with fully_shard, as every rank must make every pass. Use "
+            "dpl.DataLoader(split=False), which gives filler to a rank that has run out."
+        )
+    # If a later optimizer has taken its parameters over, a sharded one is refused only in step().
+    if stepper.settings.shard and claim.gradients is claim.own_set:
+        raise stepper.cannot_join()
+    if any(gradients.state.is_local for gradients in claim.sets):
+        raise DplError("join() cannot begin between passes under no_sync() and their step")
 
 
 def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
@@ -78,8 +94,8 @@ def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
         return
     last = shadowed.index(min(shadowed))
     for channel, stepper in steppers.items():
-        if all(channel in channels for channels in alive):
-            stepper.broadcast_from(last)
+        if all(channel in channels for channels in alive) and not stepper.settings.shard:
+            _copy_from(stepper, last)
     # Wrapped optimizers have just been copied, in place.
     others = [each for each in objects if not seams.hooks_of(each).is_optimizer]
     is_last = reducer.scheduler.rank == last
@@ -89,3 +105,18 @@ def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
     ):
         if not is_last:
             each.load_state_dict(state)
+
+
+def _copy_from(stepper: Stepper, root: int) -> None:
+    """Collective: gives all ranks the root's model, optimizer state and gradients."""
+
+    def copy_gradients(comm: Communicator, _: object) -> None:
+        for gradients in stepper.claim.sets:
+            gradients.broadcast_from(comm, root)
+
+    scheduler, header = stepper.scheduler, Header(stepper.channel, "join")
+    stepper.follow_parameters()
+    copy_model(stepper, header, root)
+    copying.copy_optimizer(scheduler, header, stepper.optimizer, root)
+    scheduler.run(Operation(header, copy_gradients))
+    stepper.end_update()

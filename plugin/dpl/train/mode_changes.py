@@ -5,25 +5,15 @@ So the first use wraps `nn.Module.train` itself.
 """
 
 import functools
-import weakref
 
 from torch import nn
 
 from dpl.comm import world
-
-_watched: "weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[object]]"
-_watched = weakref.WeakKeyDictionary()
-
-
-def watch(model: nn.Module, owner: object) -> None:
-    """Watches the model's mode for as long as `owner` lives."""
-    _wrap_train()
-    for module in model.modules():
-        _watched.setdefault(module, weakref.WeakSet()).add(owner)
+from dpl.train.group import training_groups
 
 
 @functools.cache
-def _wrap_train() -> None:
+def wrap_train() -> None:
     plain_train = nn.Module.train
 
     @functools.wraps(plain_train)
@@ -37,4 +27,8 @@ def _wrap_train() -> None:
 
 
 def _is_watched(module: nn.Module) -> bool:
-    return type(module).__hash__ is not None and bool(_watched.get(module))
+    return any(
+        stepper.settings.reset_on_mode_change and id(module) in stepper.replica.inventory.modules
+        for group in training_groups()
+        for stepper in list(group.steppers.values())
+    )

@@ -18,10 +18,13 @@ from dpl.train import batch_norm, mode_changes, seams
 from dpl.train.fsdp import model as fsdp
 from dpl.train.gradients.fusion import COMPRESSIONS
 from dpl.train.gradients.reducer import reducer_for
+from dpl.train.group import training_groups
+from dpl.train.replicas import copying, local, outside_step
+from dpl.train.replicas.buffers import to_copy
 from dpl.train.seams import SplitModel, StateHooks
 from dpl.train.sharding.optimizers import can_use_slices
 from dpl.train.sharding.sharded_step import ShardedStep
-from dpl.train.step import Stepper
+from dpl.train.step import Settings, Stepper
 
 if TYPE_CHECKING:
     # Python's types cannot say "the argument's class, and more". With Any as a base, the result can
@@ -85,6 +88,7 @@ def DistributedOptimizer(
     shard: bool | Literal["tensors"] = False,
     compression: Literal["bf16", "fp16"] | None = None,
     buffers: Literal["broadcast", "local"] = "broadcast",
+    loss_reduction: Literal["auto", "mean", "sum"] = "auto",
     reset_on_mode_change: bool = False,
     group: Group | None = None,
 ) -> WrappedOptimizer:
@@ -108,6 +112,8 @@ def DistributedOptimizer(
             hosts only.
         buffers: With `"broadcast"`, each `step()` copies the persistent buffers from the lowest
             rank with data. `"local"` leaves them.
+        loss_reduction: What the loss is over the samples: `"mean"` or `"sum"`. `"auto"` reads that
+            from torch's own losses, and takes any other loss for a mean.
         reset_on_mode_change: After `train()` or `eval()` changes the model's mode on any rank, all
             rebuild their communicators at their next operation. dpl wraps `nn.Module.train` to
             notice.
@@ -123,7 +129,7 @@ def DistributedOptimizer(
             loss_fn(model(x), y).backward()
             opt.step()
     """
-    _check(optimizer, model, max_grad_norm, shard, compression, buffers)
+    _check(optimizer, model, max_grad_norm, shard, compression, buffers, loss_reduction)
     use_slices = bool(shard) and can_use_slices(optimizer, shard)
     if isinstance(model, SplitModel) and group is None:
         group = model.data_group
@@ -133,30 +139,35 @@ def DistributedOptimizer(
         fsdp.adopt(model, reducer)
     claim = reducer.new_claim(COMPRESSIONS[compression])
     try:
-        stepper = Stepper(
-            optimizer, model, reducer, claim, max_grad_norm, buffers == "broadcast", bool(shard)
+        settings = Settings(
+            max_grad_norm, bool(shard), buffers == "broadcast", reset_on_mode_change, loss_reduction
         )
-        settings = (
+        stepper = Stepper(optimizer, model, reducer, claim, settings)
+        compared = (
             ("optimizer", type(optimizer).__name__),
             ("group sizes", stepper.replica.group_sizes()),
             ("max_grad_norm", max_grad_norm),
             ("shard", shard),
             ("compression", compression),
             ("buffers", buffers),
+            ("loss_reduction", loss_reduction),
         )
-        stepper.start(Header("wrap", "DistributedOptimizer"), settings)
+        if len(stepper.ranks) > 1:
+            _start_from_first_rank(stepper, compared)
+        stepper.attach()
     except BaseException:
         reducer.sets.release(claim, model_too=True)
         raise
     weakref.finalize(optimizer, reducer.sets.release, claim).atexit = False
     weakref.finalize(model, reducer.sets.release, claim, True).atexit = False
-    batch_norm.adopt_torchs_layers(model, group)
     if reset_on_mode_change:
-        mode_changes.watch(model, stepper)
+        mode_changes.wrap_train()
 
     def add_param_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        stepper.adopt_new_parameters()
+        stepper.follow_parameters()
+        if len(stepper.ranks) > 1:
+            stepper.copy_new_parameters(Header(stepper.channel, "add_param_group"))
 
     def zero_grad(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -175,11 +186,46 @@ def DistributedOptimizer(
     replace_method(optimizer, "zero_grad", zero_grad)
     for inner in _optimizers_inside(optimizer).values():
         replace_method(inner, "step", partial(_step_inner, weakref.ref(stepper), bool(shard)))
-    vars(optimizer).update(no_sync=stepper.no_sync, grad_norm=None)
+    vars(optimizer).update(no_sync=claim.no_sync, grad_norm=None)
     seams.set_hooks(optimizer, hooks)
     if isinstance(model, SplitModel):
         model._adopt(optimizer, stepper.rounds_by_stage)
     return cast(WrappedOptimizer, optimizer)
+
+
+def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ...]) -> None:
+    """Collective: gives all ranks the first one's model and optimizer. `compared` must be equal."""
+    replica, scheduler = stepper.replica, stepper.scheduler
+    header = Header("wrap", "DistributedOptimizer")
+    replica.refuse_unreadable()
+    # The models come first: a difference there explains most differences in the settings.
+    copy_model(stepper, header, 0)
+    copying.copy_shards(replica.inventory.sharded)
+    replica.has_copied_all()
+    stepper.copy_new_parameters(header._replace(details=compared))
+    copying.copy_optimizer(scheduler, header, stepper.optimizer, 0)
+    stepper.drift.last_update.note(replica)
+    recency = 1 + max(each.models.recency for each in training_groups())
+    stepper.reducer.owner.models.add(replica.model, recency)
+    batch_norm.wrap_torchs_layers(replica.model)
+    outside_step.compare_at_exit(
+        stepper.optimizer,
+        stepper.ranks,
+        (scheduler.key, stepper.channel),
+        partial(outside_step.trained_by, stepper.drift.last_update),
+        stepper.site,
+        "Change weights on all ranks alike, or declare what is one rank's own with dpl.local().",
+    )
+
+
+def copy_model(stepper: Stepper, header: Header, root: int) -> None:
+    """Collective: overwrites the parameters, and the buffers that are not each rank's own."""
+    replica, shares_buffers = stepper.replica, stepper.settings.shares_buffers
+    named = replica.everything + to_copy(replica.inventory, shares_buffers)
+    parts = [part for name, tensor in named for part in copying.plain_parts(name, tensor)]
+    copying.copy_tensors(stepper.scheduler, header, parts, root)
+    for module in replica.inventory.modules.values():
+        local.mark_buffers(module, not shares_buffers)
 
 
 def _optimizers_inside(thing: object) -> dict[str, Optimizer]:
@@ -234,6 +280,7 @@ def _check(
     shard: bool | str,
     compression: str | None,
     buffers: str,
+    loss_reduction: str,
 ) -> None:
     if not isinstance(optimizer, Optimizer):
         inner = next(iter(_optimizers_inside(optimizer)), None)
@@ -249,6 +296,7 @@ def _check(
         ("shard", shard, (False, True, "tensors")),
         ("compression", compression, tuple(COMPRESSIONS)),
         ("buffers", buffers, ("broadcast", "local")),
+        ("loss_reduction", loss_reduction, ("auto", "mean", "sum")),
     ):
         if value not in choices:
             raise ValueError(f"{name} must be one of {choices}, not {value!r}")

@@ -1,46 +1,87 @@
 """Runs a wrapped optimizer's step(): agrees with the other ranks, clips, then updates.
 
 The gradients are usually reduced by then, at the end of backward: see gradients/reducer.py.
+
+The ranks agree in one round of the engine, in which each gives an `Announcement`. In an ordinary
+step all are equal, and the only work is to copy the buffers. Otherwise the round also copies new
+parameters, reduces the gradients that backward left local, or finds that the replicas have drifted
+apart. What to do follows from the announcements alone, so all ranks do the same.
 """
 
 import math
-import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dpl import _torch
+from dpl.comm import world
+from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train import clipping, dtensors, layout_cache, weights
-from dpl.train.fsdp import replicas as fsdp_replicas
-from dpl.train.gradients import embedding_rows
+from dpl.train import clipping, dtensors, unwrapped, weights
+from dpl.train.gradients import embedding_rows, late
+from dpl.train.gradients.norm_cache import NormCache
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.gradients.registry import Claim
-from dpl.train.gradients.state import Join
+from dpl.train.gradients.state import Join, LastPass
 from dpl.train.group import training_group
-from dpl.train.replicas import at_exit, buffers, copying
-from dpl.train.replicas.drift import DriftCheck, is_due
+from dpl.train.layout_cache import gradients_of
+from dpl.train.replicas.buffers import BufferSummary, SharedBuffers
+from dpl.train.replicas.comparison import Gather, over
+from dpl.train.replicas.drift import DriftCheck, Evidence, is_due
 from dpl.train.replicas.replica import Replica
 from dpl.train.seams import SplitModel
-from dpl.train.step_round import Agreed, StepRound
 
-_steppers: "weakref.WeakKeyDictionary[Optimizer, weakref.ref[Stepper]]"
-_steppers = weakref.WeakKeyDictionary()
+_ATTRIBUTE = "_dpl_stepper"
+_NO_BUFFERS = BufferSummary()
+
+
+class Settings(NamedTuple):
+    """The arguments of DistributedOptimizer that step() needs."""
+
+    max_grad_norm: float | None
+    shard: bool
+    shares_buffers: bool
+    reset_on_mode_change: bool
+    loss_reduction: str
+
+
+class Announcement(NamedTuple):
+    """What a rank tells the others at step()."""
+
+    evidence: Evidence = Evidence()
+    buffers: BufferSummary = _NO_BUFFERS
+    owed: late.Owed = ()
+    unwrapped_optimizers: tuple[unwrapped.Key, ...] = ()
+    has_changed: bool = False  # its parameters are not those of the last step
+    has_data: bool = False
+    norm_known: bool = False
+    has_local_norm: bool = False  # local parameters count in `max_grad_norm`
+    joined: bool = False  # it has finished its join() block, and only shadows this step
+
+
+class KnownNorm(NamedTuple):
+    """The parts of the gradients' norm that need not be measured again."""
+
+    cache: NormCache | None = None  # from the reduction, if it still holds on all ranks
+    local_squares: Tensor | None = None  # of the dpl.local parameters
 
 
 def stepper_of(optimizer: Optimizer) -> "Stepper | None":
-    return found() if (found := _steppers.get(optimizer)) else None
+    stepper: Stepper | None = vars(optimizer).get(_ATTRIBUTE)
+    return stepper
 
 
 class Stepper:
-    """Gives one optimizer its distributed step(), no_sync() and add_param_group().
+    """Gives one optimizer its distributed step().
 
     It holds the optimizer weakly, so that dropping that frees its state at once, on all ranks.
     """
@@ -51,22 +92,23 @@ class Stepper:
         model: nn.Module,
         reducer: Reducer,
         claim: Claim,
-        max_grad_norm: float | None,
-        share_buffers: bool,
-        sharded: bool,
+        settings: Settings,
     ) -> None:
-        self.replica, self._reducer, self.claim = Replica(optimizer, model), reducer, claim
-        self.max_grad_norm, self._sharded = max_grad_norm, sharded
-        self._share_buffers, self._site = share_buffers, call_site()
-        self.ranks = self.scheduler.ranks  # known after dpl.shutdown() too
+        self.reducer, self.claim, self.settings = reducer, claim, settings
+        self.site, self.ranks = call_site(), self.scheduler.ranks
         self.channel = "step", claim.own_set.number
-        self.drift = DriftCheck(self.replica, self.scheduler.rank == 0, sharded)
-        self.round = StepRound(self.channel, reducer, claim, self.drift, share_buffers)
+        self.replica = Replica(optimizer, model)
+        self.drift = DriftCheck(self.replica, self.scheduler.rank == 0, settings.shard)
+        self.loss_reduction = settings.loss_reduction
         self.is_stepping = False
-        self.before_update: list[Callable[[], None]] = []  # called once the ranks have agreed
-        self._claimed = 0  # the revision of the replica that `claim` holds
-        self._model_followed = False  # by a pass since the last step, which saves that the work
-        claim.own_set.wants_norm = max_grad_norm is not None
+        # A Checkpointer's call, made once the ranks have agreed and before any weight changes.
+        self.before_update: Callable[[], None] | None = None
+        self._header = Header(self.channel, "step")
+        self._buffers = SharedBuffers(self.replica) if settings.shares_buffers else None
+        self._clipping_check = late.ClippingCheck()
+        self._claimed_revision = 0
+        self._model_scanned = False  # backward has rescanned the model, so step() need not
+        claim.own_set.wants_norm = settings.max_grad_norm is not None
 
     @property
     def optimizer(self) -> Optimizer:
@@ -74,70 +116,14 @@ class Stepper:
 
     @property
     def scheduler(self) -> GroupScheduler:
-        return self._reducer.scheduler
+        return self.reducer.scheduler
 
-    def start(self, header: Header, settings: tuple[tuple[str, Any], ...]) -> None:
-        """Collective: gives all ranks rank 0's model and optimizer, and hooks the parameters."""
-        scheduler, replica = self.scheduler, self.replica
-        if scheduler.size > 1:
-            replica.refuse_unreadable()
-            # The models first: a difference there explains most differences in the settings.
-            self._copy_model(header, 0)
-            fsdp_replicas.copy_first(self.replica.inventory.sharded)
-            replica.has_copied_all()
-            self._synchronize(header._replace(details=settings))
-            copying.copy_optimizer(scheduler, header, self.optimizer, 0)
-            self.drift.last_update.note(replica)
-            at_exit.watch(self.optimizer, self.drift.last_update, scheduler, self.channel[1])
+    def attach(self) -> None:
+        """Hooks the parameters, and makes the stepper known to its group and its optimizer."""
         self._update_claim()
-        self._reducer.add_stepper(self.channel, self)
-        _steppers[self.optimizer] = weakref.ref(self)
+        self.reducer.steppers[self.channel] = vars(self.optimizer)[_ATTRIBUTE] = self
 
-    def _copy_model(self, header: Header, root: int) -> None:
-        named = self.replica.everything + buffers.to_copy(
-            self.replica.inventory, self._share_buffers
-        )
-        parts = [part for name, tensor in named for part in copying.plain_parts(name, tensor)]
-        copying.copy_tensors(self.scheduler, header, parts, root)
-        buffers.note_copied(self.replica.inventory, self._share_buffers)
-
-    def _synchronize(self, header: Header) -> None:
-        run = Operation(header, lambda comm, _: self.round.synchronize(comm, comm.rank == 0))
-        self.scheduler.run(run)
-        self._reducer.give_warnings()
-
-    # Following the parameters.
-
-    def follow_parameters(self, in_pass: bool = False) -> None:
-        """Hooks what is new in the model or the optimizer. It does not communicate."""
-        self.replica.follow()
-        self._update_claim()
-        self._model_followed = in_pass
-
-    @no_compile
-    def look_for_lost_hooks(self) -> None:
-        """With no hook left, nothing would notice the next pass. It costs next to nothing."""
-        if self.replica.inventory.first_is_outdated():
-            self.follow_parameters()
-
-    def adopt_new_parameters(self) -> None:
-        """Collective: hooks the new parameters, and gives them rank 0's values."""
-        self.follow_parameters()
-        if self.scheduler.size > 1:
-            self._synchronize(Header(self.channel, "add_param_group"))
-
-    def _update_claim(self) -> None:
-        replica = self.replica
-        if self._claimed != replica.revision and self.scheduler.size > 1:
-            embeddings = embedding_rows.ids_in(replica.model)
-            self._reducer.sets.update(self.claim, replica.optimized, replica.parameters, embeddings)
-            self._claimed = replica.revision
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        """Backward passes inside do not communicate; the next one outside reduces them all."""
-        return self.claim.no_sync()
-
-    # Stepping.
+    # One step, from top to bottom.
 
     def step(
         self, update: Callable[..., Any], closure: Any = None, *args: Any, **kwargs: Any
@@ -160,64 +146,126 @@ class Stepper:
             self.end_update()
 
     @no_compile
-    def end_update(self) -> None:
-        self.is_stepping = False
-        if self._claimed:  # a world of one compares nothing
-            self.drift.last_update.note(self.replica)
-
-    def whole_batch_loss(self, loss: Any) -> Any:
-        return loss if loss is None else weights.closure_loss(loss, self._reducer.group)
-
-    @no_compile
     def _agree_and_clip(self) -> None:
         gradients, factor = self.measure(self.agree())
         if factor is not None:
             clipping.scale_gradients(gradients, factor)
 
-    def agree(self) -> Agreed:
-        """Leaves the whole batch's gradients on every rank. Returns what is known of their norm."""
-        replica = self.replica
-        if self._sharded and self._reducer.state.join is not Join.OFF:
-            raise self._cannot_join()
-        if self.scheduler.size > 1:
+    def agree(self) -> KnownNorm:
+        """Collective: leaves the whole batch's gradients, and equal buffers, on every rank."""
+        replica, is_alone = self.replica, len(self.ranks) == 1
+        joined = self.reducer.state.join is not Join.OFF
+        if joined and self.settings.shard:
+            raise self.cannot_join()
+        if not is_alone:
             self.scheduler.refuse_capture("step")
-        replica.follow(model_too=not self._model_followed and self.scheduler.size > 1)
+        replica.follow(model_too=not (self._model_scanned or is_alone))
         self._update_claim()
-        weights.begin_step(self._reducer.group, joined=self._reducer.state.join is not Join.OFF)
+        weights.begin_step(self.reducer.group, joined)
         training_group(None).cut_graphs.check(replica.optimized)
-        local_squares = None
-        if replica.local and self.max_grad_norm is not None:
-            local_squares = clipping.total_norm(_gradients(replica.local)) ** 2
+        known = KnownNorm(self.claim.gradients.norm_cache)
+        if replica.local and self.settings.max_grad_norm is not None:
+            squares = clipping.total_norm(gradients_of(replica.local)) ** 2
+            known = known._replace(local_squares=squares)
+        if not is_alone:
+            known = self._meet(known)
+        if self.before_update is not None:
+            self.before_update()
+        return known
+
+    def _meet(self, known: KnownNorm) -> KnownNorm:
+        """Runs the step's round."""
+        reducer = self.reducer
+        self.drift.last_update.steps += 1
+        reducer.state.begin_step()
         try:
-            agreed = self.round.run(local_squares)
+            operation = _StepOperation(self, self._announce(known), known)
+            agreed: KnownNorm = self.scheduler.run(operation)
         finally:
-            self._model_followed = False  # only now, as the rank may have shadowed a pass
-        if replica.inventory.sharded and self.scheduler.size > 1 and is_due(self.drift.steps):
-            fsdp_replicas.compare(replica.inventory.sharded)
-        for listener in self.before_update:
-            listener()
+            reducer.state.end_wait()
+            self._model_scanned = False  # only now, as the rank may have shadowed a pass
+        reducer.state.caught_up(reducer.owner.weight.own)
+        if reducer.warnings:
+            reducer.give_warnings()
+        if self.replica.inventory.sharded and is_due(self.drift.steps):
+            self.drift.compare_shards()
         return agreed
 
-    def measure(self, agreed: Agreed) -> tuple[list[Tensor], Tensor | None]:
+    def _announce(self, known: KnownNorm) -> Announcement:
+        # This comes first, since reading the gradients may drop the cache's marks.
+        norm_known = known.cache is not None and known.cache.release()
+        owed, evidence = self._owed(), self.drift.evidence()
+        return Announcement(
+            evidence,
+            self._summarize_buffers(evidence.thorough),
+            owed,
+            unwrapped.keys() if is_due(self.drift.steps) else (),
+            self.replica.has_changed,
+            self.reducer.owner.weight.own > 0,
+            norm_known,
+            known.local_squares is not None,
+        )
+
+    def _owed(self) -> late.Owed:
+        """Lists the gradient sets that backward has left unreduced on this rank."""
+        own = self.claim.gradients
+        # In a hook, the gradient may be newer than the state: dpl's own hook may not have run yet.
+        no_pass = not own.state.reduced_since_step or _torch.current_task() != -1
+        assigned = no_pass and late.has_gradients(own)
+        owed: late.Owed = ()
+        for gradients in self.claim.sets:
+            state = gradients.state
+            if state.is_local:
+                owed += ((gradients.number, late.kind_of_local(gradients)),)
+            elif (
+                state.in_pass or state.has_unreduced or (assigned and late.has_gradients(gradients))
+            ):
+                owed += ((gradients.number, late.UNREDUCED),)
+        return owed
+
+    def _summarize_buffers(self, thoroughly: bool) -> BufferSummary:
+        return _NO_BUFFERS if self._buffers is None else self._buffers.summarize(thoroughly)
+
+    def settle(
+        self, comm: Communicator, everyone: AllMetadata, known: KnownNorm, site: Callable[[], str]
+    ) -> KnownNorm:
+        """Makes the ranks' parameters, gradients and buffers equal, inside the step's round."""
+        self.reducer.pass_check.note_step()
+        try:
+            first: Announcement = next(iter(everyone))
+            if len(everyone) > 1 or first.has_changed or first.owed or first.unwrapped_optimizers:
+                active = {each: ranks for each, ranks in everyone.items() if not each.joined}
+                self._settle_differences(comm, everyone, active, site())
+                norm_known = all(each.norm_known and not each.owed for each in active)
+                has_local_norm = any(each.has_local_norm for each in active)
+            else:  # an ordinary step
+                if self._buffers is not None:
+                    self._buffers.broadcast(comm, 0)
+                norm_known, has_local_norm = first.norm_known, first.has_local_norm
+            squares = _sum_over_ranks(comm, known.local_squares) if has_local_norm else None
+            return KnownNorm(known.cache if norm_known else None, squares)
+        finally:
+            self.claim.gradients.end_step()
+
+    def measure(self, known: KnownNorm) -> tuple[clipping.Gradients, Tensor | None]:
         """Sets `grad_norm`. Returns the gradients and the factor that clips them."""
-        if self.max_grad_norm is None:
+        if (limit := self.settings.max_grad_norm) is None:
             return [], None
-        optimizer, model, known = self.optimizer, self.replica.model, agreed.cache
-        parameters = self.replica.optimized
-        gradients = rest = _gradients(parameters)
-        split = model if isinstance(model, SplitModel) else None
+        optimizer, replica, cache = self.optimizer, self.replica, known.cache
+        gradients = rest = gradients_of(replica.optimized)
+        split = replica.model if isinstance(replica.model, SplitModel) else None
         skipped = set(map(id, split._counted_elsewhere())) if split is not None else set()
         squares = 0.0
-        if known is not None and known.parameters:
-            covered = set(map(id, known.parameters))
+        if cache is not None and cache.parameters:
+            covered = set(map(id, cache.parameters))
             if covered.issubset(self.claim.own) and covered.isdisjoint(skipped):
-                skipped, squares = skipped | covered, known.squares
+                skipped, squares = skipped | covered, cache.squares
         if skipped:
-            rest = _gradients([p for p in parameters if id(p) not in skipped])
-        if agreed.local_squares is not None:
-            rest = [*rest, agreed.local_squares.sqrt()]
-            gradients = gradients + _gradients(self.replica.local)
-        if sharded := _gradients(self.replica.shards):
+            rest = gradients_of([p for p in replica.optimized if id(p) not in skipped])
+        if known.local_squares is not None:
+            rest = [*rest, known.local_squares.sqrt()]
+            gradients = gradients + gradients_of(replica.local)
+        if sharded := [g for g in gradients_of(replica.shards) if g is not None]:
             rest = rest + clipping.norms_of_shards(sharded)
             gradients = gradients + list(map(dtensors.shard_of, sharded))
         group = split.stage_group if split is not None else None
@@ -226,57 +274,151 @@ class Stepper:
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:
             norm = norm / scale.to(norm.device).reshape(())
         optimizer.grad_norm = clipping.reported(norm, gradients)  # type: ignore[attr-defined]
-        unbounded = self.max_grad_norm == math.inf
-        return gradients, None if unbounded else clipping.clip_factor(norm, self.max_grad_norm)
+        return gradients, None if limit == math.inf else clipping.clip_factor(norm, limit)
+
+    def whole_batch_loss(self, loss: Any) -> Any:
+        return loss if loss is None else weights.closure_loss(loss, self.reducer.group)
+
+    @no_compile
+    def end_update(self) -> None:
+        self.is_stepping = False
+        if len(self.ranks) > 1:  # a world of one compares nothing
+            self.drift.last_update.note(self.replica)
+
+    # The round of a step that is not ordinary. `active` lacks the ranks that only shadow it.
+
+    def _settle_differences(
+        self, comm: Communicator, everyone: AllMetadata, active: AllMetadata, site: str
+    ) -> None:
+        gather, takes_part = over(comm, self.ranks), _is_among(comm, active)
+        when = f"before step {self.drift.steps} at {site}"
+        warn = partial(self._warn, comm, active)
+        if any(each.has_changed for each in active):
+            warn(self.replica.synchronize(comm, self.ranks))
+        warn(self._compare_evidence(gather, active, when, takes_part))
+        warn(unwrapped.compare(gather, [each.unwrapped_optimizers for each in active], takes_part))
+        if any(each.owed for each in active):
+            owed = [(each.owed, ranks) for each, ranks in active.items()]
+            warn(late.reduce_owed(self.reducer, comm, owed, site, self._clipping_check))
+        elif len({each.evidence.gradients for each in active}) > 1:
+            self.drift.compare_gradients(gather, when, takes_part)
+        if (buffers := self._buffers) is not None:
+            if len({each.buffers.form for each in everyone}) > 1:
+                raise buffers.forms_differ(gather)
+            with_data = {each: ranks for each, ranks in active.items() if each.has_data}
+            if len({each.buffers for each in with_data}) > 1:
+                warn(buffers.find_losses(gather, _is_among(comm, with_data)))
+            buffers.broadcast(comm, _lowest_rank(with_data or active))
+
+    def _compare_evidence(
+        self, gather: Gather, active: AllMetadata, when: str, takes_part: bool
+    ) -> str | None:
+        by_rank = {self.ranks[r]: each.evidence for each, ranks in active.items() for r in ranks}
+        return self.drift.compare(gather, by_rank, when, takes_part)
+
+    def _warn(self, comm: Communicator, active: AllMetadata, warning: str | None) -> None:
+        if warning is not None and _is_among(comm, active):
+            self.reducer.warnings.append((warning, comm.rank == _lowest_rank(active)))
+
+    def shadow(self) -> Operation:
+        """Builds the part in the others' step of a rank that has finished its join() block."""
+        self.follow_parameters()
+        self.drift.last_update.steps += 1
+        announcement = Announcement(buffers=self._summarize_buffers(False), joined=True)
+        return _StepOperation(self, announcement, KnownNorm())
+
+    def cannot_join(self) -> DplError:
+        return DplError(
+            "join() cannot be used with shard=True, as every rank must update its part. If the "
+            f"{self.replica.kind} wrapped at {self.site} is no longer in use, `del` it first."
+        )
+
+    # Between steps.
+
+    def follow_parameters(self, in_pass: bool = False) -> None:
+        """Hooks what is new in the model or the optimizer. It does not communicate."""
+        self.replica.follow()
+        self._update_claim()
+        self._model_scanned = in_pass
+
+    @no_compile
+    def look_for_lost_hooks(self) -> None:
+        """Notices that all parameters have been replaced, since no hook is left to do so."""
+        if self.replica.inventory.first_is_outdated():
+            self.follow_parameters()
+
+    def _update_claim(self) -> None:
+        replica = self.replica
+        if self._claimed_revision != replica.revision and len(self.ranks) > 1:
+            embeddings = embedding_rows.ids_in(replica.model)
+            self.reducer.sets.update(self.claim, replica.optimized, replica.parameters, embeddings)
+            self._claimed_revision = replica.revision
+
+    def copy_new_parameters(self, header: Header) -> None:
+        """Collective: gives the parameters that are new the first rank's values."""
+
+        def run(comm: Communicator, everyone: AllMetadata) -> None:
+            self._warn(comm, everyone, self.replica.synchronize(comm, self.ranks))
+
+        self.scheduler.run(Operation(header, run))
+        self.reducer.give_warnings()
 
     def verify(self) -> None:
         """Collective: raises MismatchError if the replicas have drifted apart."""
         self.replica.follow()
-        self.round.verify()
+        when = f"at {call_site()}"
+
+        def run(comm: Communicator, everyone: AllMetadata) -> None:
+            warning = self._compare_evidence(over(comm, self.ranks), everyone, when, True)
+            self._warn(comm, everyone, warning)
+
+        announcement = Announcement(self.drift.evidence(of_weights=True))
+        self.scheduler.run(Operation(Header(self.channel, "verify replicas"), run, announcement))
+        self.reducer.give_warnings()
 
     def rounds_by_stage(self) -> bool:
-        """Says if stages may round this step apart: each has its own shards and late reduction."""
-        return self._sharded or (self.scheduler.size > 1 and self.claim.gradients.state.is_local)
+        """Says if the stages of a pipeline may round the coming update differently."""
+        return self.settings.shard or (len(self.ranks) > 1 and self.claim.gradients.state.is_local)
 
-    # For join(): see `Wrapped` in gradients/reducer.py.
 
-    def check_can_join(self) -> None:
-        if self.replica.inventory.sharded:
-            raise DplError(
-                "join() cannot be used with fully_shard, as every rank must make every pass. Use "
-                "dpl.DataLoader(split=False), which gives filler to a rank that has run out."
-            )
-        # An optimizer whose parameters a later one has taken over is unlikely to step again.
-        if self._sharded and self.claim.gradients is self.claim.own_set:
-            raise self._cannot_join()
-        if any(gradients.state.is_local for gradients in self.claim.sets):
-            raise DplError("join() cannot begin between passes under no_sync() and their step")
+class _StepOperation(Operation):
+    """Makes its announcement anew for each round, since the rank may shadow a pass as it waits."""
 
-    def _cannot_join(self) -> DplError:
-        return DplError(
-            "join() cannot be used with shard=True, as every rank must update its part. If the "
-            f"{self.replica.kind} wrapped at {self._site} is no longer in use, `del` it first."
+    def __init__(self, stepper: Stepper, announcement: Announcement, known: KnownNorm) -> None:
+        self.header = stepper._header
+        self._stepper, self._announcement, self._known = stepper, announcement, known
+
+    @property
+    def metadata(self) -> Announcement:  # type: ignore[override]
+        announcement = self._announcement
+        shadowed = {
+            gradients.number: late.SHADOWED
+            for gradients in self._stepper.claim.sets
+            if gradients.state.last_pass is LastPass.SHADOWED
+        }
+        if announcement.joined or not shadowed:
+            return announcement
+        owed = tuple((dict(announcement.owed) | shadowed).items())
+        return announcement._replace(owed=owed, has_data=False)
+
+    def run(self, comm: Communicator, all_metadata: AllMetadata) -> KnownNorm:
+        # The engine notes the line of each operation that another thread may come to run.
+        return self._stepper.settle(
+            comm, all_metadata, self._known, lambda: self.site or call_site()
         )
 
-    def shadow(self) -> Operation:
-        self.follow_parameters()
-        return self.round.shadow()
 
-    def broadcast_from(self, root: int) -> None:
-        if self._sharded:
-            return
-        scheduler, header = self.scheduler, Header(self.channel, "join")
-        self.follow_parameters()
-        self._copy_model(header, root)
-        copying.copy_optimizer(scheduler, header, self.optimizer, root)
-
-        def copy_gradients(comm: Communicator, _: object) -> None:
-            for gradients in self.claim.sets:
-                gradients.broadcast_from(comm, root)
-
-        scheduler.run(Operation(header, copy_gradients))
-        self.end_update()
+def _lowest_rank(announced: AllMetadata) -> int:
+    return min(map(min, announced.values()))
 
 
-def _gradients(parameters: list[Tensor]) -> list[Tensor]:
-    return [g for g in layout_cache.gradients_of(parameters) if g is not None]
+def _is_among(comm: Communicator, announced: AllMetadata) -> bool:
+    return any(comm.rank in ranks for ranks in announced.values())
+
+
+def _sum_over_ranks(comm: Communicator, squares: Tensor | None) -> Tensor:
+    total = torch.zeros(1, dtype=torch.float64, device=world.device())
+    if squares is not None:
+        total.copy_(squares, non_blocking=not total.is_cpu)
+    comm.allreduce([total], Reduction())
+    return total[0]

@@ -181,7 +181,7 @@ def test_replicas_of_a_shard_that_drift_are_named():
         model, optimizer = prepared(run)
         if dpl.rank() == 3:
             model[2].bias.detach().to_local().add_(1)
-        error = r"the shard of 2\.bias that ranks 1, 3 hold differs on rank 3"
+        error = r"(?s)the shard of 2\.bias differs before step 1.*rank 1: norm.*rank 3: norm"
         raises = pytest.raises(dpl.MismatchError, match=error)
         with raises if dpl.rank() % 2 else contextlib.nullcontext():
             train(run, model, optimizer, steps=1)

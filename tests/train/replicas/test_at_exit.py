@@ -20,15 +20,21 @@ def main():
     if dpl.rank() == 0 and sys.argv[1] == "export":
         for parameter in model.parameters():
             parameter.data.mul_(0.5)
-    if dpl.rank() == 1 and sys.argv[1] == "evaluate":
-        list(dpl.DataLoader(range(8), 4))
-    return optimizer
+    return model, optimizer
 
 dpl.init()
-kept = main()
+model, kept = main()
 if sys.argv[2] == "dropped":
-    del kept
+    del model, kept
     dpl.shutdown()
+if sys.argv[2] == "replaced":
+    del kept
+    plain = torch.optim.SGD(model.parameters())
+    for _ in range(2):
+        (model.weight * dpl.rank()).sum().backward()
+        plain.step()
+if dpl.rank() == 1 and sys.argv[1] == "evaluate":
+    list(dpl.DataLoader(range(8), 4))
 """
 
 
@@ -46,7 +52,7 @@ def test_drift_is_reported(tmp_path, options, end, status):
     result = run(tmp_path, options, "drift", end)
     assert result.returncode == status, result.stderr
     assert (
-        "after step 7 of the optimizer wrapped here, parameter weight differs on rank 1"
+        "after step 7 of the optimizer at this line, parameter weight differs on rank 1"
         in result.stderr
     )
     assert "train.py:6" in result.stderr
@@ -59,7 +65,8 @@ def test_rank_0_may_change_its_weights_after_training(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_rank_that_evaluates_alone_after_the_last_step_is_told(tmp_path):
-    result = run(tmp_path, [], "evaluate", "kept")
+def test_evaluating_alone_and_training_on_without_wrapping_are_told(tmp_path):
+    result = run(tmp_path, [], "evaluate", "replaced")
     assert result.returncode == 0
-    assert "train.py:16: DplWarning: rank 1 alone iterated" in result.stderr
+    assert "number 0 differs on rank 1. This SGD is not wrapped" in result.stderr
+    assert "train.py:29: DplWarning: rank 1 alone iterated" in result.stderr

@@ -205,9 +205,10 @@ def assigning(run, edit, **options):
 
 @on_ranks("3-shm")
 @pytest.mark.parametrize("clip", ["clip_grad_norm_", "clip_grad_value_"])
-def test_clipping_gradients_that_only_step_reduces(clip):
+@pytest.mark.parametrize("limit", [0.025, 0.0173205])
+def test_clipping_gradients_that_only_step_reduces(clip, limit):
     with warned_once("clipped gradients that were still local.*max_grad_norm"):
-        assigning(Together({}), lambda model: getattr(nn.utils, clip)(model.parameters(), 0.025))
+        assigning(Together({}), lambda model: getattr(nn.utils, clip)(model.parameters(), limit))
 
 
 @on_ranks("3-shm")

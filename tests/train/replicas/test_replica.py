@@ -47,7 +47,7 @@ def test_parameters_in_an_unwrapped_optimizer_or_in_none(shard):
 @everywhere
 def test_each_gradient_is_sent_once_whichever_optimizer_has_it():
     run = Together({})
-    model = run.build(mlp)
+    model = run.build(lambda: mlp(6, 256, 256, 32))  # sizes that need no padding in a bucket
     optimizers = [run.wrap(momentum(model[i].parameters()), model) for i in (0, 2)]
     loss, before = mean_loss(model, run.batch([2, 2, 2])), dpl.stats()["bytes_sent"]
     loss.backward()

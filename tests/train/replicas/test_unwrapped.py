@@ -6,13 +6,13 @@ from torch import nn
 from torch.optim import SGD
 
 import dpl
-from support.oracle import Together, mean_loss, mlp, prepared, train
+from support.oracle import Together, mean_loss, mlp, prepared
 from support.ranks import on_ranks
 from support.told import warned_once
 
 
 def shares():
-    return dpl.DataLoader(torch.randn(36, 6).double(), 9)
+    return dpl.DataLoader(torch.arange(216.0).double().sin().view(36, 6), 9)
 
 
 def fit(model, batches, before_step=lambda: None):
@@ -28,18 +28,32 @@ def fit(model, batches, before_step=lambda: None):
 
 @on_ranks("3-shm")
 def test_training_on_shares_with_nothing_wrapped():
-    with warned_once("this SGD is not wrapped.*DistributedOptimizer.*dpl.local"):
+    with warned_once("SGD that steps at .* is not wrapped.*DistributedOptimizer.*dpl.local"):
         fit(mlp(), shares())
-    with pytest.raises(dpl.DplError, match=r"test_unwrapped.py:\d+: this SGD is not wrapped"):
+    with pytest.raises(dpl.DplError, match=r"test_unwrapped.py:\d+: the SGD that steps at"):
         fit(mlp(), shares())
 
 
 @on_ranks("3-shm")
-def test_training_on_after_the_wrapped_optimizer_is_gone():
-    run = Together({})
-    model = train(run, *prepared(run))
-    with warned_once("this SGD is not wrapped"):
-        fit(model, (run.batch() for _ in range(3)))
+def test_a_reduction_by_hand_that_leaves_one_parameter_out():
+    model = mlp()
+    *reduced, _ = model.parameters()
+    with warned_once("SGD that steps at .* is not wrapped"):
+        fit(model, shares(), lambda: [dpl.allreduce(p.grad, "mean") for p in reduced])
+
+
+@on_ranks("3-shm")
+def test_one_rank_may_train_a_probe_beside_a_wrapped_optimizer():
+    model, optimizer = prepared(Together({}))
+    probe = mlp()
+    alone = SGD(probe.parameters())
+    for x in shares():
+        mean_loss(model, x).backward()
+        optimizer.step()
+        if dpl.rank() == 0:
+            mean_loss(probe, x).backward()
+            alone.step()
+    dpl.barrier()
 
 
 @on_ranks("3-shm")

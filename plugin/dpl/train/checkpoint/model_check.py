@@ -10,10 +10,9 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.warn import warn
-from dpl.errors import disagreement
 from dpl.train.gradients import reducer
-from dpl.train.replicas import checksums, drift
-from dpl.train.replicas.inventory import Inventory, is_plain
+from dpl.train.replicas.comparison import compare_replicas, over
+from dpl.train.replicas.inventory import Inventory, Named, is_plain
 from dpl.train.seams import SplitModel
 
 _warned: set[tuple[str, str]] = set()
@@ -24,7 +23,7 @@ def compare_models(header: Header, objects: Mapping[str, Any]) -> None:
     scheduler, site = world.scheduler_of(None), call_site()
     if scheduler.size == 1:
         return
-    own: checksums.Checksums = {}
+    own: Named = []
     verdicts: dict[str, str] = {}
     for label, model in objects.items():
         if not isinstance(model, nn.Module):
@@ -34,28 +33,19 @@ def compare_models(header: Header, objects: Mapping[str, Any]) -> None:
         ranks = wrapped.scheduler.ranks if wrapped else scheduler.ranks
         if 0 not in (model.data_group.ranks if isinstance(model, SplitModel) else ranks):
             continue
-        sums = checksums.by_name([(f"{name} of {label!r}", p) for name, p in named])
-        own |= sums
+        named = [(f"{name} of {label!r}", parameter) for name, parameter in named]
+        own += named
         # It is usual for rank 0 alone to load the best or the averaged weights before saving.
         trained = wrapped is not None and wrapped.drift.last_update.holds()
         verdict = _DRIFTED if trained else _CHANGED if wrapped else _UNWRAPPED
-        verdicts |= {
-            key: verdict if parameter.requires_grad else _CHANGED
-            for key, (_, parameter) in zip(sums, named, strict=True)
-        }
+        verdicts |= {name: verdict if p.requires_grad else _CHANGED for name, p in named}
 
-    def run(comm: Communicator, _: object) -> tuple[str, str | None] | None:
-        found = checksums.compare(comm, own)
-        if not found:
-            return None
-        name = next(iter(found))
-        verdict = drift.agreed(comm, verdicts.get(name))
-        if verdict == _DRIFTED:
-            sides = {rank: f"checksum {each % (1 << 64):x}" for rank, each in found[name].items()}
-            where = drift.agreed(comm, site)
-            topic = f"the replicas have drifted apart: parameter {name} differs at {where}"
-            raise disagreement(topic, sides, verdict)
-        return name, verdict
+    def run(comm: Communicator, _: object) -> tuple[str, str] | None:
+        gather = over(comm, scheduler.ranks)
+        drift = compare_replicas(gather, own, f"at {site}", verdicts.__getitem__)
+        if drift and drift.advice == _DRIFTED:
+            raise drift.error("the replicas have drifted apart: parameter")
+        return drift and (drift.name, drift.advice)
 
     if (result := scheduler.run(Operation(header, run))) and (site, result[0]) not in _warned:
         _warned.add((site, result[0]))

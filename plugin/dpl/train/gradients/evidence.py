@@ -4,10 +4,6 @@ from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.train.history import CallHistory
 
 
-def Trail(owner: object) -> CallHistory:
-    return CallHistory()
-
-
 def find_cause(scheduler: GroupScheduler, comm: Communicator) -> Finding | None:
     history = scheduler.rounds.history
     assert isinstance(history, CallHistory)

@@ -1,115 +1,131 @@
-"""Reduces in step() what the backward passes have left unequal between the ranks."""
+"""Reduces, in step(), the gradients that backward left local."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from dpl import _torch
 from dpl.comm.backends.communicator import Communicator
 from dpl.errors import MismatchError, name_ranks
-from dpl.train.gradients import local_edits
+from dpl.train import clipping
 from dpl.train.gradients.agreement import RankWeight
 from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.reducer import Reducer
-from dpl.train.gradients.registry import Claim
-from dpl.train.gradients.state import LastPass
-from dpl.train.replicas import drift
+from dpl.train.layout_cache import gradients_of
+from dpl.train.replicas import checksums
+from dpl.train.replicas.drift import is_due
 
 LOCAL = "local"  # the rank holds passes made under no_sync()
-TAMPERED = "tampered"  # and the script has changed their gradients
+EDITED = "edited"  # and the script has changed their gradients
 UNREDUCED = "unreduced"  # it holds gradients that no pass has reduced
 SHADOWED = "shadowed"  # the latest pass was the other ranks' alone
 # One of these for each set that needs work, with the set's number. Empty in an ordinary step.
 Owed = tuple[tuple[int, str], ...]
 
 
-class LateReduction:
-    """Does so for the sets of one wrapped optimizer and its model."""
-
-    def __init__(self, reducer: Reducer, claim: Claim) -> None:
-        self._reducer, self._claim = reducer, claim
-        self._unreduced_steps = 0
-        self._warned = False
-
-    def owed(self) -> Owed:
-        own = self._claim.gradients
-        # In a hook, the gradient may be newer than the state: dpl's own hook may not have run yet.
-        no_pass = not own.state.reduced_since_step or _torch.current_task() != -1
-        assigned = no_pass and _has_gradients(own)
-        return tuple(
-            (gradients.number, kind)
-            for gradients in self._claim.sets
-            if (kind := _kind(gradients, assigned))
-        )
-
-    def with_shadowed(self, owed: Owed) -> Owed:
-        """Returns `owed` itself, unless the rank has shadowed a pass."""
-        shadowed = {
-            gradients.number: SHADOWED
-            for gradients in self._claim.sets
-            if gradients.state.last_pass is LastPass.SHADOWED
-        }
-        return tuple((dict(owed) | shadowed).items()) if shadowed else owed
-
-    def settle(
-        self, comm: Communicator, announced: Sequence[tuple[Owed, Sequence[int]]], site: str
-    ) -> str | None:
-        """Runs inside the step's operation. Ranks that `announced` lacks have left a join() block.
-
-        Returns a warning, on all ranks or on none.
-        """
-        ranks_by_kind: dict[int, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-        for owed, ranks in announced:
-            for number, kind in owed:
-                ranks_by_kind[number][kind].update(ranks)
-        if culprits := {rank for each in ranks_by_kind.values() for rank in each[TAMPERED]}:
-            raise _tampered(sorted(self._reducer.scheduler.ranks[r] for r in culprits), site)
-        active = {rank for _, ranks in announced for rank in ranks}
-        warning = None
-        for number, held in sorted(ranks_by_kind.items()):
-            gradients = self._reducer.sets.by_number[number]
-            if held[UNREDUCED]:
-                warning = self._find_clipping(comm, gradients, comm.rank in active) or warning
-            if held[LOCAL] or held[UNREDUCED]:
-                absent = comm.rank not in (held[LOCAL] or active)
-                own = RankWeight(self._reducer.rank_weight().weight, None, absent)
-                # No bucket is launched for such gradients, so none is left to deliver.
-                gradients.discard_buckets()
-                self._reducer.reduce_uneven(comm, own, [number])
-                gradients.state.copied_from_peer()
-            else:
-                # The script may have changed the gradients, but only where it made the pass.
-                gradients.broadcast_from(comm, min(active - held[SHADOWED] or active))
-        return warning
-
-    def _find_clipping(
-        self, comm: Communicator, gradients: GradientSet, takes_part: bool
-    ) -> str | None:
-        self._unreduced_steps += 1
-        if self._warned or not drift.is_due(self._unreduced_steps):
-            return None
-        warning = local_edits.find_clipping(comm, gradients.parameters if takes_part else ())
-        self._warned = warning is not None
-        return warning
-
-
-def _has_gradients(gradients: GradientSet) -> bool:
+def has_gradients(gradients: GradientSet) -> bool:
     return any(parameter.grad is not None for parameter in gradients.parameters)
 
 
-def _kind(gradients: GradientSet, assigned: bool) -> str | None:
-    state, accumulation = gradients.state, gradients.accumulation
-    if state.is_local:
-        changed = accumulation.changed_by_script() and not accumulation.discarded_by_script()
-        return TAMPERED if changed else LOCAL
-    if state.in_pass or state.has_unreduced or (assigned and _has_gradients(gradients)):
-        return UNREDUCED
-    return None
+def kind_of_local(gradients: GradientSet) -> str:
+    accumulation = gradients.accumulation
+    is_edited = accumulation.changed_by_script() and not accumulation.discarded_by_script()
+    return EDITED if is_edited else LOCAL
 
 
-def _tampered(culprits: list[int], site: str) -> MismatchError:
+def reduce_owed(
+    reducer: Reducer,
+    comm: Communicator,
+    announced: Sequence[tuple[Owed, Sequence[int]]],
+    site: str,
+    check: "ClippingCheck",
+) -> str | None:
+    """Runs inside the step's round. Ranks that `announced` lacks have left a join() block.
+
+    Returns a warning, on all ranks or on none.
+    """
+    ranks_by_kind: dict[int, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    for owed, ranks in announced:
+        for number, kind in owed:
+            ranks_by_kind[number][kind].update(ranks)
+    if culprits := {rank for each in ranks_by_kind.values() for rank in each[EDITED]}:
+        raise _edited(sorted(reducer.scheduler.ranks[rank] for rank in culprits), site)
+    active = {rank for _, ranks in announced for rank in ranks}
+    warning = None
+    for number, held in sorted(ranks_by_kind.items()):
+        gradients = reducer.sets.by_number[number]
+        if held[UNREDUCED]:
+            parameters = gradients.parameters if comm.rank in active else []
+            warning = check.run(comm, number, parameters) or warning
+        if held[LOCAL] or held[UNREDUCED]:
+            absent = comm.rank not in (held[LOCAL] or active)
+            own = RankWeight(reducer.rank_weight().weight, None, absent)
+            # No bucket is launched for such gradients, so none is left to deliver.
+            gradients.discard_buckets()
+            reducer.reduce_uneven(comm, own, [number])
+            gradients.state.copied_from_peer()
+        else:
+            # The script may have changed the gradients, but only where it made the pass.
+            gradients.broadcast_from(comm, min(active - held[SHADOWED] or active))
+    return warning
+
+
+def _edited(culprits: list[int], site: str) -> MismatchError:
     return MismatchError(
         f"on {name_ranks(culprits)} the script changed gradients that were still local, between a "
         f"pass under no_sync() and step() at {site}. Clipping or unscaling them there would differ "
         "from one process. Make the last pass before the step outside no_sync().",
         culprits,
     )
+
+
+class ClippingCheck:
+    """Notices that the script normalizes gradients that it has assigned to `p.grad` itself.
+
+    A gradient's version shows that it was changed in place. That alone is no fault: adding and
+    scaling do no harm, and autograd itself adds in place for a weight that is used twice. So the
+    ranks compare those gradients. They were clipped if different ones have the same norm, on two
+    ranks and at two steps.
+    """
+
+    def __init__(self) -> None:
+        self._steps: dict[int, int] = defaultdict(int)  # by the number of the gradient set
+        self._shared_norms: dict[int, set[tuple[str, str]]] = {}  # at each set's last check
+        self._warned = False
+
+    def run(self, comm: Communicator, number: int, parameters: list[Tensor]) -> str | None:
+        """Returns a warning, on all ranks or on none. It runs inside a matched operation."""
+        self._steps[number] += 1
+        earlier = self._shared_norms.get(number, set())
+        if self._warned or not (earlier or is_due(self._steps[number])):
+            return None
+        dense = (g for g in gradients_of(parameters) if g is not None and not g.is_sparse)
+        edited = [g.detach() for g in dense if g.numel() and _torch.version(g)]
+        holders = defaultdict(set)
+        for norms, checksum in comm.compare((_norms(edited), checksums.of_all(edited))):
+            for norm in norms:
+                holders[norm].add(checksum)
+        shared = self._shared_norms[number] = {n for n, sums in holders.items() if len(sums) > 1}
+        if not shared & earlier:
+            return None
+        self._warned = True
+        name, value = min(shared & earlier)
+        return (
+            "the script has clipped gradients that were still local: they differ between the "
+            f"ranks, but their {name} is {float(value):g} on several, step after step. They were "
+            "not made by backward() on hooked parameters, so only step() reduces them, and the "
+            "result differs from that of one process. Leave the clipping to max_grad_norm=, or "
+            "pass them through dpl.average() first."
+        )
+
+
+def _norms(gradients: list[Tensor]) -> list[tuple[str, str]]:
+    """Lists the measures that clipping sets to its limit, to four digits, as it is not exact."""
+    norms = {f"{p}-norm": clipping.total_norm(gradients, p).item() for p in (1, 2)}
+    if real := [gradient for gradient in gradients if not gradient.is_complex()]:
+        extremes = torch.stack([torch.stack(g.aminmax()).double().cpu() for g in real])
+        if extremes.max() == -extremes.min():
+            norms["largest value"] = extremes.max().item()
+    return [(name, f"{norm:.3e}") for name, norm in norms.items() if 0 < norm < torch.inf]

@@ -4,9 +4,8 @@ There is one reducer per group, not per optimizer, because on some ranks a pass 
 an optimizer's parameters. state.py has the states, and a diagram.
 """
 
-import math
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -35,8 +34,8 @@ from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.registry import Claim, SetRegistry
 from dpl.train.gradients.state import Backward, GroupState, Join
 from dpl.train.group import TrainingGroup, training_group, training_groups
-from dpl.train.replicas import local, unwrapped
-from dpl.train.replicas.without_step import PassCheck
+from dpl.train.replicas.comparison import over
+from dpl.train.replicas.outside_step import PassCheck
 
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
@@ -81,9 +80,6 @@ class Reducer:
     def new_claim(self, compression: torch.dtype | None) -> Claim:
         self.pass_check = PassCheck()  # a new optimizer may accumulate differently
         return self.sets.new_claim(lambda number: GradientSet(number, self, compression))
-
-    def add_stepper(self, channel: Hashable, stepper: "Stepper") -> None:
-        self.steppers[channel] = stepper
 
     def share(self) -> float:
         weight = weights.current(self.group)
@@ -332,11 +328,12 @@ class Reducer:
         if any(held.local for _, held in states):  # the weights may have moved by local gradients
             return
         reached = {number for number, _ in states}
-        check, clips = None, False
+        checked = None
         for stepper in () if absent else list(self.steppers.values()):
             if not reached.isdisjoint(each.number for each in stepper.claim.sets):
-                check, clips = stepper.drift, stepper.max_grad_norm not in (None, math.inf)
-        if (warning := self.pass_check.run(comm, check, clips)) and not absent:
+                checked = stepper
+        warning = self.pass_check.run(over(comm, self.scheduler.ranks), checked)
+        if warning and not absent:
             self.warnings.append((warning, comm.rank == min(map(min, present.values()))))
 
     def reduce_uneven(
@@ -440,15 +437,6 @@ def _reducers() -> list[Reducer]:
     return [each.reducer for each in training_groups() if each.reducer is not None]
 
 
-def _declared_local() -> None:
-    for reducer in _reducers():
-        for stepper in list(reducer.steppers.values()):
-            stepper.drift.replica.mark_outdated()
-            stepper.follow_parameters()
-            stepper.drift.replica.mark_outdated()  # the tensor may enter the model only now
-        reducer.sets.drop_local()
-
-
 def sets_with(parameter: Tensor) -> list[GradientSet]:
     """Lists the sets, of any group, that hold this parameter."""
     everything = (each for reducer in _reducers() for each in reducer.sets.all())
@@ -459,7 +447,7 @@ def latest_wrapped_with(ids: set[int]) -> "Stepper | None":
     """Finds the wrapped optimizer, of any group, that last took on one of these parameters."""
     alive = [each for reducer in _reducers() for each in reducer.steppers.values()]
     for each in reversed(alive):
-        if not ids.isdisjoint(map(id, each.drift.replica.parameters)):
+        if not ids.isdisjoint(map(id, each.replica.parameters)):
             return each
     return None
 
@@ -475,13 +463,3 @@ def counted_here(parameters: Iterable[Tensor], ranks: Sequence[int]) -> list[Ten
         if gradients.reduces
     ]
     return [p for p in parameters if not any(id(p) in ids for ids in elsewhere)]
-
-
-def watch_unwrapped_optimizers() -> None:
-    def is_reduced(parameter: Tensor) -> bool:
-        return any(each.reduces for each in sets_with(parameter))
-
-    unwrapped.start(unwrapped.Hooks(is_reduced, lambda parameter: bool(sets_with(parameter))))
-
-
-local.listeners.append(_declared_local)

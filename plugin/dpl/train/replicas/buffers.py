@@ -1,32 +1,29 @@
 """Copies a model's buffers from one rank at each step, and says when that loses something."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch import nn
 
 from dpl.comm.backends.communicator import Communicator
 from dpl.errors import MismatchError, disagreement
 from dpl.train import layout_cache
-from dpl.train.replicas import checksums, copying
+from dpl.train.group import training_groups
+from dpl.train.replicas import checksums, copying, local
+from dpl.train.replicas.comparison import Gather, compare_replicas
 from dpl.train.replicas.inventory import Buffer, Inventory, Named, is_plain, is_writable
 from dpl.train.replicas.replica import Replica
-
-# These outlast an optimizer, so that the next one overwrites nothing that a rank has gathered.
-_copied_once = WeakIdKeyDictionary()
-_left_to_ranks = WeakIdKeyDictionary()  # the modules under buffers="local"
 
 
 def leave_to_ranks(modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        _left_to_ranks[module] = True
+        local.mark_buffers(module, True)
 
 
 def is_left_to_ranks(module: nn.Module) -> bool:
-    return module in _left_to_ranks
+    return local.has_local_buffers(module)
 
 
 def to_copy(inventory: Inventory, shared: bool) -> Named:
@@ -38,20 +35,13 @@ def to_copy(inventory: Inventory, shared: bool) -> Named:
     ]
 
 
-def note_copied(inventory: Inventory, shared: bool) -> None:
-    for module in inventory.modules:
-        _copied_once[module] = True
-        _left_to_ranks.pop(module, None)
-    leave_to_ranks(() if shared else inventory.modules)
-
-
 def _is_copied(buffer: Buffer, shared: bool) -> bool:
     if buffer.persistent:
         return shared or not is_left_to_ranks(buffer.module)
-    return buffer.module not in _copied_once
+    return not any(group.models.has_wrapped(buffer.module) for group in training_groups())
 
 
-class Summary(NamedTuple):
+class BufferSummary(NamedTuple):
     """What a rank announces of its buffers."""
 
     form: int = 0
@@ -64,51 +54,59 @@ class SharedBuffers:
     def __init__(self, replica: Replica) -> None:
         self._replica, self._revision = replica, -1
         self._persistent: list[Buffer] = []
-        self._named: set[str] = set()
-        self._places: list[Buffer] = []
-        self._values: list[Tensor] = []
+        self._reported: set[str] = set()
+        self._slots: list[int] = []  # of the persistent buffers that can be copied
+        self._watched_slots: list[int] = []  # of those whose loss would deserve a warning
+        self._found: list[Any] = []  # the persistent buffers' values at this step
 
-    def summarize(self, thoroughly: bool) -> Summary:
+    def summarize(self, thoroughly: bool) -> BufferSummary:
         """Finds this step's buffers. Only with `thoroughly` does it wait for a GPU."""
         if self._revision != self._replica.revision:
             self._revision = self._replica.revision
             self._persistent = [each for each in self._replica.inventory.buffers if each.persistent]
+            self._slots, self._found = [], []
         if not self._persistent:
-            self._places, self._values = [], []
-            return Summary()
-        found = [buffer.value for buffer in self._persistent]
-        slots, form = _writable(found)
-        self._places = layout_cache.pick(self._persistent, slots)
-        self._values = layout_cache.pick(found, slots)  # type: ignore[arg-type]
-        watched = [value for _, value in self._watched()]
-        return Summary(form, (checksums.of_all if thoroughly else checksums.of_sample)(watched))
+            return BufferSummary()
+        self._found = [buffer.value for buffer in self._persistent]
+        slots, form = _writable(self._found)
+        if slots is not self._slots:
+            self._slots = slots
+            self._choose_watched()
+        watched = layout_cache.pick(self._found, self._watched_slots)
+        summarize = checksums.of_all if thoroughly else checksums.of_sample
+        return BufferSummary(form, summarize(watched))
 
-    def _watched(self) -> Named:
+    def _choose_watched(self) -> None:
         """Leaves out plain batch norm's statistics, which are a documented limit."""
-        return [
-            (buffer.name, value)
-            for buffer, value in zip(self._places, self._values, strict=True)
-            if not buffer.is_norm_statistic and buffer.name not in self._named
+        self._watched_slots = [
+            slot
+            for slot in self._slots
+            if not (buffer := self._persistent[slot]).is_norm_statistic
+            and buffer.name not in self._reported
         ]
 
-    def forms_differ(self, comm: Communicator, ranks: Sequence[int]) -> MismatchError:
-        """Builds the error for ranks whose summaries differ in form, inside a matched operation."""
-        own = [copying.describe(b.name, v) for b, v in zip(self._places, self._values, strict=True)]
-        rows = zip_longest(*comm.compare(own), fillvalue="no further buffer")
+    def _named(self, slots: list[int]) -> Named:
+        return [(self._persistent[slot].name, self._found[slot]) for slot in slots]
+
+    def forms_differ(self, gather: Gather) -> MismatchError:
+        """Collective: builds the error for ranks whose summaries differ in form."""
+        listed = gather([copying.describe(*each) for each in self._named(self._slots)])
+        rows = zip_longest(*listed.values(), fillvalue="no further buffer")
         first = next(row for row in rows if len(set(row)) > 1)
         return disagreement(
             "step() copies the buffers from one rank, but they differ in form, first in",
-            dict(zip(ranks, first, strict=True)),
+            dict(zip(listed, first, strict=True)),
             "If it is a cache, register it with persistent=False. If it is each rank's own, "
             "declare that with dpl.local(model, names=[...]).",
         )
 
-    def find_losses(self, comm: Communicator, has_data: bool) -> str | None:
-        """Returns a warning if buffers differ between ranks with data, in a matched operation."""
-        names = list(checksums.differences(comm, self._watched() if has_data else None))
-        if not names:
+    def find_losses(self, gather: Gather, has_data: bool) -> str | None:
+        """Collective: returns a warning if buffers differ between the ranks that have data."""
+        drift = compare_replicas(gather, self._named(self._watched_slots) if has_data else None)
+        if drift is None:
             return None
-        self._named.update(names)
+        self._reported.update(names := drift.names)
+        self._choose_watched()
         others = f" (as do {len(names) - 1} more, such as {names[1]})" if names[1:] else ""
         return (
             f"buffer {names[0]} differs between the ranks{others}. step() copies it from one, so "
@@ -118,8 +116,8 @@ class SharedBuffers:
         )
 
     def broadcast(self, comm: Communicator, root: int) -> None:
-        if self._values:
-            copying.broadcast_fused(comm, self._values, root)
+        if self._slots:
+            copying.broadcast_fused(comm, layout_cache.pick(self._found, self._slots), root)
 
 
 @layout_cache.by_layout

@@ -1,18 +1,15 @@
-"""Compares tensors between ranks without sending them."""
+"""Takes checksums, by which ranks compare tensors without sending them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpl.comm import _native, kernels, tensors
-from dpl.comm.backends.communicator import Communicator
 
-# By a tensor's name: its form, and its checksum. Those of different forms cannot be compared.
+# By a tensor's name: its dtype and kind of device, and its checksum, which depends on both.
 Checksums = dict[str, tuple[str, int]]
-# By a tensor's name: each rank's checksum of it.
-Differences = dict[str, dict[int, int]]
 
 
 def of_each(values: Sequence[Tensor]) -> list[int]:
@@ -45,29 +42,6 @@ def of_sample(values: list[Any]) -> int | None:
 def by_name(named: Sequence[tuple[str, Tensor]]) -> Checksums:
     sums = of_each([tensor for _, tensor in named])
     return {
-        name: (f"{tuple(t.shape)} {t.dtype} {t.device.type}", checksum)
+        name: (f"{t.dtype} {t.device.type}", checksum)
         for (name, t), checksum in zip(named, sums, strict=True)
     }
-
-
-def differing(by_rank: Mapping[int, Checksums]) -> Differences:
-    """Finds the tensors that differ between the ranks that have them in the first one's form."""
-    found = {}
-    for name, (form, _) in next(iter(by_rank.values()), {}).items():
-        held = {rank: each[name] for rank, each in by_rank.items() if name in each}
-        sums = {rank: checksum for rank, (theirs, checksum) in held.items() if theirs == form}
-        if len(set(sums.values())) > 1:
-            found[name] = sums
-    return found
-
-
-def differences(comm: Communicator, named: Sequence[tuple[str, Tensor]] | None) -> Differences:
-    """Compares inside a matched operation. A rank that gives None is left out."""
-    return compare(comm, None if named is None else by_name(named))
-
-
-def compare(comm: Communicator, own: Checksums | None) -> Differences:
-    digest = None if own is None else hash(tuple(checksum for _, checksum in own.values()))
-    if len(set(comm.compare(digest)) - {None}) <= 1:
-        return {}
-    return differing({r: each for r, each in enumerate(comm.compare(own)) if each is not None})

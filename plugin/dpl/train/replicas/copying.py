@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,7 +19,7 @@ from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.errors import disagreement
-from dpl.train.dtensors import is_dtensor
+from dpl.train.dtensors import is_dtensor, replicated_shards
 from dpl.train.replicas.inventory import Named, is_plain, is_writable
 from dpl.train.replicas.local import is_local
 
@@ -81,6 +82,16 @@ def copy_tensors(
         broadcast_fused(comm, (tensor for _, tensor in named), root)
 
     scheduler.run(Operation(header, run, listing))
+
+
+@torch.no_grad()
+def copy_shards(named: Named) -> None:
+    """Collective: under hybrid sharding, gives each shard the values of its first replica."""
+    for mesh, dim, shards in replicated_shards(named):
+        for shard in (shard for _, shard in shards if is_plain(shard)):
+            values = shard.to(mesh.device_type).contiguous()
+            dist.broadcast(values, group=mesh.get_group(dim), group_src=0)
+            shard.copy_(values)
 
 
 class _TensorsApart(messages.Packer):

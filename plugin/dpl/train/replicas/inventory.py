@@ -67,13 +67,16 @@ class Inventory:
         self.sharded: Named = []  # the DTensors of fully_shard
         self.buffers: list[Buffer] = []
         self.local_names: set[str] = set()  # of modules, parameters and buffers; "" is the model
-        self.modules: list[nn.Module] = []
+        self.modules: dict[int, nn.Module] = {}  # by id
         self._walk(model)
+        members = [_torch.members_of(module) for module in self.modules.values()]
+        # Most of these dicts are empty, and it is quicker to see that they still are.
+        self._empty = [each for three in members for each in three if not each]
         self._views = [
             view
-            for module in self.modules
-            for children, parameters, buffers in [_torch.members_of(module)]
+            for children, parameters, buffers in members
             for view in (children.values(), parameters.values(), buffers.keys())
+            if view
         ]
         self._tensors = [parameter for _, parameter in self.parameters]
         self._seen = list(self._identities())  # held, so that nothing else gets one of their ids
@@ -84,7 +87,7 @@ class Inventory:
 
     def _walk(self, model: nn.Module) -> None:
         named: dict[int, tuple[str, Tensor]] = {}
-        visited: set[int] = set()
+        visited = self.modules
         for path, module in model.named_modules(remove_duplicate=False):
             prefix = f"{path}." if path else ""
             self.local_names.update(prefix + name for name in local.local_names(module))
@@ -106,9 +109,7 @@ class Inventory:
                     self.sharded += [] if id(module) in visited else [(name, shards[key])]
                 elif tensor is not None:
                     named.setdefault(id(tensor), (name, tensor))
-            if id(module) not in visited:
-                visited.add(id(module))
-                self.modules.append(module)
+            visited[id(module)] = module
         # Again, since a tied weight may be local under a later name.
         self.parameters = [each for each in named.values() if not local.is_local(each[1])]
 
@@ -117,7 +118,7 @@ class Inventory:
         return chain(chain.from_iterable(self._views), map(vars, self._tensors))
 
     def is_outdated(self) -> bool:
-        if list(map(id, self._identities())) != self._ids:
+        if any(self._empty) or list(map(id, self._identities())) != self._ids:
             return True
         return bool(self._lazy) and not all(map(nn.parameter.is_lazy, self._lazy))
 

@@ -3,16 +3,16 @@
 The mark is a plain attribute, so that the copy of a local module is local too.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeVar
 
 from torch import Tensor, nn
 
 from dpl import _torch
+from dpl.train.group import training_groups
 
 Thing = TypeVar("Thing")
-_WHOLE, _NAMES = "_dpl_local", "_dpl_local_names"
-listeners: list[Callable[[], None]] = []  # called after each new mark
+_WHOLE, _NAMES, _BUFFERS = "_dpl_local", "_dpl_local_names", "_dpl_local_buffers"
 
 
 def local(thing: Thing, *, names: Iterable[str] | None = None) -> Thing:
@@ -45,9 +45,18 @@ def local(thing: Thing, *, names: Iterable[str] | None = None) -> Thing:
             "dpl.local takes a module, a tensor or an object with state_dict(), not a "
             f"{type(thing).__name__}"
         )
-    for listener in listeners:
-        listener()
+    _take_from_wrapped_optimizers()
     return thing
+
+
+def _take_from_wrapped_optimizers() -> None:
+    for group in training_groups():
+        for stepper in list(group.steppers.values()):
+            stepper.replica.mark_outdated()
+            stepper.follow_parameters()
+            stepper.replica.mark_outdated()  # the tensor may enter the model only now
+        if group.reducer is not None:
+            group.reducer.sets.drop_local()
 
 
 def _mark_module(module: nn.Module, names: Iterable[str] | None) -> None:
@@ -79,6 +88,18 @@ def mark(thing: object) -> None:
 
 def mark_names(module: nn.Module, names: Iterable[str]) -> None:
     vars(module)[_NAMES] = sorted({*vars(module).get(_NAMES, ()), *names})
+
+
+def mark_buffers(module: nn.Module, are_local: bool) -> None:
+    """Notes whether the module is under `buffers="local"`."""
+    if are_local:
+        vars(module)[_BUFFERS] = True
+    else:
+        vars(module).pop(_BUFFERS, None)
+
+
+def has_local_buffers(module: nn.Module) -> bool:
+    return _BUFFERS in vars(module)
 
 
 def is_local(thing: object) -> bool:

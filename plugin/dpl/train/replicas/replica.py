@@ -12,7 +12,8 @@ from dpl.comm import tensors
 from dpl.comm.backends.communicator import Communicator
 from dpl.errors import disagreement
 from dpl.train.dtensors import is_dtensor
-from dpl.train.replicas import checksums, copying
+from dpl.train.replicas import copying
+from dpl.train.replicas.comparison import compare_replicas, over
 from dpl.train.replicas.inventory import Inventory, Named, is_plain
 from dpl.train.replicas.local import is_local
 
@@ -98,10 +99,10 @@ class Replica:
     def has_copied_all(self) -> None:
         self._agreed = {id(parameter): parameter for parameter in self.parameters}
 
-    def synchronize(self, comm: Communicator, ranks: tuple[int, ...]) -> list[str]:
+    def synchronize(self, comm: Communicator, ranks: tuple[int, ...]) -> str | None:
         """Gives all ranks the first one's new parameters and its order, in a matched operation.
 
-        Returns the names of new parameters that differed, and have been used already.
+        Returns a warning if a new parameter differed, and has been used already.
         """
         new = self._new()
         listing = [copying.describe(name, parameter) for name, parameter in new]
@@ -115,18 +116,22 @@ class Replica:
             ]
             _require_equal("the ranks' optimizers hold different parameters", members, ranks)
             self._reorder(all_groups[0])
-        used_apart: list[str] = []
+        drift = None
         if new:
             used = set(chain(*comm.compare([name for name, p in new if p.grad is not None])))
-            used_apart = list(
-                checksums.differences(comm, [each for each in new if each[0] in used])
-            )
+            drift = compare_replicas(over(comm, ranks), [each for each in new if each[0] in used])
             copying.broadcast_fused(comm, [parameter for _, parameter in new], 0)
         self._agreed = {
             id(p): p for p in self.parameters if id(p) in self._agreed or self.is_trained(p)
         }
         self._agreed_groups, self.has_changed = self._shared_ids(), False
-        return used_apart
+        if drift is None:
+            return None
+        return (
+            f"the new parameter {drift.name} differed between the ranks when they first used it, "
+            "so that gradient is not the one of one process. Make it with the same random "
+            "numbers on all ranks, or dpl.broadcast it before its first use."
+        )
 
     def _reorder(self, wanted: list[list[str]]) -> None:
         """State dicts, shards and the rounding of the norm all go by a parameter's position."""

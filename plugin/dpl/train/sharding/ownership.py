@@ -1,6 +1,5 @@
 """Divides parameters' elements among the ranks, and gathers them again, in one of two ways."""
 
-import torch
 from torch import Tensor
 
 from dpl import _torch
@@ -27,6 +26,9 @@ class OneRange:
     def owned_by(self, rank: int) -> list[plan.ElementRange]:
         return plan.ranges_within(self._lengths, self._owned[rank])
 
+    def make_views(self) -> None:
+        """It needs none: the backend reads the parameters themselves."""
+
     def gather(self, comm: Communicator) -> None:
         comm.allgather(self._parameters, self._owned_bytes)
 
@@ -44,24 +46,29 @@ class EvenBlocks:
         self._blocks, self._rest = plan.blocks(
             lengths, size, _LEAST_BLOCK_BYTES // itemsize, _ALIGNMENT // itemsize
         )
-        self._rest_lengths = [span.end - span.begin for span in self._rest]
-        self._padding = parameters[0].data.new_zeros(-sum(self._rest_lengths) % size)
+        rest_lengths = [span.end - span.begin for span in self._rest]
+        padding = -sum(rest_lengths) % size
+        self._packed = parameters[0].data.new_zeros(sum(rest_lengths) + padding)
+        self._packed_parts = self._packed.split([*rest_lengths, padding])[:-1]
+        self.make_views()
 
     def owned_by(self, rank: int) -> list[plan.ElementRange]:
         divided = [*([block] for block in self._blocks), self._rest]
         return [own for spans in divided for own in plan.part_of(spans, rank, self._size)]
 
+    def make_views(self) -> None:
+        """Lists what `gather` sends, in the memory in which the parameters lie now."""
+        self._rest_views = list(map(self._elements, self._rest))
+        self._sent = list(map(self._elements, self._blocks))
+        self._sent += [self._packed] if self._rest else []
+
     def gather(self, comm: Communicator) -> None:
-        blocks = list(map(self._elements, self._blocks))
-        rest = [self._elements(span).view(-1) for span in self._rest]
-        packed = [torch.cat([*rest, self._padding])] if rest else []
-        if blocks or packed:
-            comm.allgather_each(blocks + packed)
-        if packed:
-            parts = packed[0].split([*self._rest_lengths, len(self._padding)])
-            _torch.foreach_copy_(rest, parts[:-1])
+        if self._rest:
+            _torch.foreach_copy_(self._packed_parts, self._rest_views)
+        if self._sent:
+            comm.allgather_each(self._sent)
+        if self._rest:
+            _torch.foreach_copy_(self._rest_views, self._packed_parts)
 
     def _elements(self, span: plan.ElementRange) -> Tensor:
-        parameter = self._parameters[span.tensor]
-        whole = span.end - span.begin == parameter.numel() and parameter.is_contiguous()
-        return parameter.data if whole else flat(parameter)[span.begin : span.end]
+        return flat(self._parameters[span.tensor])[span.begin : span.end]

@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import Header, Operation
 from dpl.errors import DplError
 from dpl.train import clipping, layout_cache
-from dpl.train.replicas import copying
 from dpl.train.replicas.inventory import is_plain
 from dpl.train.replicas.local import is_local
 from dpl.train.replicas.replica import Replica
@@ -43,7 +43,8 @@ class Shards:
         self.with_state: set[int] = set()  # the ids of the parameters that have those
         self._loads = [0] * size
         self._placed: set[int] = set()
-        self._groups: dict[int, int] = {}  # by a shared parameter's id
+        self._shared: dict[int, Tensor] = {}  # the parameters that are not local, by id
+        self._groups: dict[int, int] = {}  # the parameter group of each of those
         self._aliases: dict[int, int] = {}  # see plan.clusters
         self._has_news = False  # so the ranks must compare `keys`
 
@@ -59,6 +60,7 @@ class Shards:
             for parameter in group["params"]
             if is_plain(parameter) and not is_local(parameter)
         ]
+        self._shared = {id(parameter): parameter for _, parameter in listed}
         self._groups = {id(parameter): index for index, parameter in listed}
         clusters = plan.clusters([_extent(parameter) for _, parameter in listed])
         self._aliases = {id(listed[place][1]): first for place, first in clusters.items()}
@@ -86,16 +88,12 @@ class Shards:
             )
         self._placed.update(map(id, parameters))
 
-    def _shared(self) -> list[Tensor]:
-        listed = {id(p): p for p in copying.parameters_of(self._replica.optimizer)}
-        return [parameter for key, parameter in listed.items() if key in self._groups]
-
     def take_state(self, states: dict[Any, ParamState]) -> None:
         """Cuts the optimizer's whole state down to this rank's part, in place."""
         self._follow()
         self.states, optimizer = states, self._replica.optimizer
         whole = {}
-        for parameter in self._shared():
+        for parameter in self._shared.values():
             state = states.get(parameter, {})
             if own := {key: state[key] for key in state if optimizers.is_own_state(optimizer, key)}:
                 whole[parameter] = own
@@ -135,22 +133,22 @@ class Shards:
     def updating(self, optimizer: Optimizer, factor: Tensor | None) -> Iterator[None]:
         """Does as `update`, but leaves the whole tensors to the block."""
         self._follow()
-        if not self.with_state.issuperset(self._groups):
-            new = [p for p in self._shared() if id(p) not in self.with_state and p.grad is not None]
-            if new:
-                self._place([p for p in new if id(p) not in self._placed], lambda _: ())
-                self.with_state.update(map(id, new))
-                self._has_news = True
+        if new := self._getting_state():
+            self._place([p for p in new if id(p) not in self._placed], lambda _: ())
+            self.with_state.update(map(id, new))
+            self._has_news = True
         with attributes_set(optimizer, state=self.states):
             active = [
                 each for c in self.cohorts for each in c.active_slices(self.states, self._groups)
             ]
             if factor is not None and not (factor.is_cpu and factor.item() == 1):
                 # A fused kernel scales the gradient that it reads anyway, and writes it back.
+                # On a GPU, cutting out the rest would cost the host more than that saves.
                 folded = [
                     each
                     for each in active
-                    if each.in_place
+                    if each.proxy.is_cpu
+                    and each.in_place
                     and each.proxy.dtype == torch.float32
                     and _fuses(optimizer, each)
                 ]
@@ -164,6 +162,13 @@ class Shards:
             finally:
                 for cohort in self.cohorts:
                     cohort.restore_gradients()
+
+    def _getting_state(self) -> list[Tensor]:
+        """Lists the parameters that have a gradient, and no state yet."""
+        if self.with_state.issuperset(self._shared):
+            return []
+        stateless = filterfalse(self.with_state.__contains__, self._shared)
+        return [p for p in map(self._shared.__getitem__, stateless) if p.grad is not None]
 
     def gathering(self, channel: Hashable) -> Operation:
         """Gives every rank the weights that the others have just updated."""
@@ -245,14 +250,14 @@ def _age(state: ParamState) -> Hashable:
     return tuple(key for key, value in state.items() if value is not None), *scalars
 
 
-def _gradients_apart_from(replica: Replica, done: Sequence[Slice]) -> list[Tensor]:
+def _gradients_apart_from(replica: Replica, done: Sequence[Slice]) -> clipping.Gradients:
     pieces = defaultdict(list)
     for piece in (piece for each in done for piece in each.pieces):
         pieces[id(piece.parameter)].append(piece)
     others = replica.optimized + replica.local
     if pieces:
         others = [parameter for parameter in others if id(parameter) not in pieces]
-    rest = [gradient for gradient in layout_cache.gradients_of(others) if gradient is not None]
+    rest = layout_cache.gradients_of(others)
     for own in pieces.values():
         gradient = own[0].parameter.grad
         assert gradient is not None
@@ -264,17 +269,17 @@ def _gradients_apart_from(replica: Replica, done: Sequence[Slice]) -> list[Tenso
 
 def _update_slices(optimizer: Optimizer, loaded: Sequence[Slice], divisor: Tensor | None) -> None:
     alike = defaultdict(list)
-    for each in loaded:
+    for each, state in zip(loaded, [optimizer.state[each.proxy] for each in loaded], strict=True):
         # Fused SGD needs all its tensors to have a momentum, or none.
-        is_new = not optimizer.state.get(each.proxy)
-        alike[each.group, each.proxy.device, each.proxy.dtype, is_new].append(each)
+        alike[each.group, each.kind, not state].append((each.proxy, state))
     groups = []
-    for (index, device, *_), active in alike.items():
+    for (index, (device, _), _), members in alike.items():
         assert index is not None
-        group = optimizer.param_groups[index] | {"params": [each.proxy for each in active]}
-        if _fuses(optimizer, active[0]):
+        proxies, states = zip(*members, strict=True)
+        group = optimizer.param_groups[index] | {"params": list(proxies)}
+        if optimizers.fuses(optimizer, group, proxies[0]):
             group.update(fused=True, foreach=False)
-            _move_steps_to(device, [optimizer.state[each.proxy] for each in active])
+            _move_steps_to(device, states)
         groups.append(group)
     if not groups:
         return
@@ -288,11 +293,19 @@ def _update_slices(optimizer: Optimizer, loaded: Sequence[Slice], divisor: Tenso
             each.store()
 
 
-def _move_steps_to(device: torch.device, states: list[ParamState]) -> None:
+def _move_steps_to(device: torch.device, states: Sequence[ParamState]) -> None:
     """Moves step counts for the fused kernels. Loading puts them where the unfused want them."""
-    for state in states:
-        if "step" in state:
-            state["step"] = state["step"].to(device, torch.float32)
+    for index in _misplaced([state.get("step") for state in states], device):
+        states[index]["step"] = states[index]["step"].to(device, torch.float32)
+
+
+@layout_cache.by_layout
+def _misplaced(steps: list[Tensor | None], device: torch.device) -> list[int]:
+    return [
+        index
+        for index, step in enumerate(steps)
+        if step is not None and (step.device, step.dtype) != (device, torch.float32)
+    ]
 
 
 def _bare_step(optimizer: Optimizer) -> None:

@@ -2,6 +2,9 @@
 
 The parameters stay where they are. A large piece of one is updated in place through a view. Small
 pieces are copied into one slice and back, which costs far less than a call for each.
+
+Views of the parameters are made once, and again only if a parameter moves to other memory. Views
+of the gradients last for one update, since they would keep the gradients' memory alive.
 """
 
 import zlib
@@ -14,7 +17,6 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.comm import kernels, tensors
-from dpl.comm.tensors import flat
 from dpl.errors import DplError, group_by_value
 from dpl.train import layout_cache
 from dpl.train.gradients import fusion
@@ -31,7 +33,8 @@ class Piece(NamedTuple):
 
     def of(self, tensor: Tensor) -> Tensor:
         """Returns the same elements of a tensor that is laid out like the parameter."""
-        return flat(tensor)[self.begin : self.end]
+        start = tensor.storage_offset() + self.begin
+        return tensor.data.as_strided((self.end - self.begin,), (1,), start)
 
 
 def is_per_element(value: Any, length: int) -> bool:
@@ -50,36 +53,57 @@ class Slice:
         self.in_place = len(pieces) == 1
         self._parameters = [piece.parameter for piece in pieces]
         self.proxy = pieces[0].parameter.data.new_empty(0)
-        size = self.proxy.itemsize
+        self.kind, size = (self.proxy.device, self.proxy.dtype), self.proxy.itemsize
         self._offsets = [piece.begin * size for piece in pieces]
         self._bytes = [length * size for length in self.lengths]
+        # The pieces that are not a whole one-dimensional tensor, and so need a view to be joined.
+        self._cut = [
+            (index, piece)
+            for index, piece in enumerate(pieces)
+            if piece.parameter.shape != (piece.end - piece.begin,)
+        ]
+        self.make_views()
+
+    def make_views(self) -> None:
+        """Points the slice at the memory in which its parameters lie now."""
+        if self.in_place:
+            self.proxy.data = self.pieces[0].of(self._parameters[0])
+            return
+        self.proxy.data = self.proxy.new_empty(self.length)
+        if self.proxy.is_cpu:
+            self._addresses = self._addresses_in(self._parameters)
+        else:
+            self._views = [piece.of(piece.parameter) for piece in self.pieces]
+            self._parts = self.proxy.data.split(self.lengths)
 
     def load(self) -> None:
-        self.proxy.data = self._joined(self._parameters)
-        self.proxy.grad = self._joined(layout_cache.gradients_of(self._parameters))
+        """Gives the proxy the pieces' values and gradients."""
+        proxy = self.proxy
+        if self.in_place:
+            proxy.grad = self.pieces[0].of(self._parameters[0].grad)  # type: ignore[arg-type]
+            return
+        gradients = layout_cache.gradients_of(self._parameters)
+        if proxy.is_cpu:
+            kernels.pack(self._addresses, self._bytes, proxy)
+            proxy.grad = joined = proxy.new_empty(self.length)
+            kernels.pack(self._addresses_in(gradients), self._bytes, joined)
+            return
+        _torch.foreach_copy_(self._parts, self._views)
+        for index, piece in self._cut:
+            gradients[index] = piece.of(gradients[index])
+        proxy.grad = torch.cat(gradients)
 
     def store(self) -> None:
-        values = self.proxy.data
-        if self.in_place:
-            pass
-        elif values.is_cpu:
-            kernels.unpack(values, self._addresses(self._parameters), self._bytes)
-        else:
-            views = [piece.of(piece.parameter) for piece in self.pieces]
-            _torch.foreach_copy_(views, values.split(self.lengths))
+        """Copies the updated values back into the pieces, and lets go of the gradients."""
         self.proxy.grad = None
-        self.proxy.data = values.new_empty(0)
-
-    def _joined(self, sources: Sequence[Tensor]) -> Tensor:
         if self.in_place:
-            return self.pieces[0].of(sources[0])
-        if not self.proxy.is_cpu:
-            return torch.cat([p.of(source) for p, source in zip(self.pieces, sources, strict=True)])
-        joined = self.proxy.new_empty(self.length)
-        kernels.pack(self._addresses(sources), self._bytes, joined)
-        return joined
+            return
+        if self.proxy.is_cpu:
+            kernels.unpack(self.proxy, self._addresses, self._bytes)
+        else:
+            _torch.foreach_copy_(self._views, self._parts)
 
-    def _addresses(self, sources: Sequence[Tensor]) -> list[int]:
+    def _addresses_in(self, sources: Sequence[Tensor]) -> list[int]:
         return list(map(add, kernels.stream(sources)[0], self._offsets))
 
     def state_by_piece(self, state: ParamState) -> list[ParamState]:
@@ -126,6 +150,7 @@ class Cohort:
         small = [piece for piece in pieces if piece.end - piece.begin < _SMALL_ELEMENTS]
         self.slices = [Slice([p]) for p in pieces if p.end - p.begin >= _SMALL_ELEMENTS]
         self.slices += [Slice(small)] if small else []
+        self._addresses = kernels.stream(parameters)[0]
 
     def active_slices(
         self, states: dict[Tensor, ParamState], groups: Mapping[int, int]
@@ -140,6 +165,11 @@ class Cohort:
                 "change once it has optimizer state. Convert the model before the first step, or "
                 "make and wrap a new optimizer"
             )
+        if (addresses := kernels.stream(self.parameters)[0]) != self._addresses:
+            self._addresses = addresses
+            self.ownership.make_views()
+            for each in self.slices:
+                each.make_views()
         all_used = _geometry(layout_cache.gradients_of(self.parameters)) == self.geometry
         if not (all_used and groups is self._sorted_by):
             labels = {id(p): groups.get(id(p)) for p in self.parameters if p.grad is not None}
@@ -171,8 +201,9 @@ class Cohort:
 
     def restore_gradients(self) -> None:
         """Gives the script back the gradients that `active_slices` laid out anew."""
-        fusion.put_back(self._replaced)
-        self._replaced = []
+        if self._replaced:
+            fusion.put_back(self._replaced)
+            self._replaced = []
 
     def take_state(self, whole: dict[Tensor, ParamState], states: dict[Tensor, ParamState]) -> None:
         """Keeps this rank's part of the parameters' whole state."""

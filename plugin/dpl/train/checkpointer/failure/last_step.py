@@ -145,7 +145,7 @@ class LastStep:
                 is_shared = not (is_local(each) or all(map(is_local, parameters_of(each))))
                 hook = partial(before_update, is_shared)
                 if stepper := stepper_of(each):  # whose step() may fail before it comes to that
-                    stepper.before_update.append(hook)
+                    stepper.before_update = hook
                 else:
                     each.register_step_pre_hook(hook)
 
