@@ -25,7 +25,8 @@ from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.events import Mark
 from dpl.comm.gpu.reservation import Reservation
 
-_PATIENCE_SECONDS = 0.004
+_FIRST_PATIENCE_SECONDS = 0.004
+_MOST_PATIENCE_SECONDS = 0.25
 
 
 class NcclLaunchOrder:
@@ -40,7 +41,8 @@ class NcclLaunchOrder:
     def take(self, host: HostBackend, scheduler: GroupScheduler) -> Iterator[None]:
         """Waits, with the group's other ranks, until it may launch.
 
-        Groups that hold each other up let go, and try again at different times.
+        Groups that hold each other up let go, and try again at different times. Those grow
+        longer, since on a busy host a thread may not run at all within a short one.
         """
         if scheduler.key == WORLD_KEY:
             with self.lock:
@@ -49,8 +51,9 @@ class NcclLaunchOrder:
                 self._interval += 1
                 yield
             return
+        patience = _FIRST_PATIENCE_SECONDS
         while True:
-            held = self.lock.acquire(timeout=self._a_while())
+            held = self.lock.acquire(timeout=patience * self._chance.random())
             try:
                 if host.agree(2 * self._interval + 1 if held else 2 * host.rank + 2):
                     yield
@@ -60,7 +63,8 @@ class NcclLaunchOrder:
                 if held:
                     self.lock.release()
             scheduler.check()
-            time.sleep(self._a_while())
+            time.sleep(patience * self._chance.random())
+            patience = min(1.5 * patience, _MOST_PATIENCE_SECONDS)
 
     def _catch_up(self, host: HostBackend, held: bool) -> None:
         furthest = torch.tensor([self._interval], device="cpu")
@@ -75,9 +79,6 @@ class NcclLaunchOrder:
         """Launches all that is still reserved, so that no other rank's GPU waits for this one."""
         if (reservation := self.reservation) is not None:
             reservation.fill_in()
-
-    def _a_while(self) -> float:
-        return _PATIENCE_SECONDS * self._chance.random()
 
     def begin_on(self, stream: torch.cuda.Stream) -> None:
         if self._latest is not None:
