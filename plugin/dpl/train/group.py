@@ -53,7 +53,9 @@ class TrainingGroup:
         self.weight = Weight(1, self.scheduler.size)
         self.tracker: BatchTracker | None = None  # from the first loader on
         self.history = CallHistory()
-        self.scheduler.set_witness(self.history)
+        self.scheduler.set_history(self.history)
+        if self.reducer is not None:
+            self.reducer.begin_session()
 
     @property
     def scheduler(self) -> GroupScheduler:

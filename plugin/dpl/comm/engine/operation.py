@@ -64,6 +64,7 @@ class Operation:
     subgroup = 0  # tells apart the script's groups that share a scheduler
     held_since: float | None = None
     on_host = False  # sure to touch no GPU, so it can do without events
+    on_host_if_equal = False  # the same, but only if all ranks have given equal metadata
     stream: torch.cuda.Stream | None = None
     awaited_on: torch.cuda.Stream | None = None  # the stream of the thread that waits for it
     ready: Mark | None = None

@@ -134,7 +134,8 @@ class Rounds:
     ) -> bool:
         """Runs and finishes the operation, if it is `matched` already or all digests are equal."""
         try:
-            if self.streams is None or operation.on_host:
+            on_host = operation.on_host or (operation.on_host_if_equal and matched is None)
+            if self.streams is None or on_host:
                 ran = (
                     operation.attempt(comm) if matched is None else operation.execute(comm, matched)
                 )

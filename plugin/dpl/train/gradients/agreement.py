@@ -9,10 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dpl.comm.engine.inquiry import Finding
 from dpl.errors import MismatchError, disagreement, list_sides
-from dpl.train.gradients import advice
-from dpl.train.gradients.advice import DIFFERENT_BATCHES
+from dpl.train.history import DIFFERENT_BATCHES, SKIPPED_PASS
 
 # How a rank holds one parameter's gradient: None, CONTIGUOUS, its strides, or Sparse.
 CONTIGUOUS = True
@@ -55,9 +53,6 @@ class Decision(NamedTuple):
     correction: float = 0.0
 
 
-SKIPPED_PASS = advice.SKIPPED_PASS
-
-
 def share_of(weight: float, total: float, ranks: int) -> float:
     """Returns a rank's fraction of the total weight. Where that is 0, all ranks count alike."""
     return weight / total if total else 1 / ranks
@@ -66,21 +61,19 @@ def share_of(weight: float, total: float, ranks: int) -> float:
 def shares(
     rank_weights: Sequence[RankWeight],
     ranks: Sequence[int],
-    find_cause: Callable[[], Finding | None] = lambda: None,
+    explain: Callable[[], str] = str,
 ) -> list[float]:
     """Returns each rank's share, or raises if the ranks' batches or weights do not fit.
 
-    If the batches differ, all ranks call `find_cause`.
+    If the batches differ, all ranks call `explain`.
     """
     weights = [0.0 if each.absent else each.weight for each in rank_weights]
     present = [each for each in rank_weights if not each.absent]
     batches = {r: w.batch for r, w in zip(ranks, rank_weights, strict=True) if not w.absent}
     if len(set(batches.values())) > 1:
         sides = {rank: batch or "no batch of a loader" for rank, batch in batches.items()}
-        cause = find_cause() or Finding(DIFFERENT_BATCHES)
-        error = disagreement("the ranks train on different batches", sides, cause.advice)
-        error.ranks = cause.culprits or error.ranks
-        raise error
+        advice = explain() or DIFFERENT_BATCHES
+        raise disagreement("the ranks train on different batches", sides, advice)
     total = sum(weights)
     if any(math.isnan(each.total or 0) for each in rank_weights):  # a collate_fn dropped samples
         present = [each._replace(total=None) for each in present]

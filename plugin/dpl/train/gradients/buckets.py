@@ -4,20 +4,15 @@ A bucket reduces a *copy* of its gradients, and gives the result to the same ten
 Whether it may is decided at the end of the pass: another rank may never fill that bucket, or a
 gradient may change after it was copied (see edits.py). Whatever is left then is reduced from
 `p.grad`, so buckets affect speed and never correctness.
-
-A full bucket leaves in one of two ways. Under NCCL, the hook's own thread launches it, in the order
-that the ranks reserved when the pass began (`BucketSeries`). Otherwise it becomes an operation of
-the engine, which the progress thread runs once all ranks have submitted theirs.
 """
 
 from collections.abc import Hashable, Sequence
-from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from dpl import _torch, tracing
+from dpl import _torch
 from dpl.comm import _native, cuda, kernels, tensors
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import Header, Operation, digest_of
@@ -249,53 +244,6 @@ class Bucket:
         self.reserved = False
         self._writers.clear()
         self.missing = set(self._ids)
-
-
-class BucketSeries:
-    """The buckets that the ranks have reserved for one pass. They leave in this order."""
-
-    def __init__(
-        self,
-        comm: Communicator,
-        buckets: list[Bucket],
-        flats: list[Tensor],
-        allocated: Mark,
-        site: str,
-    ) -> None:
-        """Reserves them, inside a matched operation."""
-        self._comm, self._buckets, self._next = comm, buckets, 0
-        self._reservation = comm.backend_for(flats[0].device).reserve(flats, allocated, site)
-
-    def launch_full(self, newest: Tensor) -> None:
-        while self._next < len(self._buckets) and not self._buckets[self._next].missing:
-            self._launch_next(newest)
-
-    def launch_rest(self) -> None:
-        """A bucket that is not full leaves too, as promised, and counts as stale."""
-        while self._next < len(self._buckets):
-            self._launch_next(None)
-
-    def _launch_next(self, newest: Tensor | None) -> None:
-        index, self._next = self._next, self._next + 1
-        bucket = self._buckets[index]
-        if not tracing.is_on():
-            return self._launch(index, bucket, newest)
-        activity = tracing.activity(tracing.Kind.TRANSFER, bucket.header, tracing.now())
-        with tracing.span(activity, self._comm.bytes_sent):
-            self._launch(index, bucket, newest)
-
-    def _launch(self, index: int, bucket: Bucket, newest: Tensor | None) -> None:
-        self._reservation.launch(index, partial(bucket.write, newest))
-        self._comm.count(bucket.nbytes)
-
-    def wait(self) -> None:
-        self._reservation.wait()
-
-    def end(self) -> None:
-        """Empties the buckets that were not delivered."""
-        for bucket in self._buckets:
-            if bucket.reserved:
-                bucket.clear()
 
 
 class Buckets:

@@ -19,6 +19,7 @@ from dpl.train.gradients.set_reducer import SetReducer
 from dpl.train.gradients.state import Backward, Join, SetState
 
 if TYPE_CHECKING:
+    from dpl.train.gradients.launching import PassLauncher
     from dpl.train.gradients.reducer import Reducer
 
 
@@ -53,6 +54,7 @@ class GradientSet(SetReducer):
         self.expected: list[Bucket] = []
         # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
         self._filling: dict[int, Bucket] | None = None
+        self._launcher: PassLauncher | None = None
 
     @property
     def scheduler(self) -> GroupScheduler:
@@ -105,8 +107,9 @@ class GradientSet(SetReducer):
             self._enter_task()
         filling = self._filling
         if filling and (bucket := filling.get(id(parameter))) and bucket.receive(parameter):
+            assert self._launcher is not None
             bucket.share = self.share()
-            self._owner.launch(bucket, parameter, self.compression)
+            self._launcher.launch(bucket, parameter, self.compression)
 
     def _about_to_accumulate(self) -> None:
         if self._filling is not None:
@@ -125,11 +128,11 @@ class GradientSet(SetReducer):
             self.state.begin_pass()
             self._owner.watch_task()
             if self.sends_early and self._owner.state.backward is not Backward.HELD:
-                self._owner.reserve_buckets(self)
+                self._launcher = self._owner.begin_launching(self)
                 self._filling = self.buckets.of
 
     def _leave_task(self) -> None:
-        self._filling = None
+        self._filling = self._launcher = None
 
     @property
     def sends_early(self) -> bool:

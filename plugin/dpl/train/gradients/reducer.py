@@ -14,26 +14,26 @@ import torch
 from torch import Tensor
 
 from dpl import _torch
-from dpl.comm import confirmation, cuda
+from dpl.comm import confirmation
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.callers import is_foreign
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
-from dpl.comm.events import Mark
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
 from dpl.comm.world import Group, device, is_initialized, rank, scheduler_of
 from dpl.errors import MismatchError
 from dpl.train import sums, weights
-from dpl.train.gradients import agreement, evidence
+from dpl.train.gradients import agreement
 from dpl.train.gradients.agreement import Decision, GradState, RankWeight
-from dpl.train.gradients.buckets import Bucket, BucketSeries
+from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
+from dpl.train.gradients.launching import PassLauncher
 from dpl.train.gradients.registry import Claim, SetRegistry
 from dpl.train.gradients.state import Backward, GroupState, Join
 from dpl.train.group import TrainingGroup, training_group, training_groups
+from dpl.train.history import SKIPPED_PASS
 from dpl.train.replicas.comparison import over
 from dpl.train.replicas.outside_step import PassCheck
 
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 _PASS = Header("backward", "backward")
 _RESERVATION = Header("reservation", "start of backward")
-_OPENING = "opening"  # the channel of open_pass()
+_OPENING = Header("opening", "backward")
 _FSDP_PASS = Header("fsdp", "FSDP's backward")
 
 
@@ -66,37 +66,39 @@ class Reducer:
         self.pass_check = PassCheck()
         self.warnings: list[tuple[str, bool]] = []  # found inside operations; who speaks
         self.steppers = owner.steppers
-        # Of the pass under way.
-        self._first: GradientSet | None = None  # the first set in which it has filled buckets
-        self._filled: list[Bucket] = []
-        self._series: BucketSeries | None = None
-        self._site = ""
+        self._launcher: PassLauncher | None = None  # of the pass under way
         self.scheduler.add_join_hook(self)
 
     @property
     def scheduler(self) -> GroupScheduler:
         return scheduler_of(self.group)
 
+    def begin_session(self) -> None:
+        """Forgets what was planned for, or left in, the backends from before shutdown()."""
+        self._launcher = None
+        for gradients in self.sets.all():
+            gradients.forget_plan()
+
     def new_claim(self, compression: torch.dtype | None) -> Claim:
         self.pass_check = PassCheck()  # a new optimizer may accumulate differently
         return self.sets.new_claim(lambda number: GradientSet(number, self, compression))
 
     def share(self) -> float:
-        weight = weights.current(self.group)
+        weight = self.owner.weight
         return agreement.share_of(weight.own, weight.total, self.scheduler.size)
 
     def trains_on_shares(self) -> bool:
         usable = is_initialized() and self.scheduler.broken is None
-        return usable and bool(weights.current(self.group).batch)
+        return usable and bool(self.owner.weight.batch)
 
     def rank_weight(self, absent: bool = False) -> RankWeight:
-        weight = weights.current(self.group)
+        weight = self.owner.weight
         if self.state.join is not Join.OFF:  # the total is unknown, as some ranks may have finished
             return RankWeight(weight.own, None, absent)
         return RankWeight(weight.own, weight.total, absent, weight.batch)
 
     def weights_changed(self) -> None:
-        self.state.weight_changed(weights.current(self.group).own)
+        self.state.weight_changed(self.owner.weight.own)
         for gradients in self.sets.all():
             gradients.follow_weights()
 
@@ -123,76 +125,35 @@ class Reducer:
 
         It returns False, and sums nothing, unless all ranks that have terms have the same.
         """
-        return bool(self._open(first, Header(_OPENING, "backward"), terms, counts))
+        if self._launcher is None:  # otherwise the last pass has raised, and this one continues it
+            self._launcher = PassLauncher(self.scheduler, first)
+            self._launcher.expect(self.sets.all())
+        sum_counts = partial(_sum_counts, counts)
+        return self._open(self._launcher, _OPENING, terms, sum_counts)
 
-    def reserve_buckets(self, first: GradientSet) -> None:
-        """Opens the pass from its first hook, if it has buckets to reserve.
-
-        Another rank may come to a different call first. The pass then goes on without.
-        """
-        if self._first is None:
-            self._open(first, _RESERVATION, None, None)
+    def begin_launching(self, first: GradientSet) -> PassLauncher:
+        """Opens the pass from its first hook, unless it is open already."""
+        if self._launcher is None:
+            self._launcher = PassLauncher(self.scheduler, first)
+            if self._launcher.expect(self.sets.all()):
+                self._open(self._launcher, _RESERVATION, None, lambda *_: False)
+        return self._launcher
 
     def _open(
         self,
-        first: GradientSet,
+        launcher: PassLauncher,
         header: Header,
         terms: tuple[str, ...] | None,
-        counts: Tensor | None,
-    ) -> bool | None:
-        self._first = first
-        buckets = self._take_expected(first) if self._series is None else []
-        if not buckets and terms is None:
-            return None
-        flats = [bucket.flat() for bucket in buckets]
-        allocated = Mark(cuda.current_stream(flats[0].device)) if flats else None
-
-        def run(comm: Communicator, all_metadata: AllMetadata) -> bool:
-            summed = _sum_counts(counts, comm, all_metadata)
-            if allocated and len({names for _, names in all_metadata}) == 1:
-                self._series = BucketSeries(comm, buckets, flats, allocated, self._site)
-            return summed
-
-        operation = Operation(header, run, (terms, tuple([bucket.name for bucket in buckets])))
-        operation.optional = operation.on_host = operation.any_thread = terms is None
-        operation.advice = agreement.SKIPPED_PASS
-        if buckets:
-            operation.site = self._site = call_site()
+        also_run: Callable[[Communicator, AllMetadata], bool],
+    ) -> bool:
+        operation = launcher.opening_round(header, terms, also_run)
+        operation.advice = SKIPPED_PASS
+        # From a hook, another rank may come to a different call first. The pass then goes on.
+        operation.optional = operation.on_host = operation.any_thread = header is _RESERVATION
         try:
             return bool(self.scheduler.run(operation))
         finally:
-            for bucket in buckets if self._series is None else ():
-                bucket.reserved = False
-
-    def _take_expected(self, first: GradientSet) -> list[Bucket]:
-        usable = {
-            bucket
-            for gradients in self.sets.all()
-            if gradients.sends_early and gradients.compression is None and gradients.reduces
-            for bucket in gradients.buckets.all
-            if bucket.can_reserve and not bucket.held_back
-        }
-        if not usable:
-            return []
-        is_known = any(bucket in first.buckets.all for bucket in first.expected)
-        taken = []
-        for bucket in first.expected if is_known else first.buckets.all:
-            if bucket in usable:
-                # In this order, since autograd's thread for another device may be running hooks.
-                bucket.reserved = True
-                bucket.reserved = bucket.is_empty
-                taken += [bucket] * bucket.reserved
-        return taken
-
-    def launch(self, bucket: Bucket, newest: Tensor, compression: torch.dtype | None) -> None:
-        """Sends a full bucket. `newest` is the parameter that has filled it."""
-        self._filled.append(bucket)
-        if self._series is not None and bucket.reserved:
-            self._series.launch_full(newest)
-        elif self._series is not None and bucket.on_gpu:
-            bucket.watch(newest)  # the progress thread's launch would make the series fill in
-        elif not bucket.reserved:
-            bucket.submit(self.scheduler, newest, compression)
+            launcher.after_opening()
 
     # Finding the end of a pass.
 
@@ -242,23 +203,23 @@ class Reducer:
             self.state.end_pass()
 
     def _end_pass(self, even_if_empty: bool = False) -> None:
-        first, self._first = self._first, None
-        series, self._series = self._series, None
-        if first is not None:
-            first.expected, self._filled = self._filled, []
-        try:
-            if series is not None:
-                series.launch_rest()
-            buckets = self._agree_and_reduce(even_if_empty, self._site if series else "")
-            if series is not None:
-                series.wait()
-            for bucket in buckets:
-                bucket.deliver(self.scheduler)
-        finally:
-            if series is not None:
-                series.end()
+        launcher, self._launcher = self._launcher, None
+        if launcher is None:
+            self._deliver(self._agree_and_reduce(even_if_empty, ""))
+        else:
+            try:
+                launcher.launch_rest()
+                buckets = self._agree_and_reduce(even_if_empty, launcher.site)
+                launcher.wait()
+                self._deliver(buckets)
+            finally:
+                launcher.end()
         if self.warnings:
             self.give_warnings()
+
+    def _deliver(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            bucket.deliver(self.scheduler)
 
     def _agree_and_reduce(self, even_if_empty: bool, site: str) -> list[Bucket]:
         self.follow_parameters()
@@ -274,7 +235,7 @@ class Reducer:
         even = own.total == own.weight * scheduler.size
         metadata = PassMetadata(tuple(grad_states), own.total, own.batch, even, own.weight != 0)
         operation = Operation(_PASS, partial(self._reduce_pass, own), metadata)
-        operation.site, operation.advice = site, agreement.SKIPPED_PASS
+        operation.site, operation.advice = site, SKIPPED_PASS
         buckets: list[Bucket] = scheduler.run(operation)
         return buckets
 
@@ -345,7 +306,7 @@ class Reducer:
         rank_weights, grad_states = zip(*comm.compare((own, mine)), strict=True)
         ranks = self.scheduler.ranks
         shares = agreement.shares(
-            rank_weights, ranks, partial(evidence.find_cause, self.scheduler, comm)
+            rank_weights, ranks, partial(self.owner.history.compare, self.scheduler, comm)
         )
         buckets = []
         for number, gradients in sets.items():
@@ -367,7 +328,7 @@ class Reducer:
         own: RankWeight,
     ) -> list[Bucket]:
         if not own.absent:
-            self.state.caught_up(weights.current(self.group).own)
+            self.state.caught_up(self.owner.weight.own)
         return gradients.end_reduced_pass(comm, held, decision, shadowed=own.absent)
 
     # Shadowing the other ranks' operations: see `JoinHook` in comm/engine/rounds.py.
@@ -380,7 +341,7 @@ class Reducer:
 
     def shadow(self, header: Header) -> Operation:
         self.state.count_shadowed()
-        if header.channel == _OPENING:
+        if header == _OPENING:
             return Operation(header, partial(_sum_counts, None), ((), ()))
         if header.kind == "backward":
             return Operation(_PASS, self._shadow_pass)

@@ -123,7 +123,8 @@ class SetReducer(ABC):
         self.buckets.plan(comm, self.parameters, layout, self._by_rows)
 
     def forget_plan(self) -> None:
-        """Drops the buckets, for a group that is not the one for which they were planned."""
+        """Drops the buckets, which were planned for a group's earlier backends."""
+        self.buckets.end_watches()
         self._planned_for, self.buckets = None, Buckets(self.buckets.name)
 
     def discard_buckets(self) -> None:

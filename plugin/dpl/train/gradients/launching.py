@@ -1,0 +1,132 @@
+"""Sends the buckets of a backward pass, as they become full.
+
+Under NCCL, the ranks open a pass with one round, in which they reserve the buckets that they expect
+to fill (comm/gpu/reservation.py). The hook's own thread then launches each one, in that order.
+Otherwise a full bucket becomes an operation of the engine, which the progress thread runs once all
+ranks have submitted theirs.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dpl import tracing
+from dpl.comm import cuda
+from dpl.comm.backends.communicator import Communicator
+from dpl.comm.engine.call_site import call_site
+from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.comm.events import Mark
+from dpl.comm.gpu.reservation import Reservation
+from dpl.train.gradients.buckets import Bucket
+from dpl.train.gradients.gradient_set import GradientSet
+
+
+class PassLauncher:
+    """Lasts from the first set that a pass reaches with its buckets, to the end of that pass."""
+
+    def __init__(self, scheduler: GroupScheduler, first: GradientSet) -> None:
+        self.site = ""  # the line of backward(), if it has been looked up
+        self._scheduler, self._first = scheduler, first
+        self._filled: dict[Bucket, None] = {}  # in that order
+        self._reserved: list[Bucket] = []
+        self._next = 0
+        self._reservation: Reservation | None = None
+        self._comm: Communicator | None = None
+
+    def expect(self, sets: Iterable[GradientSet]) -> bool:
+        """Chooses the buckets to reserve, and says if there are any.
+
+        They are those of the last pass that began with the same set, in the order that it had.
+        """
+        usable = {
+            bucket
+            for gradients in sets
+            if gradients.sends_early and gradients.compression is None and gradients.reduces
+            for bucket in gradients.buckets.all
+            if bucket.can_reserve and not bucket.held_back
+        }
+        own, expected = self._first.buckets.all, self._first.expected
+        for bucket in (own if set(own).isdisjoint(expected) else expected) if usable else ():
+            if bucket in usable:
+                # In this order, since autograd's thread for another device may be running hooks.
+                bucket.reserved = True
+                bucket.reserved = bucket.is_empty
+                if bucket.reserved:
+                    self._reserved.append(bucket)
+        return bool(self._reserved)
+
+    def opening_round(
+        self, header: Header, more: Hashable, also_run: Callable[[Communicator, AllMetadata], bool]
+    ) -> Operation:
+        """Builds the round that reserves them, if all ranks expect the same ones.
+
+        Its metadata is a pair, of which `more` is the first part. It returns what `also_run` does.
+        """
+        buckets = self._reserved if self._reservation is None else []
+        flats = [bucket.flat() for bucket in buckets]
+        allocated = Mark(cuda.current_stream(flats[0].device)) if flats else None
+
+        def run(comm: Communicator, all_metadata: AllMetadata) -> bool:
+            result = also_run(comm, all_metadata)
+            if allocated and len({names for _, names in all_metadata}) == 1:
+                backend = comm.backend_for(flats[0].device)
+                self._comm, self._reservation = comm, backend.reserve(flats, allocated, self.site)
+            return result
+
+        operation = Operation(header, run, (more, tuple([bucket.name for bucket in buckets])))
+        if buckets:
+            operation.site = self.site = call_site()
+        return operation
+
+    def after_opening(self) -> None:
+        if self._reservation is None:
+            for bucket in self._reserved:
+                bucket.reserved = False
+            self._reserved = []
+
+    def launch(self, bucket: Bucket, newest: Tensor, compression: torch.dtype | None) -> None:
+        """Sends a full bucket. `newest` is the parameter that has filled it."""
+        self._filled[bucket] = None
+        if self._reservation is None:
+            if not bucket.reserved:
+                bucket.submit(self._scheduler, newest, compression)
+        elif bucket.reserved:
+            while self._next < len(self._reserved) and not self._reserved[self._next].missing:
+                self._launch_next(newest)
+        elif bucket.on_gpu:
+            bucket.watch(newest)  # a launch by the progress thread would make other ranks fill in
+        else:
+            bucket.submit(self._scheduler, newest, compression)
+
+    def launch_rest(self) -> None:
+        """Keeps the promise. A bucket that is not full leaves too, and counts as stale."""
+        self._first.expected = list(self._filled)
+        while self._next < len(self._reserved):
+            self._launch_next(None)
+
+    def _launch_next(self, newest: Tensor | None) -> None:
+        assert self._reservation is not None and self._comm is not None
+        index, self._next = self._next, self._next + 1
+        bucket = self._reserved[index]
+        span = None
+        if tracing.is_on():
+            activity = tracing.activity(tracing.Kind.TRANSFER, bucket.header, tracing.now())
+            span = tracing.span(activity, self._comm.bytes_sent)
+        with span or nullcontext():
+            self._reservation.launch(index, partial(bucket.write, newest))
+            self._comm.count(bucket.nbytes)
+
+    def wait(self) -> None:
+        """Makes the current stream follow the reserved all-reduces."""
+        if self._reservation is not None:
+            self._reservation.wait()
+
+    def end(self) -> None:
+        """Empties the reserved buckets that were not delivered."""
+        for bucket in self._reserved:
+            if bucket.reserved:
+                bucket.clear()
