@@ -236,8 +236,6 @@ class GroupScheduler:
     def set_history(self, history: History) -> None:
         self.rounds.set_history(history)
 
-    set_witness = set_history
-
     def request_reset(self) -> None:
         """Makes all ranks rebuild their backends at the group's next operation."""
         self.rounds.request_reset()
