@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from functools import partial
 from operator import index
 from sys import is_finalizing
 from typing import Any, NamedTuple, TypeVar, cast
 
-import torch
 from torch import Tensor
 from torch.utils import data
 
@@ -20,24 +18,16 @@ from dpl.errors import DplError, MismatchError
 from dpl.train import weights
 from dpl.train.gradients.advice import DIFFERENT_BATCHES
 from dpl.train.group import Weight
-from dpl.train.loader import advice, fetch, fingerprint, own_parts, streams
+from dpl.train.loader import advice, epochs, fetch, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
-from dpl.train.loader.shares import Cut, Share, shuffled
+from dpl.train.loader.shares import Cut, Share
 from dpl.train.loader.tracker import tracker_for
-from dpl.train.random_states import derive_seed, with_private_randomness
+from dpl.train.random_states import derive_seed
 from dpl.train.results.gather import Gather
 from dpl.train.seams import StateHooks
 
 T_co = TypeVar("T_co", covariant=True)
-_WORKER_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "multiprocessing_context",
-    "prefetch_factor",
-    "persistent_workers",
-)
 
 
 class _Place(NamedTuple):
@@ -71,6 +61,9 @@ class DataLoader(data.DataLoader[T_co]):
             part already. `batch_size` is then per rank, and all ranks must iterate together. One
             that runs out gets a copy of an earlier batch as filler, until all have. One that has
             no batch at all gets another rank's, by cloudpickle.
+        trust_stream_state: With `split=False`, resumes a stream by its own `load_state_dict`,
+            rather than by reading it again up to the position. Its state must then hold all of its
+            position, any shuffle buffer included.
         group: The ranks that share each batch: give the optimizer's. By default, all.
         sampler: Gives the whole job's order of indices, so a `DistributedSampler` needs
             `split=False`.
@@ -87,6 +80,7 @@ class DataLoader(data.DataLoader[T_co]):
     # For loaders that were pickled without these.
     _weight_fn: Callable[[Any], float | Tensor] | None = None
     _split = True
+    _trusts_stream_state = False
     _epoch_calls = 0, 0  # how often set_epoch was called, and its last argument
 
     def __init__(
@@ -100,6 +94,7 @@ class DataLoader(data.DataLoader[T_co]):
         auto_weight: bool = True,
         weight_fn: Callable[[Any], float | Tensor] | None = None,
         split: bool = True,
+        trust_stream_state: bool = False,
         group: Group | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
@@ -120,7 +115,7 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError("in_order=False would give the ranks shares of different batches")
         super().__init__(dataset, batch_size, shuffle, sampler, batch_sampler, **options)
         self._users_sampler = sampler if batch_sampler is None else batch_sampler
-        for each in self._samplers():
+        for each in epochs.samplers_in(self._users_sampler):
             if split and isinstance(each, data.DistributedSampler) and each.num_replicas > 1:
                 raise ValueError(
                     "dpl.DataLoader splits each batch itself, so with a DistributedSampler most "
@@ -129,6 +124,12 @@ class DataLoader(data.DataLoader[T_co]):
         self._weak, self._shuffle, self._auto_weight = scaling == "weak", shuffle, auto_weight
         self._weight_fn, self._split = weight_fn, split
         self._reader = Reader(split, weight_fn is not None)
+        self._trusts_stream_state = trust_stream_state
+        if trust_stream_state and not self._keeps_own_state:
+            raise ValueError(
+                "trust_stream_state=True needs split=False, and an iterable dataset with a "
+                "state_dict and a load_state_dict"
+            )
         self._group, self._seed = group, index(seed)
         if self.generator is not None:
             self._seed = derive_seed(self._seed, self.generator.initial_seed())
@@ -257,7 +258,7 @@ class DataLoader(data.DataLoader[T_co]):
                 f"this position in mid-epoch was saved with {saved}, and means other samples in "
                 "any other layout; resume with that one, or from the end of an epoch"
             )
-        # A rank that finds no state of its own reads past the samples instead.
+        # A rank that finds no state of its own can only read past the samples.
         if (own := state.get("streams", {}).get(scheduler_of(None).rank)) and self._keeps_own_state:
             streams.check_workers(own, self.num_workers)
             place = place._replace(stream=own)
@@ -317,7 +318,8 @@ class DataLoader(data.DataLoader[T_co]):
     def _iterate(self, start: _Place, cut: Cut, site: str) -> Iterator[Any]:
         idle, self._idle = self._idle, None
         # A stream's state reaches only workers that are new.
-        inner = idle[1] if idle and idle[0] == cut and not start.stream else self._inner_loader(cut)
+        is_reused = idle and idle[0] == cut and not start.stream
+        inner = idle[1] if idle and is_reused else epochs.inner_loader(self, cut)
         tracker = tracker_for(self._group)
         iteration = tracker.begin(self._reader, site, self._auto_weight)
         iteration.start = start, self._unused_epoch
@@ -331,10 +333,7 @@ class DataLoader(data.DataLoader[T_co]):
                 position += share.drawn
                 self._last = share, name
                 self._reader.fingerprint = item.fingerprint or self._reader.fingerprint
-                if item.stream is not None:
-                    stream = streams.after(
-                        stream or streams.beginning(self.num_workers), *item.stream
-                    )
+                stream = item.position or stream
                 place = _Place(start.epoch, position, stream)
                 is_last = length is not None and length - position < cut.fewest_items
                 state = _Place(self._unused_epoch) if is_last else place, self._unused_epoch
@@ -389,55 +388,11 @@ class DataLoader(data.DataLoader[T_co]):
     def _shares(self, inner: data.DataLoader[Any], start: _Place, cut: Cut) -> Iterator[Fetched]:
         seed = derive_seed(self._seed, start.epoch)
         cast(fetch.Shares, inner.dataset).begin(seed, *self._epoch_calls)
-        # With a generator of its own, torch's loader draws nothing from the script's.
-        inner.generator = torch.Generator(torch.get_default_device())
+        epoch = epochs.Epoch(inner, cut, seed, start.position)
         if self._streams:
-            inner.generator.manual_seed(seed)
-            shares = cast(fetch.StreamedShares, inner.dataset)
-            shares.keeps_state, shares.start = self._keeps_own_state, start.stream
-            items = (item for item in inner if item is not None)
-            return _skip(items, 0 if start.stream else start.position, cut)
-        inner.generator.manual_seed(derive_seed(seed, cut.rank))
-        cast(fetch.FetchRequests, inner.sampler).current = self._requests(seed, start.position, cut)
-        return iter(inner)
-
-    def _requests(self, seed: int, position: int, cut: Cut) -> Iterator[fetch.FetchRequest]:
-        if self._users_sampler is not None:
-            found = (getattr(sampler, "generator", None) for sampler in self._samplers())
-            generators = list({each for each in found if isinstance(each, torch.Generator)})
-            draws = cut.draws(self._users_sampler, position)
-            draws = with_private_randomness(draws, seed, generators)
-        else:
-            length = len(cast(Sized, self.dataset))
-            order_seed = seed if cut.split else derive_seed(seed, "order", cut.rank)
-            order = shuffled(length, order_seed) if self._shuffle else range(length)
-            draws = cut.draws(order, position)
-        probing = cut.split and cut.size > 1 and self._reader.fingerprint is None
-        for drawn in draws:
-            probes = self._probes(drawn, cut) if probing else None
-            own_seed = derive_seed(seed, position, cut.rank)
-            yield fetch.FetchRequest(*cut.share(drawn), cut.proportions(drawn), own_seed, probes)
-            position, probing = position + len(drawn), False
-
-    def _probes(self, drawn: list[Any], cut: Cut) -> list[Any]:
-        if self._users_sampler is None:
-            return fingerprint.spread_over(len(cast(Sized, self.dataset)))
-        # Only a sampler knows which keys the dataset takes.
-        return list(drawn[0] if cut.batched else drawn)[: fingerprint.PROBES]
-
-    def _inner_loader(self, cut: Cut) -> data.DataLoader[Any]:
-        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        collator = fetch.Collator(self.collate_fn, ready=self.batch_sampler is None)
-        shares: data.Dataset[Any]
-        if self._streams:
-            shares = fetch.StreamedShares(self.dataset, collator, self.persistent_workers, cut)
-        else:
-            shares = fetch.IndexedShares(self.dataset, collator, self.persistent_workers)
-            options["sampler"] = fetch.FetchRequests()
-        start = partial(fetch.start_worker, self.worker_init_fn)
-        return data.DataLoader(
-            shares, None, collate_fn=fetch.unchanged, worker_init_fn=start, **options
-        )
+            return epoch.streamed(self._keeps_own_state, start.stream, self._trusts_stream_state)
+        takes_fingerprint = cut.split and cut.size > 1 and self._reader.fingerprint is None
+        return epoch.indexed(self._users_sampler, bool(self._shuffle), takes_fingerprint)
 
     def _cut(self) -> Cut:
         scheduler = scheduler_of(self._group)
@@ -459,24 +414,7 @@ class DataLoader(data.DataLoader[T_co]):
     def _keeps_own_state(self) -> bool:
         return self._streams and not self._split and streams.is_stateful(self.dataset)
 
-    def _samplers(self) -> tuple[Any, Any]:
-        """Returns the user's sampler, and the one inside it if that is a batch sampler."""
-        return self._users_sampler, getattr(self._users_sampler, "sampler", None)
-
     def _last_batch(self) -> tuple[Share, str]:
         if self._last is None:
             raise DplError("this loader has not yielded a batch yet")
         return self._last
-
-
-def _skip(shares: Iterator[Fetched], samples: int, cut: Cut) -> Iterator[Fetched]:
-    """Reads past a stream's first `samples`, which is the only way to resume it."""
-    left = samples
-    while left > 0 and (item := next(shares, None)):
-        left -= item.share.drawn if cut.split else cut.draw
-    if left < 0 or (left and cut.split):  # a rank's own part may have run out by then
-        raise DplError(
-            f"no batch of this iterable dataset ends after {samples} samples, where the saved "
-            "epoch stopped; resume with the same data, whole batch size and number of workers"
-        )
-    return shares

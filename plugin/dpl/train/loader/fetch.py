@@ -34,6 +34,7 @@ class Fetched(NamedTuple):
     fingerprint: Fingerprint | None = None
     part_weights: tuple[float, ...] = ()  # where `batch` is a list of microbatches
     stream: tuple[int, dict[str, Any]] | None = None  # the worker, and its entry in streams.py
+    position: streams.Position | None = None  # of all workers, after this batch
 
 
 class FetchRequests:

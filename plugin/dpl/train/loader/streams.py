@@ -2,8 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from dpl.errors import DplError
 
@@ -35,6 +39,29 @@ def check_workers(position: Position, workers: int) -> None:
             f"this position in mid-epoch is that of {len(position['workers'])} readers of the "
             f"stream, but the loader has num_workers={workers}; resume with the earlier number"
         )
+
+
+def check_same(found: Position | None, saved: Position) -> None:
+    """A stream may begin an epoch elsewhere than it did, as one that goes on where it stopped."""
+    if not _is_equal(found, saved):
+        raise DplError(
+            "reading this stream again has not led to the saved state. If its state_dict() holds "
+            "all of its position, shuffle buffer included, give trust_stream_state=True"
+        )
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_is_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_is_equal, one, other))
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return torch.equal(one.cpu(), other.cpu())
+    if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
+        return np.array_equal(one, other)
+    # An object with no __eq__, such as a random generator, differs from every copy of itself.
+    is_comparable = one is None or type(one).__eq__ is not object.__eq__
+    return bool(one == other) if is_comparable else type(one) is type(other)
 
 
 def entry_of(dataset: Any, ended: bool) -> dict[str, Any]:
