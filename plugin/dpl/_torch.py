@@ -79,8 +79,8 @@ _RUN_BACKWARD = "_engine_run_backward"
 _run_backward = _required(f"torch.autograd:{_RUN_BACKWARD}")
 
 
-def wrap_backward(wrapper: Callable[[Callable[[], Any], Sequence[Any]], Any]) -> None:
-    """Has each backward() go through `wrapper(run, the graph's roots)`, but no grad()."""
+def wrap_backward(wrapper: Callable[[Callable[[], Any], Any, Any], Any]) -> None:
+    """Has each backward() go through `wrapper(run, its roots, its inputs=)`, but no grad()."""
     if f"torch.autograd.{_RUN_BACKWARD}" in missing:
         _run_backward()
     earlier = getattr(torch.autograd, _RUN_BACKWARD)  # which another library may have wrapped
@@ -88,9 +88,29 @@ def wrap_backward(wrapper: Callable[[Callable[[], Any], Sequence[Any]], Any]) ->
     def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):
             return earlier(roots, *args, **kwargs)
-        return wrapper(partial(earlier, roots, *args, **kwargs), roots)
+        inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
+        return wrapper(partial(earlier, roots, *args, **kwargs), roots, inputs)
 
     setattr(torch.autograd, _RUN_BACKWARD, disable_compiler(run))
+
+
+def saved(node: Any, name: str) -> Any:
+    """Returns what a node has saved for backward, or None if that cannot be read as it is.
+
+    Unpacking a tensor through a hook may repeat a forward pass, as under activation checkpointing.
+    """
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is not None and getattr(raw, "unpack_hook", True) is not None:
+        return None
+    try:
+        return getattr(node, f"_saved_{name}", None)
+    except RuntimeError:  # the graph has been freed, which backward() will say itself
+        return None
+
+
+def output_shape(node: Any, number: int) -> Sequence[int]:
+    """Returns the shape of a result of the operation that has made this node."""
+    return list(node._input_metadata[number].shape)
 
 
 def hook_after_accumulating(
@@ -239,6 +259,11 @@ def module_load_steps(module: nn.Module) -> list[object]:
     hooks = getattr(module, "_load_state_dict_pre_hooks", {0: None}).values()
     own = getattr(module, "_load_from_state_dict", None)
     return [own, *(getattr(each, "hook", each) for each in hooks)]
+
+
+def module_load_post_hooks(module: nn.Module) -> list[object]:
+    """Lists the hooks that run after load_state_dict. None: unknown."""
+    return list(getattr(module, "_load_state_dict_post_hooks", {0: None}).values())
 
 
 def is_library_code(function: object) -> bool:

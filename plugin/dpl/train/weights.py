@@ -1,56 +1,25 @@
-"""Says how much each rank counts, in a pass and in an average.
+"""Keeps each rank's weight, and averages values by it. pass_weight.py applies it to a pass.
 
 A rank's *weight* is the number of samples or tokens that its loss is a mean over.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
 
-from dpl import _torch
-from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group
 from dpl.errors import DplError
-from dpl.train.graphs import Root
-from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
+from dpl.train.group import Weight, training_group, training_groups
 from dpl.train.sums import sum_over_ranks
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.passes import MicrobatchLoop
-
-
-@cache
-def watch_backward_calls() -> None:
-    """No hook of torch's runs before a backward pass begins, or is told where that begins."""
-    _torch.wrap_backward(_backward)
-
-
-@no_compile
-def _backward(run: Callable[[], Any], roots: Sequence[Root]) -> Any:
-    with ExitStack() as hooks:
-        for owner in training_groups() if world.is_initialized() else ():
-            weigh_pass(owner, roots, hooks)
-        return run()
-
-
-def weigh_pass(owner: TrainingGroup, roots: Sequence[Root], hooks: ExitStack) -> None:
-    """Decides how much the backward call that is about to begin counts on this rank."""
-    tracker = owner.tracker
-    if tracker and tracker.microbatch_loop:
-        tracker.microbatch_loop.before_backward(roots, hooks)
-    if _torch.current_task() != -1:  # a part of another pass, as under reentrant checkpointing
-        return
-    if tracker:
-        tracker.before_backward(roots)
-    for model in list(owner.fsdp_models):
-        model.before_backward()
 
 
 def _microbatch_loops() -> list["MicrobatchLoop"]:
@@ -109,8 +78,11 @@ def begin_step(group: Group | None, joined: bool) -> None:
 @no_compile
 def closure_loss(loss: Any, group: Group | None) -> Any:
     """Collective: averages a closure's loss, under the weights of the batches that it ran over."""
-    tracker = training_group(group).tracker
-    return tracker.closure_loss(loss) if tracker else average(loss, group=group)
+    owner = training_group(group)
+    if any(each.is_stepping and each.loss_reduction == "sum" for each in owner.steppers.values()):
+        counts = float(owner.weight.own > 0)
+        return weighted_mean(loss, counts, group) * total_of(counts, group)
+    return owner.tracker.closure_loss(loss) if owner.tracker else average(loss, group=group)
 
 
 def checked(n: float | Tensor) -> float:

@@ -12,7 +12,7 @@ from torch import nn
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import name_ranks
-from dpl.train import dtensors, weights
+from dpl.train import dtensors, pass_weight, weights
 from dpl.train.fsdp.collectives import ModuleAllGather, ModuleReduceScatter
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.replicas import inventory
@@ -41,7 +41,7 @@ def adopt(model: nn.Module, reducer: Reducer) -> None:
         inventory.leave_to_fsdp(module, {key: p for key, p in held.items() if _spans(p, ranks)})
     if reducer.scheduler.size == 1:
         return
-    weights.watch_backward_calls()
+    pass_weight.watch_backward_calls()
     weighting = FsdpModel(reducer, [unit for _, unit in units])
     reducer.owner.fsdp_models.add(weighting)
     for name, unit in units:

@@ -39,6 +39,8 @@ class Batch(Traceable):
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
         self.trained = False
+        self.had_local_pass = False
+        self.opening: Any = None  # what the ranks agreed on for a pass that then raised
         self.was_pinned = False  # all ranks have named it as the one in use
 
     @property

@@ -20,7 +20,7 @@ from torch import Tensor
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import DplError
-from dpl.train import weights
+from dpl.train import pass_weight, weights
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, Weight, training_group
 from dpl.train.loader import advice, marks
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 def tracker_for(group: world.Group | None) -> "BatchTracker":
     owner = training_group(group)
     if owner.tracker is None:
-        weights.watch_backward_calls()
+        pass_weight.watch_backward_calls()
         owner.tracker = BatchTracker(owner)
     return owner.tracker
 
@@ -261,12 +261,12 @@ class BatchTracker:
             self._audit.run(list(dict.fromkeys([batch.iteration, *beside])))
 
     @property
-    def counts_rows(self) -> bool:
-        """Says whether the last pass is on a loader's batch, of whose weight nothing was said."""
+    def weighed_by_rows(self) -> Batch | None:
+        """The batch of the last pass, unless the script has said how much that counts."""
         batch = self._trained
-        if batch is None or batch.declared or self.is_pinned:
-            return False
-        return batch.iteration.weighs and not batch.iteration.owner.has_weight_fn
+        if batch is None or batch.declared or batch.iteration.owner.has_weight_fn:
+            return None
+        return batch if batch.iteration.weighs and batch is self._current else None
 
     def closure_loss(self, loss: Any) -> Any:
         batches = self._of_last_step
