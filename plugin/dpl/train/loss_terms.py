@@ -31,10 +31,10 @@ _MOST_NODES = 1024  # in a head
 
 
 class Mean(NamedTuple):
-    """A term that is a mean over `count` things."""
+    """A term that is a mean over `denominator` things."""
 
     node: Any
-    count: Tensor | int
+    denominator: Tensor | int
     divides: bool = False  # the node is the script's own division by the count
 
 

@@ -172,7 +172,7 @@ def _weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: Cal
     rows = owner.weight.own
     terms = _terms_of(head, batch, rows, after_local_pass=first.state.is_local)
     # The last count is of the samples that a collate_fn has dropped, which changes the shares.
-    counts = [*(mean.count if rows else 0 for mean in head.means), batch.share.own - rows]
+    counts = [*(mean.denominator if rows else 0 for mean in head.means), batch.share.own - rows]
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
     own = _on_device(counts) if terms and terms is not _BY_SAMPLE else None

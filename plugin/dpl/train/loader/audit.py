@@ -33,9 +33,6 @@ class Readings(NamedTuple):
     site: str = ""  # of the last
 
 
-_told: set[tuple[int, ...]] = set()
-
-
 class _Report(NamedTuple):
     fingerprints: tuple[Fingerprint | None, ...]
     sites: tuple[str, ...]
@@ -51,14 +48,15 @@ class Audit:
         # By the group's ranks. What is left when the job ends is compared then.
         self._uncompared: dict[tuple[int, ...], Readings] = last_words.on("readings")
         self._uncompared.pop(self._ranks, None)  # from before a shutdown()
-        _told.discard(self._ranks)
+        self._has_told_of_readings = False
 
     def note(self, iteration: Iteration) -> None:
         """Counts an iteration that has ended, if it was more than a peek and dpl had no part."""
         last = iteration.latest
         if last is None or iteration.used is not None or not iteration.owner.split:
             return
-        if iteration.exhausted or (iteration.yielded > 1 and not last.for_training):
+        is_reading = iteration.exhausted or (iteration.yielded > 1 and not last.for_training)
+        if is_reading and not self._has_told_of_readings:
             number = self._uncompared.get(self._ranks, Readings()).number + 1
             self._uncompared[self._ranks] = Readings(number, iteration.site)
 
@@ -86,6 +84,7 @@ class Audit:
                 self._compare_datasets(iteration, found)
         held = zip(self._ranks, reports, strict=True)
         by_reader = {rank: {self._ranks: report.readings} for rank, report in held}
+        self._has_told_of_readings |= len({report.readings.number for report in reports}) > 1
         _compare_readings(by_reader, speaks=world.rank(self._group) == 0)
 
     def _compare_datasets(self, iteration: Iteration, fingerprints: list[Fingerprint]) -> None:
@@ -110,12 +109,11 @@ def _compare_readings(
     held: Mapping[int, Mapping[tuple[int, ...], Readings]], speaks: bool = True
 ) -> None:
     """Warns if some ranks have read a loader alone. `held` is by global rank, then by group."""
-    for ranks in {ranks for own in held.values() for ranks in own} - _told:
+    for ranks in {ranks for own in held.values() for ranks in own}:
         readings = {rank: held[rank].get(ranks, Readings()) for rank in ranks if rank in held}
         most = max(readings.values())
         readers = [rank for rank, each in readings.items() if each.number == most.number]
         if len(readers) < len(readings):
-            _told.add(ranks)
             warn(
                 f"{name_ranks(readers)} alone iterated over this dpl.DataLoader, and so saw only a "
                 "share of each batch. Evaluate on all ranks, with dpl.average or loader.gather, or "

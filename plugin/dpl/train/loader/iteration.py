@@ -71,6 +71,11 @@ class Batch(Traceable):
             own not in (None, -1) and own == (other.proportions if other else 0)
         )
 
+    def awaits_pass(self, trained: "Batch | None") -> bool:
+        """Says whether it may be for training, and is newer than the batch of the last pass."""
+        is_newer = trained is None or self.serial > trained.serial
+        return is_newer and self.for_training and self.iteration.open and not self.trained
+
     def is_same_size(self, other: "Batch | None") -> bool:
         return self.is_like(other) and (other is None or other.share.total == self.share.total)
 
@@ -155,7 +160,7 @@ class Iteration:
     @property
     def has_marks(self) -> bool:
         """It has none under torch.compile, or if its batches hold no tensors."""
-        return any(batch.marked for batch in self.newest)
+        return any(batch.marked for batch in list(self.newest))
 
     def add(self, batch: Batch) -> None:
         if self.traced:

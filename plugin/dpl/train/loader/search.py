@@ -12,9 +12,12 @@ A prefetcher ends the iteration before the script's loop ends, and nothing annou
 last batch then gets as many calls as the earlier batches did, and further calls are after the loop.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from dpl.train.loader import advice
 from dpl.train.loader.iteration import Batch, Choice, Iteration
@@ -38,41 +41,59 @@ class Answer(NamedTuple):
     objection: str | None = None  # the error, in case the call needs those weights
 
 
-def search(
-    use: Use,
-    iterations: Sequence[Iteration],
-    last: Batch | None,
-    marked: Sequence[Batch],
-    is_last_loss: Callable[[], bool] = lambda: False,
-) -> Answer:
-    """Answers one call. It changes nothing.
+class Call(NamedTuple):
+    """A call that needs a batch, and what went before it."""
 
-    `last` is the batch in use unless the script has moved on, and `marked` are those that the marks
-    have shown. `is_last_loss` says whether the call's value is the loss of the last pass.
-    """
+    use: Use
+    marked: Sequence[Batch]  # the batches that marks have shown
+    current: Batch | None  # whose weight the group has
+    trained: Batch | None = None  # of the last pass
+    value: Any = None  # that the script has given to the call
+    loss: Tensor | None = None  # of the last pass
+
+
+def search(call: Call, iterations: Sequence[Iteration]) -> Answer:
+    """Answers one call, and changes nothing. The iteration last fetched from or used comes last."""
+    use, marked = call.use, call.marked
     if marked and use.trains:
         return _in_one_loss([*map(Choice, marked), *_unmarked(iterations, marked)])
     if marked:
-        return _unless_over(use, Choice(marked[-1]), is_last_loss) or Answer()
+        return _unless_over(call, Choice(marked[-1])) or Answer()
 
-    choices = [choice for each in iterations if (choice := _next_of(each, use))]
-    current = last.iteration if last else None
-    plain = [each for each in choices if _leaves_no_marks(each.batch, use, current)]
-    if plain and use.trains:
-        return _in_one_loss(plain)
-    if plain and (answer := _unless_over(use, plain[-1], is_last_loss)):
+    # First come the new batches that no mark could have shown.
+    last = _last_in_use(call, iterations)
+    new = [choice for each in iterations if (choice := _next_of(each, use))]
+    unseen = [each for each in new if _leaves_no_marks(each.batch, use, last)]
+    if unseen and use.trains:
+        return _in_one_loss(unseen)
+    if unseen and (answer := _unless_over(call, unseen[-1])):
         return answer
 
-    again = last and _unless_over(use, Choice(last, not last.iteration.blind), is_last_loss)
-    others = [each for each in choices if each not in plain]
+    # Then the same batch again, and any other new one only if the loop over that one is over.
+    again = last and _unless_over(call, Choice(last, not last.iteration.blind))
+    others = [each for each in new if each not in unseen]
     if again and not (again.objection and others):
         return again
     if others and use.trains:
         return _in_one_loss([each for each in others if each.batch.iteration.open] or others[-1:])
-    if others and (answer := _unless_over(use, others[-1], is_last_loss)):
+    if others and (answer := _unless_over(call, others[-1])):
         return answer
     stores = [each for each in iterations if use is Use.PASS and _may_be_trained_unseen(each)]
     return Answer(objection=advice.stored(stores[-1]) if stores else None)
+
+
+def _last_in_use(call: Call, iterations: Sequence[Iteration]) -> Batch | None:
+    """Returns the batch that the call is about, unless the script has moved on to a new one."""
+    recent = [each.recent for each in reversed(iterations) if each.recent]
+    if not call.use.trains:
+        ahead = (batch for batch in recent if batch.iteration.behind or batch.iteration.background)
+        return call.current or next(ahead, None)
+    # A result or set_weight may have moved on to a batch before its pass.
+    trained = [b for b in recent if call.trained and b.iteration is call.trained.iteration]
+    if trained and not trained[0].trained:
+        return trained[0]
+    untrained = [batch for batch in recent if batch.awaits_pass(call.trained) and not batch.marked]
+    return next(iter([*untrained, *trained, *(b for b in recent if b is call.current)]), None)
 
 
 def _next_of(iteration: Iteration, use: Use) -> Choice | None:
@@ -85,10 +106,10 @@ def _next_of(iteration: Iteration, use: Use) -> Choice | None:
     return iteration.next_in_use()
 
 
-def _leaves_no_marks(batch: Batch, use: Use, current: Iteration | None) -> bool:
+def _leaves_no_marks(batch: Batch, use: Use, last: Batch | None) -> bool:
     """Says whether the script may have moved on to this batch, although no mark has shown that."""
     iteration = batch.iteration
-    if iteration is current or use is Use.GATHER:
+    if (last and iteration is last.iteration) or use is Use.GATHER:
         return True
     if not iteration.open and not (batch is iteration.waiting[0] and batch.held):
         return False
@@ -118,9 +139,9 @@ def _in_one_loss(choices: Sequence[Choice]) -> Answer:
     return Answer(choices)
 
 
-def _unless_over(use: Use, choice: Choice, is_last_loss: Callable[[], bool]) -> Answer | None:
+def _unless_over(call: Call, choice: Choice) -> Answer | None:
     """Returns None if the call comes after the loop over that batch's loader."""
-    batch, iteration = choice.batch, choice.batch.iteration
+    use, batch, iteration = call.use, choice.batch, choice.batch.iteration
     answer = Answer([choice], _if_blind(use, choice))
     if use in (Use.STEP, Use.GATHER) or not iteration.may_end_with(batch):
         return answer
@@ -133,7 +154,7 @@ def _unless_over(use: Use, choice: Choice, is_last_loss: Callable[[], bool]) -> 
         calls = calls.with_next_batch()
     if calls.fewest is None:  # the script has only ever used this batch
         return None if iteration.is_released or (use.trains and not batch.trained) else answer
-    if calls.now[use] < calls.fewest[use] or (batch.trained and is_last_loss()):
+    if calls.now[use] < calls.fewest[use] or (batch.trained and _is_loss(call.value, call.loss)):
         return answer
     is_released = is_recent and iteration.is_released
     if calls.now[use] >= calls.most[use] or is_released or use is Use.WEIGHT:
@@ -151,6 +172,17 @@ def _if_blind(use: Use, choice: Choice) -> str | None:
         possible.append(None)
     is_alike = batch.is_same_size if use is Use.MEAN else batch.is_like
     return None if all(map(is_alike, possible)) else advice.untraced(iteration)
+
+
+def _is_loss(value: Any, loss: Tensor | None) -> bool:
+    """Says whether `value` is that loss, or a dict with it. On a GPU this waits for both."""
+    if isinstance(value, Mapping):
+        return any(_is_loss(each, loss) for each in value.values())
+    is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+    if loss is None or not is_number:
+        return False
+    number = value.item() if isinstance(value, Tensor) else float(value)
+    return repr(number) == repr(loss.item())  # which, unlike ==, holds for NaN too
 
 
 def _matters(batch: Batch) -> bool:

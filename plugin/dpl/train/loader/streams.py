@@ -60,7 +60,7 @@ def _is_equal(one: Any, other: Any) -> bool:
     if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
         return np.array_equal(one, other)
     # An object with no __eq__, such as a random generator, differs from every copy of itself.
-    is_comparable = one is None or type(one).__eq__ is not object.__eq__
+    is_comparable = any("__eq__" in vars(kind) for kind in type(one).__mro__[:-1])
     return bool(one == other) if is_comparable else type(one) is type(other)
 
 

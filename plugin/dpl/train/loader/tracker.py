@@ -9,9 +9,8 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Real
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -26,7 +25,7 @@ from dpl.train.group import TrainingGroup, Weight, training_group
 from dpl.train.loader import advice, marks
 from dpl.train.loader.audit import Audit
 from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
-from dpl.train.loader.search import Answer, Use, search
+from dpl.train.loader.search import Answer, Call, Use, search
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.passes import MicrobatchLoop
@@ -108,19 +107,14 @@ class BatchTracker:
             iteration.waiting.clear()  # no_grad() is how a script says that it has skipped them
         for each in self._iterations:
             has_unused = bool(each.waiting) and (each.behind or (each.open and each.fetched))
-            is_rival = each is not iteration and self._awaits_pass(each.recent)
+            recent = None if each is iteration else each.recent
+            is_rival = recent is not None and recent.awaits_pass(self._trained)
             if (has_unused or is_rival) and (batch.for_training or each.behind):
                 each.trace()
                 iteration.trace()
             # An evaluation may never call dpl, so it gets a mark only where a batch differs.
             elif has_unused and each is iteration and not batch.is_same_size(each.waiting[-1]):
                 batch.follow()
-
-    def _awaits_pass(self, batch: Batch | None) -> bool:
-        """Says whether it may be for training, and is newer than the batch of the last pass."""
-        if batch is None or not (batch.for_training and batch.iteration.open):
-            return False
-        return not batch.trained and (self._trained is None or batch.serial > self._trained.serial)
 
     def end(self, iteration: Iteration) -> None:
         with self._lock:
@@ -226,7 +220,7 @@ class BatchTracker:
         self._objection = answer.objection
         if answer.objection and (weighed.declared if weighed else declared):
             # The script's own weight is right for whichever batch it uses, unless that is filler.
-            waiting = weighed.iteration.waiting if weighed else ()
+            waiting = list(weighed.iteration.waiting) if weighed else ()
             if all(each.share.total >= self._size for each in waiting):
                 self._objection = None
 
@@ -300,7 +294,7 @@ class BatchTracker:
             own = [each for each in self._iterations if each.owner is owner]
             shown = [*_batches_in(value)] or [*filter(None, [self._touched])]
             marked = [batch for batch in shown if batch.iteration.owner is owner]
-            answer = search(Use.GATHER, own, own[-1].recent if own else None, marked)
+            answer = search(Call(Use.GATHER, marked, own[-1].recent if own else None), own)
             if answer.objection:
                 raise DplError(answer.objection)
             if not answer.choices:
@@ -358,21 +352,8 @@ class BatchTracker:
         if current and not marked and iterations == [current.iteration] and current.is_plain:
             return Answer([Choice(current)])
         own = [batch for batch in marked if batch.iteration.on_touch == self._touch]
-        last = self._last_for_training() if use.trains else current or self._last_read_ahead()
-        return search(use, iterations, last, own, lambda: _holds_value(value, self._loss))
-
-    def _last_for_training(self) -> Batch | None:
-        """Returns the batch that a pass is on, unless the script has moved on to a new one."""
-        recent = [each.recent for each in reversed(self._iterations) if each.recent]
-        trained = [b for b in recent if self._trained and b.iteration is self._trained.iteration]
-        if trained and not trained[0].trained:
-            return trained[0]
-        untrained = [batch for batch in recent if self._awaits_pass(batch) and not batch.marked]
-        return next(iter([*untrained, *trained, *(b for b in recent if b is self._current)]), None)
-
-    def _last_read_ahead(self) -> Batch | None:
-        ahead = (each for each in reversed(self._iterations) if each.behind or each.background)
-        return next((each.recent for each in ahead if each.recent), None)
+        call = Call(use, own, current, self._trained, value, self._loss)
+        return search(call, iterations)
 
     def _accept(self, use: Use, answer: Answer) -> Batch | None:
         self._touched = None
@@ -413,14 +394,3 @@ class BatchTracker:
 
 def _batches_in(value: Any) -> list[Batch]:
     return cast(list[Batch], list(marks.sources_of(value)))
-
-
-def _holds_value(value: Any, loss: Tensor | None) -> bool:
-    """Says whether `value` is that loss, or a dict with it. On a GPU this waits for both."""
-    if isinstance(value, Mapping):
-        return any(_holds_value(each, loss) for each in value.values())
-    is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
-    if loss is None or not is_number:
-        return False
-    number = value.item() if isinstance(value, Tensor) else float(value)
-    return repr(number) == repr(loss.item())  # which, unlike ==, holds for NaN too
