@@ -35,7 +35,7 @@ class ScriptThread:
     """What is known of one thread, other than the main one. It may outlive that."""
 
     def __init__(self, thread: threading.Thread) -> None:
-        self.name, self.ident = thread.name, thread.ident
+        self.name, self.ident = thread.name, thread.ident or 0
         self.order = thread.native_id or 0  # the system numbers its threads as they start
         target: Any = getattr(thread, "_target", None) or thread.run
         while isinstance(target, partial):
@@ -156,7 +156,7 @@ class Callers:
         return Role(caller.task, self._numbers[caller.thread]) if caller else _MAIN
 
     def _living(self) -> dict[Role, ScriptThread]:
-        frames: dict[int | None, FrameType] = {**sys._current_frames()}
+        frames = sys._current_frames()
         # Or this frame would hold itself, and with it the script's tensors, until a collection.
         frames[threading.get_ident()] = sys._getframe(1)
         roles = {}
