@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import dpl
+from support.oracle import assert_trains_as_one, mean_loss, mlp, prepared
 from support.ranks import on_ranks
 
 NORM_TYPES = (2, 1, 3, 0.5, math.inf, -math.inf)
@@ -127,3 +129,25 @@ def test_autograd_notices_that_a_gradient_which_it_has_saved_was_clipped():
     dpl.clip_grad_norm_(parameter, 1.0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@on_ranks("2-sim", "2-gpu")
+@pytest.mark.parametrize("shard", [False, True])
+def test_ranks_round_the_norm_alike_wherever_their_gradients_lie(shard):
+    def script(run):
+        make = partial(mlp, 6, 32, 32, 3)  # some buckets have padding, and some have none
+        model, optimizer = prepared(run, make, torch.optim.SGD, max_grad_norm=0.01)
+        norms = []
+        for step in range(6):
+            optimizer.zero_grad()
+            mean_loss(model, run.batch()).backward()
+            if run.is_first and step % 2:  # so they are no longer views of a bucket
+                for parameter in model.parameters():
+                    parameter.grad = parameter.grad.clone()
+            if step == 4:
+                model[2].bias.grad = None
+            optimizer.step()
+            norms.append(optimizer.grad_norm)
+        return model, *norms, *(parameter.grad for parameter in model.parameters())
+
+    assert_trains_as_one(script, shard=shard)

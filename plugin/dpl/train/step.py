@@ -251,17 +251,10 @@ class Stepper:
         """Sets `grad_norm`. Returns the gradients and the factor that clips them."""
         if (limit := self.settings.max_grad_norm) is None:
             return [], None
-        optimizer, replica, cache = self.optimizer, self.replica, known.cache
-        gradients = rest = gradients_of(replica.optimized)
+        optimizer, replica = self.optimizer, self.replica
         split = replica.model if isinstance(replica.model, SplitModel) else None
-        skipped = set(map(id, split._counted_elsewhere())) if split is not None else set()
-        squares = 0.0
-        if cache is not None and cache.parameters:
-            covered = set(map(id, cache.parameters))
-            if covered.issubset(self.claim.own) and covered.isdisjoint(skipped):
-                skipped, squares = skipped | covered, cache.squares
-        if skipped:
-            rest = gradients_of([p for p in replica.optimized if id(p) not in skipped])
+        elsewhere = set(map(id, split._counted_elsewhere())) if split is not None else set()
+        gradients, rest, squares = self._gradients_to_clip(known.cache, elsewhere)
         if known.local_squares is not None:
             rest = [*rest, known.local_squares.sqrt()]
             gradients = gradients + gradients_of(replica.local)
@@ -275,6 +268,35 @@ class Stepper:
             norm = norm / scale.to(norm.device).reshape(())
         optimizer.grad_norm = clipping.reported(norm, gradients)  # type: ignore[attr-defined]
         return gradients, None if limit == math.inf else clipping.clip_factor(norm, limit)
+
+    def _gradients_to_clip(
+        self, cache: NormCache | None, elsewhere: set[int]
+    ) -> tuple[list[Any], list[Any], float]:
+        """Returns the tensors to scale, those to measure, and the squared norm of all others.
+
+        `elsewhere` has the ids of the parameters that another stage of a pipeline measures.
+        """
+        scaled, measured, squares = [], [], 0.0
+        counted = self.claim.own.keys() - elsewhere if elsewhere else self.claim.own.keys()
+        parameters = self.replica.optimized
+        # On a GPU each tensor costs the host time, so a bucket is measured as one. That is so even
+        # where its gradients lie elsewhere, since all ranks must round alike.
+        in_buckets: set[int] = set()
+        for bucket in self.claim.gradients.buckets.all:
+            if bucket.on_gpu and counted >= bucket.ids and (found := bucket.gradients_as_one()):
+                flat, stands_for_them = found
+                measured.append(flat)
+                scaled += [flat] if stands_for_them else gradients_of(bucket.parameters)
+                in_buckets |= bucket.ids
+        if in_buckets:
+            parameters = [p for p in parameters if id(p) not in in_buckets]
+        scaled += gradients_of(parameters)
+        cached = set() if cache is None else set(map(id, cache.parameters))
+        if cache is not None and counted >= cached and in_buckets.isdisjoint(cached):
+            elsewhere, squares = elsewhere | cached, cache.squares
+        if elsewhere:
+            parameters = [p for p in parameters if id(p) not in elsewhere]
+        return scaled, measured + gradients_of(parameters), squares
 
     def whole_batch_loss(self, loss: Any) -> Any:
         return loss if loss is None else weights.closure_loss(loss, self.reducer.group)

@@ -28,7 +28,7 @@ from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
-from dpl.train import seams, weights
+from dpl.train import seams
 from dpl.train.gradients.reducer import sets_with
 from dpl.train.group import training_group, training_groups
 from dpl.train.replicas import copying
@@ -77,20 +77,31 @@ def _register_hook() -> None:
 
 @no_compile
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if seams.is_wrapped(optimizer) or not world.is_initialized():
+    # Beside a process group, torch may divide the parameters among the ranks.
+    if seams.is_wrapped(optimizer) or not world.is_initialized() or _has_process_group():
         return
-    known, batch = training_group(None).models.unwrapped, weights.current(None).batch
-    wrapped_steps = sum(s.drift.steps for g in training_groups() for s in list(g.steppers.values()))
-    if (steps := known.get(optimizer)) is None:
-        steps = known[optimizer] = Steps(call_site(), batch, wrapped_steps)
+    everyone = training_group(None)
+    batch = everyone.weight.batch
+    if (steps := everyone.models.unwrapped.get(optimizer)) is None:
+        steps = everyone.models.unwrapped[optimizer] = Steps(call_site(), batch, _wrapped_steps())
         return _compare_at_exit_if_wrapped_earlier(optimizer, steps)
     if steps.count == 1 and batch and batch == steps.batch:
         return  # it may optimize something of this batch's own, such as an adversarial input
     steps.count += 1
-    is_alone, steps.wrapped_steps = wrapped_steps == steps.wrapped_steps, wrapped_steps
-    on_shares = bool(batch and steps.batch)
-    if is_alone and on_shares and is_due(steps.count) and (key := _key(optimizer, steps)):
-        _compare_now(key)
+    if batch and steps.batch:
+        earlier, steps.wrapped_steps = steps.wrapped_steps, _wrapped_steps()
+        is_alone = earlier == steps.wrapped_steps
+        if is_alone and is_due(steps.count) and (key := _key(optimizer, steps)):
+            _compare_now(key)
+
+
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _wrapped_steps() -> int:
+    steppers = [each for group in training_groups() for each in list(group.steppers.values())]
+    return sum(stepper.drift.steps for stepper in steppers)
 
 
 def _compare_now(key: Key) -> None:
@@ -119,7 +130,7 @@ def _trained(steps: Steps, parameters: list[Tensor]) -> Trained | None:
 
 
 def _unreduced(parameters: list[Tensor]) -> list[Tensor]:
-    if dist.is_available() and dist.is_initialized():  # torch may divide them among the ranks
+    if _has_process_group():
         return []
     return [
         parameter

@@ -166,3 +166,15 @@ def test_changing_the_memory_format_under_the_state_is_refused():
     model[0].weight.data = model[0].weight.data.t().contiguous().t()
     with pytest.raises(dpl.DplError, match="memory format must not change"):
         train(run, model, optimizer, 1)
+
+
+@on_ranks("2-shm", "2-sim", "2-gpu")
+def test_parameters_may_move_to_other_memory_between_steps():
+    def script(run):
+        model, optimizer = prepared(run)
+        train(run, model, optimizer, 2)
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 0.5
+        return train(run, model, optimizer, 2)
+
+    assert_trains_as_one(script, shard=True)

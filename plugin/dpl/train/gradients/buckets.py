@@ -71,14 +71,14 @@ class Bucket:
         self.header = Header(channel, "bucket", (("length", self._length), ("dtype", self._dtype)))
         self.nbytes = self._length * self._dtype.itemsize
         self.name = digest_of(self.header, None)  # the same on all ranks
-        self._ids = frozenset(map(id, parameters))
+        self.ids = frozenset(map(id, parameters))
         self._fitting_layout: int | None = None
         self._memory: list[Tensor] = []  # a flat tensor, then a view of it for each gradient
         self._allocated_on: torch.cuda.Stream | None = None
         self._stream_number = cuda.stream_numbers(self.device) if self.on_gpu else None
         self._own_users = 0  # of that memory
         # What follows holds for one pass.
-        self.missing = set(self._ids)
+        self.missing = set(self.ids)
         self._writers: dict[int, torch.cuda.Stream] = {}  # the streams that made the gradients
         self.share = 0.0  # as it was when the bucket became full
         self.operation: Operation | None = None
@@ -87,7 +87,7 @@ class Bucket:
 
     @property
     def is_empty(self) -> bool:
-        return len(self.missing) == len(self._ids)
+        return len(self.missing) == len(self.ids)
 
     def receive(self, parameter: Tensor) -> bool:
         """Counts a gradient in, and says whether it has filled the bucket."""
@@ -228,6 +228,28 @@ class Bucket:
             fusion.reduce_dense(comm, [flat], share, compression)
             _torch.foreach_copy_([gradient.data for gradient in late], views)
 
+    def gradients_as_one(self) -> tuple[Tensor, bool] | None:
+        """Returns the gradients laid out as in the bucket, and whether it can stand for them.
+
+        It can if it is their own memory and has no padding, which a factor of NaN would spoil.
+        Returns None if one of them is missing, sparse, or of another kind than planned.
+        """
+        gradients = layout_cache.gradients_of(self.parameters)
+        if self._fit(gradients):
+            _, lengths = places = kernels.stream(gradients)
+            if self._memory and places == kernels.stream(self._memory[1:]):
+                return self._memory[0], sum(lengths) == self.nbytes
+        elif not all(
+            g is not None and (g.is_sparse, g.shape, g.dtype) == (False, shape, self._dtype)
+            for g, shape in zip(gradients, self._shapes, strict=True)
+        ):
+            return None
+        is_busy = self.reserved or self.operation is not None
+        flat, *views = self._allocate() if is_busy else [self.flat(), *self._memory[1:]]
+        with torch.no_grad():
+            _torch.foreach_copy_(views, gradients)
+        return flat, False
+
     def end_watch(self) -> None:
         if self._watch is not None:
             self._watch.end()
@@ -243,7 +265,7 @@ class Bucket:
         self.operation = self._watch = None
         self.reserved = False
         self._writers.clear()
-        self.missing = set(self._ids)
+        self.missing = set(self.ids)
 
 
 class Buckets:

@@ -103,12 +103,12 @@ class ShardedStep:
             loss = stepper.whole_batch_loss(loss)
         if factor is not None and _torch.may_have_step_pre_hooks(optimizer, tracing.observers):
             clipping.scale_gradients(gradients, factor)
-            factor = None
+            gradients, factor = [], None
         factor = _unscaling(optimizer, factor)
         _torch.note_step(optimizer)
         stepper.is_stepping = True
         try:
-            _torch.with_step_hooks(lambda _: self._update(factor))(optimizer)
+            _torch.with_step_hooks(lambda _: self._update(gradients, factor))(optimizer)
         finally:
             stepper.end_update()
         return loss
@@ -152,12 +152,16 @@ class ShardedStep:
 
     @tracing.traced(tracing.Kind.STEP)
     @torch.no_grad()
-    def _update(self, factor: Tensor | None) -> None:
+    def _update(self, gradients: clipping.Gradients, factor: Tensor | None) -> None:
+        """`gradients` are all of them, as `Stepper.measure` has listed them, or none."""
         optimizer = self._stepper.optimizer
         # On a GPU the fused kernels read this themselves, so that the host need not wait.
         overflow = getattr(optimizer, "found_inf", None)
         if overflow is not None and overflow.is_cpu and overflow.item():
             return
+        if gradients and factor is not None and not factor.is_cpu:
+            clipping.scale_gradients(gradients, factor)
+            factor = None
         self._shards.update(optimizer, factor)
         self._gather()
 
