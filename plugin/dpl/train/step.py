@@ -67,6 +67,10 @@ class Announcement(NamedTuple):
     has_local_norm: bool = False  # local parameters count in `max_grad_norm`
     joined: bool = False  # it has finished its join() block, and only shadows this step
 
+    @property
+    def is_ordinary(self) -> bool:
+        return not (self.has_changed or self.owed or self.unwrapped_optimizers)
+
 
 class KnownNorm(NamedTuple):
     """The parts of the gradients' norm that need not be measured again."""
@@ -233,12 +237,12 @@ class Stepper:
         self.reducer.pass_check.note_step()
         try:
             first: Announcement = next(iter(everyone))
-            if len(everyone) > 1 or first.has_changed or first.owed or first.unwrapped_optimizers:
+            if len(everyone) > 1 or not first.is_ordinary:
                 active = {each: ranks for each, ranks in everyone.items() if not each.joined}
                 self._settle_differences(comm, everyone, active, site())
                 norm_known = all(each.norm_known and not each.owed for each in active)
                 has_local_norm = any(each.has_local_norm for each in active)
-            else:  # an ordinary step
+            else:
                 if self._buffers is not None:
                     self._buffers.broadcast(comm, 0)
                 norm_known, has_local_norm = first.norm_known, first.has_local_norm
@@ -409,6 +413,8 @@ class _StepOperation(Operation):
     def __init__(self, stepper: Stepper, announcement: Announcement, known: KnownNorm) -> None:
         self.header = stepper._header
         self._stepper, self._announcement, self._known = stepper, announcement, known
+        moves_tensors = announcement.buffers.form or announcement.has_local_norm
+        self.on_host_if_equal = announcement.is_ordinary and not moves_tensors
 
     @property
     def metadata(self) -> Announcement:  # type: ignore[override]
