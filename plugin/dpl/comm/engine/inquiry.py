@@ -4,7 +4,7 @@ Each function here makes one more exchange, so all ranks call it alike, inside a
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine import pairing
@@ -12,11 +12,6 @@ from dpl.comm.engine.callers import Callers, name_of_caller
 from dpl.comm.engine.negotiation import Failure, Response, describe
 from dpl.comm.engine.operation import Operation
 from dpl.errors import group_by_value, list_sides, outvoted
-
-
-class Finding(NamedTuple):
-    advice: str
-    culprits: tuple[int, ...] = ()
 
 
 class History(Protocol):
