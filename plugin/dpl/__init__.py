@@ -2,9 +2,6 @@
 
 import typing as _typing
 
-from dpl import profiling as _profiling
-from dpl.comm import last_words as _last_words
-from dpl.comm import world as _world
 from dpl.comm.collectives import (
     allgather_object,
     allreduce,
@@ -20,7 +17,6 @@ from dpl.comm.first import first
 from dpl.comm.world import (
     Group,
     device,
-    init,
     is_initialized,
     local_rank,
     local_size,
@@ -33,8 +29,7 @@ from dpl.comm.world import (
 )
 from dpl.errors import DplError, DplWarning, MismatchError, PeerError, StallError
 from dpl.launch.run import run
-from dpl.train import group as _group
-from dpl.train import unwrapped as _unwrapped
+from dpl.start import init
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.checkpoint.save_load import load, save, state_dict
 from dpl.train.checkpointer.checkpointer import Checkpointer
@@ -50,13 +45,6 @@ from dpl.train.results.gather import allgather
 from dpl.train.results.mean import Mean
 from dpl.train.stopping import should_stop
 from dpl.train.weights import average, set_weight
-
-_world.after_init += [
-    _profiling.start_if_asked,
-    _group.begin_session,
-    _unwrapped.watch,
-    _last_words.listen,
-]
 
 __version__: str
 

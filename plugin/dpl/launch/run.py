@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from operator import index
 from typing import Any, TypeVar
 
+from dpl import start
 from dpl.comm import world
 from dpl.errors import DplError
 from dpl.launch.call import FunctionCall
@@ -56,5 +57,5 @@ def run(
 
 
 def _as_a_rank(function: Callable[..., T], *args: Any) -> T:
-    world.init()
+    start.init()
     return function(*args)

@@ -14,7 +14,7 @@ from support.hosts import DPL_RUN
 
 PROGRAM = """
 import os, signal, sys, torch, dpl
-from dpl.comm.gpu import nccl, staged
+from dpl.comm.gpu import nccl, reservation, staged
 
 folder, hardware, backend = sys.argv[1:]
 if hardware == "sim":
@@ -31,6 +31,7 @@ for step in range(4):
         # By then the ranks have matched the call, so the others queue a transfer that cannot end.
         for kind in (nccl.NcclBackend, staged.StagedBackend):
             kind.allreduce = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        reservation.Reservation.launch = kind.allreduce
     model(torch.ones(2, 4, device=dpl.device())).sum().backward()
     optimizer.step()
     model.bias.sum().item()

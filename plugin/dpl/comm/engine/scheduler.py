@@ -52,12 +52,12 @@ class GroupScheduler:
         rank: int,
         connect: Callable[["GroupScheduler"], Communicator],
         detector: Detector,
-        join_hooks: list[JoinHook],
     ) -> None:
         """`ranks` are global, and `rank` is this process's index among them."""
         self.key, self.ranks, self.rank, self.size = key, ranks, rank, len(ranks)
         self.failure_raised = False  # the script has seen why the group is broken
-        self._detector, self._join_hooks = detector, join_hooks
+        self._detector = detector
+        self._join_hooks: list[JoinHook] = []
         self._queue = OperationQueue()
         self._callers = Callers(key, key == WORLD_KEY, rank, self._queue)
         self._main_thread = threading.main_thread().ident
@@ -69,7 +69,7 @@ class GroupScheduler:
             detector,
             partial(connect, self),
             self.check,
-            join_hooks,
+            self._join_hooks,
         )
         self._progress: threading.Thread | None = None
         self._in_long_wait: Callable[[], None] | None = None  # see gpu/reservation.py
@@ -228,7 +228,8 @@ class GroupScheduler:
         self.rounds.use_streams(Streams(device))
 
     def add_join_hook(self, hook: JoinHook, first: bool = False) -> None:
-        self._join_hooks.insert(0 if first else len(self._join_hooks), hook)
+        if hook not in self._join_hooks:
+            self._join_hooks.insert(0 if first else len(self._join_hooks), hook)
 
     def remove_join_hook(self, hook: JoinHook) -> None:
         self._join_hooks.remove(hook)

@@ -51,11 +51,11 @@ def take_gpu(
         uses_nccl = False
         if job.rank == 0 and any(info.uuid for info in infos):
             text = "dpl: without NCCL, GPU tensors go through host memory, which is slower:"
-            warnings.warn(f"{text}\n{obstacle}", stacklevel=4)
+            warnings.warn(f"{text}\n{obstacle}", stacklevel=5)
     number = infos[job.rank].number
     return None if number is None else RankGpu(number, uses_nccl, detector)
 
 
 @cache  # a script may call init() again
 def _warn_once(text: str) -> None:
-    warnings.warn(f"dpl: {text}", stacklevel=5)
+    warnings.warn(f"dpl: {text}", stacklevel=6)

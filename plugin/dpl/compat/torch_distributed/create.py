@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from dpl import start
 from dpl.comm import world
 from dpl.comm.job import join_job
 from dpl.comm.peers.joining import GivenStore
@@ -20,7 +21,7 @@ def create(settings: Any, options: Any) -> ProcessGroup:
     rank = ranks[settings.group_rank]
     if len(ranks) == whole and not _has_joined():
         join_job(GivenStore(settings.store, rank, whole))
-    world.init()
+    start.init()
     job = world.engine().job
     if (rank, whole) != (job.rank, job.size):
         raise DplError(

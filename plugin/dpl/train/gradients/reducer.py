@@ -74,7 +74,8 @@ class Reducer:
         return scheduler_of(self.group)
 
     def begin_session(self) -> None:
-        """Forgets what was planned for, or left in, the backends from before shutdown()."""
+        """Moves to a new engine, and forgets what was planned for the one before shutdown()."""
+        self.scheduler.add_join_hook(self)
         self._launcher = None
         for gradients in self.sets.all():
             gradients.forget_plan()

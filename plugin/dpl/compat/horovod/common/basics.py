@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dpl import start
 from dpl.comm import world
 from dpl.comm.gpu import nccl_library
 from dpl.compat.horovod.adapters import session, timeline
@@ -54,7 +55,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     if not all(isinstance(each, ProcessSet) for each in static):
         raise ValueError(f'process_sets must be "dynamic" or ProcessSets, not {process_sets!r}')
     with horovod_errors(), _stall_settings():
-        world.init()
+        start.init()
     _last_arguments = comm, process_sets
     try:
         dynamic |= env_vars.is_on(os.environ, "HOROVOD_DYNAMIC_PROCESS_SETS")

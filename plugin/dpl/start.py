@@ -1,0 +1,33 @@
+"""Implements dpl.init, which starts each layer in turn."""
+
+from dpl import profiling
+from dpl.comm import last_words, world
+from dpl.train import group, unwrapped
+
+
+def init(backend: str = "auto") -> None:
+    """Joins the job, and chooses this rank's device.
+
+    Collective. It joins the processes of `dpl-run`, `mpirun`, `srun` or `torchrun`, or those that
+    `RANK`, `WORLD_SIZE` and `MASTER_ADDR` describe. Without a launcher the world size is 1.
+    A second call changes nothing, and raises if it names another backend.
+
+    Args:
+        backend: How data moves: `"auto"`, `"shm"`, `"mpi"`, `"gloo"` or `"nccl"`. With `"auto"`,
+            the variable `DPL_BACKEND` decides, if it is set. A backend asked for by name works or
+            raises.
+
+    Example:
+        dpl.init()
+        model = Net().to(dpl.device())
+    """
+    if not world.start(backend):
+        return
+    try:
+        profiling.start_if_asked()
+        group.begin_session()
+        unwrapped.watch()
+        last_words.listen()
+    except BaseException:
+        world.shutdown()
+        raise
