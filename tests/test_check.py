@@ -21,7 +21,7 @@ from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.gpu import nccl
 from dpl.compat.torch_distributed.group import ProcessGroup
 from dpl.compat.torch_distributed.work import Finished
-from dpl.train.checkpointer import loading
+from dpl.train.checkpoint import checkpointer
 from dpl_launcher.runtime import hardware
 from support.hosts import DPL_RUN
 from support.ranks import on_ranks
@@ -129,7 +129,7 @@ FAULTS = {
         "an error.\n  rank 1: OSError: full",
     ),
     "loading restores nothing": lambda: (
-        mock.patch.object(loading, "restore", return_value={"step": 1}),
+        mock.patch.object(checkpointer, "restore", return_value={"step": 1}),
         "Checkpointer",
         "ranks 0, 1: the weights after resuming",
     ),

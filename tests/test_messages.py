@@ -112,7 +112,8 @@ def test_only_the_calls_that_say_so_unpickle():
         name for name in texts if name.endswith("mpi.py") and re.search(by_mpi, texts[name])
     ]
     assert {name for name, text in texts.items() if re.search(unpickles, text)} == {
-        *("messages/__init__.py", "train/checkpointer/storage.py"),  # each with a fixed list
+        # Each of these two has a fixed list.
+        *("messages/__init__.py", "train/checkpoint/folder_store/storage.py"),
         *("launch/job.py", "launch/task.py"),  # dpl.run, through private files
         *("comm/builders.py", "comm/collectives.py", "compat/horovod/torch/functions.py"),
         *("compat/horovod/adapters/commits.py", "train/results/gather.py"),

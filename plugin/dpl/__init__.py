@@ -31,8 +31,8 @@ from dpl.errors import DplError, DplWarning, MismatchError, PeerError, StallErro
 from dpl.launch.run import run
 from dpl.start import init
 from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
-from dpl.train.checkpoint.save_load import load, save, state_dict
-from dpl.train.checkpointer.checkpointer import Checkpointer
+from dpl.train.checkpoint.api import load, save, state_dict
+from dpl.train.checkpoint.checkpointer import Checkpointer
 from dpl.train.clip_grad_norm import clip_grad_norm_
 from dpl.train.join import join
 from dpl.train.lamb import Lamb

@@ -1,8 +1,9 @@
-"""Times how long training stands still for a checkpoint of a model and its optimizer.
+"""Times the saving and loading of a model and its optimizer, and how long training stands still.
 
-Usage: checkpoint_pause.py WORKLOAD SYSTEM. All systems write the same state to one disk, and sync
-it. Each save follows a step, and ends before the next one begins. The system `save_on_failure`
-gives that call's time beside the step's, and `adapter` the size of a LoRA checkpoint.
+Usage: checkpoint_pause.py WORKLOAD SYSTEM. A number as the workload gives that many small
+parameters. All systems write the same state to one disk, and sync it. Each save follows a step, and
+ends before the next one begins. The system `save_on_failure` gives that call's time beside the
+step's, and `adapter` the size of a LoRA checkpoint.
 """
 
 import statistics
@@ -10,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,11 @@ import timing
 import torch
 import torch.distributed.checkpoint as dcp
 import workloads
+from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import dpl
 
-SAVES = 4
 STEPS = 9
 Begin = Callable[[], Callable[[], object]]  # begins a save, and returns what waits for its end
 
@@ -38,12 +40,26 @@ def slowest(seconds: list[float]) -> list[float]:
     return dpl.allreduce(torch.tensor(seconds, dtype=torch.float64), "max").tolist()
 
 
-def saver(system: str, folder: Path, parts: dict[str, Any]) -> Begin:
+def many_small(count: int) -> workloads.Workload:
+    """Side by side in one module, as the experts of a mixture are."""
+
+    class Sum(nn.ModuleList):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return torch.stack([layer(x) for layer in self]).sum(0)
+
+    torch.manual_seed(0)
+    model = Sum(nn.Linear(8, 8) for _ in range(count // 2))
+    return workloads.Workload(model, torch.randn(4, 8), torch.arange(4), torch.optim.AdamW, {})
+
+
+def store(system: str, folder: Path, parts: dict[str, Any]) -> tuple[Begin, Callable[[], object]]:
+    """Returns what begins a save, and what loads."""
     if system == "dpl.save":
-        return lambda: dpl.save(folder / "run.pt", **parts) or (lambda: None)
+        path = folder / "run.pt"
+        return lambda: dpl.save(path, **parts) or (lambda: None), partial(dpl.load, path, **parts)
     if system == "Checkpointer":
         run = dpl.Checkpointer(folder, keep=1, **parts)
-        return lambda: run.save() or run.wait
+        return lambda: run.save() or run.wait, run.load
     timing.start_torch_distributed()
     group = torch.distributed.new_group(backend="gloo")
     # A Checkpointer keeps its buffers between saves. So does a stager of torch's that is kept.
@@ -62,32 +78,41 @@ def saver(system: str, folder: Path, parts: dict[str, Any]) -> Begin:
         state = {name: each.state_dict() for name, each in parts.items()}
         return dcp.async_save(state, checkpoint_id=folder, process_group=group, **options).result
 
-    return begin
+    def load() -> None:
+        """Into the objects' own tensors. A script would also have to call load_state_dict."""
+        state = {name: each.state_dict() for name, each in parts.items()}
+        dcp.load(state, checkpoint_id=folder, process_group=group)
+
+    return begin, load
 
 
-def pauses(step: Callable[[], None], begin: Begin) -> dict[str, float]:
+def times(
+    step: Callable[[], None], begin: Begin, load: Callable[[], object], saves: int
+) -> dict[str, float]:
     paused, whole = [], []
-    for _ in range(SAVES):
+    for _ in range(saves):
         step()
         dpl.barrier()
         seconds, wait = seconds_of(begin)
         paused.append(seconds)
         whole.append(seconds + seconds_of(wait)[0])
-    (first, *later), whole = slowest(paused), slowest(whole)
-    return {"first": first, "pause": statistics.median(later), "whole": statistics.median(whole)}
+    loads = [dpl.barrier() or seconds_of(load)[0] for _ in range(saves - 1)]
+    first, *later = slowest(paused)
+    medians = map(statistics.median, (later, slowest(whole[1:]), slowest(loads)))
+    return {"first": first, **dict(zip(("pause", "whole", "load"), medians, strict=True))}
 
 
 def notes(step: Callable[[], None], run: dpl.Checkpointer) -> dict[str, float]:
-    times = [
+    pairs = [
         (seconds_of(step)[0], seconds_of(lambda: run.save_on_failure(step=1))[0])
         for _ in range(STEPS)
     ]
-    steps, calls = (statistics.median(slowest(list(each))) for each in zip(*times, strict=True))
+    steps, calls = (statistics.median(slowest(list(each))) for each in zip(*pairs, strict=True))
     return {"step": steps, "call": calls}
 
 
 def main(name: str, system: str, folder: Path) -> dict[str, float]:
-    workload = workloads.load(name)
+    workload = many_small(int(name)) if name.isdigit() else workloads.load(name)
     model = workload.model.to(dpl.device())
     if system == "adapter":
         from peft import LoraConfig, get_peft_model
@@ -108,7 +133,7 @@ def main(name: str, system: str, folder: Path) -> dict[str, float]:
         parts["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         return notes(step, dpl.Checkpointer(folder, **parts))
     if system != "adapter":
-        return pauses(step, saver(system, folder, parts))
+        return times(step, *store(system, folder, parts), saves=2 if name.isdigit() else 4)
     run = dpl.Checkpointer(folder, skip_frozen=True, **parts)
     step()
     run.save()

@@ -24,8 +24,8 @@ from torch.distributed.fsdp import fully_shard
 
 import dpl
 from dpl.comm import heap
-from dpl.train.checkpoint import save_load
-from dpl.train.checkpoint.transfer import Transfers
+from dpl.train.checkpoint.file_store import fetch
+from dpl.train.transfer import Transfers
 
 LAYERS, WIDTH = 24, 1024
 MANY_RANKS = 1024
@@ -115,14 +115,14 @@ def peaks(mode: str, ranks: str = "2", *options: str) -> dict[str, float]:
 def generators() -> dict[str, float]:
     """One process does all that rank 0 of a large job does, but for the transfers."""
     dpl.init()
-    gather, scatter, outlines = Transfers.gather, Transfers.scatter, save_load._outlines
+    gather, scatter, outline = Transfers.gather, Transfers.scatter, fetch._outline
     seconds: dict[str, list[float]] = {"save": [], "load": []}
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Transfers, "gather", lambda *args: gather(*args) * MANY_RANKS),
-        mock.patch("dpl.train.checkpoint.collect.by_rank", lambda _: [0] * MANY_RANKS),
+        mock.patch("dpl.train.collect.by_rank", lambda _: [0] * MANY_RANKS),
         mock.patch.object(Transfers, "scatter", lambda self, each: scatter(self, each[:1])),
-        mock.patch.object(save_load, "_outlines", lambda *args: outlines(*args[:-1], MANY_RANKS)),
+        mock.patch.object(fetch, "_outline", lambda *a: outline(*a[:2], MANY_RANKS, a[3])),
     ):
         path = Path(folder, "run.pt")
         for _ in range(5):

@@ -396,24 +396,31 @@ def checkpoint(options: argparse.Namespace) -> str:
     _download_distilgpt2()
     labels = {
         "dpl.save": "`dpl.save`",
-        "async_save": "torch's `async_save`",
-        "async_save-stager": "The same, with a stager that keeps its buffers",
-        "Checkpointer": "`Checkpointer.save`",
+        "async_save": "torch's `async_save` and `load`",
+        "async_save-stager": "torch's, with a stager that keeps its buffers",
+        "Checkpointer": "`Checkpointer`",
     }
 
-    def job(system: str) -> Any:
-        return launch("checkpoint_pause.py", "distilgpt2", system)
+    def job(system: str, workload: object = "distilgpt2") -> Any:
+        return launch("checkpoint_pause.py", workload, system)
 
     runs = [{system: job(system) for system in labels} for _ in range(options.runs)]
     columns = {"pause": "Training stands still", "first": "The first time"}
-    columns |= {"whole": "Until it is on disk"}
+    columns |= {"whole": "Until it is on disk", "load": "Loading"}
     rows = [
         [label, *(spread([run[system][key] for run in runs]) for key in columns)]
         for system, label in labels.items()
     ]
+    small = [
+        [f"{labels[system]}, {count:,}", *(f"{found[key]:.2f}" for key in columns)]
+        for system in ("async_save-stager", "Checkpointer")
+        for count in (1000, 10_000)
+        for found in [job(system, count)]
+    ]
     noting, sizes = job("save_on_failure"), job("adapter")
     return (
         f"{table(['Seconds', *columns.values()], rows)}\n\n"
+        f"{table(['Small parameters, seconds', *columns.values()], small)}\n\n"
         f"`save_on_failure` takes {milliseconds([noting], 'call')}, which is "
         f"{noting['call'] / noting['step']:.2%} of the step. With `skip_frozen=True`, a LoRA "
         f"adapter of {sizes['adapter'] / 1e6:.1f} MB and its AdamW take "

@@ -13,6 +13,9 @@ STALL_TIMEOUT = 15
 # None: the job must go on as if nothing had happened.
 REPORTS = {
     "kill-rank": "was killed by SIGKILL",
+    "kill-saving-rank": "was killed by SIGKILL",
+    "term-rank": "SIGTERM|143",
+    "term-job": "stopped by SIGTERM|DataLoader worker|ConnectionRe|EOFError|FileNotFoundError",
     "kill-agent": "its agent was killed",
     "kill-shim": "mpiexec ended",
     "kill-daemon": "MPI's daemon",
@@ -28,7 +31,7 @@ REPORTS = {
 
 
 def victims(job: WatchedJob, fault: str, spared: Collection[int] = ()) -> list[psutil.Process]:
-    role = fault.rpartition("-")[2]
+    role = fault.rpartition("-")[2].replace("job", "rank")
     return [p for p in job.place.processes() if p.pid not in spared and role_of(p) == role]
 
 
@@ -50,9 +53,14 @@ def strike(job: WatchedJob, fault: str, candidates: list[psutil.Process], pick: 
         )
         time.sleep(STALL_TIMEOUT + 2)
         _send(order.sample(everybody, len(everybody)), signal.SIGCONT)
+    elif fault == "term-job":  # as a scheduler does, which signals the loaders' workers too
+        workers = [worker for rank in candidates for worker in rank.children()]
+        _send([psutil.Process(job.process.pid), *candidates, *workers], signal.SIGTERM)
+        job.requeue()
     elif fault != "unread":
+        numbers = {"stop": signal.SIGSTOP, "term": signal.SIGTERM}
         victim = candidates[int(pick * len(candidates))]
-        _send([victim], signal.SIGSTOP if fault.startswith("stop") else signal.SIGKILL)
+        _send([victim], numbers.get(fault.partition("-")[0], signal.SIGKILL))
 
 
 def _send(processes: list[psutil.Process], number: signal.Signals) -> None:

@@ -3,7 +3,8 @@
 Most faults come during training or saving. Kills also come while the launcher starts, while the
 ranks start, and while they exit. Prints one JSON line, and fails unless the weights are equal bit
 for bit, each report in training names its fault, and nothing stays behind. With --save-on-failure
-all faults come in training, and nine in ten of them must cost one step at most.
+all faults come in training. No stop signal may then cost a step, and in the plain layout nine in
+ten of the other faults must cost one at most.
 """
 
 import argparse
@@ -37,7 +38,7 @@ class Event(NamedTuple):
 def plan(count: int, faults: list[str], chance: random.Random, in_training: bool) -> list[Event]:
     """Draws all events beforehand, so that the seed alone decides them."""
     kinds = [faults[index % len(faults)] for index in range(count)]
-    kills = [fault for fault in faults if fault.startswith("kill") and not in_training]
+    kills = [fault for fault in faults if re.fullmatch(r"kill-\w+", fault) and not in_training]
     others = [phase for phase in ("launch", "start", "exit") if kills] * (count // 6)
     pairs = [(kind, "training") for kind in kinds[len(others) :]]
     pairs += [(chance.choice(kills), phase) for phase in others]
@@ -47,6 +48,22 @@ def plan(count: int, faults: list[str], chance: random.Random, in_training: bool
         Event(fault, phase, moment, chance.uniform(0, LONGEST_DELAY[phase]), chance.random())
         for (fault, phase), moment in zip(pairs, moments, strict=True)
     ]
+
+
+def train_until(job: WatchedJob, event: Event, epochs: int) -> None:
+    """Lets the job train for an epoch past the event's moment, and returns at that moment."""
+    attempt = job.attempt
+
+    def progress() -> float:
+        return max(job.told("progress", attempt), default=0)
+
+    saves = len(job.told("saving", attempt))
+    limit = max(event.progress, float((job.folder / "limit").read_text())) + 1 / epochs
+    set_limit(job.folder, limit := min(1, limit))
+    if "saving" in event.fault:
+        job.until(lambda: len(job.told("saving", attempt)) > saves or progress() >= limit, "a save")
+    else:
+        job.until(lambda: progress() >= event.progress, "progress")
 
 
 def harm(job: WatchedJob, event: Event, epochs: int, spared: set[int]) -> str:
@@ -60,11 +77,9 @@ def harm(job: WatchedJob, event: Event, epochs: int, spared: set[int]) -> str:
     if REPORTS[event.fault]:
         candidates = job.until(lambda: victims(job, event.fault, spared), "a victim")
     if event.phase == "training":
-        set_limit(job.folder, min(1, event.progress + 1 / epochs))
-        job.until(
-            lambda: max(job.told("progress", attempt), default=0) >= event.progress, "progress"
-        )
+        train_until(job, event, epochs)
     time.sleep(event.delay)
+    job.struck_at[attempt] = event, time.monotonic()
     strike(job, event.fault, candidates, event.pick)
     if REPORTS[event.fault]:
         spared |= {process.pid for process in candidates}
@@ -96,11 +111,14 @@ def tell(event: Event, said: str) -> None:
     print(f"{time.strftime('%X')} {event.fault} in {event.phase}: {reports}", file=sys.stderr)
 
 
-def soak(place: Place, root: Path, events: list[Event], save_on_failure: bool) -> dict[str, Any]:
+def soak(
+    place: Place, root: Path, events: list[Event], save_on_failure: bool, layout: str
+) -> dict[str, Any]:
     calm, harmed, epochs = root / "calm", root / "harmed", 2 + len(events)
     for folder, limit in ((calm, 2), (harmed, 0)):
         folder.mkdir()
         set_limit(folder, limit)
+        (folder / "layout").write_text(layout)
         if save_on_failure:
             (folder / "save-on-failure").touch()
     with WatchedJob(place, calm, epochs) as job:
@@ -113,7 +131,7 @@ def soak(place: Place, root: Path, events: list[Event], save_on_failure: bool) -
         return all(torch.equal(actual[name], expected[name]) for name in expected)
 
     wrong, spared = [], set[int]()
-    waits = any(not event.fault.startswith("kill") for event in events)
+    waits = any(not event.fault.startswith(("kill", "term")) for event in events)
     options = ["--max-restarts", len(events), *["--stall-timeout", STALL_TIMEOUT] * waits]
     options += ["--strict"] * save_on_failure  # so that a damaged checkpoint ends the job
     with WatchedJob(place, harmed, epochs, *options) as job:
@@ -139,9 +157,14 @@ def soak(place: Place, root: Path, events: list[Event], save_on_failure: bool) -
         + [path.name for path in harmed.glob("run/.*")],
         "resumed_at": list(job.resumed_at.values()),
         "repeated_steps": [
-            int(max(job.told("stepped", attempt - 1), default=step)) - step
-            for attempt, step in job.resumed_at.items()
-            if attempt
+            (event.fault, int(max(job.told("stepped", attempt), default=step)) - step)
+            for attempt, (event, _) in job.struck_at.items()
+            if (step := job.resumed_at.get(attempt + 1)) is not None
+        ],
+        "seconds_from_a_kill_to_the_next_step": [
+            round(job.first_step_at[attempt + 1] - moment, 1)
+            for attempt, (event, moment) in job.struck_at.items()
+            if event.fault.startswith("kill") and attempt + 1 in job.first_step_at
         ],
         "during_a_save": log.count("which was being written"),
     }
@@ -155,6 +178,7 @@ def main() -> None:
     parser.add_argument("--hosts", type=int, choices=[1, 2], default=1, help="2 needs root")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save-on-failure", action="store_true", help="with a Checkpointer")
+    parser.add_argument("--layout", choices=["plain", "fully_shard", "pipeline"], default="plain")
     options = parser.parse_args()
     faults = list(REPORTS) if "all" in options.faults else options.faults
     events = plan(options.kills, faults, random.Random(options.seed), options.save_on_failure)
@@ -165,11 +189,15 @@ def main() -> None:
             from support.hosts import TwoHosts
 
             hosts = stack.enter_context(TwoHosts(root))
-        report = soak(Place(options.ranks, hosts), Path(root), events, options.save_on_failure)
+        place = Place(options.ranks, hosts)
+        report = soak(place, Path(root), events, options.save_on_failure, options.layout)
     print(json.dumps({"soak": "kills", **vars(options), **report}))
     flaws = ("wrong_reports", "left_behind", "stray_files")
-    costly = sum(steps > 1 for steps in report["repeated_steps"]) * options.save_on_failure
-    is_good = report["same_weights"] and costly <= options.kills / 10
+    is_good, repeated = report["same_weights"], report["repeated_steps"]
+    if options.save_on_failure:
+        is_good &= not any(steps > 0 for fault, steps in repeated if fault.startswith("term"))
+    if options.save_on_failure and options.layout == "plain":  # else a shard goes with its rank
+        is_good &= sum(steps > 1 for _, steps in repeated) <= options.kills / 10
     sys.exit(0 if is_good and not any(map(report.get, flaws)) else 1)
 
 

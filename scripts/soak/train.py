@@ -3,7 +3,8 @@
 Usage: train.py FOLDER EPOCHS. It tells its progress, from 0 to 1, on stdout, and waits when that
 reaches the number in FOLDER/limit, so that it is still at work for the last fault. While the file
 FOLDER/chatter exists, it writes much. If the file FOLDER/save-on-failure exists, it has no dropout,
-longer epochs, and a Checkpointer in place of dpl.save.
+longer epochs, and a Checkpointer in place of dpl.save. FOLDER/layout says plain, fully_shard or
+pipeline.
 """
 
 import os
@@ -40,19 +41,31 @@ def main(folder: Path, epochs: int) -> None:
     saves_on_failure = (folder / "save-on-failure").exists()
     dpl.init()
     torch.manual_seed(0)
+    samples = torch.randn(200 if saves_on_failure else 50, 16)
+    layout, group = (folder / "layout").read_text(), None
+    # Wrapping makes replicas equal, but not the weights that fully_shard has cut already.
+    torch.manual_seed(1 if layout == "fully_shard" else 1 + dpl.rank())
+    front = nn.Sequential(nn.Linear(16, 512), nn.ReLU(), nn.Dropout(0 if saves_on_failure else 0.5))
+    if layout == "pipeline":
+        model = dpl.Pipeline([front, nn.Linear(512, 16)], nn.MSELoss(), microbatches=2)
+        group = model.data_group
+    else:
+        model = nn.Sequential(front.insert(1, dpl.SyncBatchNorm(512)), nn.Linear(512, 16))
+    if layout == "fully_shard":
+        from torch.distributed.fsdp import fully_shard
+
+        torch.distributed.init_process_group("dpl")
+        fully_shard(model)
     loader = dpl.DataLoader(
-        torch.randn(200 if saves_on_failure else 50, 16),
+        samples,
         7,
+        seed=0,
         shuffle=True,
         drop_last=True,
+        group=group,
         collate_fn=augment,
         num_workers=1,
         multiprocessing_context="fork",
-    )
-    torch.manual_seed(1 + dpl.rank())
-    dropout = nn.Dropout(0 if saves_on_failure else 0.5)
-    model = nn.Sequential(
-        nn.Linear(16, 512), dpl.SyncBatchNorm(512), nn.ReLU(), dropout, nn.Linear(512, 16)
     )
     optimizer = dpl.DistributedOptimizer(dpl.Lamb(model.parameters()), model, max_grad_norm=1.0)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
@@ -64,7 +77,10 @@ def main(folder: Path, epochs: int) -> None:
     for _ in range(loader.epoch, epochs):
         for x in loader:
             optimizer.zero_grad()
-            (model(x) - x.flip(1)).square().mean().backward()
+            if layout == "pipeline":
+                model.train_step(x, x.flip(1))
+            else:
+                (model(x) - x.flip(1)).square().mean().backward()
             optimizer.step()
             step += 1
             tell("stepped", step)
@@ -74,10 +90,9 @@ def main(folder: Path, epochs: int) -> None:
             if dpl.rank() == 0:
                 tell("progress", progress)
             wait_at_limit(folder, progress)
-            if run and step % 20 == 0:
-                run.save(step=step)
-            elif not run and step % 3 == 0:
-                dpl.save(folder / "run.pt", step=step, **parts)
+            if step % (20 if run else 3) == 0:
+                tell("saving", step)
+                run.save(step=step) if run else dpl.save(folder / "run.pt", step=step, **parts)
         scheduler.step()
     if run:
         run.save(step=step)

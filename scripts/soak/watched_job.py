@@ -89,10 +89,23 @@ class WatchedJob:
         self.reading.set()
         self._told: dict[tuple[str, int], list[float]] = {}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.first_step_at: dict[int, float] = {}  # by attempt
+        self.struck_at: dict[int, tuple[Any, float]] = {}  # the fault that ended each, and when
+        self._arguments = *options, TRAIN, folder, epochs
+        self._requeues = 0
+        self._start()
+
+    def _start(self) -> None:
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": self._log}
-        self.process = place.start(*options, TRAIN, folder, epochs, **streams)
-        self._reader = threading.Thread(target=self._read, daemon=True)
+        self.process = self.place.start(*self._arguments, **streams)
+        self._reader = threading.Thread(target=self._read, args=[self.attempt], daemon=True)
         self._reader.start()
+
+    def requeue(self) -> None:
+        """Waits for the job's end, and runs it again."""
+        self.wait()
+        self._requeues += 1
+        self._start()
 
     def __enter__(self) -> "WatchedJob":
         return self
@@ -110,7 +123,7 @@ class WatchedJob:
 
     @property
     def attempt(self) -> int:
-        return self.log.count("dpl-run: restart ")
+        return self.log.count("dpl-run: restart ") + self._requeues
 
     def told(self, event: str, attempt: int) -> list[float]:
         return self._told.get((event, attempt), [])
@@ -130,14 +143,17 @@ class WatchedJob:
         self._reader.join(PATIENCE)
         return status
 
-    def _read(self) -> None:
+    def _read(self, earlier_attempts: int) -> None:
         for line in self.process.stdout or ():
             self.reading.wait()
             if not line.startswith("chatter"):
-                event, attempt, value = line.split()
-                self._told.setdefault((event, int(attempt)), []).append(float(value))
+                event, restarts, value = line.split()
+                attempt = earlier_attempts + int(restarts)
+                self._told.setdefault((event, attempt), []).append(float(value))
                 if event == "resumed":
-                    self.resumed_at[int(attempt)] = int(value)
+                    self.resumed_at[attempt] = int(value)
+                elif event == "stepped":
+                    self.first_step_at.setdefault(attempt, time.monotonic())
 
 
 def set_limit(folder: Path, progress: float) -> None:

@@ -29,7 +29,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpl
-from dpl.train.checkpointer.failure import ending
+from dpl.train.checkpoint.on_failure import ending
 from support.ranks import on_ranks
 from support.torchrun import free_port
 

@@ -13,6 +13,7 @@ from support import sharded
 from support.oracle import small_thresholds
 
 ROWS = 10
+STORES = "file", "folder"
 
 
 class Net(nn.Module):
@@ -98,6 +99,30 @@ class Training:
 def any_layout():
     with sharded.process_group(), small_thresholds():
         yield
+
+
+def save_and_load(store, folder, saved, loaded, **values):
+    """Takes the state of some objects through a store into others. Returns the plain values."""
+    if store == "file":
+        dpl.save(folder / "run.pt", **saved, **values)
+        return dpl.load(folder / "run.pt", **loaded)
+    run = dpl.Checkpointer(folder / "run", keep=1, **saved)
+    run.save(**values)
+    run.wait()
+    return dpl.Checkpointer(folder / "run", **loaded).load()
+
+
+class Keeper:
+    """Adopts the state that it loads."""
+
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
 
 
 def names_in(folder):

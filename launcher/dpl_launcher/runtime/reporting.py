@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
@@ -30,7 +31,8 @@ _failed = False
 _exit_watched = False
 _last_exit: tuple[SystemExit, TracebackType] | None = None
 _peer_error: BaseException | None = None
-_stop = False
+_stop = _asks = _is_told = False
+_react: Callable[[int], None] | None = None
 _replaced_handlers: dict[int, Any] = {}
 
 
@@ -57,20 +59,59 @@ def stalled(late_ranks: list[int], waiting_in: str, seconds: float) -> None:
     send("stalled", late=list(late_ranks), waiting_in=waiting_in, seconds=seconds)
 
 
-def stop_requested() -> bool:
-    """Tells whether this rank has had SIGTERM or SIGUSR1.
+def schedulers_signals() -> tuple[signal.Signals, ...]:
+    """Lists the signals besides SIGTERM by which this job's batch scheduler asks it to stop.
 
-    SIGTERM is caught from the first call on.
+    LSF sends SIGUSR2 at the run limit, and begins bkill and brequeue with SIGINT. SGE sends SIGUSR2
+    under -notify. Elsewhere SIGINT is Ctrl-C, and SIGUSR2 is the script's to use.
     """
+    if "LSB_JOBID" in os.environ:
+        is_interactive = os.environ.get("LSB_INTERACTIVE") == "Y"
+        return (signal.SIGUSR2,) if is_interactive else (signal.SIGUSR2, signal.SIGINT)
+    return (signal.SIGUSR2,) if {"PE_HOSTFILE", "SGE_TASK_ID"} & os.environ.keys() else ()
+
+
+def catch_stop_signals(react: Callable[[int], None] | None = None) -> None:
+    """Notes such signals from now on. `react` gets those for which the script has no handler."""
+    global _react
+    _react = react or _react
+    for number in (signal.SIGTERM, signal.SIGUSR1, *schedulers_signals()):
+        _catch_stop_signal(number)
+
+
+def had_stop_signal() -> bool:
     global _stop
-    if signal.SIGTERM not in _replaced_handlers:
-        _catch_stop_signal(signal.SIGTERM)
-        _catch_stop_signal(signal.SIGUSR1)
-        held_back = encode("stop")  # how the agent says that it is holding back a SIGTERM
-        with contextlib.suppress(BlockingIOError):
-            if _link and _link.socket.recv(len(held_back), _PEEK) == held_back:
-                _stop = True
+    held_back = encode("stop")  # how the agent says that it is holding back a SIGTERM
+    with contextlib.suppress(BlockingIOError):
+        if _link and _link.socket.recv(len(held_back), _PEEK) == held_back:
+            _stop = True
     return _stop
+
+
+def stop_requested() -> bool:
+    """Tells the script whether this rank has had a signal to stop. It catches them from now on."""
+    global _asks
+    if not _asks:
+        _asks = True
+        catch_stop_signals()
+        had_stop_signal()
+    return _stop
+
+
+def note_script_is_told() -> None:
+    """Notes that the script knows of a signal to some rank, and so is about to stop by itself."""
+    global _stop, _is_told
+    if not _is_told:
+        send("stopping")
+    _stop = _is_told = True
+
+
+def script_asks() -> bool:
+    return _asks
+
+
+def script_is_told() -> bool:
+    return _is_told
 
 
 def profile(summary: dict[str, Any] | None, events: list[dict[str, Any]] | None) -> None:
@@ -138,6 +179,10 @@ def report_exception(error: BaseException, status: int) -> None:
     """Reports what ends this rank: an uncaught exception, or SystemExit with any status."""
     global _failed
     _failed = status != 0
+    # torch's handler raises when a loader worker has died, and would cut this report short.
+    with contextlib.suppress(ValueError):  # only the main thread can set a handler
+        if _failed and callable(signal.getsignal(signal.SIGCHLD)):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     flush_output()
     send("raised", **_describe(error, status))
 
@@ -264,8 +309,19 @@ def _catch_stop_signal(number: int) -> None:
 def _note_stop(number: int, frame: FrameType | None) -> None:
     global _stop
     _stop = True
-    if callable(scripts_handler := _replaced_handlers.get(number)):
-        scripts_handler(number, frame)
+    earlier = _replaced_handlers.get(number)
+    if callable(earlier) and earlier is not signal.default_int_handler:
+        earlier(number, frame)
+    # A later handler of the script's may have called this one.
+    elif _react and earlier != signal.SIG_IGN and signal.getsignal(number) is _note_stop:
+        _react(number)
+
+
+def release_stop_signals() -> None:
+    for number, handler in _replaced_handlers.items():
+        if signal.getsignal(number) is _note_stop:
+            signal.signal(number, handler)
+    _replaced_handlers.clear()
 
 
 def _detach_forked_child() -> None:
@@ -273,11 +329,9 @@ def _detach_forked_child() -> None:
 
     A child is no rank: it reports nothing, and `Process.terminate` must still end it.
     """
-    global _link
-    for number, handler in _replaced_handlers.items():
-        if signal.getsignal(number) is _note_stop:
-            signal.signal(number, handler)
-    _replaced_handlers.clear()
+    global _link, _asks, _react
+    release_stop_signals()
+    _asks, _react = False, None
     if _link is not None:
         _link.socket.close()
         _link = None

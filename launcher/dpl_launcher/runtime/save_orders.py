@@ -11,7 +11,7 @@ import select
 import threading
 from collections.abc import Callable, Sequence
 
-from dpl_launcher.runtime import reporting
+from dpl_launcher.runtime import env_vars, reporting
 
 SECONDS_TO_TELL = 1.0  # past the limit, for a rescue that has run out of time to say so itself
 _is_taken = _is_saving = False
@@ -22,8 +22,13 @@ def encode(missing: Sequence[int], seconds: float) -> bytes:
     return f"{json.dumps([missing, seconds])}\n".encode()
 
 
-def too_late(seconds: float) -> str:
-    return f"The last step was not saved within {seconds:g} s (--save-timeout)."
+def name_limit(seconds: float, save_timeout: float | None = None) -> str:
+    is_timeout = seconds == (env_vars.save_timeout() if save_timeout is None else save_timeout)
+    return f"{seconds:g} s ({'--save-timeout' if is_timeout else 'the rest of the grace period'})"
+
+
+def too_late(seconds: float, save_timeout: float | None = None) -> str:
+    return f"The last step was not saved within {name_limit(seconds, save_timeout)}."
 
 
 def is_given() -> bool:

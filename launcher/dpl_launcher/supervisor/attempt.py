@@ -1,6 +1,5 @@
 """Runs one attempt at a job: starts the ranks, watches them, ends them, and gives the verdict."""
 
-import signal
 import socket
 import time
 
@@ -26,7 +25,7 @@ from dpl_launcher.supervisor.nodes.leader import Leader
 from dpl_launcher.supervisor.profiles import ProfileCollector
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.roll_call import RollCall
-from dpl_launcher.supervisor.signals import TIMEOUT_STATUS, Interrupts
+from dpl_launcher.supervisor.signals import TIMEOUT_STATUS, Interrupts, is_ctrl_c
 from dpl_launcher.supervisor.stacks import ANSWER_TIME, ask_for_stacks, describe_late, have_answered
 from dpl_launcher.supervisor.stalls import StallMonitor
 from dpl_launcher.supervisor.startup.host_check import HostCheck, describe_problems
@@ -40,6 +39,7 @@ _CHECK_HOSTS_AFTER = 3.0
 _SETTLING_TIME = 0.2
 _EXIT_HOOK_TIME = 0.5
 _TIME_TO_ANSWER = 5.0
+_TIME_FOR_A_STEP = 2.0
 _TIME_TO_DIE = 15.0
 _EXIT_HOOK_TIME_OF_A_FINISHED_JOB = 5.0  # it is not run again
 
@@ -73,7 +73,9 @@ class Attempt:
         self._leader = leader
         self._stalls = StallMonitor(self.ranks, job.settings, output.say)
         self._roll_call = RollCall(self.ranks, has_mpiexec=mpi is not None)
-        self._survivors = Survivors(self.ranks, job.settings.save_timeout)
+        self._survivors = Survivors(
+            self.ranks, job.settings.save_timeout, lambda: interrupts.grace_left
+        )
         self._abort: tuple[int, int, float] | None = None  # rank, code, time
         self._ending = False
         self._early_output = b""  # of mpiexec; shown unless we can name the cause ourselves
@@ -85,19 +87,24 @@ class Attempt:
             leader.begin_attempt(job, restart_count, self.ranks, self._handle)
 
     def run(self) -> Verdict:
-        verdict = Verdict(1)
+        verdict, last_step = Verdict(1), []
         try:
             verdict = self._start() or self._watch()
+            last_step = self._survivors.outcome(self._obstacle(verdict))
         except LaunchError as error:
             verdict = Verdict(START_FAILURE_STATUS, str(error), may_restart=False)
         finally:
             self._end(verdict)
+        if verdict.status == 0:
+            verdict = self._interrupts.after_clean_end()
+        elif self._all_finished() and not self._interrupts.received:
+            last_step = []
+        if verdict.report:
+            verdict = verdict._replace(report="\n  ".join([verdict.report, *last_step]))
         if verdict.status and verdict.may_restart and self._all_finished():
             remark = "\n  The script had finished on all ranks"
             remark += ", so it is not run again." if self._job.settings.max_restarts else "."
             verdict = verdict._replace(report=verdict.report + remark, may_restart=False)
-        if verdict.status == 0:
-            return self._interrupts.after_clean_end()
         if verdict.report and not self._interrupts.received:
             report = with_hidden_errors(verdict.report, self.ranks, self._output.hidden_errors)
             return verdict._replace(report=report)
@@ -183,7 +190,10 @@ class Attempt:
             failed = [rank for rank in self.ranks if rank.failed_at]
             if any(map(self._interrupts.explains, failed)):
                 # The others may still be saving: they keep their grace period.
-                self._survivors.order(saves=self._interrupts.received != signal.SIGINT)
+                if is_ctrl_c(self._interrupts.received):
+                    self._survivors.order(saves=False)
+                elif self._have_finished_their_step(failed):
+                    self._survivors.order()
                 if self._all_gone():
                     return self._interrupts.stopped()
             elif failed:
@@ -193,9 +203,32 @@ class Attempt:
                 return self._with_last_step(self._diagnose())
             elif self._all_gone():
                 return Verdict(0)
+            elif self._is_too_late_for_the_script():
+                remark = "; the script has not stopped by itself"
+                return self._with_last_step(self._interrupts.stopped(remark))
             elif overdue := self._stalls.tick(self._roll_call.tick()):
                 verdict = Verdict(1, overdue.report, overdue.lost_hosts)
                 return self._with_last_step(self._with_stacks(verdict, overdue.late))
+
+    def _have_finished_their_step(self, stopped: list[RankState]) -> bool:
+        """The order to save keeps ranks out of MPI, so it waits until they have ended the step."""
+        if any(rank.is_gone for rank in stopped) or len(stopped) == len(self.ranks):
+            return True
+        return time.monotonic() > min(rank.failed_at or 0 for rank in stopped) + _TIME_FOR_A_STEP
+
+    def _is_too_late_for_the_script(self) -> bool:
+        """The rest of the grace period is then for saving the last step."""
+        is_training = not any(rank.finalising or rank.is_gone for rank in self.ranks)
+        is_unaware = self._survivors.have_notes and not self._survivors.are_stopping
+        return self._interrupts.is_running_out() and is_training and is_unaware
+
+    def _obstacle(self, verdict: Verdict) -> str:
+        """Says why the ranks have had no time to save their last step, if so."""
+        if is_ctrl_c(self._interrupts.received):
+            return "Ctrl-C leaves no time for that"
+        if self._interrupts.grace_left < 0:
+            return "the grace period has ended (--grace-period)"
+        return "--timeout leaves no time for that" if verdict.status == TIMEOUT_STATUS else ""
 
     def _pause(self, paused: bool) -> None:
         if paused != deadline_clock.is_paused():
@@ -252,11 +285,11 @@ class Attempt:
         if not verdict.status or self._all_finished():
             return verdict
         is_over = self._interrupts.verdict
-        lines = self._survivors.save(self._loop, verdict.lost_hosts, lambda: bool(is_over()))
+        self._survivors.save(self._loop, verdict.lost_hosts, lambda: bool(is_over()))
         # Their other exit hooks have had to wait for that.
         failed = [rank for rank in self.ranks if rank.saved and rank.raised]
         self._loop.run_until(lambda: all(rank.is_gone for rank in failed), _EXIT_HOOK_TIME)
-        return verdict._replace(report="\n  ".join([verdict.report, *lines]))
+        return verdict
 
     def _with_stacks(self, verdict: Verdict, ranks: list[RankState]) -> Verdict:
         self._collect_stacks(ranks)
@@ -289,6 +322,10 @@ class Attempt:
                 self._abort = rank.number, abort[1], time.monotonic()
         elif kind == "stalled":
             self._stalls.report(rank.number, message)
+        elif kind == "noted":
+            self._survivors.have_notes = True
+        elif kind == "stopping":
+            self._survivors.are_stopping = True
         elif kind == "commit":
             self._commits.receive(message)
         elif kind == "profile":

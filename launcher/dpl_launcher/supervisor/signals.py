@@ -1,5 +1,6 @@
 """Stops the job for reasons from outside: signals to dpl-run, and --timeout."""
 
+import math
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from dpl_launcher.ipc.event_loop import EventLoop
 from dpl_launcher.options.settings import Settings
-from dpl_launcher.runtime import deadline_clock
+from dpl_launcher.runtime import deadline_clock, reporting
 from dpl_launcher.supervisor.diagnosis import Verdict
 from dpl_launcher.supervisor.rank_state import RankState, name_ranks
 from dpl_launcher.supervisor.stacks import users_line
@@ -40,11 +41,15 @@ def catch(
 
 def grace_period(settings: Settings, received: signal.Signals) -> float:
     grace = _DEFAULT_GRACE if settings.grace_period is None else settings.grace_period
-    return min(grace, _CTRL_C_GRACE) if received == signal.SIGINT else grace
+    return min(grace, _CTRL_C_GRACE) if is_ctrl_c(received) else grace
+
+
+def is_ctrl_c(received: signal.Signals | None) -> bool:
+    return received == signal.SIGINT and received not in reporting.schedulers_signals()
 
 
 def describe(received: signal.Signals) -> str:
-    return "interrupted" if received == signal.SIGINT else f"stopped by {received.name}"
+    return "interrupted" if is_ctrl_c(received) else f"stopped by {received.name}"
 
 
 class Interrupts:
@@ -65,7 +70,7 @@ class Interrupts:
         self._counts[node, received] += 1
         if self._counts[node, received] <= most:
             return
-        if received == signal.SIGUSR2:
+        if received == signal.SIGUSR2 and received not in reporting.schedulers_signals():
             _tell(self.ranks, received)
         else:
             self._stop(received)
@@ -79,9 +84,19 @@ class Interrupts:
             report = f"the job ran past its --timeout of {self._settings.timeout:g} s"
             return Verdict(TIMEOUT_STATUS, report, may_restart=False)
         if self.received and (now > self._grace_ends or not self.ranks):
-            late = self.ranks and self.received != signal.SIGINT
+            late = self.ranks and not is_ctrl_c(self.received)
             return self.stopped("; ranks still ran after the grace period" if late else "")
         return None
+
+    @property
+    def grace_left(self) -> float:
+        return self._grace_ends - time.monotonic() if self.received else math.inf
+
+    def is_running_out(self) -> bool:
+        """Tells whether only the last third of the grace period is left."""
+        if self.received is None or is_ctrl_c(self.received):
+            return False
+        return self.grace_left < grace_period(self._settings, self.received) / 3
 
     def in_a_hurry(self) -> bool:
         return self.received is not None or deadline_clock.now() > self._time_is_up
@@ -98,7 +113,7 @@ class Interrupts:
 
     def after_clean_end(self) -> Verdict:
         """A job that was told to stop must not look finished, or no scheduler runs it again."""
-        if self.received in (None, signal.SIGINT):
+        if self.received is None or is_ctrl_c(self.received):
             return Verdict(0)
         return self.stopped("; all ranks have ended in time")
 
@@ -107,7 +122,7 @@ class Interrupts:
         if self.received == signal.SIGINT:  # it can strike anywhere, and comes out in many forms
             return True
         status = rank.raised["status"] if rank.raised else rank.exited and rank.exited["code"]
-        passed_on = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+        passed_on = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
         return self.received is not None and any(status in (-n, 128 + n) for n in passed_on)
 
     def _stop(self, received: signal.Signals) -> None:
@@ -115,11 +130,11 @@ class Interrupts:
         grace = grace_period(self._settings, received)
         if self.received is None:
             self.received, self._grace_ends = received, now + grace
-            if received != signal.SIGINT and self.ranks:
+            if not is_ctrl_c(received) and self.ranks:
                 self._output.say(f"got {received.name}; the ranks have {grace:g} s to stop")
-        elif received == signal.SIGINT:
+        elif is_ctrl_c(received):
             self._grace_ends = now
-        if received in (signal.SIGINT, signal.SIGUSR1):
+        if is_ctrl_c(received) or received in (signal.SIGUSR1, signal.SIGUSR2):
             _tell(self.ranks, received)
         else:
             for rank in self.ranks:

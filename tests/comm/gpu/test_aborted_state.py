@@ -10,7 +10,7 @@ import torch
 
 import dpl
 from dpl.comm import cuda, world
-from dpl.train.checkpointer.failure import ending, rescue
+from dpl.train.checkpoint.on_failure import ending, rescue
 from support.double import libnccl, ordering
 from support.ranks import on_ranks, wait_for
 from support.resumable import checkpoints

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dpl
-from dpl.train.checkpointer.failure import ending
+from dpl.train.checkpoint.on_failure import ending
 from support.ranks import on_ranks
 
 

@@ -6,13 +6,15 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.optim import Adam
+from torch.optim import SGD, Adam, Adamax, AdamW
 from torch.testing import assert_close
 
 import dpl
-from dpl.train.checkpoint import transfer
+from dpl.train import transfer
 from support.oracle import small_thresholds
 from support.ranks import on_ranks
+from support.resumable import STORES, save_and_load
+from support.sharded import process_group, shard_layers
 
 
 class Doubling(Adam):
@@ -90,13 +92,51 @@ def test_a_state_that_does_not_fit(tmp_path):
     dpl.save(path := tmp_path / "run.pt", optimizer=stepped(Adam, nn.Linear(4, 6)))
     optimizer = stepped(Adam, network())
     before = copy.deepcopy(optimizer.state_dict()["state"])
-    with pytest.raises(ValueError, match="doesn't match the size"):
+    with pytest.raises(
+        dpl.DplError, match=r"groups hold \[5\] parameters, and the saved ones \[2\]"
+    ):
         dpl.load(path, optimizer=optimizer)
     assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
     model = nn.Linear(6, 4)
     optimizer = dpl.DistributedOptimizer(stepped(Adam, model), model, shard=True)
     before = dpl.state_dict(optimizer)
-    with pytest.raises(ValueError, match=r"'exp_avg' in shape \(6, 4\) for .* \(4, 6\)"):
+    with pytest.raises(dpl.DplError, match=r"'exp_avg' in shape \(6, 4\) for .* \(4, 6\)"):
         dpl.load(path, optimizer=optimizer)
     if after := dpl.state_dict(optimizer):
         assert_close(after["state"], before["state"], rtol=0, atol=0)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("store", STORES)
+def test_another_optimizers_state_does_not_fit(store, tmp_path):
+    saved = {"optimizer": stepped(Adam, model := network())}
+    for other in SGD, Adamax:  # whose options are all among Adam's
+        with pytest.raises(dpl.DplError, match=f"it is a {other.__name__}, and .* that of a Adam"):
+            save_and_load(store, tmp_path, saved, {"optimizer": other(model.parameters())})
+    save_and_load(store, tmp_path, saved, {"optimizer": (related := AdamW(model.parameters()))})
+    assert len(related.state) == 5
+
+
+@on_ranks("3-shm")
+def test_it_does_not_fit_from_a_file_that_names_no_class_either(tmp_path):
+    model, path = network(), tmp_path / "run.pt"
+    if dpl.rank() == 0:
+        state = stepped(Adam, model).state_dict()
+        record = {"version": 3, "objects": ["optimizer"], "random": [{}]}
+        torch.save({"dpl": record, "optimizer": state}, path)
+    with pytest.raises(dpl.DplError, match="another optimizer's, with the option amsgrad"):
+        dpl.load(path, optimizer=SGD(model.parameters()))
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("store", STORES)
+def test_plain_state_beside_a_sharded_parameter_stays_plain(store, tmp_path):
+    with process_group():
+        weight = shard_layers(nn.Sequential(nn.Linear(4, 5)))[0].weight
+        saved, loaded = SGD([weight]), SGD([weight])
+        plain = {"left": torch.eye(5), "whole": torch.ones(5, 4)}
+        saved.state[weight] = plain | {"momentum_buffer": weight.detach() * 2}
+        save_and_load(store, tmp_path, {"optimizer": saved}, {"optimizer": loaded})
+        state = loaded.state[weight]
+        assert_close(state.pop("momentum_buffer").to_local(), weight.detach().to_local() * 2)
+    assert repr(state) == repr(plain)

@@ -113,7 +113,7 @@ def test_tied_weights_that_differ_in_the_file_take_the_first(tmp_path):
 def test_what_does_not_fit_is_refused(tmp_path):
     twins, longer = Twins(language_stages(), token_loss), Whole(*language_stages(3))
     dpl.save(tmp_path / "c.pt", model=longer, optimizer=adamw(longer.parameters()))
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*2\.mix\.weight"):
+    with pytest.raises(dpl.DplError, match=r"no place for 2\.|1\.words\.weight was not saved"):
         dpl.load(tmp_path / "c.pt", model=twins.pipe)
     with pytest.raises(dpl.DplError, match=r"hold \[7\] parameters.*together hold \[5\]"):
         dpl.load(tmp_path / "c.pt", optimizer=twins.optimizer)

@@ -1,83 +1,159 @@
-"""Restores one object from the outline of its state, in little more memory than it keeps.
+"""Restores objects from a checkpoint of either store, in little more memory than they keep.
 
-A module's tensors are overwritten where they lie, and `load_state_dict` then copies each onto
-itself. Where the script has its own code in there, that code gets new tensors instead.
+Nothing is changed until all ranks know that their models and optimizers fit. Where only an object's
+own `load_state_dict` can tell, it goes first, and gets its earlier state back if any refuses.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import chain
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpl import _torch
-from dpl.comm import world
-from dpl.train.checkpoint import nested
-from dpl.train.checkpoint.fetch import Fetcher
+from dpl.comm.warn import warn
+from dpl.errors import DplError
+from dpl.train.checkpoint import encoding, generators, nested
+from dpl.train.checkpoint.placement import Placement
+from dpl.train.checkpoint.restore_model import ModelLoading
 from dpl.train.checkpoint.restore_optimizer import OptimizerLoading
-from dpl.train.checkpoint.stored import StoredTensor, has_shape_of
-from dpl.train.dtensors import is_dtensor, shard_of
-from dpl.train.replicas.inventory import is_plain, is_writable
-from dpl.train.seams import hooks_of
+from dpl.train.checkpoint.state import state_if_any
+from dpl.train.checkpoint.stored import Checkpoint, Saved
+from dpl.train.dtensors import is_dtensor
+from dpl.train.transfer import Transfers
 
 
-def prepare(name: str, target: Any, state: Any, fetcher: Fetcher) -> Callable[[], object]:
-    """Tells the fetcher what the target needs. Returns what is left to do once that has come."""
-    if select := hooks_of(target).select:
-        target, state = _torch.below_compiler(target), select(state)
-    if isinstance(target, Optimizer) and (loading := OptimizerLoading.of(name, target, state)):
-        return loading.prepare(fetcher)
-    own = dict(nested.leaves(_own_state(target, state)))
-    plainly = isinstance(target, nn.Module) and _torch.is_library_code(target.load_state_dict)
-    in_place = set(map(_memory_of, _plainly_loaded(target))) if plainly else set()
-    overwritten: dict[Hashable, tuple[str, Tensor, Any]] = {}
+def restore(
+    transfers: Transfers, checkpoint: Checkpoint, targets: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Collective: restores the targets and the generators, and returns the plain values."""
+    held = sorted([*checkpoint.objects, *checkpoint.values])
+    if missing := [name for name in sorted(targets) if name not in held]:
+        raise DplError(f"{checkpoint.path} has no entry {missing[0]!r}; it holds {held}")
+    saved: dict[str, Saved] = {}
+    loadings: dict[str, _Loading] = {}
 
-    def place(keys: nested.Keys, saved: Any) -> Any:
-        now, label = own.get(keys), nested.describe(name, keys)
-        if isinstance(now, Tensor) and has_shape_of(saved, now):
-            if _can_overwrite(now) and (memory := _memory_of(now)) in in_place:
-                overwritten[memory] = label, now, saved  # of tied weights the last counts
-                return now
-            if is_dtensor(now):
-                return fetcher.like(label, now, saved)
-        # A module copies all but its extra state, so the rest need take no room on the GPU.
-        if isinstance(target, nn.Module) and not str(keys[0]).endswith("_extra_state"):
-            return fetcher.whole(saved)
-        return fetcher.in_place_of(now, saved)
+    def check(name: str) -> None:
+        saved[name] = checkpoint.saved(name, targets.get(name))
+        if name in targets:
+            loadings[name] = _loading_of(targets[name], saved[name])
+            if problem := loadings[name].misfit():
+                raise checkpoint.misfit(name, problem)
 
-    placed = nested.map_leaves(place, state)
-    for each in overwritten.values():
-        fetcher.fill_own_part(*each)
-    return partial(target.load_state_dict, placed)
+    # Models first, since a difference there explains those in their optimizers.
+    names = sorted({*targets, *checkpoint.values})
+    for name in sorted(names, key=lambda name: not isinstance(targets.get(name), nn.Module)):
+        transfers.on_each(partial(check, name))
+    own = tuple(name for name, each in loadings.items() if not each.is_known_to_fit)
+    unsure = set[str]().union(*transfers.compare(own))
+    _warn_of_other_ranks(transfers, checkpoint, saved)
+    seeded = transfers.compare(tuple(generators.digests().items()))
+    placement = Placement(checkpoint)
+
+    def load(name: str) -> None:
+        try:
+            for stage in loadings[name].stages(placement):
+                transfers.on_each(stage)
+                placement.deliver()
+        except Exception as error:
+            error.add_note(f"This happened while restoring {name!r} from {checkpoint.path}.")
+            raise
+
+    with ExitStack() as undo:
+        for name in sorted(unsure):
+            undo.enter_context(_undone_on_failure(targets[name]))
+            load(name)
+    for name in loadings:
+        if name not in unsure:
+            load(name)
+    values = {
+        name: nested.map_leaves(lambda _, leaf: placement.whole(leaf), saved[name].outline)
+        for name in checkpoint.values
+        if name not in targets
+    }
+    placement.deliver()
+    # A rank without generators of its own follows another where the script seeds the two alike.
+    owner, states = checkpoint.generators()
+    other = owner if owner < transfers.size else (transfers.rank - 1) % transfers.size
+    theirs: Any = next(digests for digests, ranks in seeded.items() if other in ranks)
+    generators.restore(states, None if owner == transfers.rank else dict(theirs))
+    return {name: encoding.decoded(value) for name, value in values.items()}
 
 
-def _own_state(target: Any, saved: Any) -> Any:
-    """Returns the target's present state, if that may show where its tensors lie."""
-    may_be_sharded = dist.is_available() and dist.is_initialized()
-    may_be_elsewhere = may_be_sharded or world.device().type != "cpu"
-    has_tensors = any(isinstance(leaf, StoredTensor | Tensor) for _, leaf in nested.leaves(saved))
-    if isinstance(target, nn.Module) or (may_be_elsewhere and has_tensors):
-        with suppress(Exception):  # some objects have no state until they have loaded one
-            return target.state_dict()
-    return None
+def _loading_of(target: Any, saved: Saved) -> "_Loading":
+    if isinstance(target, nn.Module):
+        return ModelLoading(target, saved)
+    if isinstance(target, Optimizer):
+        return OptimizerLoading(target, saved)
+    return _ObjectLoading(target, saved)
 
 
-def _plainly_loaded(module: nn.Module) -> Iterator[Tensor]:
-    if all(map(_torch.is_library_code, _torch.module_load_steps(module))):
-        own = chain(module.parameters(recurse=False), module.buffers(recurse=False))
-        yield from filter(_can_overwrite, own)
-        for child in module.children():
-            yield from _plainly_loaded(child)
+class _ObjectLoading:
+    is_known_to_fit = False
+
+    def __init__(self, target: Any, saved: Saved) -> None:
+        self._target, self._state = target, saved.outline
+
+    def misfit(self) -> str | None:
+        return None
+
+    def stages(self, placement: Placement) -> list[Callable[[], object]]:
+        """Each stage may request tensors, which have come when the next one begins."""
+
+        def request() -> None:
+            now = dict(nested.leaves(state_if_any(self._target)))
+            self._state = nested.map_leaves(
+                lambda keys, leaf: placement.in_place_of(now.get(keys), leaf), self._state
+            )
+
+        def load() -> None:
+            state, self._state = self._state, None
+            self._target.load_state_dict(encoding.decoded(state))
+
+        return [request, load]
 
 
-def _can_overwrite(tensor: Tensor) -> bool:
-    return is_plain(shard := shard_of(tensor)) and is_writable(shard) and shard.numel() > 0
+_Loading = ModelLoading | OptimizerLoading | _ObjectLoading
 
 
-def _memory_of(tensor: Tensor) -> Hashable:
-    shard = shard_of(tensor)
-    return shard.device, shard.data_ptr(), shard.shape, shard.stride(), shard.dtype
+@contextmanager
+def _undone_on_failure(target: Any) -> Iterator[None]:
+    """Keeps a copy of the target's state, in host memory where that is possible."""
+    now = state_if_any(target)
+    devices = {keys: leaf.device for keys, leaf in nested.leaves(now) if _has_values(leaf)}
+
+    def copy(keys: nested.Keys, leaf: Any) -> Any:
+        if keys not in devices:
+            return leaf
+        return leaf.detach().to(leaf.device if is_dtensor(leaf) else "cpu", copy=True)
+
+    def move_back(keys: nested.Keys, leaf: Any) -> Any:
+        return leaf.to(devices[keys]) if keys in devices else leaf
+
+    earlier, now = nested.map_leaves(copy, now), None
+    try:
+        yield
+    except Exception:
+        if earlier is not None:
+            with suppress(Exception):  # the first error says more
+                target.load_state_dict(nested.map_leaves(move_back, earlier))
+        raise
+
+
+def _has_values(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and not (leaf.is_meta or nn.parameter.is_lazy(leaf))
+
+
+def _warn_of_other_ranks(
+    transfers: Transfers, checkpoint: Checkpoint, saved: Mapping[str, Saved]
+) -> None:
+    then, now = checkpoint.size, transfers.size
+    own = next(filter(None, (each.needs_same_ranks for each in saved.values())), None)
+    if then != now and (what := next(filter(None, transfers.compare(own)), None)):
+        fate = "The new ranks get rank 0's" if now > then else "That of the other ranks is left out"
+        warn(
+            f"{checkpoint.path} keeps {what} for each of {then} ranks, but this job has {now}. "
+            f"{fate}. To resume exactly, start {then} ranks.",
+            speaks=transfers.rank == 0,
+        )

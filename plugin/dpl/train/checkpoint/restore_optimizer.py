@@ -1,15 +1,13 @@
 """Restores an optimizer without holding its old state beside the new, or others' parts of it.
 
-The optimizer first loads placeholders, which take no memory. That checks the groups, frees the old
-state, and lets shard=True cut out this rank's part. Only what is left is then fetched. Where the
-script has its own code in `load_state_dict`, that code gets the values instead.
+The optimizer first loads placeholders, which take no memory. That frees the old state, and lets
+shard=True cut out this rank's part. Only what is left is then read. Where the script has its own
+code in `load_state_dict`, that code gets the values instead.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,73 +16,129 @@ from torch.optim import Optimizer
 from dpl import _torch
 from dpl.comm import heap
 from dpl.train import lamb
-from dpl.train.checkpoint import nested, sharded_tensors, stored
-from dpl.train.checkpoint.fetch import Fetcher
-from dpl.train.checkpoint.stored import StoredTensor, has_shape_of
-from dpl.train.dtensors import is_dtensor
-from dpl.train.seams import StateSlice, hooks_of
+from dpl.train.checkpoint import chunks, encoding, nested, optimizer_state
+from dpl.train.checkpoint.optimizer_state import group_sizes
+from dpl.train.checkpoint.placement import Placement
+from dpl.train.checkpoint.stored import Saved, StoredTensor
+from dpl.train.dtensors import is_dtensor, shard_of
+from dpl.train.replicas.inventory import is_plain
+from dpl.train.seams import hooks_of
+from dpl.train.sharding.optimizers import is_own_state
+from dpl.train.sharding.slices import SCALAR_STATE
 
 # For each load_state_dict that is known, a function that does the same and keeps the given tensors.
 _WITHOUT_COPYING: dict[object, Callable[[Any, Any], None]] = {
     Optimizer.load_state_dict: Optimizer.load_state_dict,
     lamb.Lamb.load_state_dict: lamb.load_without_copying,
 }
-
-
-class _Placeholder(NamedTuple):
-    tensor: Tensor  # held, so that nothing else gets its id
-    keys: nested.Keys
-    saved: Any
+_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"}
 
 
 class OptimizerLoading:
-    def __init__(
-        self, name: str, optimizer: Optimizer, state: Any, parameters: dict[int, Tensor]
-    ) -> None:
-        self._name, self._optimizer, self._state = name, optimizer, state
-        self._parameters = parameters  # by their numbers in `state`
-        self._placeholders: dict[int, _Placeholder] = {}  # by the tensor's id
+    def __init__(self, optimizer: Optimizer, saved: Saved) -> None:
+        self._optimizer, self._state, self._identity = optimizer, saved.outline, saved.optimizer
+        steps = optimizer.load_state_dict, *_torch.optimizer_load_hooks(optimizer)
+        is_library_code = all(map(_torch.is_library_code, steps))
+        self._load = (
+            _WITHOUT_COPYING.get(type(optimizer).load_state_dict) if is_library_code else None
+        )
+        parameters = optimizer_state.numbered_parameters(optimizer, self._state)
+        self.is_known_to_fit = parameters is not None
+        self._parameters = parameters or {}
+        # By their ids. Each is held, so that nothing else gets its id.
+        self._placeholders: dict[int, tuple[Tensor, nested.Keys, StoredTensor]] = {}
 
-    @classmethod
-    def of(cls, name: str, optimizer: Optimizer, state: Any) -> "OptimizerLoading | None":
-        """None if the state is not of torch's form, or has other groups than the optimizer."""
-        with suppress(KeyError, TypeError, ValueError):
-            groups = zip(state["param_groups"], optimizer.param_groups, strict=True)
-            pairs = (zip(saved["params"], own["params"], strict=True) for saved, own in groups)
-            return cls(name, optimizer, state, dict(chain.from_iterable(pairs)))
+    def misfit(self) -> str | None:
+        optimizer, state = self._optimizer, self._state
+        if problem := self._other_kind():
+            return problem
+        if self._load is None:  # its own code may convert the state
+            return None
+        if not optimizer_state.has_torchs_form(state):
+            return "what was saved is no optimizer's state"
+        if not self.is_known_to_fit:
+            own, saved = group_sizes(optimizer.param_groups), group_sizes(state["param_groups"])
+            return f"its groups hold {own} parameters, and the saved ones {saved}"
+        is_known = _torch.is_library_code(type(optimizer))
+        if is_known and not isinstance(optimizer, torch.optim.LBFGS | torch.optim.Adafactor):
+            for number, parameter in self._parameters.items():
+                for key, value in state["state"].get(number, {}).items():
+                    shape = None if key in SCALAR_STATE else getattr(value, "shape", None)
+                    if shape and shape != parameter.shape and is_own_state(optimizer, key):
+                        own_shape = tuple(parameter.shape)
+                        return f"it has {key!r} in shape {shape} for a parameter of {own_shape}"
         return None
 
-    def prepare(self, fetcher: Fetcher) -> Callable[[], object]:
-        """Tells the fetcher what is needed. Returns what is left to do once that has come."""
+    def _other_kind(self) -> str | None:
+        own, saved = optimizer_state.identity_of(self._optimizer), self._identity
+        if saved and saved["classes"] and own["classes"]:
+            (mine, *my_bases), (theirs, *their_bases) = own["classes"], saved["classes"]
+            is_related = mine in (theirs, *their_bases) or theirs in my_bases
+            # A class that was renamed, or that takes the place of torch's, has the same options.
+            if not (is_related or own["options"] == saved["options"]):
+                return f"it is a {mine}, and the saved state is that of a {theirs}"
+        elif optimizer_state.has_torchs_form(self._state):
+            # Older checkpoints name no class. A new release of torch may add options, but only
+            # another optimizer both has options and lacks some.
+            for group in self._state["param_groups"][:1]:
+                known = {*self._optimizer.param_groups[0], *_SET_BY_SCHEDULERS, "param_names"}
+                if (extra := group.keys() - known) and set(own["options"]) - group.keys():
+                    return f"the saved state is another optimizer's, with the option {min(extra)}"
+        return None
+
+    def stages(self, placement: Placement) -> list[Callable[[], object]]:
+        """Each stage may request tensors, which have come when the next one begins."""
+        first, second = self._request_options, self._request_state
+        return [partial(first, placement), partial(second, placement), self._finish]
+
+    def _request_options(self, placement: Placement) -> None:
+        """Takes step counts too, since they decide how shard=True cuts the state."""
+        options = dict(nested.leaves(self._optimizer.param_groups, ("param_groups",)))
+
+        def request(keys: nested.Keys, leaf: Any) -> Any:
+            if self._parameter_of(keys, leaf) is not None:
+                return leaf
+            if keys[:1] == ("state",) and keys[1] in self._parameters:
+                return placement.whole(leaf, ties=False)  # under shard=True, many share a count
+            return placement.in_place_of(options.get(keys), leaf)
+
+        self._state = encoding.decoded(nested.map_leaves(request, self._state))
+
+    def _request_state(self, placement: Placement) -> None:
         optimizer = self._optimizer
         if not self._load_placeholders():
-            placed = nested.map_leaves(partial(self._fetch, fetcher), self._state)
-            return partial(optimizer.load_state_dict, placed)
+            self._state = nested.map_leaves(partial(self._request, placement), self._state)
+            return
+        self._state = None
 
-        def fetched(_: nested.Keys, leaf: Any) -> Any:
+        def requested(_: nested.Keys, leaf: Any) -> Any:
             found = self._placeholders.get(id(leaf))
-            return leaf if found is None else self._fetch(fetcher, found.keys, found.saved)
+            return leaf if found is None else self._request(placement, *found[1:])
 
         if cut := hooks_of(optimizer).cut:
             whole = dict(optimizer.state)
             for part in cut():
                 for key, values in part.state.items():
                     if found := self._placeholders.get(id(whole[part.parameter][key])):
-                        self._fetch_slice(fetcher, part, values, found.saved)
+                        for chunk in chunks.of_range(part.parameter, part.begin, values):
+                            placement.fill_chunk(chunk, found[2])
         for owner, state in optimizer.state.items():
             if isinstance(owner, Tensor):
-                state.update(nested.map_leaves(fetched, state))
-        return lambda: None
+                state.update(nested.map_leaves(requested, state))
+
+    def _finish(self) -> None:
+        if self._state is not None:
+            self._optimizer.load_state_dict(self._state)
+        self._state, self._placeholders = None, {}
 
     def _load_placeholders(self) -> bool:
         optimizer = self._optimizer
-        load = _WITHOUT_COPYING.get(type(optimizer).load_state_dict)
-        steps = optimizer.load_state_dict, *_torch.optimizer_load_hooks(optimizer)
-        light = nested.map_leaves(self._placeholder, self._state)
-        needs_values = any(isinstance(leaf, StoredTensor) for _, leaf in nested.leaves(light))
-        if load is None or needs_values or not all(map(_torch.is_library_code, steps)):
+        if self._load is None:
             return False
-        load(optimizer, light)
+        light = nested.map_leaves(self._placeholder, self._state)
+        for group in light["param_groups"]:
+            group["params"] = _Numbers(group["params"])
+        self._load(optimizer, light)
         heap.give_back()
         # A cast, or a class's own __setstate__, may have put other tensors in their places.
         if self._placeholders.keys() <= {id(leaf) for _, leaf in nested.leaves(optimizer.state)}:
@@ -94,33 +148,36 @@ class OptimizerLoading:
 
     def _parameter_of(self, keys: nested.Keys, saved: Any) -> Tensor | None:
         """None unless the value lies where a parameter does, which a step count need not."""
-        is_state = len(keys) > 1 and keys[0] == "state"
-        is_array = isinstance(saved, StoredTensor | Tensor) and saved.shape
-        return self._parameters.get(keys[1]) if is_state and is_array else None
+        is_array = isinstance(saved, StoredTensor) and saved.shape and keys[-1] not in SCALAR_STATE
+        return self._parameters.get(keys[1]) if is_array and keys[0] == "state" else None
 
     def _placeholder(self, keys: nested.Keys, saved: Any) -> Any:
-        parameter = self._parameter_of(keys, saved)
-        if parameter is None or not (isinstance(saved, StoredTensor) or is_dtensor(parameter)):
+        if (parameter := self._parameter_of(keys, saved)) is None:
             return saved
         made = torch.zeros((), dtype=saved.dtype, device=parameter.device).expand(saved.shape)
-        self._placeholders[id(made)] = _Placeholder(made, keys, saved)
+        self._placeholders[id(made)] = made, keys, saved
         return made
 
-    def _fetch(self, fetcher: Fetcher, keys: nested.Keys, saved: Any) -> Any:
-        if (parameter := self._parameter_of(keys, saved)) is None:
-            return fetcher.whole(saved)
-        if not is_dtensor(parameter):
-            return fetcher.whole(saved, parameter.device)
-        if not has_shape_of(saved, parameter):  # such as a statistic of each column
-            parameter = sharded_tensors.replicated(parameter, saved.shape)
-        return fetcher.like(nested.describe(self._name, keys), parameter, saved)
+    def _request(self, placement: Placement, keys: nested.Keys, saved: Any) -> Any:
+        parameter: Any = self._parameter_of(keys, saved)
+        if parameter is None:
+            return saved
+        if is_plain(parameter) and saved.shape == parameter.shape:
+            return placement.like(parameter, saved)  # fused kernels need the parameter's layout
+        if saved.stays_plain or not is_dtensor(parameter):
+            return placement.whole(saved, parameter.device)
+        if saved.shape != parameter.shape:  # such as a statistic of each column, which all hold
+            values = shard_of(parameter).new_empty(saved.shape)
+            parameter = type(parameter).from_local(values, parameter.device_mesh)
+        return placement.like(parameter, saved)
 
-    def _fetch_slice(
-        self, fetcher: Fetcher, part: StateSlice, values: Tensor, saved: StoredTensor
-    ) -> None:
-        """A slice counts in the parameter's order in memory, which need not be the file's."""
-        parameter = part.parameter
-        order = sorted(range(parameter.dim()), key=parameter.stride, reverse=True)
-        boxes = list(stored.boxes(saved.permute(order), part.begin, part.end))
-        for box, run in zip(boxes, values.split([box.numel() for box in boxes]), strict=True):
-            fetcher.fill(run.view(box.shape), box)
+
+class _Numbers(list[Any]):
+    """torch searches a group for each tensor, which in a plain list takes quadratic time."""
+
+    @cached_property
+    def _members(self) -> set[Any]:
+        return set(self)
+
+    def __contains__(self, number: object) -> bool:
+        return number in self._members

@@ -1,98 +1,67 @@
-"""Describes a tensor that still lies in the checkpoint file, and the parts of one."""
+"""Declares what a store gives to `restore`: outlines of state, whose tensors are still on disk."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from dpl.errors import DplError
+from dpl.train.checkpoint import generators
+from dpl.train.checkpoint.chunks import Chunk, Shape
 from dpl.train.replicas.inventory import is_plain
 
 
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    """A strided view of the file's bytes. Two are equal if they have the same elements."""
-
-    offset: int  # in bytes
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+class StoredTensor(NamedTuple):
+    source: Any  # where the store finds the values; or a tensor, if it has had to read it whole
+    shape: Shape | None  # None if it is not dense, as a sparse tensor, and so cannot be cut
     dtype: torch.dtype
-    is_parameter: bool = field(default=False, compare=False)
-    requires_grad: bool = field(default=False, compare=False)
-    attributes: dict[str, Any] | None = field(default=None, compare=False)
-    on_gpu: bool = field(default=False, compare=False)  # when it was saved
+    strides: Shape | None = None  # None for row-major order
+    is_parameter: bool = False
+    requires_grad: bool = False
+    attributes: dict[str, Any] | None = None
+    on_gpu: bool = False  # when it was saved
+    stays_plain: bool = False  # it was no DTensor, although its parameter was one
 
     @classmethod
-    def of(cls, tensor: Tensor, offset: int, on_gpu: bool = False) -> "StoredTensor":
-        layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
-        is_parameter = isinstance(tensor, nn.Parameter)
-        attributes = vars(tensor) or None
-        return cls(offset, *layout, is_parameter, tensor.requires_grad, attributes, on_gpu)
-
-    def as_saved(self, values: Tensor) -> Tensor:
-        """Returns the values as the kind of tensor that was saved."""
-        tensor = nn.Parameter(values, False) if self.is_parameter else values.detach()
-        vars(tensor).update(self.attributes or {})
-        return tensor.requires_grad_(self.requires_grad)
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel() * self.dtype.itemsize
-
-    def extent(self) -> "StoredTensor":
-        """Returns the run of the file from its first element to its last."""
-        steps = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return StoredTensor(self.offset, (steps + 1 if self.numel() else 0,), (1,), self.dtype)
-
-    def narrow(self, dim: int, start: int, length: int) -> "StoredTensor":
-        offset = self.offset + start * self.strides[dim] * self.dtype.itemsize
-        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
-        return StoredTensor(offset, shape, self.strides, self.dtype)
-
-    def permute(self, dims: Sequence[int]) -> "StoredTensor":
-        shape, strides = (tuple(each[dim] for dim in dims) for each in (self.shape, self.strides))
-        return replace(self, shape=shape, strides=strides)
+    def holding(cls, tensor: Tensor, **facts: Any) -> "StoredTensor":
+        return cls(tensor, tuple(tensor.shape) if is_plain(tensor) else None, tensor.dtype, **facts)
 
 
-Source = TypeVar("Source", StoredTensor, Tensor)
+class Saved(NamedTuple):
+    """This rank's state of one object."""
+
+    outline: Any  # what `load_state_dict` takes, with a `StoredTensor` for each tensor
+    own_keys: Collection[str] = ()  # a model's entries that were saved for each rank
+    needs_same_ranks: str | None = None  # names a part for which no other rank's can stand in
+    optimizer: dict[str, list[str]] | None = None  # see optimizer_state.identity_of
 
 
-def has_shape_of(saved: Any, tensor: Tensor) -> bool:
-    """Says whether a value from the file can be copied into the tensor, piece by piece."""
-    is_dense = isinstance(saved, StoredTensor) or (isinstance(saved, Tensor) and is_plain(saved))
-    return is_dense and not nn.parameter.is_lazy(tensor) and tuple(saved.shape) == tensor.shape
+class Checkpoint(ABC):
+    """A checkpoint that is open on all ranks, and whose checksums are right."""
 
+    path: Path
+    size: int  # of the job that saved it
+    objects: Collection[str]
+    values: Collection[str]
 
-def pieces(
-    source: StoredTensor, target: Tensor, limit: int
-) -> Iterator[tuple[StoredTensor, Tensor]]:
-    """Halves both alike, until each piece holds and spans at most `limit` bytes."""
-    if max(source.nbytes, source.extent().nbytes) <= limit:
-        yield source, target
-        return
-    dim = max((d for d, n in enumerate(source.shape) if n > 1), key=source.strides.__getitem__)
-    half = source.shape[dim] // 2
-    for part in (dim, 0, half), (dim, half, source.shape[dim] - half):
-        yield from pieces(source.narrow(*part), target.narrow(*part), limit)
+    @abstractmethod
+    def saved(self, name: str, target: Any) -> Saved:
+        """May be collective. `target` is None for a plain value."""
 
+    @abstractmethod
+    def generators(self) -> tuple[int, generators.States]:
+        """Returns this rank's generators, or else those of the first rank, with whose they are."""
 
-def boxes(source: StoredTensor, begin: int, end: int, dim: int = 0) -> Iterator[StoredTensor]:
-    """Yields the views that hold elements `begin` to `end`, counted in row-major order."""
-    if end - begin == source.numel():
-        yield source
-        return
-    row = math.prod(source.shape[dim + 1 :])
-    while begin < end:
-        index, skipped = divmod(begin, row)
-        if not skipped and (rows := (end - begin) // row):
-            yield source.narrow(dim, index, rows)
-            begin += rows * row
-        else:
-            count = min(row - skipped, end - begin)
-            yield from boxes(source.narrow(dim, index, 1), skipped, skipped + count, dim + 1)
-            begin += count
+    @abstractmethod
+    def request(self, chunk: Chunk, source: StoredTensor) -> None:
+        """Asks for the chunk's values to be overwritten with that box of the source."""
+
+    @abstractmethod
+    def deliver(self) -> None:
+        """Collective: fulfils the requests."""
+
+    def misfit(self, name: str, problem: str) -> DplError:
+        return DplError(f"{name!r} does not fit {self.path}: {problem}")

@@ -1,0 +1,1 @@
+"""Keeps a checkpoint in one file, which rank 0 alone touches. See docs/checkpoints.md."""

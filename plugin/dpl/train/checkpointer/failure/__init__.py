@@ -1,8 +1,0 @@
-"""Implements save_on_failure, and keeps a job from ending before its checkpoints are whole.
-
-last_step.py   notes each step, and holds the next update back during a rescue
-ending.py      starts a rescue: on dpl-run's order, at exit, or at SIGTERM
-rescue.py      offers this rank's step, and writes its part
-meeting.py     where the survivors' offers and their decision lie
-decision.py    which step they save, if any
-"""

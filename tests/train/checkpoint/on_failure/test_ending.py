@@ -1,0 +1,121 @@
+"""Real jobs lose ranks and hosts, and go on from their last step."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import dpl
+from support.hosts import DPL_RUN, ManyHosts, TwoHosts, needs_hosts
+from support.resumable import Training, checkpoints
+from support.torchrun import torchrun_commands
+
+pytestmark = pytest.mark.slow
+FAULTY = Path(__file__).with_name("faulty.py")
+QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+def run(*command):
+    return subprocess.run(list(map(str, command)), text=True, timeout=380, **QUIET)
+
+
+def assert_holds_step(folder, step):
+    training = Training("alone", seed=1)
+    dpl.init()
+    try:
+        assert dpl.Checkpointer(folder, **training.parts).load() == {"step": step}
+    finally:
+        dpl.shutdown()
+    training.assert_as_one_process(step)
+
+
+def test_no_fault_of_a_rank_costs_a_step(tmp_path):
+    faults = {
+        "kill:0:2": r"rank 0 on \S+ was killed.*Saved step=2 as \S+_000001, from ranks 1, 2\.",
+        "stop:1:4": r"rank 1 on \S+ stalled.*Saved step=4 as \S+_000002, from ranks 0-2\.",
+        "kill-saving:2:6": r"_000003, which was being written, could not .*Saved step=6 as \S+3,",
+        "raise-saving:1:8": r"ValueError.*_000004, which .* was finished.*_000004 holds step=8",
+    }
+    options = "--cpu", "--max-restarts", len(faults), "--stall-timeout", 8, "--timeout", 360
+    job = run(DPL_RUN, "-np", 3, *options, FAULTY, tmp_path, "plain", *faults)
+    resumed = [f"resumed at {step} on 3" for step in (0, 2, 4, 6, 8)]
+    assert job.stdout.splitlines() == [*resumed, "identical"], job.stderr
+    reports = re.split(r"dpl-run: restart.*\n", job.stderr)
+    for report, words in zip(reports, [*faults.values(), "^$"], strict=True):
+        assert re.search(words, report, re.DOTALL), job.stderr
+    assert sorted(os.listdir(tmp_path)) == checkpoints(3, 4)
+
+
+def test_a_job_goes_on_without_the_host_of_rank_0_and_outlives_that_of_dpl_run(tmp_path):
+    needs_hosts()
+    folder = tmp_path / "run"
+    with ManyHosts(tmp_path, 3) as hosts:
+        options = "-H", "n2:1,n3:2", "--cpu", "--min-np", 2, "--max-restarts", 1, "--timeout", 200
+        command = hosts.dpl_run_command(*options, FAULTY, folder, "plain", "wait:0:3", "wait:1:7")
+        with subprocess.Popen(command, text=True, **QUIET) as job:
+            for host, resumed in ("n2", "resumed at 0 on 3\n"), ("n1", "resumed at 3 on 2\n"):
+                told = [job.stdout.readline() for _ in range(2)]
+                assert told == [resumed, "waiting\n"], job.stderr.read()
+                hosts.power_off(host)
+            deadline = time.monotonic() + 60
+            while hosts.processes("n3") and time.monotonic() < deadline:
+                time.sleep(0.1)
+            assert not hosts.processes("n3")
+            report = job.stderr.read()
+    assert re.search(r"rank 0 on n2 was lost.*\n  Saved step=3 as .*, from ranks 1, 2", report)
+    assert_holds_step(folder, 7)
+
+
+def test_sending_to_a_dead_rank_on_another_host_does_not_crash_the_one_that_saves(tmp_path):
+    program = """if True:
+        import os, sys, time, torch, dpl
+        from dpl.train.checkpoint.folder_store import storage
+        dpl.init()
+        write, attempt = storage.write, int(os.environ["DPL_RESTART_COUNT"])
+        storage.write = lambda *args: time.sleep(2) or write(*args)
+        dpl.Checkpointer(sys.argv[1]).save_on_failure(step=attempt)
+        dpl.barrier()
+        if dpl.rank() == 0:
+            os.kill(os.getpid(), 9)
+        time.sleep(attempt)  # so that it waits in MPI before the order to save, and then after it
+        dpl.allreduce(torch.ones(1 << 20))
+    """
+    needs_hosts()
+    with TwoHosts(tmp_path) as hosts:
+        options = "-H", "n1:1,n2:1", "--cpu", "--max-restarts", 1
+        job = hosts.dpl_run(*options, sys.executable, "-c", program, tmp_path / "run")
+    assert re.findall(r"Saved step=(\d)", job.stderr) == ["0", "1"], job.stderr
+
+
+def test_the_survivor_saves_under_torchrun(tmp_path):
+    (command,) = torchrun_commands([2], [FAULTY, tmp_path, "plain", "kill:0:5"], None)
+    job = run(*command)
+    assert job.returncode and "dpl: Saved step=5 as" in job.stderr, job.stderr
+    assert_holds_step(tmp_path, 5)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "end", "status"),
+    [("dpl-run", "sys.exit(3)", 3), ("dpl-run", "raise OSError", 1), ("none", "raise OSError", 1)],
+)
+def test_the_wait_for_a_disk_that_hangs_is_bounded(tmp_path, monkeypatch, launcher, end, status):
+    program = f"""if True:
+        import sys, threading, dpl
+        from dpl.train.checkpoint import disk
+        dpl.init()
+        dpl.Checkpointer(sys.argv[1]).save_on_failure(step=1)
+        disk.write = lambda *_: threading.Event().wait()
+        {end}
+    """
+    command = sys.executable, "-c", program, tmp_path
+    if launcher == "none":
+        monkeypatch.setenv("DPL_SAVE_TIMEOUT", "1")
+        job = run(*command)
+    else:
+        job = run(DPL_RUN, "-np", 1, "--save-timeout", 1, *command)
+    assert job.returncode == status
+    assert "The last step was not saved within 1 s (--save-timeout)" in job.stderr
