@@ -6,6 +6,7 @@ from torch import nn
 from torch.optim import SGD
 
 import dpl
+from dpl.train.gradients import late
 from dpl.train.replicas import drift
 from support.oracle import Together, assert_trains_as_one, mean_loss, mlp, prepared, train
 from support.ranks import on_ranks
@@ -218,3 +219,14 @@ def test_scaling_them_and_leaving_the_clipping_to_step_is_right():
             parameter.grad /= 2
 
     assert_trains_as_one(lambda run: assigning(run, halve, max_grad_norm=0.025))
+
+
+@pytest.mark.parametrize("ranks", [64, 1024])
+def test_among_many_ranks_only_clipping_gives_a_shared_norm(ranks):
+    def shared(norms):
+        return late.shared_norms([{"2-norm": norm} for norm in norms.tolist()])
+
+    generator = torch.Generator().manual_seed(0)
+    for norms in 1 + 0.01 * torch.randn(20, ranks, generator=generator):
+        assert shared(norms) == {}
+        assert shared(norms.clamp(max=0.99)) == {"2-norm": pytest.approx(0.99)}

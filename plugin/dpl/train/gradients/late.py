@@ -1,5 +1,6 @@
 """Reduces, in step(), the gradients that backward left local."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -86,46 +87,60 @@ class ClippingCheck:
 
     A gradient's version shows that it was changed in place. That alone is no fault: adding and
     scaling do no harm, and autograd itself adds in place for a weight that is used twice. So the
-    ranks compare those gradients. They were clipped if different ones have the same norm, on two
-    ranks and at two steps.
+    ranks compare those gradients. They were clipped if different ones have the same norm, on
+    several ranks and at two steps running.
     """
 
     def __init__(self) -> None:
         self._steps: dict[int, int] = defaultdict(int)  # by the number of the gradient set
-        self._shared_norms: dict[int, set[tuple[str, str]]] = {}  # at each set's last check
+        self._shared_norms: dict[int, dict[str, float]] = {}  # at each set's last check
         self._warned = False
 
     def run(self, comm: Communicator, number: int, parameters: list[Tensor]) -> str | None:
         """Returns a warning, on all ranks or on none. It runs inside a matched operation."""
         self._steps[number] += 1
-        earlier = self._shared_norms.get(number, set())
+        earlier = self._shared_norms.get(number, {})
         if self._warned or not (earlier or is_due(self._steps[number])):
             return None
         dense = (g for g in gradients_of(parameters) if g is not None and not g.is_sparse)
         edited = [g.detach() for g in dense if g.numel() and _torch.version(g)]
-        holders = defaultdict(set)
-        for norms, checksum in comm.compare((_norms(edited), checksums.of_all(edited))):
-            for norm in norms:
-                holders[norm].add(checksum)
-        shared = self._shared_norms[number] = {n for n, sums in holders.items() if len(sums) > 1}
-        if not shared & earlier:
+        # By checksum, since ranks that have the same gradients have the same norms anyway.
+        by_checksum = dict(comm.compare((checksums.of_all(edited), _norms(edited))))
+        shared = self._shared_norms[number] = shared_norms(list(by_checksum.values()))
+        kept = [name for name in shared if _are_close(shared[name], earlier.get(name, 0))]
+        if not kept:
             return None
         self._warned = True
-        name, value = min(shared & earlier)
         return (
             "the script has clipped gradients that were still local: they differ between the "
-            f"ranks, but their {name} is {float(value):g} on several, step after step. They were "
-            "not made by backward() on hooked parameters, so only step() reduces them, and the "
-            "result differs from that of one process. Leave the clipping to max_grad_norm=, or "
-            "pass them through dpl.average() first."
+            f"ranks, but their {kept[0]} is {shared[kept[0]]:.4g} on several, step after step. "
+            "They were not made by backward() on hooked parameters, so only step() reduces them, "
+            "and the result differs from that of one process. Leave the clipping to "
+            "max_grad_norm=, or pass them through dpl.average() first."
         )
 
 
-def _norms(gradients: list[Tensor]) -> list[tuple[str, str]]:
-    """Lists the measures that clipping sets to its limit, to four digits, as it is not exact."""
+def shared_norms(by_rank: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Finds each kind of norm whose largest value several ranks have, as clipping leaves it."""
+    least = max(2, len(by_rank) // 4)  # among many ranks, a few would agree by chance
+    shared = {}
+    for name in sorted({name for norms in by_rank for name in norms}):
+        values = [norms[name] for norms in by_rank if name in norms]
+        largest = max(values)
+        if sum(_are_close(value, largest) for value in values) >= least:
+            shared[name] = largest
+    return shared
+
+
+def _are_close(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=3e-5)  # torch's clipping is not exact
+
+
+def _norms(gradients: list[Tensor]) -> dict[str, float]:
+    """Takes the measures that clipping sets to its limit."""
     norms = {f"{p}-norm": clipping.total_norm(gradients, p).item() for p in (1, 2)}
     if real := [gradient for gradient in gradients if not gradient.is_complex()]:
         extremes = torch.stack([torch.stack(g.aminmax()).double().cpu() for g in real])
         if extremes.max() == -extremes.min():
             norms["largest value"] = extremes.max().item()
-    return [(name, f"{norm:.3e}") for name, norm in norms.items() if 0 < norm < torch.inf]
+    return {name: norm for name, norm in norms.items() if 0 < norm < math.inf}
