@@ -24,7 +24,7 @@ from dpl.train.replicas.buffers import to_copy
 from dpl.train.seams import SplitModel, StateHooks
 from dpl.train.sharding.optimizers import can_use_slices
 from dpl.train.sharding.sharded_step import ShardedStep
-from dpl.train.step import Settings, Stepper
+from dpl.train.step import Stepper, StepSettings
 
 if TYPE_CHECKING:
     # Python's types cannot say "the argument's class, and more". With Any as a base, the result can
@@ -139,7 +139,7 @@ def DistributedOptimizer(
         fsdp.adopt(model, reducer)
     claim = reducer.new_claim(COMPRESSIONS[compression])
     try:
-        settings = Settings(
+        settings = StepSettings(
             max_grad_norm, bool(shard), buffers == "broadcast", reset_on_mode_change, loss_reduction
         )
         stepper = Stepper(optimizer, model, reducer, claim, settings)

@@ -26,7 +26,7 @@ from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train import clipping, dtensors, unwrapped, weights
+from dpl.train import clipping, dtensors, weights
 from dpl.train.gradients import embedding_rows, late
 from dpl.train.gradients.norm_cache import NormCache
 from dpl.train.gradients.reducer import Reducer
@@ -34,6 +34,7 @@ from dpl.train.gradients.registry import Claim
 from dpl.train.gradients.state import Join, LastPass
 from dpl.train.group import training_group
 from dpl.train.layout_cache import gradients_of
+from dpl.train.replicas import unwrapped
 from dpl.train.replicas.buffers import BufferSummary, SharedBuffers
 from dpl.train.replicas.comparison import Gather, over
 from dpl.train.replicas.drift import DriftCheck, Evidence, is_due
@@ -44,7 +45,7 @@ _ATTRIBUTE = "_dpl_stepper"
 _NO_BUFFERS = BufferSummary()
 
 
-class Settings(NamedTuple):
+class StepSettings(NamedTuple):
     """The arguments of DistributedOptimizer that step() needs."""
 
     max_grad_norm: float | None
@@ -96,7 +97,7 @@ class Stepper:
         model: nn.Module,
         reducer: Reducer,
         claim: Claim,
-        settings: Settings,
+        settings: StepSettings,
     ) -> None:
         self.reducer, self.claim, self.settings = reducer, claim, settings
         self.site, self.ranks = call_site(), self.scheduler.ranks
@@ -280,7 +281,8 @@ class Stepper:
 
         `elsewhere` has the ids of the parameters that another stage of a pipeline measures.
         """
-        scaled, measured, squares = [], [], 0.0
+        scaled: list[Any] = []
+        measured, squares = [], 0.0
         counted = self.claim.own.keys() - elsewhere if elsewhere else self.claim.own.keys()
         parameters = self.replica.optimized
         # On a GPU each tensor costs the host time, so a bucket is measured as one. That is so even

@@ -29,7 +29,6 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
 from dpl.train import seams
-from dpl.train.gradients.reducer import sets_with
 from dpl.train.group import training_group, training_groups
 from dpl.train.replicas import copying
 from dpl.train.replicas.comparison import Gather, compare_replicas, over
@@ -118,7 +117,7 @@ def _compare_now(key: Key) -> None:
 
 def _compare_at_exit_if_wrapped_earlier(optimizer: Optimizer, steps: Steps) -> None:
     parameters = copying.parameters_of(optimizer)
-    if any(map(sets_with, parameters)) and (key := _key(optimizer, steps)):
+    if any(map(_sets_with, parameters)) and (key := _key(optimizer, steps)):
         trained = partial(_trained, steps, _unreduced(parameters))
         ranks, advice = world.scheduler_of(None).ranks, f"This {key.kind} is not wrapped. {_REMEDY}"
         compare_at_exit(optimizer, ranks, key, trained, steps.site, advice)
@@ -136,8 +135,14 @@ def _unreduced(parameters: list[Tensor]) -> list[Tensor]:
         parameter
         for parameter in parameters
         if isinstance(parameter, nn.Parameter) and is_plain(parameter) and not is_local(parameter)
-        if not any(gradients.reduces for gradients in sets_with(parameter))
+        if not any(gradients.reduces for gradients in _sets_with(parameter))
     ]
+
+
+def _sets_with(parameter: Tensor) -> list[Any]:
+    """Lists the gradient sets, of any group, that hold this parameter."""
+    reducers = [group.reducer for group in training_groups() if group.reducer is not None]
+    return [each for r in reducers for each in r.sets.all() if id(parameter) in each.ids]
 
 
 def _numbered(parameters: list[Tensor]) -> Named:
