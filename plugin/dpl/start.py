@@ -2,7 +2,8 @@
 
 from dpl import profiling
 from dpl.comm import last_words, world
-from dpl.train import group, unwrapped
+from dpl.train import group
+from dpl.train.replicas import unwrapped
 
 
 def init(backend: str = "auto") -> None:
