@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from dpl.train.loader.iteration import Batch
     from dpl.train.step import Stepper
 
-Factor = Tensor | float
 _NO_HEAD = Head([], [], True, set())
 _BY_SAMPLE: tuple[str, ...] = ("a term for each sample",)
 _MIXED = (
@@ -154,7 +153,7 @@ def _make_sums(
         )
     own = owner.weight.own if microbatch is None else microbatch
     for node in nodes if own else ():
-        _scale_at(node.register_prehook, owner.weight.total / own, call)
+        _scale(node, owner.weight.total / own, call)
 
 
 def _weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: Call) -> bool:
@@ -175,20 +174,25 @@ def _weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: Cal
     counts = [*(mean.denominator if rows else 0 for mean in head.means), batch.share.own - rows]
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
-    own = _on_device(counts) if terms and terms is not _BY_SAMPLE else None
     if (opening := batch.opening) is None:
-        totals = None if own is None else own.clone()
-        opening = _Opening(terms, totals if reducer.open_pass(first, terms, totals) else None)
+        summed = _on_device(counts) if terms and terms is not _BY_SAMPLE else None
+        opening = _Opening(terms, summed if reducer.open_pass(first, terms, summed) else None)
     call.hooks.push(lambda error, *_: setattr(batch, "opening", opening if error else None))
-    if own is None or opening.totals is None or opening.terms != terms:
+    if opening.totals is None or opening.terms != terms:
         return False
+    if not rows:
+        return True
 
-    parts, all_rows = _parts(own, opening.totals, batch.share.total)
-    for mean, part in zip(head.means, parts, strict=False) if rows else ():
-        register = mean.node.register_hook if mean.divides else mean.node.register_prehook
-        _scale_at(register, part * all_rows / rows, call)
-    for node in head.sums if rows else ():
-        _scale_at(node.register_prehook, all_rows / rows, call)
+    on_cpu = opening.totals.is_cpu  # where plain numbers cost less
+    *totals, dropped = opening.totals.tolist() if on_cpu else opening.totals.unbind()
+    inverse_share = (batch.share.total - dropped) / rows
+    for mean, total in zip(head.means, totals, strict=True):
+        count = float(mean.denominator) if on_cpu else mean.denominator
+        is_void = not isinstance(count, Tensor) and (count == 0 or (on_cpu and total == 0))
+        factor = 0.0 if is_void else inverse_share * count / total
+        _scale(mean.node, factor, call, zero_where=count == 0 if mean.divides else None)
+    for node in head.sums:
+        _scale(node, inverse_share, call)
     return True
 
 
@@ -215,26 +219,24 @@ def _on_device(counts: list[Tensor | float]) -> Tensor:
     return on_device
 
 
-def _parts(own: Tensor, totals: Tensor, samples: int) -> tuple[Sequence[Factor], Factor]:
-    """Returns this rank's part of each count, and the samples that no rank has dropped."""
-    if own.is_cpu:
-        pairs = zip(own.tolist(), all_counts := totals.tolist(), strict=True)
-        return [count / total if total else 0.0 for count, total in pairs], samples - all_counts[-1]
-    return (own / totals).nan_to_num_(0).unbind(), samples - totals[-1]
+def _scale(
+    node: Any, factor: Tensor | float, call: Call, zero_where: Tensor | bool | None = None
+) -> None:
+    """Multiplies the gradient that enters a term's node, or with `zero_where` that which leaves.
 
-
-def _scale_at(register: Callable[..., Any], factor: Factor, call: Call) -> None:
-    """`register` adds a hook before a node, or one after it."""
+    That is for a division: by a count of 0 it makes NaN, which no factor before it would remove.
+    """
 
     @no_compile
     def scale(gradients: Sequence[Tensor | None], *_: Any) -> Any:
         gradient, *others = gradients
         if gradient is None:
             return None
-        # A division by a count of 0 has made NaN, but stands for nothing.
-        if isinstance(factor, Tensor):
-            return torch.where(factor == 0, 0, gradient * factor).to(gradient), *others
-        return gradient * factor if factor else torch.zeros_like(gradient), *others
+        scaled = (gradient * factor).to(gradient)
+        if zero_where is not None:
+            scaled = torch.where(torch.as_tensor(zero_where), 0, scaled)
+        return scaled, *others
 
     if isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-14):
+        register = node.register_prehook if zero_where is None else node.register_hook
         call.hooks.enter_context(register(scale))

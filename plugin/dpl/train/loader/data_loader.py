@@ -16,8 +16,8 @@ from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError, MismatchError
 from dpl.train import weights
-from dpl.train.gradients.advice import DIFFERENT_BATCHES
 from dpl.train.group import Weight
+from dpl.train.history import DIFFERENT_BATCHES
 from dpl.train.loader import advice, epochs, fetch, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader

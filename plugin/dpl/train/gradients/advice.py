@@ -1,3 +1,0 @@
-from dpl.train.history import DIFFERENT_BATCHES, SKIPPED_PASS
-
-__all__ = ["DIFFERENT_BATCHES", "SKIPPED_PASS"]
