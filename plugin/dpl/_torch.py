@@ -389,15 +389,6 @@ PICKLED_IN_CHECKPOINTS = (
 )
 
 
-def shard_offsets(dtensor: Any) -> tuple[int, ...]:
-    """Where this rank's shard begins in the whole tensor."""
-    try:
-        (chunk,) = dtensor.__create_chunk_list__()
-    except AttributeError as error:
-        _refusal(f"DTensor's {error.name}")()
-    return tuple(chunk.offsets)
-
-
 # FSDP2. Importing it is slow, so its names are looked up on the objects that a script brings.
 
 
