@@ -25,7 +25,7 @@ from torch.distributed.fsdp import fully_shard
 import dpl
 from dpl.comm import heap
 from dpl.train.checkpoint.file_store import fetch
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.transfers import Transfers
 
 LAYERS, WIDTH = 24, 1024
 MANY_RANKS = 1024
@@ -120,7 +120,7 @@ def generators() -> dict[str, float]:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Transfers, "gather", lambda *args: gather(*args) * MANY_RANKS),
-        mock.patch("dpl.train.collect.by_rank", lambda _: [0] * MANY_RANKS),
+        mock.patch("dpl.train.transfer.collect.by_rank", lambda _: [0] * MANY_RANKS),
         mock.patch.object(Transfers, "scatter", lambda self, each: scatter(self, each[:1])),
         mock.patch.object(fetch, "_outline", lambda *a: outline(*a[:2], MANY_RANKS, a[3])),
     ):

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from dpl.train import transfer
 from dpl.train.checkpoint import regions
+from dpl.train.transfer import buffers
 
 MEMORY = torch.arange(200, dtype=torch.int32)
 VIEWS = {
@@ -29,7 +29,7 @@ def test_any_box_is_read_into_any_layout_through_any_buffer(kind, tmp_path):
             expected = view[tuple(slice(*each) for each in box)]
             region = whole.box([begin for begin, _ in box], expected.shape)
             for target in torch.full_like(expected, -1), torch.full(expected.shape, -1.0):
-                with mock.patch.object(transfer, "BUFFER_BYTES", limit):
+                with mock.patch.object(buffers, "BUFFER_BYTES", limit):
                     regions.read(file, region, target)
                     pieces = [piece for piece, _ in regions.pieces(region, target)]
                 assert all(max(piece.nbytes, piece.span) <= limit for piece in pieces)

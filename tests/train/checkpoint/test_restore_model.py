@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 import dpl
-from dpl.train import transfer
+from dpl.train.transfer import buffers
 from support.ranks import on_ranks
 
 
@@ -81,7 +81,7 @@ def test_it_equals_load_state_dict(tmp_path):
         dpl.save(path := tmp_path / "run.pt", model=source())
         expected, model = (torch.manual_seed(1) and target() for _ in range(2))
         expected.load_state_dict(torch.load(path)["model"])
-        with mock.patch.object(transfer, "BUFFER_BYTES", 100):
+        with mock.patch.object(buffers, "BUFFER_BYTES", 100):
             dpl.load(path, model=model)
         assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0, msg=case)
 

@@ -10,7 +10,7 @@ from torch.optim import SGD, Adam, Adamax, AdamW
 from torch.testing import assert_close
 
 import dpl
-from dpl.train import transfer
+from dpl.train.transfer import buffers
 from support.oracle import small_thresholds
 from support.ranks import on_ranks
 from support.resumable import STORES, save_and_load
@@ -78,7 +78,7 @@ def test_it_equals_load_state_dict(shard, tmp_path):
         dpl.save(path := tmp_path / "run.pt", optimizer=stepped(saved_kind, saved_as(network())))
         expected = kind(change(network()).parameters())
         expected.load_state_dict(torch.load(path)["optimizer"])
-        with small_thresholds(), mock.patch.object(transfer, "BUFFER_BYTES", 100):
+        with small_thresholds(), mock.patch.object(buffers, "BUFFER_BYTES", 100):
             optimizer = stepped(kind, model := change(network()))
             how = shard and ("tensors" if kind in (Doubling, Negating) else True)
             dpl.load(path, optimizer=dpl.DistributedOptimizer(optimizer, model, shard=how))

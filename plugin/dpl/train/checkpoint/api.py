@@ -16,9 +16,9 @@ from dpl.comm.no_compile import no_compile
 from dpl.train.checkpoint import comparison, disk, state
 from dpl.train.checkpoint.file_store import fetch, writing
 from dpl.train.checkpoint.restore import restore
-from dpl.train.checkpoint.state import OWN_ENTRY, Entry, Snapshot
+from dpl.train.checkpoint.state import OWN_ENTRY, Snapshot, StateEntry
 from dpl.train.checkpoint.stored import Checkpoint
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.transfers import Transfers
 
 
 @no_compile
@@ -147,7 +147,7 @@ def below_compiler(objects: Mapping[str, Any]) -> dict[str, Any]:
 
 def describe(
     transfers: Transfers, things: Mapping[str, Any]
-) -> tuple[Snapshot, list[Entry], comparison.Findings]:
+) -> tuple[Snapshot, list[StateEntry], comparison.Findings]:
     """Collective: takes the state that is to be saved, and settles what is each rank's own."""
     transfers.compare(None)  # so that a call on some ranks alone is reported under its own name
     comparison.verify_replicas(things)

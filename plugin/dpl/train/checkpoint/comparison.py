@@ -20,13 +20,13 @@ from dpl.train.checkpoint import chunks, nested
 from dpl.train.checkpoint.chunks import Ranks
 from dpl.train.checkpoint.nested import Keys
 from dpl.train.checkpoint.optimizer_state import shards_of
-from dpl.train.checkpoint.state import Entry, Kind, Snapshot, label_of
+from dpl.train.checkpoint.state import EntryKind, Snapshot, StateEntry, label_of
 from dpl.train.dtensors import is_dtensor, shard_of
 from dpl.train.gradients import reducer
 from dpl.train.replicas import checksums, copying
 from dpl.train.replicas.inventory import is_plain
 from dpl.train.seams import hooks_of
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.transfers import Transfers
 
 Needs = dict[tuple[Ranks, ...], str]  # names state that is lost unless each set has a survivor
 
@@ -36,7 +36,7 @@ class Subject(NamedTuple):
 
     place: Keys
     holders: Ranks
-    kind: Kind | None  # None stands for many tensors that cannot be kept for each rank
+    kind: EntryKind | None  # None stands for many tensors that cannot be kept for each rank
 
 
 class Summary(NamedTuple):
@@ -54,14 +54,14 @@ class Findings(NamedTuple):
         needs = self.needs | other.needs | self.needs  # the first one's come first, too
         return Findings(other.differing | self.differing, needs)
 
-    def applied_to(self, entries: Sequence[Entry], rank: int) -> list[Entry]:
+    def applied_to(self, entries: Sequence[StateEntry], rank: int) -> list[StateEntry]:
         """Keeps what differs for each rank, except for parameters, which the first holder saves."""
         kinds = {(each.place, each.holders): each.kind for each in self.differing}
         settled = []
         for entry in entries:
             if entry.is_own or not (kind := kinds.get((entry.place, entry.holders))):
                 settled.append(entry)
-            elif kind is not Kind.PARAMETER:
+            elif kind is not EntryKind.PARAMETER:
                 settled.append(entry._replace(is_own=True))
             elif rank == entry.holders[0]:
                 settled.append(entry._replace(holders=entry.holders[:1]))
@@ -75,14 +75,14 @@ def verify_replicas(objects: Mapping[str, Any]) -> None:
             verify()
 
 
-def compare(transfers: Transfers, snapshot: Snapshot, entries: Sequence[Entry]) -> Findings:
+def compare(transfers: Transfers, snapshot: Snapshot, entries: Sequence[StateEntry]) -> Findings:
     """Collective."""
     if transfers.size == 1:
         return Findings({}, {})
     return findings_of(transfers.compare(summarize(snapshot, entries)))
 
 
-def summarize(snapshot: Snapshot, entries: Sequence[Entry], thorough: bool = False) -> Summary:
+def summarize(snapshot: Snapshot, entries: Sequence[StateEntry], thorough: bool = False) -> Summary:
     """Unless `thorough`, it reads only the forms of what a wrapped optimizer has verified."""
     shardings = chunks.Shardings(snapshot.rank)
     parts: dict[Subject, list[tuple[Keys, Any, bool]]] = defaultdict(list)  # is each leaf read?
@@ -151,7 +151,7 @@ def findings_of(summaries: Mapping[Summary, Sequence[int]]) -> Findings:
         if summary.own:
             needs[each_of(ranks)] = summary.own
         for subject, digest in summary.digests:
-            seen[subject._replace(kind=subject.kind and Kind.STATE)][ranks[0]] = digest
+            seen[subject._replace(kind=subject.kind and EntryKind.STATE)][ranks[0]] = digest
     kinds = {
         s[:2]: s.kind for each in summaries for s, digest in each.digests if digest is not None
     }
@@ -166,17 +166,17 @@ def findings_of(summaries: Mapping[Summary, Sequence[int]]) -> Findings:
         if values == {None} or (len(values) == 1 and is_everywhere):
             continue
         kind = kinds[place, holders]
-        if kind is Kind.PARAMETER and (None in values or not is_everywhere):
-            kind = Kind.STATE  # the ranks have different models
+        if kind is EntryKind.PARAMETER and (None in values or not is_everywhere):
+            kind = EntryKind.STATE  # the ranks have different models
         differing[Subject(place, holders, kind)] = digests
-        if kind is Kind.PARAMETER:
+        if kind is EntryKind.PARAMETER:
             needs.setdefault((holders[:1],), label_of(place))
-        elif kind is Kind.STATE:
+        elif kind is EntryKind.STATE:
             needs.setdefault(each_of(holders), label_of(place))
     return Findings(differing, needs)
 
 
-def needs_of_layout(snapshot: Snapshot, entries: Sequence[Entry]) -> Needs:
+def needs_of_layout(snapshot: Snapshot, entries: Sequence[StateEntry]) -> Needs:
     """Lists the parts that only some ranks hold: shards, and the stages of a pipeline."""
     needs: Needs = {}
     shardings, everybody = chunks.Shardings(snapshot.rank), range(snapshot.size)
@@ -205,7 +205,7 @@ def refuse_drift(transfers: Transfers, snapshot: Snapshot, findings: Findings) -
             topic = f"the ranks hold different tensors in {place[0]!r}"
             raise disagreement(topic, _sides(digests), f"Change them on all ranks alike. {_OWN}")
     for (place, holders, kind), digests in findings.differing.items():
-        if kind is not Kind.PARAMETER:
+        if kind is not EntryKind.PARAMETER:
             continue
         model, is_first = snapshot.models.get(place[0]), transfers.rank == holders[0]
         own = (_advice(model, place[1]), call_site()) if is_first and model is not None else None

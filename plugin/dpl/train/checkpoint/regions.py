@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dpl.train import transfer
 from dpl.train.checkpoint.chunks import Shape
+from dpl.train.transfer import buffers
 
 
 class Region(NamedTuple):
@@ -42,7 +42,7 @@ def row_major(shape: Sequence[int]) -> Shape:
 
 def pieces(region: Region, target: Tensor) -> Iterator[tuple[Region, Tensor]]:
     """Halves both alike, until each piece holds and spans at most a buffer."""
-    if max(region.nbytes, region.span) <= transfer.BUFFER_BYTES:
+    if max(region.nbytes, region.span) <= buffers.BUFFER_BYTES:
         yield region, target
         return
     dim = max((d for d, n in enumerate(region.shape) if n > 1), key=region.strides.__getitem__)
@@ -59,7 +59,7 @@ def read(file: FileIO, region: Region, target: Tensor) -> None:
         _read_bytes(file, region.offset, target.as_strided((target.numel(),), (1,)))
         return
     for piece, part in pieces(region, target):
-        _read_bytes(file, piece.offset, run := transfer.new_buffer(piece.span))
+        _read_bytes(file, piece.offset, run := buffers.new_buffer(piece.span))
         part.copy_(run.view(piece.dtype).as_strided(piece.shape, piece.strides))
 
 

@@ -21,7 +21,7 @@ from dpl.train.checkpoint.restore_optimizer import OptimizerLoading
 from dpl.train.checkpoint.state import state_if_any
 from dpl.train.checkpoint.stored import Checkpoint, Saved
 from dpl.train.dtensors import is_dtensor
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.transfers import Transfers
 
 
 def restore(

@@ -5,7 +5,7 @@ shard=True cut out this rank's part. Only what is left is then read. Where the s
 code in `load_state_dict`, that code gets the values instead.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -45,6 +45,7 @@ class OptimizerLoading:
         parameters = optimizer_state.numbered_parameters(optimizer, self._state)
         self.is_known_to_fit = parameters is not None
         self._parameters = parameters or {}
+        self._old: dict[nested.Keys, Tensor] = {}
         # By their ids. Each is held, so that nothing else gets its id.
         self._placeholders: dict[int, tuple[Tensor, nested.Keys, StoredTensor]] = {}
 
@@ -136,6 +137,7 @@ class OptimizerLoading:
         if self._load is None:
             return False
         light = nested.map_leaves(self._placeholder, self._state)
+        self._old = {} if hooks_of(optimizer).cut else dict(self._reusable())
         for group in light["param_groups"]:
             group["params"] = _Numbers(group["params"])
         self._load(optimizer, light)
@@ -145,6 +147,20 @@ class OptimizerLoading:
             return True
         optimizer.state.clear()
         return False
+
+    def _reusable(self) -> Iterator[tuple[nested.Keys, Tensor]]:
+        """Lists the present state that can be overwritten, since fresh pages are slow to fill."""
+        taken = set()
+        for _, keys, saved in self._placeholders.values():
+            parameter, state = self._parameters[keys[1]], self._optimizer.state
+            old = state.get(parameter, {}).get(keys[2]) if len(keys) == 3 else None
+            if type(old) is not Tensor or not is_plain(old) or old.data_ptr() in taken:
+                continue
+            wanted = saved.shape, saved.dtype, parameter.stride(), parameter.device
+            is_alike = (old.shape, old.dtype, old.stride(), old.device) == wanted
+            if is_alike and not (old.requires_grad or old.is_inference()):
+                taken.add(old.data_ptr())
+                yield keys, old
 
     def _parameter_of(self, keys: nested.Keys, saved: Any) -> Tensor | None:
         """None unless the value lies where a parameter does, which a step count need not."""
@@ -162,6 +178,8 @@ class OptimizerLoading:
         parameter: Any = self._parameter_of(keys, saved)
         if parameter is None:
             return saved
+        if keys in self._old:
+            return placement.fill(self._old.pop(keys), saved)
         if is_plain(parameter) and saved.shape == parameter.shape:
             return placement.like(parameter, saved)  # fused kernels need the parameter's layout
         if saved.stays_plain or not is_dtensor(parameter):

@@ -34,7 +34,7 @@ from dpl.train.step import Stepper, stepper_of
 OWN_ENTRY = "dpl"  # the name under which a checkpoint describes itself
 
 
-class Kind(enum.Enum):
+class EntryKind(enum.Enum):
     """Decides what happens to an entry that differs between the ranks."""
 
     PARAMETER = enum.auto()  # It must not differ.
@@ -42,20 +42,20 @@ class Kind(enum.Enum):
     REPLACEABLE = enum.auto()  # It is kept for each rank, but another rank's can stand in.
 
 
-class Entry(NamedTuple):
+class StateEntry(NamedTuple):
     """A tensor of a model, an optimizer's state for one parameter, or all of any other object."""
 
     place: Keys  # begins with the object's name, and is the same on all ranks and in all layouts
     value: Any  # may be nested, and may hold DTensors and `Chunked` tensors
     holders: Ranks  # the ranks that should hold the same
-    kind: Kind = Kind.STATE
+    kind: EntryKind = EntryKind.STATE
     is_own: bool = False  # so it is kept for each rank
     is_verified: bool = False  # by a wrapped optimizer's check for drift
     beside_shards: bool = False  # it is the state of a parameter that is a DTensor
 
     @property
     def needs_same_ranks(self) -> bool:
-        return self.is_own and self.kind is not Kind.REPLACEABLE
+        return self.is_own and self.kind is not EntryKind.REPLACEABLE
 
 
 def label_of(place: Keys) -> str:
@@ -138,9 +138,9 @@ class Snapshot:
     def _encoded(self, tree: Any, name: str, *copies: Callable[[Tensor], bool]) -> Any:
         return encoding.encoded(tree, name, *copies) if self._encodes else tree
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StateEntry]:
         """Lists all that this rank could write, in the objects' own memory."""
-        found: list[Entry] = []
+        found: list[StateEntry] = []
         for name, tree in list(self.trees.items()):
             if name in self.models:
                 found += self._of_model(name, self.models[name], tree)
@@ -163,15 +163,17 @@ class Snapshot:
             return chunks.compact(inner.data_group.ranks)
         return range(self.size)
 
-    def _of_other(self, name: str, tree: Any) -> Entry:
+    def _of_other(self, name: str, tree: Any) -> StateEntry:
         thing = self.objects.get(name)
         # A rank without its stream's state reads the stream again, up to the position.
         has_stream = isinstance(thing, DataLoader) and "streams" in tree
         is_replaceable = name not in self._local and (thing is None or has_stream)
-        kind = Kind.REPLACEABLE if is_replaceable else Kind.STATE
-        return Entry((name,), tree, range(self.size), kind, has_stream or name in self._local)
+        kind = EntryKind.REPLACEABLE if is_replaceable else EntryKind.STATE
+        return StateEntry((name,), tree, range(self.size), kind, has_stream or name in self._local)
 
-    def _of_model(self, name: str, model: nn.Module, tree: Mapping[str, Any]) -> Iterator[Entry]:
+    def _of_model(
+        self, name: str, model: nn.Module, tree: Mapping[str, Any]
+    ) -> Iterator[StateEntry]:
         holders, inventory = self.holders_of(model), Inventory(model)
         statistics = {each.name for each in inventory.buffers if each.is_norm_statistic}
         left = {each.name for each in inventory.buffers if buffers.is_left_to_ranks(each.module)}
@@ -184,14 +186,14 @@ class Snapshot:
         for key, value in tree.items():
             if nn.parameter.is_lazy(value):
                 raise ValueError(f"{key} of {name!r} is lazy; run one forward pass first")
-            kind = Kind.REPLACEABLE if key in statistics else Kind.STATE
+            kind = EntryKind.REPLACEABLE if key in statistics else EntryKind.STATE
             if (id(value) in parameters or key in parameter_names) and not trains_apart:
-                kind = Kind.PARAMETER
+                kind = EntryKind.PARAMETER
             declared = not inventory.local_names.isdisjoint(("", key, key.rpartition(".")[0]))
             is_own = declared or key in left
-            yield Entry((name, key), value, holders, kind, is_own, id(value) in verified)
+            yield StateEntry((name, key), value, holders, kind, is_own, id(value) in verified)
 
-    def _of_optimizer(self, name: str, optimizer: Optimizer) -> Iterator[Entry]:
+    def _of_optimizer(self, name: str, optimizer: Optimizer) -> Iterator[StateEntry]:
         stepper, shards = stepper_of(optimizer), shards_of(optimizer)
         holders = self.holders_of(optimizer)
         is_together = stepper is not None and stepper.ranks == tuple(holders)
@@ -220,19 +222,27 @@ class Snapshot:
             parameter = parameters.get(key)
             place = name, "state", key if parameter is None else names[id(parameter)]
             if is_own or is_local(parameter):
-                yield Entry(place, state, holders, is_own=True)
+                yield StateEntry(place, state, holders, is_own=True)
             elif shards and parameter is not None:
                 # An owner has all of the state. Beside slices, all ranks have what wrappers add.
                 keepers = alone if parameter in shards.owners else holders
                 if keepers is holders or shards.holds_whole(parameter):
-                    yield from (Entry((*place, k), value, keepers) for k, value in state.items())
+                    yield from (
+                        StateEntry((*place, k), value, keepers) for k, value in state.items()
+                    )
             else:
-                yield Entry(
-                    place, state, holders, Kind.STATE, False, is_verified, is_dtensor(parameter)
+                yield StateEntry(
+                    place,
+                    state,
+                    holders,
+                    EntryKind.STATE,
+                    False,
+                    is_verified,
+                    is_dtensor(parameter),
                 )
         for parameter, key, value in optimizer_state.own_slices(shards) if shards else ():
             if id(parameter) in names:
-                yield Entry((name, "state", names[id(parameter)], key), value, alone)
+                yield StateEntry((name, "state", names[id(parameter)], key), value, alone)
         groups = [
             options_of(saved) | options | {"params": [names[id(p)] for p in own["params"]]}
             for saved, options, own in zip(
@@ -244,7 +254,7 @@ class Snapshot:
         is_own = is_own or any(map(is_local, parameters.values()))
         for key, value in (tree | {"param_groups": groups}).items():
             if key != "state":
-                yield Entry((*where, key), value, holders, is_own=is_own)
+                yield StateEntry((*where, key), value, holders, is_own=is_own)
 
 
 def _is_consolidated(thing: Any) -> bool:

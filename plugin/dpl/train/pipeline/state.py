@@ -14,9 +14,9 @@ from dpl import _torch
 from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header
 from dpl.errors import DplError
-from dpl.train.collect import collect
 from dpl.train.pipeline.tied_weights import Tie
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.collect import collect
+from dpl.train.transfer.transfers import Transfers
 
 StateDict = dict[str, Any]
 # One stage's parameter groups. Each parameter has a key, which is equal for tied ones.

@@ -9,13 +9,13 @@ from torch.optim import Optimizer
 
 from dpl.comm.engine.operation import Header
 from dpl.comm.engine.scheduler import GroupScheduler
-from dpl.train.collect import collect
 from dpl.train.replicas import copying
 from dpl.train.replicas.local import is_local
 from dpl.train.seams import StateSlice
 from dpl.train.sharding.shards import Shards
 from dpl.train.sharding.slices import ParamState, Piece, is_per_element
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.collect import collect
+from dpl.train.transfer.transfers import Transfers
 
 
 def own_slices(shards: Shards) -> list[StateSlice]:

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import dpl
 from dpl.comm import heap
-from dpl.train import transfer
+from dpl.train.transfer import buffers
 from support.ranks import on_ranks
 from support.sharded import mesh_of, process_group
 
@@ -64,7 +64,7 @@ def group_for(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_loading_needs_no_copy_of_even_one_matrix(mode, tmp_path):
     path = tmp_path / "run.pt"
-    with group_for(mode), mock.patch.object(transfer, "BUFFER_BYTES", 1 << 19):
+    with group_for(mode), mock.patch.object(buffers, "BUFFER_BYTES", 1 << 19):
         for width in 8, 1536:  # the first pays for lazy imports
             dpl.save(path, **(parts := built(mode, width)))
             grown = peak_of(partial(dpl.load, path, **parts))

@@ -10,9 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import dpl
-from dpl.train import transfer
 from dpl.train.checkpoint import regions
 from dpl.train.checkpoint.file_store import archive, reading
+from dpl.train.transfer import buffers
 from support.ranks import on_ranks
 
 OWN = {"version": 3, "objects": [], "random": [{}]}
@@ -45,7 +45,7 @@ def test_every_kind_of_tensor_comes_back(compressed, tmp_path):
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as zipped:
             for name, data in records.items():
                 zipped.writestr(name, data)
-    with mock.patch.object(transfer, "BUFFER_BYTES", 1000):
+    with mock.patch.object(buffers, "BUFFER_BYTES", 1000):
         loaded = dpl.load(path)["values"]
     if dpl.rank() == 0:
         os.truncate(path, 0)  # nothing may still be mapped

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 
 import dpl
-from dpl.train import transfer
+from dpl.train.transfer import buffers
 from support.oracle import Alone, Together, mlp, prepared, train
 from support.ranks import on_ranks
 from support.resumable import Keeper
@@ -29,7 +29,7 @@ def resume(path, done, mode, kind=torch.optim.AdamW):
     alone = Alone(dpl.size())
     plain_model, plain = prepared(alone, narrow, kind)
     train(alone, plain_model, plain, done)
-    with process_group(), mock.patch.object(transfer, "BUFFER_BYTES", 100):
+    with process_group(), mock.patch.object(buffers, "BUFFER_BYTES", 100):
         if mode in ("plain", "shard"):
             run = Together({"shard": mode == "shard"})
         else:

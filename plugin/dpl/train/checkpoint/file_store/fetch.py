@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dpl import messages
-from dpl.train import transfer
 from dpl.train.checkpoint import disk, generators, regions
 from dpl.train.checkpoint.chunks import Chunk
 from dpl.train.checkpoint.file_store import per_rank
@@ -25,7 +24,8 @@ from dpl.train.checkpoint.regions import Region
 from dpl.train.checkpoint.state import OWN_ENTRY
 from dpl.train.checkpoint.stored import Checkpoint, Saved, StoredTensor
 from dpl.train.seams import hooks_of
-from dpl.train.transfer import Transfers
+from dpl.train.transfer import buffers
+from dpl.train.transfer.transfers import Transfers
 
 _ALIGNMENT = 16  # the size of the widest dtype
 
@@ -145,7 +145,7 @@ class _FileCheckpoint(Checkpoint):
             return
         speaks = any(ranks[0] == transfers.rank for ranks in groups)
         batches = _batches(groups, transfers.gather(listing if speaks else b""))
-        buffer = transfer.new_buffer(transfer.BUFFER_BYTES)
+        buffer = buffers.new_buffer(buffers.BUFFER_BYTES)
 
         def slot(piece: Region, place: int) -> Tensor:
             return buffer[place : place + piece.nbytes].view(piece.dtype).view(piece.shape)
@@ -179,7 +179,7 @@ def _batches(groups: Sequence[list[int]], listings: Sequence[bytes]) -> Iterator
         end = 0
         for piece in pieces:
             place = end + -end % _ALIGNMENT
-            if place + piece.nbytes > transfer.BUFFER_BYTES:
+            if place + piece.nbytes > buffers.BUFFER_BYTES:
                 yield _Batch(ranks, placed, end)
                 placed, place = [], 0
             placed.append((piece, place))

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dpl.train.checkpoint import nested, optimizer_state
-from dpl.train.checkpoint.state import Entry, Snapshot, label_of
+from dpl.train.checkpoint.state import Snapshot, StateEntry, label_of
 from dpl.train.dtensors import is_dtensor
 from dpl.train.replicas.copying import parameters_of
 from dpl.train.seams import hooks_of
@@ -25,7 +25,7 @@ def detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-def part_of(snapshot: Snapshot, name: str, own: Sequence[Entry]) -> Part:
+def part_of(snapshot: Snapshot, name: str, own: Sequence[StateEntry]) -> Part:
     if any(is_dtensor(leaf) for entry in own for _, leaf in nested.leaves(entry.value)):
         raise ValueError(
             f"cannot save {name!r}: what is dpl.local, or differs between the ranks, must not hold "
@@ -40,7 +40,7 @@ def part_of(snapshot: Snapshot, name: str, own: Sequence[Entry]) -> Part:
     return _part_of_optimizer(snapshot, name, own)
 
 
-def _part_of_optimizer(snapshot: Snapshot, name: str, own: Sequence[Entry]) -> Part:
+def _part_of_optimizer(snapshot: Snapshot, name: str, own: Sequence[StateEntry]) -> Part:
     optimizer: Optimizer = snapshot.objects[name]
     if hooks_of(optimizer).select is not None or any(len(each.place) > 3 for each in own):
         raise ValueError(

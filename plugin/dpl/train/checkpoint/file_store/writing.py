@@ -14,14 +14,16 @@ from dpl.errors import DplError
 from dpl.train.checkpoint import chunks, encoding, nested, optimizer_state
 from dpl.train.checkpoint.file_store import archive, per_rank
 from dpl.train.checkpoint.nested import Keys
-from dpl.train.checkpoint.state import OWN_ENTRY, Entry, Snapshot
-from dpl.train.collect import collect
+from dpl.train.checkpoint.state import OWN_ENTRY, Snapshot, StateEntry
 from dpl.train.dtensors import is_dtensor, shard_of
 from dpl.train.seams import hooks_of
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.collect import collect
+from dpl.train.transfer.transfers import Transfers
 
 
-def write(transfers: Transfers, path: Path, snapshot: Snapshot, entries: Sequence[Entry]) -> None:
+def write(
+    transfers: Transfers, path: Path, snapshot: Snapshot, entries: Sequence[StateEntry]
+) -> None:
     """Collective."""
     objects = snapshot.objects
     record: dict[str, Any] = {"version": archive.VERSION, "objects": sorted(objects), "random": []}
@@ -56,9 +58,11 @@ def write(transfers: Transfers, path: Path, snapshot: Snapshot, entries: Sequenc
     transfers.on_first(write_all)
 
 
-def _own_parts(snapshot: Snapshot, entries: Sequence[Entry]) -> tuple[dict[str, Any], list[Keys]]:
+def _own_parts(
+    snapshot: Snapshot, entries: Sequence[StateEntry]
+) -> tuple[dict[str, Any], list[Keys]]:
     """Returns the parts in host memory, and where the file will hold those that lay on a GPU."""
-    own: dict[str, list[Entry]] = defaultdict(list)
+    own: dict[str, list[StateEntry]] = defaultdict(list)
     for entry in entries:
         if entry.is_own:
             own[entry.place[0]].append(entry)
@@ -85,7 +89,7 @@ def _spread(snapshot: Snapshot) -> list[str]:
 
 
 def whole_states(
-    transfers: Transfers, snapshot: Snapshot, entries: Sequence[Entry]
+    transfers: Transfers, snapshot: Snapshot, entries: Sequence[StateEntry]
 ) -> dict[str, Any]:
     """Collective: gives rank 0 each object's whole state dict, and each whole plain value."""
     joined = _joined_dtensors(transfers, entries)
@@ -101,7 +105,7 @@ def whole_states(
     return wholes
 
 
-def _joined_dtensors(transfers: Transfers, entries: Sequence[Entry]) -> dict[int, Tensor]:
+def _joined_dtensors(transfers: Transfers, entries: Sequence[StateEntry]) -> dict[int, Tensor]:
     """Collective: gives rank 0 a whole tensor for each of its DTensors, by that one's id."""
     found = {
         keys: leaf

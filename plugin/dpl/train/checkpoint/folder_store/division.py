@@ -10,7 +10,7 @@ from dpl.comm import tensors
 from dpl.train.checkpoint import chunks, encoding, nested
 from dpl.train.checkpoint.chunks import Chunked, Ranks
 from dpl.train.checkpoint.nested import Keys
-from dpl.train.checkpoint.state import OWN_ENTRY, Entry, Kind
+from dpl.train.checkpoint.state import OWN_ENTRY, EntryKind, StateEntry
 from dpl.train.dtensors import is_dtensor, shard_of
 from dpl.train.sharding.plan import assign_owners
 
@@ -38,7 +38,7 @@ def key_of(place: Keys) -> str:
     return ".".join(map(str, place))
 
 
-def portion_of(entries: Sequence[Entry], rank: int, writers: Collection[int]) -> list[Item]:
+def portion_of(entries: Sequence[StateEntry], rank: int, writers: Collection[int]) -> list[Item]:
     """Tensors that several ranks hold are divided among them. The first writes the rest."""
     present, shardings, prefix = set(writers), chunks.Shardings(rank), own_place(rank)
     mine: list[_Leaf] = []
@@ -56,7 +56,7 @@ def portion_of(entries: Sequence[Entry], rank: int, writers: Collection[int]) ->
             if entry.is_own:
                 mine.append(_Leaf(key_of((*prefix, leaf.key)), prefix + leaf.place, *leaf[2:]))
             # Not all holders need have a plain value.
-            is_everywhere = not entry.is_own and entry.kind is not Kind.REPLACEABLE
+            is_everywhere = not entry.is_own and entry.kind is not EntryKind.REPLACEABLE
             if is_everywhere and isinstance(leaf.value, Tensor) and chunks.can_chunk(leaf.value):
                 divided[entry.holders][id(leaf.value)].append(leaf)
             elif is_first:  # also what is its own, for ranks that have no part of their own
@@ -78,11 +78,16 @@ def portion_of(entries: Sequence[Entry], rank: int, writers: Collection[int]) ->
     return _items(mine)
 
 
-def _flattened(entries: Sequence[Entry]) -> list[list[_Leaf]]:
+def _flattened(entries: Sequence[StateEntry]) -> list[list[_Leaf]]:
     """Gives each leaf torch's key for it, and a number too if another leaf has that key."""
     flat = [
         [
-            _Leaf(key_of(place), place, value, entry.kind is Kind.PARAMETER and _is_trained(value))
+            _Leaf(
+                key_of(place),
+                place,
+                value,
+                entry.kind is EntryKind.PARAMETER and _is_trained(value),
+            )
             for place, value in _leaves(entry.value, entry.place)
         ]
         for entry in entries
@@ -121,7 +126,7 @@ def _is_branch(tree: Any) -> bool:
     return any(isinstance(leaf, Tensor) for _, leaf in nested.leaves(tree))
 
 
-def _outlined(entry: Entry, leaves: Sequence[_Leaf], prefix: Keys) -> tuple[Any, ...]:
+def _outlined(entry: StateEntry, leaves: Sequence[_Leaf], prefix: Keys) -> tuple[Any, ...]:
     """Keeps all that torch's format does not: the containers, and what kind each tensor is."""
     keys = {id(leaf.value): leaf.key for leaf in leaves}
     found = {}
@@ -137,9 +142,9 @@ def _outlined(entry: Entry, leaves: Sequence[_Leaf], prefix: Keys) -> tuple[Any,
     return entry.place, skeleton, found, entry.is_own, entry.needs_same_ranks
 
 
-def _facts_of(tensor: Tensor, entry: Entry) -> dict[str, Any]:
+def _facts_of(tensor: Tensor, entry: StateEntry) -> dict[str, Any]:
     """Gives the fields of `StoredTensor` that do not have their usual values."""
-    if entry.kind is Kind.PARAMETER:  # the model has its own
+    if entry.kind is EntryKind.PARAMETER:  # the model has its own
         return {}
     facts: dict[str, Any] = {"on_gpu": not tensor.is_cpu}
     if chunks.can_chunk(tensor) and not is_dtensor(tensor):

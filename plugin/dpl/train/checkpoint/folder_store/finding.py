@@ -13,7 +13,7 @@ from dpl.train.checkpoint.folder_store import folder
 from dpl.train.checkpoint.folder_store.folder import MANIFEST, METADATA, UNREADABLE, Damaged
 from dpl.train.checkpoint.folder_store.index import Index
 from dpl.train.checkpoint.folder_store.reading import FolderCheckpoint
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.transfers import Transfers
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from dpl.comm import tensors
 from dpl.train import dtensors
 from dpl.train.checkpoint import chunks
 from dpl.train.checkpoint.nested import Keys
-from dpl.train.checkpoint.state import OWN_ENTRY, Entry, Kind
+from dpl.train.checkpoint.state import OWN_ENTRY, EntryKind, StateEntry
 from dpl.train.replicas import checksums
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -36,13 +36,13 @@ class Frozen:
     That keeps an average of the weights, which needs no gradient either.
     """
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[StateEntry]) -> None:
         """Collective, if there are DTensors."""
         found = _frozen_in(entries)
         self._fingerprints = {place: fingerprint(found[place]) for place in sorted(found)}
         self._checksums = _checksums(found)
 
-    def changed(self, entries: Sequence[Entry]) -> tuple[Keys, ...]:
+    def changed(self, entries: Sequence[StateEntry]) -> tuple[Keys, ...]:
         """Lists those that have changed on this rank."""
         now = _checksums(_frozen_in(entries)) if self._checksums else {}
         return tuple(place for place, then in self._checksums.items() if now.get(place) != then)
@@ -51,23 +51,27 @@ class Frozen:
         for place in places:
             self._checksums.pop(place, None)
 
-    def leave_out(self, entries: Sequence[Entry]) -> list[Entry]:
+    def leave_out(self, entries: Sequence[StateEntry]) -> list[StateEntry]:
         """Puts their fingerprints in their stead, in one entry for each set of holders."""
         records: dict[chunks.Ranks, list[tuple[Keys, int]]] = {}
         for place, _, holders, *_ in entries:
             if place in self._checksums:
                 records.setdefault(holders, []).append((place, self._fingerprints[place]))
         return [entry for entry in entries if entry.place not in self._checksums] + [
-            Entry((OWN_ENTRY, "frozen", f"{holders[0]}+{len(holders)}"), tuple(listed), holders)
+            StateEntry(
+                (OWN_ENTRY, "frozen", f"{holders[0]}+{len(holders)}"), tuple(listed), holders
+            )
             for holders, listed in records.items()
         ]
 
 
-def _frozen_in(entries: Sequence[Entry]) -> dict[Keys, Tensor]:
+def _frozen_in(entries: Sequence[StateEntry]) -> dict[Keys, Tensor]:
     return {
         place: value
         for place, value, _, kind, is_own, *_ in entries
-        if kind is Kind.PARAMETER and isinstance(value, nn.Parameter) and not value.requires_grad
+        if kind is EntryKind.PARAMETER
+        and isinstance(value, nn.Parameter)
+        and not value.requires_grad
         if chunks.can_chunk(value) and not is_own
     }
 

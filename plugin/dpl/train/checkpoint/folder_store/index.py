@@ -27,8 +27,8 @@ _VALUES_RECORD = b"/data/0"  # the end of the name under which torch.save keeps 
 _HEAD_BYTES = 1024
 
 
-class Record(NamedTuple):
-    """What a checkpoint holds of one `state.Entry`."""
+class StoredEntry(NamedTuple):
+    """What a checkpoint holds of one `state.StateEntry`."""
 
     outline: Any
     is_own: bool = False
@@ -87,12 +87,12 @@ class Index:
         source = self._sources.setdefault(first, key)
         return StoredTensor(source, tuple(form.size), form.properties.dtype, **facts)
 
-    def records(self, is_own: bool) -> dict[Keys, Record]:
+    def records(self, is_own: bool) -> dict[Keys, StoredEntry]:
         """Returns this rank's own entries, or those that are for all, by their places."""
         own = own_place(self.rank) + OUTLINE
         places = (p for p in self.places.values() if (p == own if is_own else p[:2] == OUTLINE))
         return {
-            place: Record(self._filled(skeleton, tensors), *marks)
+            place: StoredEntry(self._filled(skeleton, tensors), *marks)
             for each in sorted(places)
             for place, skeleton, tensors, *marks in self.leaf(each)
         }

@@ -14,16 +14,16 @@ from dpl.train.checkpoint import chunks, generators, nested, optimizer_state
 from dpl.train.checkpoint.chunks import Chunk
 from dpl.train.checkpoint.folder_store import frozen, version_1
 from dpl.train.checkpoint.folder_store.division import own_place
-from dpl.train.checkpoint.folder_store.index import Index, Record
+from dpl.train.checkpoint.folder_store.index import Index, StoredEntry
 from dpl.train.checkpoint.nested import Keys
 from dpl.train.checkpoint.optimizer_state import LATER_STAGES, PER_PARAMETER, Group, options_of
 from dpl.train.checkpoint.state import OWN_ENTRY, label_of, state_if_any
 from dpl.train.checkpoint.stored import Checkpoint, Saved, StoredTensor
 from dpl.train.replicas.copying import parameters_of
 from dpl.train.replicas.local import is_local
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.transfers import Transfers
 
-Records = dict[Keys, Record]  # of one object, by their places without its name
+Records = dict[Keys, StoredEntry]  # of one object, by their places without its name
 
 
 class FolderCheckpoint(Checkpoint):

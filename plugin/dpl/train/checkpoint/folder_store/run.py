@@ -12,7 +12,7 @@ from dpl.train.checkpoint.comparison import Findings
 from dpl.train.checkpoint.folder_store import division, folder
 from dpl.train.checkpoint.folder_store.frozen import Frozen
 from dpl.train.checkpoint.folder_store.saving import Destination, Save
-from dpl.train.checkpoint.state import OWN_ENTRY, Entry, Snapshot
+from dpl.train.checkpoint.state import OWN_ENTRY, Snapshot, StateEntry
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Run:
         return Destination(draft, folder.path_of(self.folder, number), self.keep, self.token, notes)
 
     def portion(
-        self, snapshot: Snapshot, entries: Sequence[Entry], writers: Sequence[int]
+        self, snapshot: Snapshot, entries: Sequence[StateEntry], writers: Sequence[int]
     ) -> list[division.Item]:
         """Returns what this rank writes, the checkpoint's description of itself included."""
         facts = {
@@ -46,8 +46,8 @@ class Run:
         # As tuples, so that each is one leaf in torch's format.
         job = self.size, tuple(sorted(snapshot.objects))
         record = [
-            Entry((OWN_ENTRY, "job"), job, range(self.size)),
-            Entry((OWN_ENTRY, "objects"), tuple(facts.items()), range(self.size)),
-            Entry((OWN_ENTRY, "random"), tuple(snapshot.generators.items()), (), is_own=True),
+            StateEntry((OWN_ENTRY, "job"), job, range(self.size)),
+            StateEntry((OWN_ENTRY, "objects"), tuple(facts.items()), range(self.size)),
+            StateEntry((OWN_ENTRY, "random"), tuple(snapshot.generators.items()), (), is_own=True),
         ]
         return division.portion_of(self.frozen.leave_out(entries) + record, self.rank, writers)

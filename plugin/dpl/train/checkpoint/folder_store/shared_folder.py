@@ -9,7 +9,7 @@ from dpl.comm import world
 from dpl.errors import DplError, name_ranks
 from dpl.train.checkpoint import disk
 from dpl.train.checkpoint.folder_store import folder
-from dpl.train.transfer import Transfers
+from dpl.train.transfer.transfers import Transfers
 
 
 def share_folder(transfers: Transfers, path: Path) -> bool:

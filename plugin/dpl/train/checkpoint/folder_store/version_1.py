@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from dpl.comm import world
 from dpl.train.checkpoint import nested
 from dpl.train.checkpoint.folder_store.division import key_of, own_place
-from dpl.train.checkpoint.folder_store.index import Index, Record
+from dpl.train.checkpoint.folder_store.index import Index, StoredEntry
 from dpl.train.checkpoint.nested import Keys
 from dpl.train.checkpoint.state import OWN_ENTRY
 from dpl.train.checkpoint.stored import StoredTensor
@@ -17,7 +17,7 @@ from dpl.train.checkpoint.stored import StoredTensor
 _STATISTICS = "running_mean", "running_var", "num_batches_tracked"
 
 
-def records(index: Index, targets: Mapping[str, Any], is_own: bool) -> dict[Keys, Record]:
+def records(index: Index, targets: Mapping[str, Any], is_own: bool) -> dict[Keys, StoredEntry]:
     """Does as `Index.records`. Only the targets can tell where an entry ends."""
     prefix = own_place(index.rank) if is_own else ()
     listed = (*prefix, OWN_ENTRY, "on_gpu")
@@ -38,7 +38,7 @@ def records(index: Index, targets: Mapping[str, Any], is_own: bool) -> dict[Keys
         outline, is_anyones = _nested(leaves), place in of_some_rank
         has_stream = isinstance(outline, dict) and "streams" in outline
         can_stand_in = place[0] not in targets or has_stream or place[-1].endswith(_STATISTICS)
-        found[place] = Record(outline, is_anyones, is_anyones and not can_stand_in)
+        found[place] = StoredEntry(outline, is_anyones, is_anyones and not can_stand_in)
     return found
 
 

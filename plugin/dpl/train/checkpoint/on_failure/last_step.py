@@ -18,7 +18,7 @@ from dpl.comm.no_compile import no_compile
 from dpl.errors import PeerError
 from dpl.train.checkpoint import chunks, encoding, nested
 from dpl.train.checkpoint.chunks import Chunk, Chunked
-from dpl.train.checkpoint.state import Entry, Snapshot, label_of
+from dpl.train.checkpoint.state import Snapshot, StateEntry, label_of
 from dpl.train.dtensors import shard_of
 from dpl.train.replicas import checksums
 from dpl.train.replicas.copying import parameters_of
@@ -32,7 +32,7 @@ class Note:
     def __init__(self, number: int, objects: Mapping[str, Any], values: Mapping[str, Any]) -> None:
         self.number, self.label = number, _label_of(values)
         self.snapshot = Snapshot({**objects, **values}, lasting=True)
-        self._entries: list[Entry] | None = None  # once some are copies
+        self._entries: list[StateEntry] | None = None  # once some are copies
         self._copied: set[str] = set()  # the names of optimizers
         self._copied_parameters: set[int] = set()
         self._signature = self._sign()
@@ -42,7 +42,7 @@ class Note:
         self._watchdog, self._world = confirmation.watchdog(), world.scheduler_of(None)
         self._transfers = self._watchdog.started if self._watchdog else 0
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StateEntry]:
         return self.snapshot.entries() if self._entries is None else self._entries
 
     def _not_copied(self) -> Iterator[Tensor]:
@@ -161,7 +161,7 @@ class LastStep:
             self._changed.notify_all()
         return note.snapshot
 
-    def first_diverged(self, entries: Sequence[Entry]) -> str | None:
+    def first_diverged(self, entries: Sequence[StateEntry]) -> str | None:
         places = (each.place for each in _not_finite(entries))
         return next((label_of(place) for place in places if place not in self._infinite), None)
 
@@ -215,7 +215,7 @@ class LastStep:
             optimizer.register_step_pre_hook(before_update)
 
 
-def _not_finite(entries: Sequence[Entry]) -> Iterator[Entry]:
+def _not_finite(entries: Sequence[StateEntry]) -> Iterator[StateEntry]:
     for entry in entries:
         is_trained = isinstance(entry.value, nn.Parameter) and entry.value.requires_grad
         if is_trained and not chunks.is_finite(entry.value):

@@ -14,7 +14,7 @@ from dpl.train.checkpoint.folder_store.saving import Save
 from dpl.train.checkpoint.on_failure.decision import DRIFTED, Offer, StepChoice, decide
 from dpl.train.checkpoint.on_failure.last_step import LastStep, Note
 from dpl.train.checkpoint.on_failure.rendezvous import Rendezvous
-from dpl.train.checkpoint.state import Entry, steppers_of
+from dpl.train.checkpoint.state import StateEntry, steppers_of
 from dpl_launcher.runtime import save_orders
 
 # For a rank that is in the middle of a step to come to its end, on the host and then on the GPU.
@@ -31,7 +31,7 @@ class Rescued(NamedTuple):
 class Rescue:
     def __init__(self, run: Run, last_step: LastStep, is_ending: Callable[[], bool]) -> None:
         self._run, self._last_step, self._is_ending = run, last_step, is_ending
-        self._entries: list[Entry] = []
+        self._entries: list[StateEntry] = []
         self._lines: list[str] = []
         self._here: list[int] | None = None
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from dpl import messages
 from dpl.comm import tensors
 from dpl.comm.builders import by_rank
-from dpl.train import transfer
 from dpl.train.replicas.inventory import is_plain
-from dpl.train.transfer import Transfers
+from dpl.train.transfer import buffers
+from dpl.train.transfer.transfers import Transfers
 
 
 def collect(transfers: Transfers, value: Any) -> Iterator[tuple[int, Any]]:
@@ -70,8 +70,8 @@ class _Unpacker(messages.Unpacker):
 def _stream(transfers: Transfers, source: int, length: int, own: Sequence[Tensor]) -> None:
     """Copies the bytes of the source's tensors into those of the first rank, a buffer at a time."""
     rest = [tensors.flat(tensor).view(torch.uint8) for tensor in reversed(own) if tensor.numel()]
-    buffer = transfer.new_buffer(min(length, transfer.BUFFER_BYTES))
-    for begin in range(0, length, transfer.BUFFER_BYTES):
+    buffer = buffers.new_buffer(min(length, buffers.BUFFER_BYTES))
+    for begin in range(0, length, buffers.BUFFER_BYTES):
         used = buffer[: length - begin]
         parts = _take(rest, len(used))
         slots = used.split([len(part) for part in parts]) if parts else ()

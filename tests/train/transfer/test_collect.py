@@ -8,8 +8,9 @@ from torch.testing import assert_close
 import dpl
 from dpl.comm import world
 from dpl.comm.engine.operation import Header
-from dpl.train import transfer
-from dpl.train.collect import collect
+from dpl.train.transfer import buffers
+from dpl.train.transfer.collect import collect
+from dpl.train.transfer.transfers import Transfers
 from support.ranks import on_ranks
 
 
@@ -26,8 +27,8 @@ def value_of(rank, device="cpu"):
 
 @on_ranks("3-shm", "3-sim", slow=("2-mpi", "3-gloo", "2+2"))
 def test_it_arrives_on_rank_0_alone():
-    transfers = transfer.Transfers(world.scheduler_of(None), Header(world.USER, "save"))
-    with mock.patch.object(transfer, "BUFFER_BYTES", 50):
+    transfers = Transfers(world.scheduler_of(None), Header(world.USER, "save"))
+    with mock.patch.object(buffers, "BUFFER_BYTES", 50):
         found = dict(collect(transfers, value_of(dpl.rank(), dpl.device())))
     assert_close(found, {} if dpl.rank() else {n: value_of(n) for n in range(dpl.size())})
     for value in found.values():

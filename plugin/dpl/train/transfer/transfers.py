@@ -17,14 +17,9 @@ from dpl.comm.builders import Run, by_rank
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.errors import DplError, name_ranks
+from dpl.train.transfer.buffers import new_buffer
 
 T = TypeVar("T")
-# The most bytes of tensors that one transfer holds.
-BUFFER_BYTES = 4 << 20
-
-
-def new_buffer(length: int) -> Tensor:
-    return torch.empty(length, dtype=torch.uint8, device="cpu")
 
 
 def _as_buffer(data: bytes) -> Tensor:

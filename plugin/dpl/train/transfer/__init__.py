@@ -1,0 +1,1 @@
+"""Moves state between the first rank and the others, for checkpoints and for what they gather."""
