@@ -117,7 +117,7 @@ def test_only_the_calls_that_say_so_unpickle():
         *("launch/job.py", "launch/task.py"),  # dpl.run, through private files
         *("comm/builders.py", "comm/collectives.py", "compat/horovod/torch/functions.py"),
         *("compat/horovod/adapters/commits.py", "train/results/gather.py"),
-        *("train/loader/own_parts.py", "train/microbatches/passes.py"),  # filler
+        "train/loader/own_parts.py",  # filler
     }
 
 

@@ -44,7 +44,7 @@ from dpl.train.replicas.local import local
 from dpl.train.results.gather import allgather
 from dpl.train.results.mean import Mean
 from dpl.train.stopping import should_stop
-from dpl.train.weights import average, set_weight
+from dpl.train.weighting.weights import average, set_weight
 
 __version__: str
 

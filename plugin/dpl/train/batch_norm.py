@@ -21,10 +21,10 @@ from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
 from dpl.comm.world import Group, scheduler_of
 from dpl.errors import DplError
-from dpl.train import weights
 from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.replicas import local
 from dpl.train.sums import sum_over_ranks
+from dpl.train.weighting import weights
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -26,7 +26,7 @@ from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train import clipping, dtensors, weights
+from dpl.train import clipping, dtensors
 from dpl.train.gradients import embedding_rows, late
 from dpl.train.gradients.norm_cache import NormCache
 from dpl.train.gradients.reducer import Reducer
@@ -40,6 +40,7 @@ from dpl.train.replicas.comparison import Gather, over
 from dpl.train.replicas.drift import DriftCheck, Evidence, is_due
 from dpl.train.replicas.replica import Replica
 from dpl.train.seams import SplitModel
+from dpl.train.weighting import weights
 
 _ATTRIBUTE = "_dpl_stepper"
 _NO_BUFFERS = BufferSummary()

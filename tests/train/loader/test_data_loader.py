@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 import dpl
-from dpl.train import weights
+from dpl.train.weighting import weights
 from support.loader_datasets import (
     ByEpoch,
     DatasetByEpoch,

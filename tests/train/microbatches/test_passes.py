@@ -223,13 +223,13 @@ def test_a_local_parameter_gets_the_mean_over_its_ranks_microbatches():
 
 @on_ranks("2+1")
 def test_gradients_are_sent_once_and_during_the_last_pass():
-    launches, launch = [], buckets.Bucket.launch
+    launches, launch = [], buckets.Bucket.submit
 
     def noting(bucket, *arguments):
         launch(bucket, *arguments)
         launches.append((left, bucket.operation is not None))
 
-    with small_thresholds(), mock.patch.object(buckets.Bucket, "launch", noting):
+    with small_thresholds(), mock.patch.object(buckets.Bucket, "submit", noting):
         model, optimizer = learner(Together({}))
         samples = [each for each in sentences(60) if len(each) > 1][:48]
         sent = []

@@ -12,10 +12,11 @@ from torch import nn
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import name_ranks
-from dpl.train import dtensors, pass_weight, weights
+from dpl.train import dtensors
 from dpl.train.fsdp.collectives import ModuleAllGather, ModuleReduceScatter
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.replicas import inventory
+from dpl.train.weighting import pass_weight, weights
 
 _CHANGED_WITHOUT_SYNC = (
     "a rank's share of the batch changed while set_requires_gradient_sync(False) held FSDP's "

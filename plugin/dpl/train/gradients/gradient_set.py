@@ -11,12 +11,12 @@ from dpl import _torch
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
-from dpl.train import weights
 from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.set_reducer import SetReducer
 from dpl.train.gradients.state import Backward, Join, SetState
+from dpl.train.weighting import weights
 
 if TYPE_CHECKING:
     from dpl.train.gradients.launching import PassLauncher

@@ -24,7 +24,7 @@ from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
 from dpl.comm.world import Group, device, is_initialized, rank, scheduler_of
 from dpl.errors import MismatchError
-from dpl.train import sums, weights
+from dpl.train import sums
 from dpl.train.gradients import agreement
 from dpl.train.gradients.agreement import Decision, GradState, RankWeight
 from dpl.train.gradients.buckets import Bucket
@@ -36,6 +36,7 @@ from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.history import SKIPPED_PASS
 from dpl.train.replicas.comparison import over
 from dpl.train.replicas.outside_step import PassCheck
+from dpl.train.weighting import weights
 
 if TYPE_CHECKING:
     from dpl.train.step import Stepper

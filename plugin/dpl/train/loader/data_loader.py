@@ -15,7 +15,6 @@ from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError, MismatchError
-from dpl.train import weights
 from dpl.train.group import Weight
 from dpl.train.history import DIFFERENT_BATCHES
 from dpl.train.loader import advice, epochs, fetch, own_parts, streams
@@ -26,6 +25,7 @@ from dpl.train.loader.tracker import tracker_for
 from dpl.train.random_states import derive_seed
 from dpl.train.results.gather import Gather
 from dpl.train.seams import StateHooks
+from dpl.train.weighting import weights
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -41,7 +41,7 @@ class Answer(NamedTuple):
     objection: str | None = None  # the error, in case the call needs those weights
 
 
-class Call(NamedTuple):
+class Question(NamedTuple):
     """A call that needs a batch, and what went before it."""
 
     use: Use
@@ -52,7 +52,7 @@ class Call(NamedTuple):
     loss: Tensor | None = None  # of the last pass
 
 
-def search(call: Call, iterations: Sequence[Iteration]) -> Answer:
+def search(call: Question, iterations: Sequence[Iteration]) -> Answer:
     """Answers one call, and changes nothing. The iteration last fetched from or used comes last."""
     use, marked = call.use, call.marked
     if marked and use.trains:
@@ -82,7 +82,7 @@ def search(call: Call, iterations: Sequence[Iteration]) -> Answer:
     return Answer(objection=advice.stored(stores[-1]) if stores else None)
 
 
-def _last_in_use(call: Call, iterations: Sequence[Iteration]) -> Batch | None:
+def _last_in_use(call: Question, iterations: Sequence[Iteration]) -> Batch | None:
     """Returns the batch that the call is about, unless the script has moved on to a new one."""
     recent = [each.recent for each in reversed(iterations) if each.recent]
     if not call.use.trains:
@@ -139,7 +139,7 @@ def _in_one_loss(choices: Sequence[Choice]) -> Answer:
     return Answer(choices)
 
 
-def _unless_over(call: Call, choice: Choice) -> Answer | None:
+def _unless_over(call: Question, choice: Choice) -> Answer | None:
     """Returns None if the call comes after the loop over that batch's loader."""
     use, batch, iteration = call.use, choice.batch, choice.batch.iteration
     answer = Answer([choice], _if_blind(use, choice))

@@ -19,13 +19,13 @@ from torch import Tensor
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import DplError
-from dpl.train import pass_weight, weights
-from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, Weight, training_group
 from dpl.train.loader import advice, marks
 from dpl.train.loader.audit import Audit
 from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
-from dpl.train.loader.search import Answer, Call, Use, search
+from dpl.train.loader.search import Answer, Question, Use, search
+from dpl.train.weighting import pass_weight, weights
+from dpl.train.weighting.graphs import Root
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.passes import MicrobatchLoop
@@ -294,7 +294,7 @@ class BatchTracker:
             own = [each for each in self._iterations if each.owner is owner]
             shown = [*_batches_in(value)] or [*filter(None, [self._touched])]
             marked = [batch for batch in shown if batch.iteration.owner is owner]
-            answer = search(Call(Use.GATHER, marked, own[-1].recent if own else None), own)
+            answer = search(Question(Use.GATHER, marked, own[-1].recent if own else None), own)
             if answer.objection:
                 raise DplError(answer.objection)
             if not answer.choices:
@@ -352,7 +352,7 @@ class BatchTracker:
         if current and not marked and iterations == [current.iteration] and current.is_plain:
             return Answer([Choice(current)])
         own = [batch for batch in marked if batch.iteration.on_touch == self._touch]
-        call = Call(use, own, current, self._trained, value, self._loss)
+        call = Question(use, own, current, self._trained, value, self._loss)
         return search(call, iterations)
 
     def _accept(self, use: Use, answer: Answer) -> Batch | None:

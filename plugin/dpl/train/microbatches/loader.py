@@ -12,13 +12,13 @@ from torch.utils import data
 
 from dpl.comm import world
 from dpl.comm.builders import even_split
-from dpl.train import weights
 from dpl.train.loader.data_loader import DataLoader, _Place
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch
 from dpl.train.loader.shares import Cut, Dealt
 from dpl.train.microbatches import plan
 from dpl.train.microbatches.passes import Microbatches
+from dpl.train.weighting import weights
 
 T_co = TypeVar("T_co", covariant=True)
 Lengths = Sequence[int] | np.ndarray | Tensor | Callable[[Any], int]

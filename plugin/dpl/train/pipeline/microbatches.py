@@ -10,7 +10,7 @@ from dpl import _torch
 from dpl.comm import world
 from dpl.comm.builders import even_split
 from dpl.errors import disagreement
-from dpl.train import weights
+from dpl.train.weighting import weights
 
 _ONE_BATCH = (
     "All stages of a replica need the same batch and weight: give group=pipe.data_group to "

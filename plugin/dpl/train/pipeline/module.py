@@ -17,7 +17,7 @@ from dpl import _torch
 from dpl.comm import world
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
-from dpl.train import seams, weights
+from dpl.train import seams
 from dpl.train.gradients.reducer import reducer_for
 from dpl.train.optimizer import replace_method
 from dpl.train.pipeline import microbatches, overflow, state, tied_weights
@@ -25,6 +25,7 @@ from dpl.train.pipeline.flow import Flow, PipelineCall, Route
 from dpl.train.pipeline.microbatches import BatchInfo
 from dpl.train.pipeline.stage import Losses
 from dpl.train.seams import SplitModel
+from dpl.train.weighting import weights
 
 
 class Pipeline(SplitModel):

@@ -18,9 +18,9 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError
-from dpl.train import weights
 from dpl.train.group import training_group
 from dpl.train.sums import sum_over_ranks
+from dpl.train.weighting import weights
 
 Rows = TypeVar("Rows", Tensor, list[Any])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
-from dpl.train import weights
+from dpl.train.weighting import weights
 
 Value = float | Tensor
 

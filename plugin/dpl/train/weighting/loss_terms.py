@@ -30,7 +30,7 @@ _MULTIPLYING, _DIVIDING = {"MulBackward0", "MulBackward1"}, {"DivBackward0", "Di
 _MOST_NODES = 1024  # in a head
 
 
-class Mean(NamedTuple):
+class MeanTerm(NamedTuple):
     """A term that is a mean over `denominator` things."""
 
     node: Any
@@ -39,14 +39,14 @@ class Mean(NamedTuple):
 
 
 class Head(NamedTuple):
-    means: list[Mean]
+    means: list[MeanTerm]
     sums: list[Any]  # the nodes of torch's losses with reduction="sum", which nothing scales
     has_others: bool  # terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
 
 
 def read_head(loss: Tensor) -> Head:
-    means: list[Mean] = []
+    means: list[MeanTerm] = []
     sums: list[Any] = []
     divisors: set[float] = set()
     has_others = False
@@ -72,18 +72,18 @@ def read_head(loss: Tensor) -> Head:
     return Head(means, sums, has_others, divisors)
 
 
-def _as_mean(node: Any, inputs: list[Any]) -> Mean | None:
+def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
     kind = type(node).__name__
     if kind in _LOSSES and _torch.saved(node, "reduction") == _MEAN:
         if kind in _BY_TOTAL_WEIGHT:  # which covers ignore_index and class weights
             count = _torch.saved(node, "total_weight")
-            return None if count is None else Mean(node, count)
+            return None if count is None else MeanTerm(node, count)
         source, output = next(edge for edge in node.next_functions if edge[0] is not None)
-        return Mean(node, math.prod(_torch.output_shape(source, output)))
+        return MeanTerm(node, math.prod(_torch.output_shape(source, output)))
     if kind == "DivBackward0" and _is_scaling(node, inputs):
         count = _torch.saved(node, "other")
         if count is not None and not _is_number(count) and all(map(_is_sum, _terms(inputs[0]))):
-            return Mean(node, count.detach().reshape(()), divides=True)
+            return MeanTerm(node, count.detach().reshape(()), divides=True)
     return None
 
 

@@ -18,11 +18,11 @@ from dpl import _torch
 from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train import graphs, loss_terms, weights
 from dpl.train.gradients.state import Join
-from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_groups
-from dpl.train.loss_terms import Head
+from dpl.train.weighting import graphs, loss_terms, weights
+from dpl.train.weighting.graphs import Root
+from dpl.train.weighting.loss_terms import Head
 
 if TYPE_CHECKING:
     from dpl.train.loader.iteration import Batch
@@ -38,7 +38,7 @@ _MIXED = (
 )
 
 
-class Call(NamedTuple):
+class BackwardCall(NamedTuple):
     """One call of backward()."""
 
     roots: Sequence[Root]
@@ -72,11 +72,11 @@ def watch_backward_calls() -> None:
 def _backward(run: Callable[[], Any], roots: Sequence[Root], inputs: Sequence[Root]) -> Any:
     with ExitStack() as hooks:
         for owner in training_groups() if world.is_initialized() else ():
-            weigh_pass(owner, Call(roots, inputs, hooks))
+            weigh_pass(owner, BackwardCall(roots, inputs, hooks))
         return run()
 
 
-def weigh_pass(owner: TrainingGroup, call: Call) -> None:
+def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     """Makes a backward call count as the first of these says. Filler always counts 0.
 
     1. The script, by set_weight, a weight_fn, auto_weight=False or loss_reduction=.
@@ -117,7 +117,7 @@ def weigh_pass(owner: TrainingGroup, call: Call) -> None:
         _make_sums(owner, head.sums, microbatch, call)
 
 
-def _declared_reduction(steppers: list["Stepper"], call: Call) -> str:
+def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
     if all(stepper.loss_reduction == "auto" for stepper in steppers):
         return "auto"
     declared = {stepper.loss_reduction for stepper in _trained_by(steppers, call)} - {"auto"}
@@ -126,7 +126,7 @@ def _declared_reduction(steppers: list["Stepper"], call: Call) -> str:
     return next(iter(declared), "auto")
 
 
-def _trained_by(steppers: list["Stepper"], call: Call) -> list["Stepper"]:
+def _trained_by(steppers: list["Stepper"], call: BackwardCall) -> list["Stepper"]:
     """Lists the optimizers whose models the call reaches."""
     found = [each for each in steppers if each.replica.inventory.sharded]  # FSDP hides its leaves
     left = {each: set(map(id, each.replica.parameters)) for each in steppers if each not in found}
@@ -140,7 +140,7 @@ def _trained_by(steppers: list["Stepper"], call: Call) -> list["Stepper"]:
 
 
 def _make_sums(
-    owner: TrainingGroup, nodes: list[Any], microbatch: float | None, call: Call
+    owner: TrainingGroup, nodes: list[Any], microbatch: float | None, call: BackwardCall
 ) -> None:
     """Has these terms add up over the ranks and microbatches, rather than be averaged."""
     if not nodes:
@@ -156,7 +156,7 @@ def _make_sums(
         _scale(node, owner.weight.total / own, call)
 
 
-def _weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: Call) -> bool:
+def _weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: BackwardCall) -> bool:
     """Collective if the pass will be reduced. Says whether the head's terms have their factors.
 
     All ranks open the pass here, whatever their heads are, since those may differ.
@@ -220,7 +220,7 @@ def _on_device(counts: list[Tensor | float]) -> Tensor:
 
 
 def _scale(
-    node: Any, factor: Tensor | float, call: Call, zero_where: Tensor | bool | None = None
+    node: Any, factor: Tensor | float, call: BackwardCall, zero_where: Tensor | bool | None = None
 ) -> None:
     """Multiplies the gradient that enters a term's node, or with `zero_where` that which leaves.
 

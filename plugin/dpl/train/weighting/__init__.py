@@ -1,0 +1,1 @@
+"""Says how much each rank counts, in a backward pass and in an average."""
