@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from dpl.comm import world
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.world import Group
-from dpl.train.history import CallHistory
-from dpl.train.replicas.models import GroupModels
-from dpl.train.results.cut_graphs import CutGraphs
+from dpl.train.records.cut_graphs import CutGraphs
+from dpl.train.records.history import CallHistory
+from dpl.train.records.models import GroupModels
 
 if TYPE_CHECKING:  # each of these parts imports its owner
     from dpl.train.fsdp.model import FsdpModel

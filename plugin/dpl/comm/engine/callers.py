@@ -18,7 +18,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from dpl.comm.engine.operation import Header, Operation, digest_of
-from dpl.comm.engine.pairing import Origin, Role, Seen, Verdict
+from dpl.comm.engine.pairing import Judgement, Origin, Role, Seen
 from dpl.comm.engine.queue import OperationQueue
 from dpl_launcher.runtime import deadline_clock, env_vars
 
@@ -143,12 +143,14 @@ class Callers:
     def is_default_group(self, operation: Operation) -> bool:
         return self._is_world and not operation.subgroup
 
-    def note_verdict(self, operation: Operation, verdict: Verdict, roles: Collection[Role]) -> None:
+    def note_verdict(
+        self, operation: Operation, verdict: Judgement, roles: Collection[Role]
+    ) -> None:
         """`roles` made the call on the ranks. Their threads here have now missed their turn."""
         self._earlier_lines[operation.header.channel] = operation.site
         with _lock:
             for role, thread in self._living().items():
-                if role in roles and (verdict is Verdict.FAIL or thread.group is None):
+                if role in roles and (verdict is Judgement.FAIL or thread.group is None):
                     thread.overtaken_in = self._key, operation.subgroup
 
     def _role(self, operation: Operation) -> Role:

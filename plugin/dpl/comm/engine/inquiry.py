@@ -69,12 +69,12 @@ def judge_threads(
         if origin is not None:
             origins[rank], sides[rank] = origin, text
     verdict = pairing.judge([*origins.values()], callers.is_default_group(operation))
-    if own is not None and verdict is not pairing.Verdict.HOLD:
+    if own is not None and verdict is not pairing.Judgement.HOLD:
         callers.note_verdict(operation, verdict, {each.role for each in origins.values()})
-    if verdict is not pairing.Verdict.RUN:
+    if verdict is not pairing.Judgement.RUN:
         response.ready = [each for each in response.ready if each[0] != channel]
         response.failed = [each for each in response.failed if each[0].channel != channel]
-    if verdict is pairing.Verdict.FAIL:
+    if verdict is pairing.Judgement.FAIL:
         message = f"several threads use one group at the same time:\n{list_sides(sides)}"
         parties = group_by_value((rank, each.role) for rank, each in origins.items())
         failure = Failure(channel, message, (*outvoted(parties.values()),), advice=pairing.ADVICE)

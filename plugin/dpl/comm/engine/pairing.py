@@ -50,26 +50,26 @@ class Origin(NamedTuple):
     stalled: bool = False  # the call has waited for as long as a stall takes to be reported
 
 
-class Verdict(Enum):
+class Judgement(Enum):
     RUN = auto()
     HOLD = auto()
     FAIL = auto()
 
 
-def judge(origins: Sequence[Origin], default_group: bool) -> Verdict:
+def judge(origins: Sequence[Origin], default_group: bool) -> Judgement:
     # Threads of one task are told apart by their order alone, which is too little to rely on.
     if any(each.crowded for each in origins) and len({each.role.task for each in origins}) == 1:
-        return Verdict.FAIL
+        return Judgement.FAIL
     if len({each.role for each in origins}) < 2:
-        return Verdict.RUN
+        return Judgement.RUN
     seen = counterparts(origins)
     if Seen.WAITING_HERE in seen or any(each.overtaken for each in origins) or _swapped(origins):
-        return Verdict.FAIL
+        return Judgement.FAIL
     # A further group may be one thread's own, while its counterpart is yet to call in another.
     # That need not happen before this call has returned, so the call cannot wait for it.
     if Seen.HERE in seen or (Seen.NOWHERE in seen and default_group):
-        return Verdict.FAIL if any(each.stalled for each in origins) else Verdict.HOLD
-    return Verdict.RUN
+        return Judgement.FAIL if any(each.stalled for each in origins) else Judgement.HOLD
+    return Judgement.RUN
 
 
 def counterparts(origins: Sequence[Origin]) -> set[Seen]:

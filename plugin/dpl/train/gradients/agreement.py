@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dpl.errors import MismatchError, disagreement, list_sides
-from dpl.train.history import DIFFERENT_BATCHES, SKIPPED_PASS
+from dpl.train.records.history import DIFFERENT_BATCHES, SKIPPED_PASS
 
 # How a rank holds one parameter's gradient: None, CONTIGUOUS, its strides, or Sparse.
 CONTIGUOUS = True

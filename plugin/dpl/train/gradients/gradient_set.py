@@ -16,7 +16,6 @@ from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.set_reducer import SetReducer
 from dpl.train.gradients.state import Backward, Join, SetState
-from dpl.train.weighting import weights
 
 if TYPE_CHECKING:
     from dpl.train.gradients.launching import PassLauncher
@@ -161,8 +160,7 @@ class GradientSet(SetReducer):
         size, share = self.scheduler.size, self._owner.share()
         factor = 1.0 if share == 1 / size else share * size
         self.accumulation.set_factor(factor)
-        provisional = weights.is_provisional(self._owner.group)
-        if factor != 1 or self.state.reduced_since_step or provisional:
+        if factor != 1 or self.state.reduced_since_step:  # it is NaN while the total is unknown
             self.accumulation.intercept(self._about_to_accumulate)
 
     def end_local_pass(self) -> None:

@@ -33,10 +33,9 @@ from dpl.train.gradients.launching import PassLauncher
 from dpl.train.gradients.registry import Claim, SetRegistry
 from dpl.train.gradients.state import Backward, GroupState, Join
 from dpl.train.group import TrainingGroup, training_group, training_groups
-from dpl.train.history import SKIPPED_PASS
+from dpl.train.records.history import SKIPPED_PASS
 from dpl.train.replicas.comparison import over
 from dpl.train.replicas.outside_step import PassCheck
-from dpl.train.weighting import weights
 
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
@@ -161,8 +160,9 @@ class Reducer:
 
     def watch_task(self) -> None:
         """Has autograd call back at the end of the backward call that is running a hook."""
-        local = any(each.state.is_local or not each.state.syncing for each in self.sets.all())
-        weights.begin_pass(self.group, accumulating=local)
+        if tracker := self.owner.tracker:
+            local = any(each.state.is_local or not each.state.syncing for each in self.sets.all())
+            tracker.begin_pass(accumulating=local)
         self.state.begin_pass()
         _torch.at_end_of_task(self._task_ended)
 
@@ -391,19 +391,8 @@ def reducer_for(group: Group | None) -> Reducer:
     return owner.reducer
 
 
-def existing_reducer(group: Group | None) -> Reducer | None:
-    """Returns None unless the group has wrapped an optimizer, which is alike on all its ranks."""
-    return training_group(group).reducer
-
-
 def _reducers() -> list[Reducer]:
     return [each.reducer for each in training_groups() if each.reducer is not None]
-
-
-def sets_with(parameter: Tensor) -> list[GradientSet]:
-    """Lists the sets, of any group, that hold this parameter."""
-    everything = (each for reducer in _reducers() for each in reducer.sets.all())
-    return [gradients for gradients in everything if id(parameter) in gradients.ids]
 
 
 def latest_wrapped_with(ids: set[int]) -> "Stepper | None":

@@ -16,13 +16,13 @@ from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError, MismatchError
 from dpl.train.group import Weight
-from dpl.train.history import DIFFERENT_BATCHES
 from dpl.train.loader import advice, epochs, fetch, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
 from dpl.train.loader.shares import Cut, Share
 from dpl.train.loader.tracker import tracker_for
 from dpl.train.random_states import derive_seed
+from dpl.train.records.history import DIFFERENT_BATCHES
 from dpl.train.results.gather import Gather
 from dpl.train.seams import StateHooks
 from dpl.train.weighting import weights

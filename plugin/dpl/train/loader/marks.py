@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
+from dpl.train import graphs
 from dpl.train.loader.contents import arrays_in
-from dpl.train.weighting import graphs
 
 _MOST_SOURCES = 4  # of one tensor: a running total would otherwise gain one with each batch
 _SOURCES = "dpl.batches"  # the key in a node's metadata

@@ -19,13 +19,13 @@ from torch import Tensor
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import DplError
+from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, Weight, training_group
 from dpl.train.loader import advice, marks
 from dpl.train.loader.audit import Audit
 from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
 from dpl.train.loader.search import Answer, Question, Use, search
 from dpl.train.weighting import pass_weight, weights
-from dpl.train.weighting.graphs import Root
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.passes import MicrobatchLoop

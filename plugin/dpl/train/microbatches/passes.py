@@ -22,10 +22,11 @@ from dpl.comm.builders import Allreduce
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
+from dpl.train import graphs
 from dpl.train.group import TrainingGroup, training_group
 from dpl.train.loader.iteration import Batch
 from dpl.train.loader.tracker import tracker_for
-from dpl.train.weighting import graphs, weights
+from dpl.train.weighting import weights
 
 
 class Microbatches:

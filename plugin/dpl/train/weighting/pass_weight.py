@@ -18,10 +18,11 @@ from dpl import _torch
 from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
+from dpl.train import graphs
 from dpl.train.gradients.state import Join
+from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_groups
-from dpl.train.weighting import graphs, loss_terms, weights
-from dpl.train.weighting.graphs import Root
+from dpl.train.weighting import loss_terms, weights
 from dpl.train.weighting.loss_terms import Head
 
 if TYPE_CHECKING:

@@ -41,11 +41,6 @@ def current(group: Group | None) -> Weight:
     return training_group(group).weight
 
 
-def is_provisional(group: Group | None) -> bool:
-    """Says whether the next pass may turn out to have another share than the current weight's."""
-    return math.isnan(current(group).total)
-
-
 @no_compile
 def begin_pass(group: Group | None, accumulating: bool) -> None:
     """Completes the weight of a pass that has reached the model. Collective under a `weight_fn`.

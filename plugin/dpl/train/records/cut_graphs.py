@@ -15,7 +15,7 @@ from dpl.comm import world
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
-from dpl.train.weighting import graphs
+from dpl.train import graphs
 
 _CUT = (
     "this gather cuts the graph of a training pass, so no gradient flows back through its result. "
