@@ -98,11 +98,11 @@ def trained_twice(**options):
 
 
 @on_the_double
-def test_a_step_takes_one_round_for_each_bucket_and_two_more():
+def test_a_step_takes_three_rounds_however_many_buckets_it_has():
     dpl.allreduce(ones(1), group=dpl.new_group(range(3)))  # a second communicator changes nothing
     _, rounds, calls = trained_twice()
     assert [call.name for call in calls] == ["AllReduce"] * 5
-    assert rounds == 5 + 2
+    assert rounds == 3
 
 
 @on_the_double

@@ -51,8 +51,17 @@ class Reservation:
                         self._launch_next(self._allocated)
 
     def wait(self) -> None:
-        """Makes the current stream follow all that has been launched."""
-        self._end.precede(cuda.current_stream(self._device))
+        """Makes the current stream follow all the all-reduces, and lets go of their tensors.
+
+        A tensor that lived on here would look like a script's alias of the gradients in it.
+        """
+        with self._lock:
+            assert self._launched == len(self._tensors)
+            self._end.precede(stream := cuda.current_stream(self._device))
+            if stream is not self._allocated.stream:  # which may be given the memory next
+                self._end.precede(self._allocated.stream)
+            self._tensors.clear()  # the watchdog holds the same list
+            self._launched = 0
 
     def _launch_next(self, ready: Mark) -> None:
         self._end = self._launch(self._tensors[self._launched], ready)
