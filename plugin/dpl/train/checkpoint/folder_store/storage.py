@@ -5,8 +5,8 @@ import io
 import math
 import pickle
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -110,37 +110,45 @@ def write(draft: Path, rank: int, portion: Sequence[Item]) -> bytes:
     writer = _Writer(draft)
     # The writer names a file after its plan's position.
     plans = [*[SavePlan([])] * rank, SavePlan([item for item, _ in planned.values()])]
-    results = writer.write_data(writer.prepare_global_plan(plans)[rank], _Source(values)).wait()
-    files = {result.storage_data.relative_path for result in results}
-    synced = [_begin_sync(draft / name) for name in files]  # the rest is done while the disk works
-    sums = {name: tuple(folder.checksum_of(draft / name)) for name in files}
+    plan = writer.prepare_global_plan(plans)[rank]
+    with _syncing_meanwhile(draft / f"__{rank}_0.distcp"):
+        results = writer.write_data(plan, _Source(values)).wait()
+        files = {result.storage_data.relative_path for result in results}
+        sums = {name: tuple(folder.checksum_of(draft / name)) for name in files}
+    for name in files:
+        disk.sync(draft / name)
     trained = (
         each.value for each in portion if each.is_trained and isinstance(each.value, Chunked)
     )
     is_finite = all(chunks.is_finite(chunk.values) for each in trained for chunk in each.chunks)
     written = [(planned[r.index][1], planned[r.index][0].tensor_data, r) for r in results]
-    receipt = pickle.dumps((written, sums, is_finite))
-    for each in synced:
-        each.result()
-    return receipt
+    return pickle.dumps((written, sums, is_finite))
 
 
-def _begin_sync(path: Path) -> Future[None]:
-    """An executor would refuse this while the interpreter exits, when a save may still run."""
+@contextmanager
+def _syncing_meanwhile(path: Path) -> Iterator[None]:
+    """Keeps the disk at work while a file is being written, so that little is left to sync."""
+    is_over, errors = threading.Event(), list[OSError]()
 
-    def sync() -> None:
+    def keep_syncing() -> None:
         try:
-            disk.sync(path)
-            done.set_result(None)
-        except OSError as error:
-            done.set_exception(error)
+            while not is_over.wait(0.05):
+                with suppress(FileNotFoundError):
+                    disk.sync(path)
+        except OSError as error:  # the system reports a failed write only once
+            errors.append(error)
 
-    done: Future[None] = Future()
+    thread = threading.Thread(target=keep_syncing, name="dpl-sync", daemon=True)
+    with suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+        thread.start()
     try:
-        threading.Thread(target=sync, name="dpl-sync", daemon=True).start()
-    except RuntimeError:  # Python 3.12 starts no thread at exit
-        sync()
-    return done
+        yield
+    finally:
+        is_over.set()
+        if thread.is_alive():
+            thread.join()
+    if errors:
+        raise errors[0]
 
 
 def finish(draft: Path, receipts: Iterable[Path]) -> Manifest:
