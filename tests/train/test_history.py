@@ -256,7 +256,7 @@ def test_ranks_with_different_numbers_of_passes(logs):
         return model
 
     expected = rf"rank 0: 0 steps, then 2 passes;[^\n]* in backward.*the last inside `{NO_SYNC}"
-    assert_explained_and_mended(script, expected, culprits=(0,))
+    assert_explained_and_mended(script, expected, culprits=(0,) if dpl.size() > 2 else (1,))
 
 
 @everywhere
