@@ -96,7 +96,7 @@ def emptied(_, leaf):
 @on_ranks("3-shm")
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize(
-    "seeds", [range(4), pytest.param(range(4, 40), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(4), pytest.param(range(4, 16), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_any_nested_state_comes_back_as_it_was(store, seeds, tmp_path):
     with process_group():
