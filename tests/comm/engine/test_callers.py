@@ -140,6 +140,23 @@ def test_in_a_further_group_the_second_of_two_crossing_calls_fails(how):
     assert_all_refused(own_order(RUNNERS[how](work, VALUES))[1:])
 
 
+@on_ranks("3-shm")
+def test_a_pools_earlier_tasks_neither_hide_a_race_nor_look_like_one():
+    groups = {value: dpl.new_group(range(dpl.size())) for value in VALUES}
+
+    def outcomes(work, values):
+        futures = [pool.submit(work, value) for pool, value in zip(pools, values, strict=True)]
+        return [future.exception() or future.result() for future in futures]
+
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        pools = first, second
+        for values in own_order(VALUES), own_order(VALUES[::-1]), own_order(VALUES):
+            apart = Turns(VALUES).taken_by(lambda value: summed(value, groups[value]))
+            assert outcomes(apart, values) == [[value * dpl.size()] for value in values]
+        crossed = Turns(own_order(VALUES)).taken_by(lambda value: summed(value, groups[1.0]))
+        assert_all_refused(own_order(outcomes(crossed, VALUES))[1:])
+
+
 @everywhere
 def test_a_thread_more_on_one_rank_hides_nothing():
     if dpl.rank() == 0:

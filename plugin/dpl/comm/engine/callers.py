@@ -13,6 +13,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Collection, Hashable
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -31,6 +32,12 @@ class ProgressThread(threading.Thread):
     """Runs a group's rounds while no caller does."""
 
 
+@dataclass
+class _Past:
+    group: Hashable = None  # of the latest call
+    overtaken_in: Hashable = None  # a group; it counts until a call in another one
+
+
 class ScriptThread:
     """What is known of one thread, other than the main one. It may outlive that."""
 
@@ -43,13 +50,31 @@ class ScriptThread:
         code = getattr(target, "__code__", None)
         self.function = _name_of(code) if code else type(target).__qualname__
         self.in_pool = code is not None and code.co_filename in _POOLS
-        self.group: Hashable = None  # of its latest call
-        self.overtaken_in: Hashable = None  # a group; it counts until a call in another one
+        self._past = _Past()
+        self._past_by_item: weakref.WeakKeyDictionary[Any, _Past] = weakref.WeakKeyDictionary()
+
+    def now(self, frame: FrameType | None) -> tuple[str, _Past]:
+        """Returns the thread's task, and what it has done in that task.
+
+        Only its frames show what a pool has given it.
+        """
+        if not self.in_pool:
+            return self.function, self._past
+        task, past = "", self._past  # multiprocessing's pool does not show where a task begins
+        while frame is not None:
+            code = frame.f_code
+            if code.co_filename not in (threading.__file__, *_POOLS):
+                task = _name_of(code)
+            elif code.co_qualname == "_WorkItem.run" and (item := frame.f_locals.get("self")):
+                past = self._past_by_item.setdefault(item, _Past())
+            frame = frame.f_back
+        return task, past
 
 
 class _Caller(NamedTuple):
     thread: ScriptThread
     task: str
+    past: _Past
     blocked: bool
     crowded: bool
 
@@ -103,15 +128,15 @@ class Callers:
             with _lock:
                 self._count_threads()
                 self._called.add(thread := _known[current])
-        thread.group = self._key, operation.subgroup
-        if thread.overtaken_in != thread.group:
-            thread.overtaken_in = None
-        task = _task_of(thread, sys._getframe())
+        task, past = thread.now(sys._getframe())
+        past.group = self._key, operation.subgroup
+        if past.overtaken_in != past.group:
+            past.overtaken_in = None
         crowded = blocked and any(
             other and other.blocked and other.task == task and other.thread is not thread
             for other in (each.caller for each in self._queue.on(operation.header.channel))
         )
-        operation.caller = _Caller(thread, task, blocked, crowded)
+        operation.caller = _Caller(thread, task, past, blocked, crowded)
         # No other rank gives a salt with this rank in it, so all negotiate.
         operation.salt = _salt(task, self._numbers[thread], self._rank if crowded else None)
 
@@ -121,12 +146,9 @@ class Callers:
         warn_after, give_up_after = env_vars.stall_limits()
         with _lock:
             threads = {_MAIN: Seen.ELSEWHERE}  # its calls leave no trace, so the others' decide
-            for role, thread in self._living().items():
-                # A worker's latest call may have been for an earlier task, with another group.
-                is_sure = self.is_default_group(operation) or not thread.in_pool
-                threads[role] = Seen.NOWHERE if thread.group is None else Seen.ELSEWHERE
-                if thread.group == here and is_sure:
-                    threads[role] = Seen.HERE
+            for role, past in self._living().items():
+                seen = Seen.HERE if past.group == here else Seen.ELSEWHERE
+                threads[role] = Seen.NOWHERE if past.group is None else seen
             waiting = [self._role(each) for each in self._queue.on(channel) if not each.any_thread]
             caller = operation.caller
             return Origin(
@@ -135,7 +157,7 @@ class Callers:
                 operation.site,
                 self._earlier_lines.get(channel, ""),
                 crowded=caller is not None and caller.crowded,
-                overtaken=caller is not None and caller.thread.overtaken_in == here,
+                overtaken=caller is not None and caller.past.overtaken_in == here,
                 stalled=deadline_clock.now() - operation.held_since
                 > min(warn_after, give_up_after / 2),
             )
@@ -149,21 +171,22 @@ class Callers:
         """`roles` made the call on the ranks. Their threads here have now missed their turn."""
         self._earlier_lines[operation.header.channel] = operation.site
         with _lock:
-            for role, thread in self._living().items():
-                if role in roles and (verdict is Judgement.FAIL or thread.group is None):
-                    thread.overtaken_in = self._key, operation.subgroup
+            for role, past in self._living().items():
+                if role in roles and (verdict is Judgement.FAIL or past.group is None):
+                    past.overtaken_in = self._key, operation.subgroup
 
     def _role(self, operation: Operation) -> Role:
         caller = operation.caller
         return Role(caller.task, self._numbers[caller.thread]) if caller else _MAIN
 
-    def _living(self) -> dict[Role, ScriptThread]:
+    def _living(self) -> dict[Role, _Past]:
         frames = sys._current_frames()
         # Or this frame would hold itself, and with it the script's tensors, until a collection.
         frames[threading.get_ident()] = sys._getframe(1)
         roles = {}
         for thread in self._count_threads():
-            roles[Role(_task_of(thread, frames.get(thread.ident)), self._numbers[thread])] = thread
+            task, past = thread.now(frames.get(thread.ident))
+            roles[Role(task, self._numbers[thread])] = past
         return roles
 
     def _count_threads(self) -> set[ScriptThread]:
@@ -195,15 +218,3 @@ def _salt(*role: Hashable) -> int:
 
 def _name_of(code: CodeType) -> str:
     return f"{code.co_qualname}:{code.co_firstlineno}"
-
-
-def _task_of(thread: ScriptThread, frame: FrameType | None) -> str:
-    """Names the function that the thread was given. Only its frames show what a pool gave it."""
-    if not thread.in_pool:
-        return thread.function
-    task = ""  # of an idle worker
-    while frame is not None:
-        if frame.f_code.co_filename not in (threading.__file__, *_POOLS):
-            task = _name_of(frame.f_code)
-        frame = frame.f_back
-    return task
