@@ -5,7 +5,6 @@ import io
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from types import SimpleNamespace
 from unittest import mock
@@ -24,6 +23,7 @@ from dpl.compat.torch_distributed.work import Finished
 from dpl.train.checkpoint import checkpointer
 from dpl_launcher.runtime import hardware
 from support.hosts import DPL_RUN
+from support.modules import replacing_modules
 from support.ranks import on_ranks
 
 INTERFACES = ["torch.distributed", "dpl.save and dpl.load", "Checkpointer"]
@@ -75,7 +75,7 @@ def test_on_gpus_it_tries_nccl():
 @pytest.mark.parametrize("fault", ["no CuPy", "wrong sums"])
 def test_it_fails_with_the_remedy(fault):
     if fault == "no CuPy":
-        broken, remedy = mock.patch.dict(sys.modules, cupy=None), "pip install cupy-cuda12x"
+        broken, remedy = replacing_modules({"cupy": None}), "pip install cupy-cuda12x"
     else:
         broken, remedy = mock.patch.object(nccl.NcclBackend, "alltoall"), "ranks 0-2: alltoall"
     with broken:

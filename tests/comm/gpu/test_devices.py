@@ -90,12 +90,13 @@ def test_loaded_state(store, shard, tmp_path):
             "kept": Keeper(mixed_state(value, device)),
             "empty_at_first": Keeper(has_state and mixed_state(value, device)),
             "own": dpl.local(Keeper(mixed_state(value + dpl.rank(), device))),
+            "own_later": dpl.local(Keeper(has_state and mixed_state(value + dpl.rank(), device))),
         }
 
     device = dpl.device()
     saved, loaded = parts(0.5, has_state=True), parts(2.0, has_state=False)
     assert resume(store, tmp_path, saved, loaded)["value"].is_cpu
-    for name in "kept", "empty_at_first", "own":
+    for name in "kept", "empty_at_first", "own", "own_later":
         torch.testing.assert_close(loaded[name].state, saved[name].state)  # the devices too
     torch.testing.assert_close(loaded["model"].extra, saved["model"].extra)
     rate = loaded["optimizer"].param_groups[0]["lr"]

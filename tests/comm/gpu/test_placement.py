@@ -1,7 +1,6 @@
 """Each rank takes a GPU of its own, and NCCL is used only where all ranks have it."""
 
 import os
-import sys
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -14,6 +13,7 @@ from dpl.comm import cuda
 from dpl.comm.gpu import nccl_library, placement
 from dpl.comm.gpu.placement import GpuInfo
 from support.double import libnccl, runtime
+from support.modules import replacing_modules
 from support.ranks import on_ranks
 
 
@@ -77,7 +77,7 @@ def cupy_with(version="14.0.0", available=True):
 def test_what_is_missing_is_named(monkeypatch, modules, variables, words):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with (
-        mock.patch.dict(sys.modules, modules),
+        replacing_modules(modules),
         mock.patch.dict(os.environ, variables),
         pytest.raises(nccl_library.NcclUnavailable, match=words),
     ):
@@ -99,7 +99,7 @@ def test_all_ranks_refuse_a_shared_gpu():
 def test_without_cupy_on_one_rank_all_go_through_the_host_after_one_warning():
     rank = dpl.rank()
     dpl.shutdown()
-    with mock.patch.dict(sys.modules, {"cupy": None} if rank == 2 else {}):
+    with replacing_modules({"cupy": None} if rank == 2 else {}):
         with pytest.raises(dpl.DplError, match=r"(?s)'nccl' is not available.*rank 2: CuPy"):
             dpl.init("nccl")
         with warnings.catch_warnings(record=True, action="always") as caught:
