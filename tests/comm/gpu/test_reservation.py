@@ -18,6 +18,7 @@ from support.oracle import (
     Together,
     assert_trains_as_one,
     mean_loss,
+    mlp,
     prepared,
     small_thresholds,
     train,
@@ -220,3 +221,29 @@ def test_a_rank_that_leaves_inside_backward_is_named():
     else:
         with pytest.raises(dpl.PeerError, match=r"rank 1 .*ended.* in backward"):
             third_pass_with(middle)
+
+
+@on_ranks("3-sim")
+@pytest.mark.parametrize("on_one_line", [False, True])
+@small_thresholds()
+def test_passes_that_begin_alike_and_reach_different_models_waste_no_transfer(on_one_line):
+    def backward(loss):
+        loss.backward()
+
+    run = Together({})
+    generator, first = prepared(run, lambda: mlp(6, 9, 6))
+    critic, second = prepared(run)
+    sizes = []
+    for _ in range(5):
+        x = run.batch()
+        first.zero_grad()
+        second.zero_grad()
+        before = dpl.stats()["bytes_sent"]
+        with launches() as seen:
+            backward(critic(x).mean())
+            second.zero_grad()
+            loss = critic(generator(x)).mean()
+            backward(loss) if on_one_line else loss.backward()
+        sizes.append(dpl.stats()["bytes_sent"] - before)
+    assert sizes[-1] == sizes[0], "the first step sent each gradient once"
+    assert on_one_line or len(seen) > 2 * 3, "the generator's buckets left early too"

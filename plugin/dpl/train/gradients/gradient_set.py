@@ -49,8 +49,9 @@ class GradientSet(SetReducer):
         # No wrapped optimizer of these parameters is left. One rank may then make a pass alone, so
         # only those on a loader's shares are reduced.
         self.dormant = False
-        # The buckets, of any set, in the order in which the last pass that began here filled them.
-        self.expected: list[Bucket] = []
+        # By the line of backward(): the buckets, of any set, that the last two passes have filled
+        # which began with this set.
+        self.filled_at: dict[str, tuple[list[Bucket], list[Bucket]]] = {}
         # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
         self._filling: dict[int, Bucket] | None = None
         self._launcher: PassLauncher | None = None
@@ -75,7 +76,7 @@ class GradientSet(SetReducer):
             self.accumulation.forget(key)
         if not self.parameters:
             self.accumulation.clear()
-            self.expected = []
+            self.filled_at = {}
         self.follow_weights()
         unreduced = []
         for parameter in self.parameters:

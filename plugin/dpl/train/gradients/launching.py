@@ -40,7 +40,8 @@ class PassLauncher:
     def expect(self, sets: Iterable[GradientSet]) -> bool:
         """Chooses the buckets to reserve, and says if there are any.
 
-        They are those of the last pass that began with the same set, in the order that it had.
+        They are those of the last pass that began at the same line and with the same set, in the
+        order that it had. A wrong choice costs only time.
         """
         usable = {
             bucket
@@ -49,8 +50,13 @@ class PassLauncher:
             for bucket in gradients.buckets.all
             if bucket.can_reserve and not bucket.held_back
         }
-        own, expected = self._first.buckets.all, self._first.expected
-        for bucket in (own if set(own).isdisjoint(expected) else expected) if usable else ():
+        if not usable:
+            return False
+        self.site, own = call_site(), self._first.buckets.all
+        before_last, last = self._first.filled_at.get(self.site, ([], []))
+        # One line may serve passes over different models, as a GAN's, which then take turns.
+        expected = [bucket for bucket in last if bucket in own or bucket in before_last]
+        for bucket in own if set(own).isdisjoint(expected) else expected:
             if bucket in usable:
                 # In this order, since autograd's thread for another device may be running hooks.
                 bucket.reserved = True
@@ -78,8 +84,7 @@ class PassLauncher:
             return result
 
         operation = Operation(header, run, (more, tuple([bucket.name for bucket in buckets])))
-        if buckets:
-            operation.site = self.site = call_site()
+        operation.site = self.site
         return operation
 
     def after_opening(self) -> None:
@@ -104,7 +109,9 @@ class PassLauncher:
 
     def launch_rest(self) -> None:
         """Keeps the promise. A bucket that is not full leaves too, and counts as stale."""
-        self._first.expected = list(self._filled)
+        if self.site:
+            _, last = self._first.filled_at.get(self.site, ([], []))
+            self._first.filled_at[self.site] = last, list(self._filled)
         while self._next < len(self._reserved):
             self._launch_next(None)
 
