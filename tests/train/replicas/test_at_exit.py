@@ -33,7 +33,7 @@ if sys.argv[2] == "replaced":
     for _ in range(2):
         (model.weight * dpl.rank()).sum().backward()
         plain.step()
-if dpl.rank() == 1 and sys.argv[1] == "evaluate":
+if sys.argv[1] == "evaluate" and dpl.rank() == 1:
     list(dpl.DataLoader(range(8), 4))
 """
 
