@@ -14,9 +14,8 @@ from gpu.torch_groups import process_group
 from support import text
 from support.oracle import Alone, mean_loss, mlp, prepared, train
 from support.ranks import on_ranks
-from support.sharded import Sharded, shard_layers, whole
+from support.sharded import SGD, Sharded, clipped, lamb, shard_layers, whole
 
-SGD = partial(torch.optim.SGD, momentum=0.9)  # which, unlike Adam, shows a gradient's scale
 BACKENDS = pytest.mark.parametrize("backend", ["dpl", "nccl"])
 
 
@@ -25,15 +24,6 @@ def uneven(run):
     for rows in ([5, 1], [3, 3], [0, 4]):
         train(run, model, optimizer, steps=1, rows=rows)
     return model
-
-
-def clipped(run):
-    model, optimizer = prepared(run, kind=SGD, max_grad_norm=0.05)
-    return train(run, model, optimizer), optimizer.grad_norm
-
-
-def lamb(run):
-    return train(run, *prepared(run, kind=dpl.Lamb))
 
 
 def recomputed(run):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import dpl
-from support.oracle import Alone, Together
+from support.oracle import Alone, Together, prepared, train
+
+SGD = partial(torch.optim.SGD, momentum=0.9)  # which, unlike Adam, shows a gradient's scale
 
 
 @contextlib.contextmanager
@@ -71,3 +74,12 @@ def assert_shards_train_as_one(script, run=None, tolerance=1e-9, ranks=None):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
     for theirs in dpl.allgather_object(actual):
         torch.testing.assert_close(theirs, actual, rtol=0, atol=0)
+
+
+def clipped(run):
+    model, optimizer = prepared(run, kind=SGD, max_grad_norm=0.05)
+    return train(run, model, optimizer), optimizer.grad_norm
+
+
+def lamb(run):
+    return train(run, *prepared(run, kind=dpl.Lamb))

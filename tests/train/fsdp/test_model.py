@@ -14,15 +14,16 @@ import dpl
 from support.oracle import Alone, mean_loss, mlp, prepared, train
 from support.ranks import on_ranks
 from support.sharded import (
+    SGD,
     Sharded,
     assert_shards_train_as_one,
+    clipped,
+    lamb,
     mesh_of,
     process_group,
     shard_layers,
     whole,
 )
-
-SGD = partial(torch.optim.SGD, momentum=0.9)  # which, unlike Adam, shows a gradient's scale
 
 
 def uneven(run):
@@ -30,15 +31,6 @@ def uneven(run):
     for rows in ([5, 1, 2, 7], [3, 3, 3, 3], [0, 4, 1, 0], 11):  # a mean of no rows is NaN
         train(run, model, optimizer, steps=1, rows=rows)
     return model
-
-
-def clipped(run):
-    model, optimizer = prepared(run, kind=SGD, max_grad_norm=0.05)
-    return train(run, model, optimizer), optimizer.grad_norm
-
-
-def lamb(run):
-    return train(run, *prepared(run, kind=dpl.Lamb))
 
 
 def accumulated(run):
