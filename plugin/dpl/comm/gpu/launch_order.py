@@ -41,8 +41,8 @@ class NcclLaunchOrder:
     def take(self, host: HostBackend, scheduler: GroupScheduler) -> Iterator[None]:
         """Waits, with the group's other ranks, until it may launch.
 
-        Groups that hold each other up let go, and try again at different times. Those grow
-        longer, since on a busy host a thread may not run at all within a short one.
+        Groups that hold each other up let go, and try again at different times. The pauses
+        grow longer, since on a busy host a thread may not run at all within a short pause.
         """
         if scheduler.key == WORLD_KEY:
             with self.lock:

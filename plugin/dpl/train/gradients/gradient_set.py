@@ -49,8 +49,8 @@ class GradientSet(SetReducer):
         # No wrapped optimizer of these parameters is left. One rank may then make a pass alone, so
         # only those on a loader's shares are reduced.
         self.dormant = False
-        # By the line of backward(): the buckets, of any set, that the last two passes have filled
-        # which began with this set.
+        # By the line of backward(): the buckets, of any set, filled by the last two passes that
+        # began with this set.
         self.filled_at: dict[str, tuple[list[Bucket], list[Bucket]]] = {}
         # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
         self._filling: dict[int, Bucket] | None = None

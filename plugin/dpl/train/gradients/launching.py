@@ -31,7 +31,7 @@ class PassLauncher:
     def __init__(self, scheduler: GroupScheduler, first: GradientSet) -> None:
         self.site = ""  # the line of backward(), if it has been looked up
         self._scheduler, self._first = scheduler, first
-        self._filled: dict[Bucket, None] = {}  # in that order
+        self._filled: dict[Bucket, None] = {}  # in the order in which they became full
         self._reserved: list[Bucket] = []
         self._next = 0
         self._reservation: Reservation | None = None
@@ -40,8 +40,8 @@ class PassLauncher:
     def expect(self, sets: Iterable[GradientSet]) -> bool:
         """Chooses the buckets to reserve, and says if there are any.
 
-        They are those of the last pass that began at the same line and with the same set, in the
-        order that it had. A wrong choice costs only time.
+        It takes the buckets of the last pass that began at the same line and with the same set, in
+        the order in which that pass filled them. A wrong choice costs only time.
         """
         usable = {
             bucket
@@ -58,7 +58,8 @@ class PassLauncher:
         expected = [bucket for bucket in last if bucket in own or bucket in before_last]
         for bucket in own if set(own).isdisjoint(expected) else expected:
             if bucket in usable:
-                # In this order, since autograd's thread for another device may be running hooks.
+                # Mark first and check second, since autograd's thread for another device may be
+                # filling this bucket, and must not submit a reserved one.
                 bucket.reserved = True
                 bucket.reserved = bucket.is_empty
                 if bucket.reserved:
@@ -68,9 +69,9 @@ class PassLauncher:
     def opening_round(
         self, header: Header, more: Hashable, also_run: Callable[[Communicator, AllMetadata], bool]
     ) -> Operation:
-        """Builds the round that reserves them, if all ranks expect the same ones.
+        """Builds the round that reserves the chosen buckets, if all ranks expect the same ones.
 
-        Its metadata is a pair, of which `more` is the first part. It returns what `also_run` does.
+        The round's metadata is `more` and the buckets' names. Its result is that of `also_run`.
         """
         buckets = self._reserved if self._reservation is None else []
         flats = [bucket.flat() for bucket in buckets]
@@ -108,7 +109,7 @@ class PassLauncher:
             bucket.submit(self._scheduler, newest, compression)
 
     def launch_rest(self) -> None:
-        """Keeps the promise. A bucket that is not full leaves too, and counts as stale."""
+        """Launches the reserved buckets that are left. One that is not full counts as stale."""
         if self.site:
             _, last = self._first.filled_at.get(self.site, ([], []))
             self._first.filled_at[self.site] = last, list(self._filled)
