@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the docstrings of `dpl.__all__`.
+"""Writes docs/reference/api.md from the docstrings of `dpl.__all__`.
 
 A docstring has a first sentence, further paragraphs, and then any of the sections `Args:`,
 `Attributes:`, `Returns:` and `Example:`, whose lines are indented. tests/docs holds them to that.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import dpl
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
 # The page's order. A new public name needs a place here.
 TOPICS = {
     "The job": "init run shutdown is_initialized rank size local_rank local_size device first "

@@ -1,4 +1,4 @@
-"""docs/api.md and the public docstrings agree with the code."""
+"""docs/reference/api.md and the public docstrings agree with the code."""
 
 import inspect
 import re

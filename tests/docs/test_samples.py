@@ -202,7 +202,7 @@ def leaving_no_trace():
             dist.destroy_process_group()
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = [
     pytest.param(
         str(page),

@@ -372,7 +372,7 @@ def test_training_on_means_over_tokens_accumulated_or_not():
                 optimizer.step()
             return model
         loader, tokens = dpl.DataLoader(dataset, 4), 0
-        for number, (x, mask) in enumerate(loader, 1):  # as in docs/data.md
+        for number, (x, mask) in enumerate(loader, 1):  # as in docs/guide/data.md
             count = dpl.set_weight(mask.sum())
             tokens += count
             last = number % passes == 0 or number == len(loader)

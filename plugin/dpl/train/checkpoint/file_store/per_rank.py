@@ -1,6 +1,6 @@
 """Picks out what is a rank's own in an object's state, and puts it back into rank 0's state.
 
-docs/checkpoints.md states the format of such a *part*.
+docs/guide/checkpoints.md states the format of such a *part*.
 """
 
 import copy
