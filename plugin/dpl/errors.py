@@ -78,15 +78,15 @@ class StallError(DplError):
 
 
 class DplWarning(UserWarning):
-    """Warns of a script that differs from one process, but may mean to.
+    """Warns of what is slow or wasteful. One rank gives it, once, and it names the line.
 
-    One rank gives it, once. It names the line, and the call that mends the script or declares its
-    intent. Under `dpl-run --strict` or `DPL_STRICT=1` it is a `DplError` instead.
+    Under `dpl-run --strict` or `DPL_STRICT=1` it is a `DplError` instead. Under `--no-strict` or
+    `DPL_STRICT=0` it also stands in for the errors about a result that a script may mean.
 
     Example:
         import warnings
 
-        warnings.filterwarnings("ignore", "buffer queue", dpl.DplWarning)
+        warnings.filterwarnings("ignore", "all ranks compute the same", dpl.DplWarning)
     """
 
     __module__ = "dpl"

@@ -6,6 +6,8 @@ import re
 import warnings
 from unittest import mock
 
+import pytest
+
 import dpl
 
 
@@ -19,3 +21,10 @@ def warned_once(pattern):
     given = [each for theirs in dpl.allgather_object(own) for each in theirs]
     assert len(given) == 1, given
     assert re.search(pattern, given[0][0]) and "tests" in given[0][1], given
+
+
+@contextlib.contextmanager
+def refused(pattern):
+    """Expects a DplError under default settings, where a mere warning would not raise."""
+    with mock.patch.dict(os.environ, DPL_STRICT=""), pytest.raises(dpl.DplError, match=pattern):
+        yield

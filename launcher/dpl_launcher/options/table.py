@@ -225,6 +225,10 @@ def _turns_on(name: str) -> Callable[..., None]:
     return lambda settings, _: settings.environment.update({name: "1"})
 
 
+def _turns_off(name: str) -> Callable[..., None]:
+    return lambda settings, _: settings.environment.update({name: "0"})
+
+
 def _stdin_rank(text: str) -> int | None:
     return None if text == "none" else whole_number(text, least=0)
 
@@ -296,6 +300,8 @@ SECTIONS: dict[str, list[Option]] = {
     ],
     "Faults": [
         Option("--strict", "", _turns_on(env_vars.STRICT), "turn dpl's warnings into errors"),
+        Option("--no-strict", "", _turns_off(env_vars.STRICT),
+               "only warn where the result differs from one process"),
         Option("--timeout", "SECONDS", store("timeout", seconds), "limit on the whole job"),
         Option("--start-timeout", "SECONDS", store("start_timeout", seconds),
                "limit on reaching all hosts (default 60)"),

@@ -11,7 +11,7 @@ from dpl.comm.gpu.exits import end_process
 from dpl.comm.job import this_job
 from dpl.errors import DplError
 
-# By topic. Each gets every global rank's words, and may warn.
+# By topic. Each gets every global rank's words, and may raise or warn.
 readers: dict[str, Callable[[dict[int, Any]], None]] = {}
 
 
@@ -29,5 +29,5 @@ def _read(by_rank: dict[int, dict[str, Any]]) -> None:
     try:
         for topic, read in readers.items():
             read({rank: words.get(topic, {}) for rank, words in sorted(by_rank.items())})
-    except DplError as error:  # under --strict
+    except DplError as error:
         end_process(error)

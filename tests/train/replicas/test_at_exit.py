@@ -46,7 +46,7 @@ def run(tmp_path, options, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("options", "end", "status"), [([], "dropped", 0), (["--strict"], "kept", 1)]
+    ("options", "end", "status"), [(["--no-strict"], "dropped", 0), ([], "kept", 1)]
 )
 def test_drift_is_reported(tmp_path, options, end, status):
     result = run(tmp_path, options, "drift", end)
@@ -66,7 +66,7 @@ def test_rank_0_may_change_its_weights_after_training(tmp_path):
 
 @pytest.mark.slow
 def test_evaluating_alone_and_training_on_without_wrapping_are_told(tmp_path):
-    result = run(tmp_path, [], "evaluate", "replaced")
+    result = run(tmp_path, ["--no-strict"], "evaluate", "replaced")
     assert result.returncode == 0
     assert "number 0 differs on rank 1. This SGD is not wrapped" in result.stderr
     assert "train.py:29: DplWarning: rank 1 alone iterated" in result.stderr

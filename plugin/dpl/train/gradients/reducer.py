@@ -21,7 +21,7 @@ from dpl.comm.engine.callers import is_foreign
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.comm.world import Group, device, is_initialized, rank, scheduler_of
 from dpl.errors import MismatchError
 from dpl.train import sums
@@ -110,7 +110,7 @@ class Reducer:
     def give_warnings(self) -> None:
         found, self.warnings = self.warnings, []
         for message, speaks in found:
-            warn(message, speaks)
+            refuse(message, speaks)
 
     # Sending buckets while the pass goes on.
 

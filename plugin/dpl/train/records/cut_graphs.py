@@ -1,4 +1,4 @@
-"""Warns where a training pass has gathered a part of its graph, and not said `grad=`.
+"""Refuses a training pass that has gathered a part of its graph, and not said `grad=`.
 
 Gathering a finished pass's results, or those of an evaluation, is no such case. So the verdict
 waits for step(): either backward has since run through the gathered tensor, or the parameters
@@ -14,7 +14,7 @@ from torch import Tensor
 from dpl.comm import world
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.no_compile import no_compile
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.train import graphs
 
 _CUT = (
@@ -58,4 +58,4 @@ class CutGraphs:
             site, cut = self._pending.popitem()
             if cut.reached or (cut.leaf is not None and id(cut.leaf()) in untrained):
                 self._told.add(site)
-                warn(_CUT, cut.speaks, site)
+                refuse(_CUT, cut.speaks, site)

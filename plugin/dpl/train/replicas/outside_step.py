@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from dpl.comm import cuda, last_words, world
 from dpl.comm.job import at_exit, this_job
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.errors import group_by_value, name_ranks, outvoted
 from dpl.train.replicas import checksums
 from dpl.train.replicas.comparison import Gather, compare_replicas, differences, first_given
@@ -28,7 +28,7 @@ _MOST_RECORDS = 8
 class PassCheck:
     """Counts one group's passes since its last step. It runs inside their matched operations.
 
-    It only warns, since a script may perturb each rank's weights between two passes and undo that.
+    A script may mean what it finds: it may perturb each rank's weights for a pass, and undo that.
     """
 
     def __init__(self) -> None:
@@ -151,7 +151,7 @@ def _compare_records(by_rank: dict[int, dict[Any, _Record]]) -> None:
         alike = {rank: each.sums for rank, each in held.items() if each.steps == first.steps}
         for name, sums in differences(alike).items():
             odd = name_ranks(outvoted(group_by_value(sums.items()).values()))
-            return warn(
+            return refuse(
                 f"the replicas have drifted apart: at the end of the job, after step {first.steps} "
                 f"of the optimizer at this line, parameter {name} differs on {odd}. {first.advice}",
                 site=first.site,

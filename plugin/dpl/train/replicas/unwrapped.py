@@ -27,7 +27,7 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.train import seams
 from dpl.train.group import training_group, training_groups
 from dpl.train.replicas import copying
@@ -112,7 +112,7 @@ def _compare_now(key: Key) -> None:
     operation = Operation(Header("unwrapped", "step of an unwrapped optimizer"), run, key)
     operation.advice = f"It trains on one rank's share of each batch. {_REMEDY}"
     if warning := scheduler.run(operation):
-        warn(warning, speaks=scheduler.rank == 0)
+        refuse(warning, speaks=scheduler.rank == 0)
 
 
 def _compare_at_exit_if_wrapped_earlier(optimizer: Optimizer, steps: Steps) -> None:
