@@ -8,8 +8,10 @@ To follow a step, read this file, gradients/reducer.py and step.py, in that orde
 """
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
 
 from dpl.comm import world
 from dpl.comm.engine.scheduler import GroupScheduler
@@ -52,6 +54,9 @@ class TrainingGroup:
         """Starts afresh what lasts only from init() to shutdown()."""
         self.weight = Weight(1, self.scheduler.size)
         self.tracker: BatchTracker | None = None  # from the first loader on
+        # Small sums that travel in the round that ends a pass, if all ranks have the same names.
+        # Each is given a function that adds a tensor up over the ranks, in place.
+        self.pass_extras: dict[str, Callable[[Callable[[Tensor], object]], None]] = {}
         self.history = CallHistory()
         self.scheduler.set_history(self.history)
         if self.reducer is not None:

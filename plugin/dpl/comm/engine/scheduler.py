@@ -56,6 +56,8 @@ class GroupScheduler:
         """`ranks` are global, and `rank` is this process's index among them."""
         self.key, self.ranks, self.rank, self.size = key, ranks, rank, len(ranks)
         self.failure_raised = False  # the script has seen why the group is broken
+        # If set, the next blocking call runs inside this context. See train/balance/stopwatch.py.
+        self.around_wait: Callable[[], AbstractContextManager[object]] | None = None
         self._detector = detector
         self._join_hooks: list[JoinHook] = []
         self._queue = OperationQueue()
@@ -83,6 +85,9 @@ class GroupScheduler:
             tracing.log or tracing.is_profiling()
         ) and operation.announced is None:  # is_on(), inline
             with tracing.span(operation.activity(tracing.Kind.COLLECTIVE)):
+                return self.run(operation)
+        if (around := self.around_wait) is not None:
+            with around():  # which unsets it for the time
                 return self.run(operation)
         queue, rounds = self._queue, self.rounds
         if rounds.streams is not None:  # refuse_capture(), inline

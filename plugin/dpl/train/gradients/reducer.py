@@ -5,7 +5,7 @@ an optimizer's parameters. state.py has the states, and a diagram.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -54,6 +54,7 @@ class PassMetadata(NamedTuple):
     batch: str
     even: bool  # the rank's weight is the mean weight
     counts: bool  # the rank's weight is not 0
+    extras: tuple[str, ...]  # see `TrainingGroup.pass_extras`
 
 
 class Reducer:
@@ -235,8 +236,11 @@ class Reducer:
             return []
         own, scheduler = self.rank_weight(), self.scheduler
         even = own.total == own.weight * scheduler.size
-        metadata = PassMetadata(tuple(grad_states), own.total, own.batch, even, own.weight != 0)
-        operation = Operation(_PASS, partial(self._reduce_pass, own), metadata)
+        extras = self.owner.pass_extras.copy()
+        metadata = PassMetadata(
+            tuple(grad_states), own.total, own.batch, even, own.weight != 0, tuple(extras)
+        )
+        operation = Operation(_PASS, partial(self._reduce_pass, own, extras.values()), metadata)
         operation.site, operation.advice = site, SKIPPED_PASS
         buckets: list[Bucket] = scheduler.run(operation)
         return buckets
@@ -265,9 +269,16 @@ class Reducer:
     # Reducing, inside a matched operation. Each returns the buckets that are still to be delivered.
 
     def _reduce_pass(
-        self, own: RankWeight, comm: Communicator, all_metadata: AllMetadata
+        self,
+        own: RankWeight,
+        extras: Collection[Callable[..., None]],
+        comm: Communicator,
+        all_metadata: AllMetadata,
     ) -> list[Bucket]:
         comm.end_reservation()
+        if extras and len({each and each.extras for each in all_metadata}) == 1:
+            for extra in extras:
+                extra(lambda tensor: comm.allreduce([tensor], Reduction()))
         if not any(each and each.grad_states for each in all_metadata):
             return []
         if self.pass_check.count_pass():
@@ -356,7 +367,7 @@ class Reducer:
     def _shadow_pass(self, comm: Communicator, all_metadata: AllMetadata) -> None:
         self.follow_parameters()
         try:
-            self._reduce_pass(self.rank_weight(absent=True), comm, all_metadata)
+            self._reduce_pass(self.rank_weight(absent=True), (), comm, all_metadata)
         except MismatchError as error:
             # Nobody waits for a shadowed pass, so the call that this rank is in must raise instead.
             if awaited := self.scheduler.awaited():

@@ -28,7 +28,7 @@ from dpl.train.loader.search import Answer, Question, Use, search
 from dpl.train.weighting import pass_weight, weights
 
 if TYPE_CHECKING:
-    from dpl.train.microbatches.passes import MicrobatchLoop
+    from dpl.train.microbatches.loop import MicrobatchLoop
 
 
 def tracker_for(group: world.Group | None) -> "BatchTracker":

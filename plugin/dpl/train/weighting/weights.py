@@ -19,7 +19,7 @@ from dpl.train.group import Weight, training_group, training_groups
 from dpl.train.sums import sum_over_ranks
 
 if TYPE_CHECKING:
-    from dpl.train.microbatches.passes import MicrobatchLoop
+    from dpl.train.microbatches.loop import MicrobatchLoop
 
 
 def _microbatch_loops() -> list["MicrobatchLoop"]:
