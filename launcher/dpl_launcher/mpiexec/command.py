@@ -62,7 +62,7 @@ def build_command(job: Job, mpi: Mpi, hostfile_path: str, relay: str | None = No
     if "CRAY_MPICH_DIR" in os.environ and not job.is_local:
         notes.append(
             "Cray's MPICH is not used, since only srun and PALS can start it: "
-            "see Cray systems in docs/guide/clusters.md"
+            "see Cray systems in docs/reference/clusters.md"
         )
     argv = [mpi.mpiexec, *arguments, "-n", str(job.size), *SHIM]
     return Command(argv, variables, hostfile, notes)

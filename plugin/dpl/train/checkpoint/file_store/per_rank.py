@@ -1,6 +1,6 @@
 """Picks out what is a rank's own in an object's state, and puts it back into rank 0's state.
 
-docs/guide/checkpoints.md states the format of such a *part*.
+docs/reference/checkpoint-formats.md states the format of such a *part*.
 """
 
 import copy
