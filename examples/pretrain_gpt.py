@@ -30,7 +30,7 @@ WARMUP_STEPS = 20
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
         self.up = nn.Linear(width, 4 * width, bias=False)
@@ -50,7 +50,7 @@ class Gpt(nn.Module):
         self.tokens = nn.Embedding(BYTES, width)
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
-        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, BYTES, bias=False)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, BYTES, bias=False)
 
     def forward(self, windows: Tensor) -> Tensor:
         """Returns the mean loss of predicting each byte from those before it."""
