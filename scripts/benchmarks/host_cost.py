@@ -8,6 +8,7 @@ That variable makes a rank sleep while it waits for its peer, so that waiting is
 """
 
 import argparse
+import os
 import statistics
 import sys
 from collections.abc import Callable
@@ -108,13 +109,14 @@ def sample_in_turns(steps: dict[str, Step], rounds: int) -> dict[str, list[Sampl
     sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
     from support import cuda_mock
 
+    counted = cuda_mock.counts if "CUDA_MOCK" in os.environ else dict
     clock = timing.ProcessorClock()
     samples: dict[str, list[Sample]] = {name: [] for name in steps}
     for name in timing.turns(steps, rounds):
         timing.line_up()
-        before = cuda_mock.counts()
+        before = counted()
         seconds = clock.seconds_for(steps[name])
-        counts = {key: n - before.get(key, 0) for key, n in cuda_mock.counts().items()}
+        counts = {key: n - before.get(key, 0) for key, n in counted().items()}
         samples[name].append(seconds | counts)
     by_rank = dpl.allgather_object(samples)
     return {name: [each for theirs in by_rank for each in theirs[name]] for name in steps}
