@@ -25,6 +25,16 @@ T checked(T value) {
   return value;
 }
 
+struct Release {
+  void operator()(PyObject* object) const { Py_DecRef(object); }
+};
+using Reference = std::unique_ptr<PyObject, Release>;
+
+Reference owned(PyObject* result) {
+  if (result == nullptr) throw PythonError{};
+  return Reference(result);
+}
+
 class WithoutGil {
  public:
   WithoutGil() : state_(PyEval_SaveThread()) {}
@@ -215,6 +225,27 @@ PyObject* sample_of(Arguments& args) {
   });
   if (!described) return none();
   return PyLong_FromUnsignedLongLong(form.digest());
+}
+
+// Autograd's hook for each parameter. Between autograd's own work the caches are cold, so a hook in
+// Python costs microseconds. This one calls it only where there is more to do than to count.
+PyObject* count_gradient(Arguments& args) {
+  PyObject *tallies = args.object(), *hook = args.object(), *parameter = args.object();
+  const Reference key = owned(PyLong_FromVoidPtr(parameter));
+  const Reference tally(Py_XNewRef(PyDict_GetItem(tallies, key.get())));
+  if (tally.get() == Py_None) return none();
+  if (tally) {
+    PyObject *missing, *streams, *current_stream;
+    if (!PyArg_UnpackTuple(tally.get(), "tally", 3, 3, &missing, &streams, &current_stream)) {
+      throw PythonError{};
+    }
+    const Reference stream = owned(PyObject_CallNoArgs(current_stream));
+    if (checked(PyDict_Contains(streams, stream.get())) && checked(PySet_Size(missing)) > 1) {
+      checked(PySet_Discard(missing, key.get()));
+      return none();
+    }
+  }
+  return PyObject_CallFunctionObjArgs(hook, parameter, nullptr);
 }
 
 PyObject* can_overwrite(Arguments& args) {
@@ -415,6 +446,7 @@ PyObject* guarded(PyObject*, PyObject* const* items, Py_ssize_t count) {
 
 PyMethodDef methods[] = {
     CALL(use_exchange_table), CALL(stream_of), CALL(form_of), CALL(sample_of), CALL(can_overwrite),
+    CALL(count_gradient),
     CALL(instruction_sets), CALL(instruction_set), CALL(use_instruction_set),
     CALL(squared_norms), CALL(checksums), CALL(mark_rows),
     CALL(scale), CALL(combine), CALL(pack), CALL(unpack),

@@ -8,6 +8,7 @@ gradient may change after it was copied (see edits.py). Whatever is left then is
 
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,11 +76,12 @@ class Bucket:
         self._fitting_layout: int | None = None
         self._memory: list[Tensor] = []  # a flat tensor, then a view of it for each gradient
         self._allocated_on: torch.cuda.Stream | None = None
-        self._stream_number = cuda.stream_numbers(self.device) if self.on_gpu else None
+        self._stream_number = cuda.stream_numbers(self.device) if self.on_gpu else lambda: 0
         self._own_users = 0  # of that memory
         # What follows holds for one pass.
         self.missing = set(self.ids)
-        self._writers: dict[int, torch.cuda.Stream] = {}  # the streams that made the gradients
+        self._writers: dict[int, Any] = {}  # the streams that made the gradients; None on a CPU
+        self.tally = self.missing, self._writers, self._stream_number
         self.share = 0.0  # as it was when the bucket became full
         self.operation: Operation | None = None
         self.reserved = False
@@ -95,8 +97,8 @@ class Bucket:
             return False
         missing.discard(id(parameter))
         # The hook runs on the stream that the parameter's forward pass used.
-        if self._stream_number and (number := self._stream_number()) not in self._writers:
-            self._writers[number] = cuda.current_stream(self.device)
+        if (number := self._stream_number()) not in self._writers:
+            self._writers[number] = cuda.current_stream(self.device) if self.on_gpu else None
         return not missing
 
     def flat(self) -> Tensor:
@@ -265,7 +267,7 @@ class Bucket:
         self.operation = self._watch = None
         self.reserved = False
         self._writers.clear()
-        self.missing = set(self.ids)
+        self.missing |= self.ids
 
 
 class Buckets:
@@ -275,6 +277,7 @@ class Buckets:
         self.name = name
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
+        self.tallies: dict[int, _native.Tally] = {}  # likewise
 
     def end_watches(self) -> None:
         for bucket in self.all:
@@ -337,3 +340,4 @@ class Buckets:
             bucket.can_reserve = backend.can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}
+        self.tallies = {key: bucket.tally for key, bucket in self.of.items()}

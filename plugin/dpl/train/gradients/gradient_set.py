@@ -102,7 +102,6 @@ class GradientSet(SetReducer):
 
     @no_compile
     def _accumulated(self, parameter: Tensor) -> None:
-        # This runs between autograd's own work, with cold caches, so every call in it shows.
         if self._filling is None:
             self._enter_task()
         filling = self._filling
@@ -130,8 +129,12 @@ class GradientSet(SetReducer):
             if self.sends_early and self._owner.state.backward is not Backward.HELD:
                 self._launcher = self._owner.begin_launching(self)
                 self._filling = self.buckets.of
+        self._tallies.update(dict.fromkeys(self.ids))
+        if self._filling:
+            self._tallies.update(self.buckets.tallies)
 
     def _leave_task(self) -> None:
+        self._tallies.clear()
         self._filling = self._launcher = None
 
     @property

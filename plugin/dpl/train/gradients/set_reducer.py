@@ -12,12 +12,14 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dpl import _torch
+from dpl.comm import _native
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.train import layout_cache
@@ -42,6 +44,9 @@ class SetReducer(ABC):
         self._rearranged = False  # since that plan
         self._by_rows: list[int] = []
         self._on_gpu: set[int] = set()
+        # By the parameter's id. Native code spares `_accumulated` the calls that would only count
+        # down one of these, and all calls for a parameter that has None here.
+        self._tallies: dict[int, _native.Tally | None] = {}
         # By the parameter's id. torch.utils.swap_tensors takes both its hooks and its dict away.
         self._hooks: dict[int, tuple[torch.utils.hooks.RemovableHandle, dict[str, Any]]] = {}
 
@@ -54,7 +59,7 @@ class SetReducer(ABC):
 
     @abstractmethod
     def _accumulated(self, parameter: Tensor) -> None:
-        """Autograd calls this for each parameter, in each pass."""
+        """Autograd calls this for each parameter in each pass, but see `_tallies`."""
 
     def hook(self, parameters: Iterable[Tensor], embedding_ids: Container[int] = ()) -> set[int]:
         """Makes these the parameters. Returns the ids of those that have gained or lost a hook."""
@@ -65,10 +70,11 @@ class SetReducer(ABC):
                 hook.remove()
                 del self._hooks[key]
                 changed.add(key)
+        counting = partial(_native.count_gradient, self._tallies, self._accumulated)
         for key, parameter in members.items():
             if key not in self._hooks:
                 with requiring_grad(parameter):
-                    hook = _torch.hook_after_accumulating(parameter, self._accumulated)
+                    hook = _torch.hook_after_accumulating(parameter, counting)
                 self._hooks[key] = hook, vars(parameter)
                 changed.add(key)
         self._rearranged |= list(map(id, self.parameters)) != list(members)[: len(self.parameters)]
