@@ -180,7 +180,7 @@ def planning() -> dict[str, Any]:
     limits, generator = plan.Limits(None, MAX_TOKENS, 100), np.random.default_rng(0)
 
     def work(lengths: plan.Integers) -> None:
-        plan.cut(lengths[plan.deal(lengths, len(lengths) // 16, limits)[0]], limits)
+        plan.cut(lengths[plan.deal(lengths, [1] * (len(lengths) // 16), limits)[0]], limits)
 
     def seconds(count: int) -> float:
         batches = (generator.choice(known, count) for _ in range(15))

@@ -21,6 +21,7 @@ from dpl.train.records.history import CallHistory
 from dpl.train.records.models import GroupModels
 
 if TYPE_CHECKING:  # each of these parts imports its owner
+    from dpl.train.balance.balancer import Balancer
     from dpl.train.fsdp.model import FsdpModel
     from dpl.train.gradients.reducer import Reducer
     from dpl.train.loader.tracker import BatchTracker
@@ -54,6 +55,7 @@ class TrainingGroup:
         """Starts afresh what lasts only from init() to shutdown()."""
         self.weight = Weight(1, self.scheduler.size)
         self.tracker: BatchTracker | None = None  # from the first loader on
+        self.balancer: Balancer | None = None  # in the loop over a loader with balance=True
         # Small sums that travel in the round that ends a pass, if all ranks have the same names.
         # Each is given a function that adds a tensor up over the ranks, in place.
         self.pass_extras: dict[str, Callable[[Callable[[Tensor], object]], None]] = {}

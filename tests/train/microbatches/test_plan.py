@@ -8,17 +8,22 @@ from dpl.train.microbatches.plan import Limits
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 lengths_of_batches = st.lists(st.integers(0, 9) | st.integers(0, 600), min_size=1, max_size=40)
+speeds_of_ranks = st.lists(st.just(1.0), min_size=1, max_size=9) | st.lists(
+    st.floats(0.01, 10), min_size=1, max_size=9
+)
 limits_of_loaders = st.builds(
     Limits,
     st.none() | st.integers(1, 8),
     st.none() | st.integers(600, 3000),
     st.sampled_from([0.0, 7.0, 100.0, 2048.0]),
+    st.just(1),
 )
 
 
 def whole_plan(lengths, ranks, limits):
     """The lengths in each microbatch of each rank."""
-    shares = [lengths[hand] for hand in plan.deal(lengths, ranks, limits)]
+    speeds = [1] * ranks if isinstance(ranks, int) else ranks
+    shares = [lengths[hand] for hand in plan.deal(lengths, speeds, limits)]
     return [np.split(each, np.cumsum(plan.cut(each, limits)))[:-1] for each in shares]
 
 
@@ -41,17 +46,21 @@ def least_cost(ordered, limits):
 
 
 @seeded
-@given(lengths_of_batches, st.integers(1, 9), limits_of_loaders)
-def test_every_sample_goes_once_within_the_limits(lengths, ranks, limits):
+@given(lengths_of_batches, speeds_of_ranks, limits_of_loaders, st.sampled_from([1, 1, 2, 3]))
+def test_every_sample_goes_once_within_the_limits(lengths, speeds, limits, unit):
     lengths = np.array(lengths)
-    hands = plan.deal(lengths, ranks, limits)
-    assert len(hands) == ranks
+    limits = Limits(*(most and most * unit for most in limits[:2]), limits.pass_cost, unit)
+    hands = plan.deal(lengths, speeds, limits)
+    assert len(hands) == len(speeds)
     assert sorted(np.concatenate(hands)) == list(range(len(lengths)))
-    assert sum(len(hand) > 0 for hand in hands) == min(ranks, len(lengths))
-    assert all(map(np.array_equal, hands, plan.deal(lengths.copy(), ranks, limits)))
-    for hand, parts in zip(hands, whole_plan(lengths, ranks, limits), strict=True):
+    assert sum(len(hand) > 0 for hand in hands) == min(len(speeds), -(-len(lengths) // unit))
+    assert all(map(np.array_equal, hands, plan.deal(lengths.copy(), speeds, limits)))
+    planned = whole_plan(lengths, speeds, limits)
+    for hand, parts in zip(hands, planned, strict=True):
         assert sum(map(len, parts)) == len(hand)
         assert all(fits(part, limits) for part in parts)
+    odd = [part for parts in planned for part in parts if len(part) % unit]
+    assert len(odd) == (len(lengths) % unit > 0)
 
 
 @seeded
@@ -87,5 +96,5 @@ def test_a_dear_pass_is_not_spent_on_a_little_padding():
 
 
 def test_a_long_sample_costs_more_than_its_tokens_in_short_ones():
-    hands = plan.deal(np.array([8192, *[1024] * 16]), 2, Limits(pass_cost=100.0))
+    hands = plan.deal(np.array([8192, *[1024] * 16]), [1, 1], Limits(pass_cost=100.0))
     assert list(map(len, hands)) == [1, 16]

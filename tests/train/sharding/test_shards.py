@@ -178,3 +178,15 @@ def test_parameters_may_move_to_other_memory_between_steps():
         return train(run, model, optimizer, 2)
 
     assert_trains_as_one(script, shard=True)
+
+
+@on_ranks("3-shm")
+def test_muons_matrices_are_dealt_by_the_cost_of_their_update():
+    """All have one size, but a square one costs ten times as much as a thin one."""
+    shapes = [(16, 16), (2, 128), (128, 2)] * 3
+    model = nn.ParameterList(torch.randn(shape) for shape in shapes)
+    optimizer = dpl.DistributedOptimizer(torch.optim.Muon(model.parameters()), model, shard=True)
+    sum(each.square().sum() for each in model).backward()
+    optimizer.step()
+    held = [state["momentum_buffer"].shape for state in optimizer.state.values() if state]
+    assert sorted(map(min, held)) == [2, 2, 16]

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate, get_work
 
 from dpl.train.loader import contents, fingerprint, streams
 from dpl.train.loader.fingerprint import Fingerprint
+from dpl.train.loader.kept_samples import KeptSamples
 from dpl.train.loader.shares import Cut, Share
 from dpl.train.random_states import derive_seed, seed_all, with_private_randomness
 
@@ -35,6 +36,7 @@ class Fetched(NamedTuple):
     part_weights: tuple[float, ...] = ()  # where `batch` is a list of microbatches
     stream: tuple[int, dict[str, Any]] | None = None  # the worker, and its entry in streams.py
     position: streams.Position | None = None  # of all workers, after this batch
+    samples: KeptSamples | None = None  # of microbatches, which may have to be cut again
 
 
 class FetchRequests:
@@ -60,12 +62,14 @@ class Collator:
         if share.sizes is None:
             batch, missing = self._collated(samples, count=bool(share.own))
             return Fetched(share, batch, max(share.own - missing, 0), proportions)
-        parts, kept = [], []
+        parts, kept, originals = [], [], KeptSamples(share, samples)
         for begin, end in pairwise(accumulate(share.sizes, initial=0)):
             part, missing = self._collated(samples[begin:end], count=bool(share.own))
             parts.append(part)
             kept.append(max(end - begin - missing, 0) if share.own else 0)
-        return Fetched(share, parts, sum(kept), proportions, part_weights=tuple(kept))
+        return Fetched(
+            share, parts, sum(kept), proportions, part_weights=tuple(kept), samples=originals
+        )
 
     def _collated(self, samples: Any, count: bool = True) -> tuple[Any, int]:
         """Also returns how many samples `collate` has left out."""

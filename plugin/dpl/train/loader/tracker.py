@@ -221,7 +221,7 @@ class BatchTracker:
         if answer.objection and (weighed.declared if weighed else declared):
             # The script's own weight is right for whichever batch it uses, unless that is filler.
             waiting = list(weighed.iteration.waiting) if weighed else ()
-            if all(each.share.total >= self._size for each in waiting):
+            if all(each.share.fills(self._size) for each in waiting):
                 self._objection = None
 
     def begin_pass(self, accumulating: bool) -> None:
@@ -253,6 +253,11 @@ class BatchTracker:
         if not batch.unsure and self._audit.is_due(batch.iteration):
             beside = [each for each in self._iterations if each.open and not each.background]
             self._audit.run(list(dict.fromkeys([batch.iteration, *beside])))
+
+    @property
+    def in_use(self) -> Batch | None:
+        """The batch whose weight the group has."""
+        return self._current
 
     @property
     def weighed_by_rows(self) -> Batch | None:
@@ -321,7 +326,7 @@ class BatchTracker:
         owners = {each.iteration.owner for each in (given_to, to) if each}
         if to is given_to or len(owners) > 1:  # then it was for a validation batch
             return
-        if any(each and each.share.total < self._size for each in (given_to, to)):  # it has filler
+        if any(each and not each.share.fills(self._size) for each in (given_to, to)):
             own = 0.0 if to and to.weight.filler else n
             weight = weight._replace(own=own, total=weights.total_of(own, self._group))
         if given_to:

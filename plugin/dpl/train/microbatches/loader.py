@@ -1,29 +1,30 @@
 """Adds a plan to dpl.DataLoader's batches, and yields each share as its microbatches."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence, Sized
 from operator import index
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 from torch.utils import data
 
 from dpl.comm import world
-from dpl.comm.builders import even_split
 from dpl.train.loader.data_loader import DataLoader, _Place
-from dpl.train.loader.fetch import Fetched
+from dpl.train.loader.fetch import Collator, Fetched
 from dpl.train.loader.iteration import Batch
-from dpl.train.loader.shares import Cut, Dealt
+from dpl.train.loader.shares import Cut, Share
 from dpl.train.microbatches import plan
 from dpl.train.microbatches.passes import Microbatches
+from dpl.train.microbatches.planner import Planner, as_lengths, check_fit
 from dpl.train.weighting import weights
 
 T_co = TypeVar("T_co", covariant=True)
 Lengths = Sequence[int] | np.ndarray | Tensor | Callable[[Any], int]
 # In tokens. A GPU needs thousands in a pass before its kernels take longer than launching them.
 _PASS_COST_ON_CPU, _PASS_COST_ON_GPU = 100, 2048
+
+_Planner = Planner  # as pickled loaders name it
 
 
 class MicrobatchLoader(DataLoader[T_co]):
@@ -81,7 +82,7 @@ class MicrobatchLoader(DataLoader[T_co]):
             pass_cost = _PASS_COST_ON_CPU if world.device().type == "cpu" else _PASS_COST_ON_GPU
         samples = _limit("microbatch_size", microbatch_size)
         limits = plan.Limits(samples, _limit("max_tokens", max_tokens), float(pass_cost))
-        self._planner = _Planner(self._checked(lengths, limits), limits)
+        self._planner = Planner(self._checked(lengths, limits), limits)
 
     def _checked(self, lengths: Lengths | None, limits: plan.Limits) -> Any:
         if lengths is None or (self._streams and callable(lengths)):
@@ -92,81 +93,38 @@ class MicrobatchLoader(DataLoader[T_co]):
             raise TypeError(
                 "lengths must list the length of each sample, since a rank reads only its own"
             )
-        table = _as_lengths(lengths.cpu().numpy() if isinstance(lengths, Tensor) else lengths)
+        table = as_lengths(lengths.cpu().numpy() if isinstance(lengths, Tensor) else lengths)
         if isinstance(self.dataset, Sized) and len(table) != len(self.dataset):
             raise ValueError(
                 f"lengths has {len(table)} entries, but the dataset has {len(self.dataset)} samples"
             )
         if self._users_sampler is None:  # which might never draw the long ones
-            _check_fit(table, limits, range(len(table)))
+            check_fit(table, limits, range(len(table)))
         return table
 
     def _cut(self) -> Cut:
         return super()._cut()._replace(deal=self._planner)
 
     def _shares(self, inner: data.DataLoader[Any], start: _Place, cut: Cut) -> Iterator[Fetched]:
-        for item in super()._shares(inner, start, cut):
-            if self._weight_fn is not None and item.share.own:
-                counted = (weights.checked(self._weight_fn(part)) for part in item.batch)
-                item = item._replace(part_weights=tuple(map(float, counted)))
-            yield item
+        return map(self._with_part_weights, super()._shares(inner, start, cut))
+
+    def _with_part_weights(self, item: Fetched) -> Fetched:
+        if self._weight_fn is None or not item.share.own:
+            return item
+        counted = (weights.checked(self._weight_fn(part)) for part in item.batch)
+        return item._replace(part_weights=tuple(map(float, counted)))
 
     def _weigh(self, item: Fetched) -> float:
         return sum(item.part_weights)
 
     def _present(self, item: Fetched, batch: Batch) -> Microbatches:
-        return Microbatches(item.batch, item.part_weights, batch, self._group)
+        return Microbatches(item, batch, self._group, self._planner, self._collate_again)
 
-
-class _Planner:
-    """The `Cut.deal` of a loader. It pickles, since a stream's batches are dealt in workers."""
-
-    def __init__(
-        self, lengths: plan.Integers | Callable[[Any], int] | None, limits: plan.Limits
-    ) -> None:
-        self._lengths, self._limits = lengths, limits
-
-    def __call__(self, whole: list[Any], rank: int, ranks: int) -> Dealt:
-        if self._lengths is None:
-            hands = np.array_split(np.arange(len(whole)), ranks)
-            own = len(hands[rank])
-            sizes = even_split(own, -(-own // (self._limits.samples or own))) if own else []
-            return Dealt(hands, sizes, 0)
-        lengths = self._lengths_of(whole)
-        hands = plan.deal(lengths, ranks, self._limits)
-        # Ranks with other lengths or limits would deal the batch differently.
-        checksum = zlib.crc32(lengths.data, zlib.crc32(repr(self._limits).encode()))
-        return Dealt(hands, plan.cut(lengths[hands[rank]], self._limits), checksum)
-
-    def _lengths_of(self, whole: list[Any]) -> plan.Integers:
-        if callable(self._lengths):
-            lengths = _as_lengths([self._lengths(sample) for sample in whole])
-            _check_fit(lengths, self._limits, None)
-        else:
-            lengths = cast(plan.Integers, self._lengths)[np.array(whole, dtype=np.int64)]
-            _check_fit(lengths, self._limits, whole)
-        return lengths
+    def _collate_again(self, share: Share, samples: Any) -> Fetched:
+        return self._with_part_weights(Collator(self.collate_fn, ready=False)(share, samples, -1))
 
 
 def _limit(name: str, value: int | None) -> int | None:
     if value is not None and index(value) < 1:
         raise ValueError(f"{name} must be 1 or more, not {value}")
     return None if value is None else index(value)
-
-
-def _as_lengths(lengths: Any) -> plan.Integers:
-    table = np.asarray(lengths)
-    is_numeric = table.ndim == 1 and table.dtype.kind in "iuf"
-    if not is_numeric or not ((table >= 0) & (table < 1 << 40) & (table == table.round())).all():
-        raise ValueError("lengths must be a whole number, 0 or more, for each sample")
-    return table.astype(np.int64)
-
-
-def _check_fit(lengths: plan.Integers, limits: plan.Limits, names: Sequence[Any] | None) -> None:
-    if limits.tokens is not None and lengths.max(initial=0) > limits.tokens:
-        longest = int(lengths.argmax())
-        sample = "a sample" if names is None else f"sample {names[longest]}"
-        raise ValueError(
-            f"{sample} has length {lengths[longest]}, so no microbatch of max_tokens="
-            f"{limits.tokens} can hold it. Shorten such samples, or raise max_tokens"
-        )

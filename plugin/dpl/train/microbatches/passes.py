@@ -1,19 +1,27 @@
 """Runs the loop over one batch's microbatches as a single pass, which is reduced once."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dpl.comm import world
 from dpl.comm.builders import Allreduce
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.no_compile import no_compile
+from dpl.errors import DplError
 from dpl.train.group import TrainingGroup, training_group
+from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch
+from dpl.train.loader.shares import Share
 from dpl.train.loader.tracker import tracker_for
+from dpl.train.microbatches import retry
 from dpl.train.microbatches.loop import MicrobatchLoop
+from dpl.train.microbatches.planner import Planner
+from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting import weights
 
 
@@ -21,14 +29,21 @@ class Microbatches:
     """This rank's microbatches of one batch. A loop over them leaves the whole batch's gradient."""
 
     def __init__(
-        self, parts: list[Any], shares: Sequence[float], batch: Batch, group: world.Group | None
+        self,
+        item: Fetched,
+        batch: Batch,
+        group: world.Group | None,
+        planner: Planner,
+        collate: Callable[[Share, Any], Fetched],
     ) -> None:
-        """`shares` are the weights of the parts. A rank with no samples has filler as its parts."""
-        self._parts, self._batch, self._group = parts, batch, group
-        self._weights = () if batch.weight.filler else shares
+        """A rank with no samples has filler as its parts."""
+        self._item, self._batch, self._group = item, batch, group
+        self._planner, self._collate = planner, collate
+        self._share = item.samples.share if item.samples else None
+        self._number = 0  # of the part under way
 
     def __len__(self) -> int:
-        return len(self._weights)
+        return 0 if self._batch.weight.filler else len(self._item.part_weights)
 
     @no_compile
     def __iter__(self) -> Iterator[Any]:
@@ -37,12 +52,108 @@ class Microbatches:
 
     @no_compile
     def _run(self, site: str) -> Iterator[Any]:
+        with self._as_one_pass(site) as (_, parts):
+            yield from parts()
+
+    @no_compile
+    def backward(
+        self, loss_fn: Callable[[Any], Tensor], *, scaler: torch.amp.GradScaler | None = None
+    ) -> Tensor:
+        """Runs forward and backward on each microbatch, and survives running out of memory.
+
+        Collective. A rank that runs out of memory puts its gradients and the model's buffers back,
+        and begins its share again in smaller microbatches. It keeps that limit for later batches.
+
+        Args:
+            loss_fn: Takes a microbatch and returns its loss. A retry calls it again on the same
+                samples.
+            scaler: Scales each loss for its backward pass.
+
+        Returns:
+            The whole batch's loss, not scaled: a float64 tensor on `dpl.device()`, the same on all
+            ranks.
+
+        Example:
+            for batch in dpl.MicrobatchLoader(dataset, 16):
+                opt.zero_grad()
+                loss = batch.backward(lambda part: loss_fn(model(part[0]), part[1]))
+                opt.step()
+        """
+        weights.refuse_in_inner_loop("batch.backward()", "It runs that loop itself.")
+        if not callable(loss_fn):
+            raise TypeError(
+                "batch.backward() takes a function from a microbatch to its loss, not a "
+                f"{type(loss_fn).__name__}"
+            )
+        if not torch.is_grad_enabled():
+            raise DplError("batch.backward() needs gradients. To evaluate, loop over the batch.")
+        self._cut_again(only_if_finer=True)
+        rollback, search = retry.Rollback(), retry.LimitSearch(self._planner)
+        loss, extras = _BatchLoss(), training_group(self._group).pass_extras
+        try:
+            extras["loss"] = loss.add_up
+            with self._as_one_pass(call_site()) as (loop, parts):
+                loop.on_parameters = None if loop.communicator else rollback.add_gradients
+                while True:
+                    try:
+                        for part in parts():
+                            loss.add(_backward(loss_fn, part, scaler), loop)
+                        break
+                    except Exception as error:
+                        if not retry.is_out_of_memory(error):
+                            raise
+                        search.failed(self._with_samples(), self._number, loop.communicator)
+                    gc.collect()  # the failed pass may hold its activations in a cycle
+                    rollback.restore()
+                    loss.reset()
+                    self._cut_again()
+        finally:
+            del extras["loss"]
+        search.announce(has_lengths=self._share is not None and self._share.lengths is not None)
+        return loss.of_whole_batch(self._group)
+
+    def _with_samples(self) -> Share | None:
+        kept = self._item.samples
+        return self._share if kept and kept.is_at_hand else None
+
+    def _cut_again(self, only_if_finer: bool = False) -> None:
+        """After a failure it always collates, since `loss_fn` may have changed the microbatches."""
+        if (share := self._with_samples()) is None:
+            return
+        finer, kept = self._planner.cut_again(share), self._item.samples
+        if kept and not (only_if_finer and finer.sizes == share.sizes):
+            self._share, self._item = finer, self._collate(finer, kept.samples())
+
+    @contextmanager
+    def _as_one_pass(
+        self, site: str
+    ) -> Iterator[tuple[MicrobatchLoop, Callable[[], Iterator[Any]]]]:
+        """Yields the loop's record, and a function that goes through the parts from the first."""
         owner, tracker = training_group(self._group), tracker_for(self._group)
         reducer = owner.reducer
         trains = torch.is_grad_enabled() and reducer is not None
         loop = tracker.microbatch_loop = MicrobatchLoop(owner, self._batch, site)
-        count, total = self._count(owner, trains), sum(self._weights)
-        loop.begin(count)
+        fewest = self._fewest_parts(owner, loop, trains)
+
+        @no_compile
+        def parts() -> Iterator[Any]:
+            """Those beyond this rank's own are filler."""
+            item, own = self._item, len(self)
+            count, total = max(own, fewest), sum(item.part_weights[:own])
+            loop.begin(count)
+            if reducer is not None:
+                reducer.state.hold()  # again, after a retry
+            for number in range(count):
+                if reducer is not None and number == count - 1:
+                    before_last()
+                loop.is_filler, calls = number >= own, loop.calls
+                loop.weight = 0.0 if loop.is_filler else item.part_weights[number]
+                loop.fraction = loop.weight / total if total else 0.0
+                self._number = min(number, len(item.batch) - 1)
+                yield item.batch[self._number]
+                loop.has_unused |= trains and loop.weight > 0 and loop.calls == calls
+            loop.check_gradients()
+
         with ExitStack() as stack:
             stack.enter_context(tracker.pinning(self._batch, trains))
             if trains:
@@ -51,29 +162,69 @@ class Microbatches:
                 one_pass = reducer.one_pass((), lambda: trains or loop.calls > 0)
                 before_last = stack.enter_context(one_pass)
             try:
-                for number in range(count):
-                    if reducer is not None and number == count - 1:
-                        before_last()
-                    loop.is_filler, calls = number >= len(self), loop.calls
-                    loop.weight = 0.0 if loop.is_filler else self._weights[number]
-                    loop.fraction = loop.weight / total if total else 0.0
-                    yield self._parts[-1 if loop.is_filler else number]
-                    loop.has_unused |= trains and loop.weight > 0 and loop.calls == calls
-                loop.check_gradients()
+                yield loop, parts
             except BaseException:
                 loop.is_unfinished = loop.calls > 0
                 raise
             finally:
-                loop.weight = None
+                loop.weight = loop.on_parameters = None
                 self._batch.iteration.has_had_pass |= loop.calls > 0
+        if trains and owner.scheduler.size == 1:  # whose passes end in no round
+            for extra in list(owner.pass_extras.values()):
+                extra(lambda _: None)
 
-    def _count(self, owner: TrainingGroup, trains: bool) -> int:
-        """Returns how many parts to yield. Those beyond this rank's own are filler."""
+    def _fewest_parts(self, owner: TrainingGroup, loop: MicrobatchLoop, trains: bool) -> int:
+        """Returns how many parts this rank must run, if need be on filler."""
         if any(stepper.replica.inventory.sharded for stepper in list(owner.steppers.values())):
             # Under fully_shard every pass needs all ranks.
+            loop.communicator = "fully_shard"
             most, scheduler = torch.tensor([len(self)], device="cpu"), owner.scheduler
             scheduler.run(Allreduce(scheduler, "fsdp", most, "max", "the loop over microbatches"))
             return int(most)
         # A GradScaler refuses to step until it has scaled a loss.
-        needs_pass = trains and len(owner.steppers) > 0 and not self._batch.iteration.has_had_pass
-        return max(len(self), int(needs_pass))
+        return int(trains and len(owner.steppers) > 0 and not self._batch.iteration.has_had_pass)
+
+
+def _backward(
+    loss_fn: Callable[[Any], Tensor], part: Any, scaler: torch.amp.GradScaler | None
+) -> Tensor:
+    loss = loss_fn(part)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        given = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss_fn must return a loss, as a tensor of one element; got {given}")
+    torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
+    return loss.detach()
+
+
+class _BatchLoss:
+    """Weights the microbatches' losses as their gradients were. Nothing here waits for a GPU."""
+
+    def __init__(self) -> None:
+        self._sums = torch.zeros(2, dtype=torch.float64, device=world.device())
+        self._terms, self._count = self._sums.unbind()
+        self._is_whole = False
+
+    def add(self, loss: Tensor, loop: MicrobatchLoop) -> None:
+        counted, loss = loop.counted, loss.reshape(()).to(self._sums.device)
+        if not loop.weight:  # filler, or a mean over nothing, which is NaN
+            return
+        if counted is None:
+            self._terms.add_(loss)
+            return
+        if isinstance(counted, Tensor):
+            self._terms.addcmul_(torch.where(counted == 0, 0, loss), counted)
+        elif counted:
+            self._terms.add_(loss, alpha=counted)
+        self._count.add_(counted)
+
+    def reset(self) -> None:
+        self._sums.zero_()
+
+    def add_up(self, over_ranks: Callable[[Tensor], object]) -> None:
+        over_ranks(self._sums)
+        self._is_whole = True
+
+    def of_whole_batch(self, group: world.Group | None) -> Tensor:
+        if not self._is_whole:  # the pass had no round, or the ranks carried different things in it
+            sum_over_ranks(self._sums, "average", group)
+        return self._terms / torch.where(self._count == 0, 1, self._count)  # a sum has no count

@@ -8,6 +8,7 @@ rounds alike on all processors, so every rank works out the same plan alone.
 import math
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ class Limits(NamedTuple):
     samples: int | None = None
     tokens: int | None = None  # with padding
     pass_cost: float = 0  # in tokens
+    multiple_of: int = 1
 
 
 def cost_of(lengths: Integers) -> NDArray[np.float64]:
@@ -37,11 +39,30 @@ def _capacities(lengths: Integers, limits: Limits) -> Integers:
     if limits.tokens is None:
         return most
     fitting: Integers = limits.tokens // np.maximum(lengths, 1)
-    return fitting.clip(max=most)
+    return fitting.clip(1, most)  # a limit that a rank has found may be less than one sample
+
+
+def _in_units(lengths: Integers, limits: Limits) -> tuple[Integers, Limits]:
+    """Treats each run of `multiple_of` sorted samples as one sample."""
+    unit = limits.multiple_of
+    samples = limits.samples and max(limits.samples // unit, 1)
+    tokens = limits.tokens and limits.tokens // unit
+    return lengths[::unit], Limits(samples, tokens, limits.pass_cost / unit)
+
+
+def cost_of_cut(lengths: Integers, sizes: Sequence[int], pass_cost: float) -> float:
+    starts = np.cumsum([0, *sizes])[:-1]
+    return math.fsum(pass_cost + cost_of(lengths[starts]) * sizes)
 
 
 def cut(lengths: Integers, limits: Limits) -> list[int]:
-    """Returns the sizes of the cheapest microbatches for samples that come longest first.
+    """Returns the sizes of the cheapest microbatches for samples that come longest first."""
+    sizes = [size * limits.multiple_of for size in _cut(*_in_units(lengths, limits))]
+    return [*sizes[:-1], len(lengths) - sum(sizes[:-1])] if sizes else []
+
+
+def _cut(lengths: Integers, limits: Limits) -> list[int]:
+    """Does as `cut`, with no regard for `multiple_of`.
 
     The cost of the first j samples is the least, over the last microbatch's start i, of a line in
     j. A later start has a flatter line and more room, so once it is the better one it stays so.
@@ -78,16 +99,25 @@ def cut(lengths: Integers, limits: Limits) -> list[int]:
     return sizes[::-1]
 
 
-def deal(lengths: Integers, ranks: int, limits: Limits) -> list[Integers]:
+def deal(lengths: Integers, speeds: Sequence[float], limits: Limits) -> list[Integers]:
     """Returns each rank's samples as positions in the batch, longest first.
 
-    A rank gets none only where there are fewer samples than ranks.
+    A rank gets none only where the batch is too small to give each some.
     """
-    order = np.argsort(-lengths, kind="stable")
-    if ranks == 1 or len(order) <= ranks:
-        return np.array_split(order, ranks)
-    dealer = _Dealer(lengths[order], ranks, limits)
-    return [np.concatenate([order[each.long], order[each.short]]) for each in dealer.best()]
+    order, unit = np.argsort(-lengths, kind="stable"), limits.multiple_of
+    units, limits = _in_units(lengths[order], limits)
+    if len(speeds) == 1 or len(units) <= len(speeds):
+        holders = np.arange(len(units)) % len(speeds)
+    else:
+        # The longest samples go to the fastest ranks.
+        ranks = sorted(range(len(speeds)), key=lambda rank: -speeds[rank])
+        dealer = _Dealer(units, [speeds[rank] / speeds[ranks[0]] for rank in ranks], limits)
+        holders = np.empty(len(units), dtype=np.int64)
+        for rank, hand in zip(ranks, dealer.best(), strict=True):
+            holders[hand.long] = holders[hand.short] = rank
+    holders = holders[np.arange(len(order)) // unit]
+    ends = np.bincount(holders, minlength=len(speeds)).cumsum()
+    return np.split(order[np.argsort(holders, kind="stable")], ends[:-1])
 
 
 class _Hand(NamedTuple):
@@ -95,39 +125,44 @@ class _Hand(NamedTuple):
 
     long: slice
     short: slice  # one more microbatch, where no further long sample would fit
-    cost: float
+    time: float  # its cost over the rank's speed
 
 
 class _Dealer:
-    """Fills one rank after another up to a budget, and bisects for the least that will do."""
+    """Fills one rank after another up to a time, and bisects for the least that will do."""
 
-    def __init__(self, lengths: Integers, ranks: int, limits: Limits) -> None:
+    def __init__(self, lengths: Integers, speeds: list[float], limits: Limits) -> None:
+        """The speeds fall from 1."""
         costs, room = cost_of(lengths), _capacities(lengths, limits)
-        self._ranks, self._pass_cost = ranks, limits.pass_cost
+        self._speeds, self._pass_cost = speeds, limits.pass_cost
         self._costs: list[float] = costs.tolist()
         self._room: list[int] = room.tolist()
         self._sizes: list[int] = _sizes_that_pay(costs, room, limits.pass_cost).tolist()
 
     def best(self) -> list[_Hand]:
-        low = max(math.fsum(self._costs) / self._ranks, self._costs[0]) + self._pass_cost
+        low = max(math.fsum(self._costs) / math.fsum(self._speeds), self._costs[0])
+        low += self._pass_cost
         gap = self._costs[0] + self._pass_cost
         while not (hands := self._fill(low + gap)):
             low, gap = low + gap, 2 * gap
-        while (high := max(each.cost for each in hands)) - low > _TOLERANCE * high:
+        while (high := max(each.time for each in hands)) - low > _TOLERANCE * high:
             if better := self._fill(middle := (low + high) / 2):
                 hands = better
             else:
                 low = middle
         return self._fill(high, top_up=False) or hands
 
-    def _fill(self, budget: float, top_up: bool = True) -> list[_Hand] | None:
+    def _fill(self, time: float, top_up: bool = True) -> list[_Hand] | None:
         hands, begin, end = [], 0, len(self._costs)
-        for later_ranks in reversed(range(self._ranks)):
+        for place, speed in enumerate(self._speeds):
+            later_ranks, budget = len(self._speeds) - 1 - place, time * speed
             stop, cost = self._take_long(begin, end - later_ranks, budget)
             short = self._take_short(end, end - later_ranks - stop, budget - cost) if top_up else 0
             if short:
                 cost += self._pass_cost + short * self._costs[end - short]
-            hands.append(_Hand(slice(begin, stop), slice(end - short, end), cost))
+            if not cost:  # the rank is too slow for even one sample
+                return None
+            hands.append(_Hand(slice(begin, stop), slice(end - short, end), cost / speed))
             begin, end = stop, end - short
         return hands if begin == end else None
 

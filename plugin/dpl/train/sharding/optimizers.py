@@ -39,6 +39,15 @@ def can_use_slices(optimizer: Optimizer, shard: bool | str) -> bool:
     return shard != "tensors" and kind in _ELEMENT_WISE
 
 
+def cost_of_update(optimizer: Optimizer, group: dict[str, Any], parameter: torch.Tensor) -> int:
+    """Returns a number in proportion to the time that a whole tensor's update takes."""
+    if not isinstance(optimizer, optim.Muon) or parameter.dim() != 2:
+        return parameter.nbytes
+    # Each Newton-Schulz step makes two products of short * short * long terms, and one of a cube.
+    short, long = sorted(parameter.shape)
+    return int(group["ns_steps"]) * short * short * (2 * long + short) + parameter.nbytes
+
+
 def is_own_state(optimizer: Optimizer, key: Any) -> bool:
     """Says whether this entry of a parameter's state may be one that step() keeps."""
     return key in _STATE_KEYS or type(optimizer) not in _ELEMENT_WISE + _TENSOR_WISE

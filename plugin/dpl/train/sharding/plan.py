@@ -55,13 +55,13 @@ def part_of(spans: Sequence[ElementRange], rank: int, ranks: int) -> list[Elemen
     ]
 
 
-def assign_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
-    """Gives each whole tensor, largest first, to the least loaded rank. Adds to `loads`."""
-    owners = [0] * len(sizes)
+def assign_owners(costs: Sequence[int], loads: list[int]) -> list[int]:
+    """Gives each whole tensor, costliest first, to the least loaded rank. Adds to `loads`."""
+    owners = [0] * len(costs)
     heap = sorted((load, rank) for rank, load in enumerate(loads))
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         owners[index] = rank = heap[0][1]
-        loads[rank] += sizes[index]
+        loads[rank] += costs[index]
         heapq.heapreplace(heap, (loads[rank], rank))
     return owners
 

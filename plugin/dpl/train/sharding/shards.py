@@ -79,14 +79,19 @@ class Shards:
             else:
                 whole[id(parameter)].append(parameter)
         self.cohorts += [Cohort(each, self._rank, self._size) for each in alike.values()]
-        sizes = [sum(parameter.nbytes for parameter in each) for each in whole.values()]
+        costs = [sum(map(self._cost_of, each)) for each in whole.values()]
         taken = {self._aliases.get(id(p)): owner for p, owner in self.owners.items()}
-        for each, owner in zip(whole.values(), plan.assign_owners(sizes, self._loads), strict=True):
+        for each, owner in zip(whole.values(), plan.assign_owners(costs, self._loads), strict=True):
             cluster = self._aliases.get(id(each[0]))
             self.owners.update(
                 dict.fromkeys(each, owner if cluster is None else taken.get(cluster, owner))
             )
         self._placed.update(map(id, parameters))
+
+    def _cost_of(self, parameter: Tensor) -> int:
+        optimizer = self._replica.optimizer
+        group = optimizer.param_groups[self._groups[id(parameter)]]
+        return optimizers.cost_of_update(optimizer, group, parameter)
 
     def take_state(self, states: dict[Any, ParamState]) -> None:
         """Cuts the optimizer's whole state down to this rank's part, in place."""

@@ -1,0 +1,1 @@
+"""Implements a loader's balance=True, under which the shares follow the ranks' speeds."""

@@ -1,0 +1,51 @@
+"""Keeps a share's samples as they were before `collate_fn`, so that it can be cut again.
+
+Slicing a collated microbatch would be a guess at its layout. Reading the samples again would not
+work for a stream, nor for a dataset that opens its files only in workers.
+"""
+
+import contextlib
+import copy
+import pickle
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpl import _torch
+from dpl.train.loader.shares import Share
+
+
+class KeptSamples:
+    def __init__(self, share: Share, samples: Any) -> None:
+        self.share = share
+        self._packed: Tensor | None = None
+        self._samples = _shallow_copies(samples)
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self._samples is not None or self._packed is not None
+
+    def samples(self) -> Any:
+        if self._packed is None:
+            return _shallow_copies(self._samples)
+        return pickle.loads(self._packed.numpy().data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker sends one block of shared memory, which only a retry reads."""
+        packed = self._packed
+        if self._samples is not None:
+            # Samples need not pickle for anything but a retry, which then says so.
+            with contextlib.suppress(Exception):
+                # A view would be pickled with all of the tensor that it is cut from.
+                apart = _torch.tree_map_only(Tensor, Tensor.clone, self._samples)
+                packed = torch.frombuffer(bytearray(pickle.dumps(apart)), dtype=torch.uint8)
+        return {"share": self.share, "_packed": packed, "_samples": None}
+
+
+def _shallow_copies(samples: Any) -> Any:
+    """A `collate_fn` may take entries out of the samples that it is given."""
+    if not isinstance(samples, list):
+        return samples
+    return [copy.copy(s) if isinstance(s, MutableMapping | list) else s for s in samples]
