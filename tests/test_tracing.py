@@ -5,19 +5,21 @@ import copy
 import os
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import dpl
-from dpl import tracing
-from dpl.profiling import recorder
+from dpl import _torch, tracing
+from dpl.profiling import recorder, torch_probes
 from dpl.profiling.timeline import Events
 from dpl.tracing import Kind
 from dpl.train.sharding.shards import Shards
+from dpl_launcher.runtime.accounting.ledger import ledger
 from support.process_groups import on_dpl_backend
 from support.ranks import on_ranks
 
@@ -61,7 +63,7 @@ def test_each_part_of_a_step_shows_and_the_weights_are_those_of_an_unrecorded_ru
     torch.testing.assert_close(model.state_dict(), unrecorded.state_dict(), rtol=0, atol=0)
 
     names = names_in(reports)
-    assert reports[-1].steps == names["update"] == names["backward"] == 3
+    assert names["update"] == names["backward"] == 3
     assert names["gradients"] == names["transfer: gradients"] == 3
     assert names["clipping"] == 6  # the norm, then the scaling
     assert names["waiting"] >= 6
@@ -123,18 +125,85 @@ def test_a_step_counts_once_if_it_is_nested_or_follows_one_that_raised():
     plain, nested = torch.optim.SGD([weight]), Nested([weight])
     with recording() as reports:
         nested.step()
-        with pytest.raises(ZeroDivisionError):
+        with contextlib.suppress(ZeroDivisionError):
             plain.step(lambda: 1 / 0)
         plain.step()
+        with contextlib.suppress(ZeroDivisionError):
+            torch.optim.SGD([weight]).step(lambda: 1 / 0)  # and is never called again
         nested.step()
-    assert (reports[-1].steps, reports[-1].unfinished) == (3, [])
+    assert (names_in(reports)["update"], reports[-1].unfinished) == (4, [])
+
+
+@on_ranks("2-shm")
+def test_clipping_shows_however_it_was_imported():
+    weight = torch.ones(4, requires_grad=True)
+    weight.sum().backward()
+    with recording() as reports:
+        assert clip_grad_norm_(weight, 1.0) == 2
+        torch.nn.utils.clip_grad_norm_(weight, 1.0)
+        clip_grad_value_(weight, 0.25)
+    assert names_in(reports)["clipping"] == 2 + 2 + 1  # a norm and a scaling for each of the first
+    assert weight.grad.tolist() == [0.25] * 4
+
+
+class Accounts(torch.utils.data.Dataset):
+    """Each sample says whether the ledger called its reading "loading"."""
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return ledger.read().account == "loading"
+
+
+@pytest.mark.parametrize("kind", [dpl.DataLoader, torch.utils.data.DataLoader])
+@on_ranks("2-shm")
+def test_waiting_for_a_loader_is_loading_unless_another_thread_does_it(kind):
+    with recording() as reports:
+        ledger.open(False)
+        for batch in kind(Accounts(), 5):
+            assert batch.all() and ledger.read().account == "compute"
+    assert names_in(reports)["loading"] == 4  # the start, two batches and the end
+    counted = ledger.read().whole
+    expected = ([6, 4][dpl.rank()], 10) if kind is dpl.DataLoader else (0, 0)
+    assert (counted.samples, counted.batch_samples) == expected
+    with ThreadPoolExecutor() as pool:
+        assert not any(pool.submit(list, torch.utils.data.DataLoader(Accounts())).result())
+
+
+@pytest.mark.parametrize("shard", [False, True])
+@on_ranks("2-shm")
+def test_the_ledger_counts_one_step_for_several_optimizers(shard):
+    torch_probes.watch_loaders_and_optimizers()
+    model = nn.Linear(400, 400)
+    optimizers = [torch.optim.AdamW([parameter]) for parameter in model.parameters()]
+    for optimizer in optimizers:
+        dpl.DistributedOptimizer(optimizer, model, shard=shard)
+    for step in range(5):
+        if step == 2:  # by now, the optimizers of earlier tests are forgotten
+            ledger.open(False)
+        model(torch.ones(400)).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    reading = ledger.read()
+    assert (reading.steps, reading.whole.steps, reading.account) == (3, 2, "compute")
+    assert reading.whole.communication > 0 and reading.whole.waiting > 0
+    assert (reading.whole.update > 0) != shard
+
+
+@on_ranks("2-shm")
+def test_the_ledger_leaves_a_collective_that_raises():
+    ledger.open(False)
+    with pytest.raises(dpl.MismatchError):
+        dpl.allreduce(torch.ones(1 + dpl.rank()))
+    assert ledger.read().account == "compute"
 
 
 @on_ranks("2-shm")
 def test_nothing_is_left_in_place_afterwards_or_in_a_forked_child():
     def places():
-        hooks = len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)
-        return tracing.is_on(), torch.autograd.backward, hooks
+        clipping = [cell.cell_contents for cell in _torch.clipping_cells()]
+        return tracing.is_on(), torch.autograd.backward, clipping
 
     before = places()
     with recording():

@@ -49,6 +49,10 @@ def _run(arguments: Sequence[str]) -> int:
 
         print(f"dpl-run {version('dpl')}")
         return 0
+    if settings.action == "status":
+        from dpl_launcher.status.view import show_status
+
+        return show_status(settings)
     if settings.action == "check":
         return run_check(settings)
 

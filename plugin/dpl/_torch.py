@@ -277,11 +277,34 @@ _global_pre_hooks = _optional("torch.optim.optimizer:_global_optimizer_pre_hooks
 with_step_hooks = _required("torch.optim:Optimizer.profile_hook_step")
 
 
+_loader_iterator = _optional("torch.utils.data.dataloader:_BaseDataLoaderIter")
+
+
 def may_have_step_pre_hooks(optimizer: Optimizer, apart_from: list[Any]) -> bool:
     own = getattr(optimizer, "_optimizer_step_pre_hooks", True)
     if own or _global_pre_hooks is None:
         return True
     return any(hook not in apart_from for hook in _global_pre_hooks.values())
+
+
+def loader_methods() -> list[tuple[type, str]]:
+    """Lists the methods in which a script waits for torch's DataLoader: its start, and a batch."""
+    iterators = [(_loader_iterator, "__next__")] if _loader_iterator else []
+    return [(torch.utils.data.DataLoader, "__iter__"), *iterators]
+
+
+def clipping_cells() -> list[Any]:
+    """Lists the cells in which torch's public clipping functions keep their undecorated selves.
+
+    What is put there is called under whatever name the script has imported the function.
+    """
+    names = "get_total_norm", "clip_grads_with_norm_", "clip_grad_value_"
+    return [
+        cell
+        for function in (getattr(torch.nn.utils, name) for name in names)
+        for cell in function.__closure__ or ()
+        if cell.cell_contents is getattr(function, "__wrapped__", None)
+    ]
 
 
 def run_first_after_step(optimizer: Optimizer, handle: torch.utils.hooks.RemovableHandle) -> None:

@@ -1,7 +1,7 @@
 """Implements dpl.init, which starts each layer in turn."""
 
-from dpl import profiling
 from dpl.comm import last_words, world
+from dpl.profiling import switches
 from dpl.train import group
 from dpl.train.replicas import unwrapped
 
@@ -25,7 +25,7 @@ def init(backend: str = "auto") -> None:
     if not world.start(backend):
         return
     try:
-        profiling.start_if_asked()
+        switches.start()
         group.begin_session()
         unwrapped.watch()
         last_words.listen()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 import torch
 
 from dpl import _torch
+from dpl_launcher.runtime.accounting.ledger import UPDATE, ledger
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -22,6 +23,7 @@ now = time.monotonic_ns
 
 
 class Kind(StrEnum):
+    LOADING = "loading"
     BACKWARD = "backward"
     CLIPPING = "clipping"
     UPDATE = "update"
@@ -71,7 +73,7 @@ class Entry(NamedTuple):
 log: Callable[[Entry], None] | None = None  # the recorder's
 is_profiling = _torch.is_profiling
 self_tracing: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers whose update is dpl's own span
-observers: list[Any] = []  # the recorder's optimizer hooks, which read no gradient
+observers: list[Any] = []  # dpl's own optimizer hooks, which read no gradient
 
 
 def set_log(recorders: Callable[[Entry], None] | None) -> None:
@@ -106,15 +108,20 @@ def _ignore(entry: Entry) -> None:
 
 
 def traced(kind: Kind) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Makes each call of a function a span."""
+    """Makes each call of a function a span. The ledger counts clipping as part of the update."""
+    change = UPDATE if kind is Kind.CLIPPING else 0
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            if not is_on():
-                return function(*args, **kwargs)
-            with span(activity(kind)):
-                return function(*args, **kwargs)
+            try:
+                ledger.enter(change)
+                if not is_on():
+                    return function(*args, **kwargs)
+                with span(activity(kind)):
+                    return function(*args, **kwargs)
+            finally:
+                ledger.enter(-change)
 
         return _torch.disable_compiler(call)  # type: ignore[no-any-return]
 

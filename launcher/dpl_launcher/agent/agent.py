@@ -1,9 +1,9 @@
 """Runs one rank as its child: starts it, relays its messages, reports its end and cleans up.
 
     supervisor -> agent    prepare, commit, start, stdin, unread, credit, signal, terminate, stack,
-                           pause, ping, save, end, and the answers to the rank's debugger
-    agent -> supervisor    ready, output, stdin (wants more), unread, stopped, stack, pong, exited,
-                           abandoned, and whatever the rank itself reports
+                           status, pause, ping, save, end, and the answers to the rank's debugger
+    agent -> supervisor    ready, output, stdin (wants more), unread, stopped, stack, status,
+                           ledger, pong, exited, abandoned, and whatever the rank itself reports
 
 The agent stays until the supervisor ends the job, so mpiexec never sees a rank fail and never
 starts killing on its own.
@@ -177,12 +177,9 @@ class Agent:
             rank.link.send("stop")
             self._terminate_by = self._terminate_by or time.monotonic() + message["hold"]
         elif message["kind"] == "stack":
-            stopped = rank.stopped
-            held_back = any(output.is_held_back for output in self._outputs.values())
-            # The signal would cut the rank's write short, and unbuffered Python drops the rest.
-            may_ask = self._running and (message["wake"] or not held_back)
-            stack = rank.python_stack(message["wake"]) if may_ask else ""
-            self._supervisor.send("stack", stack=stack, stopped=stopped, held_back=held_back)
+            self._supervisor.send("stack", **self._whereabouts(rank, message["wake"]))
+        elif message["kind"] == "status":
+            self._send_status(rank)
         elif message["kind"] == "save" and self._running:
             rank.order_save(message["missing"], message["seconds"])
         elif message["kind"] == "credit":
@@ -195,6 +192,22 @@ class Agent:
             deadline_clock.set_paused(message["paused"])
         elif message["kind"] in ("turn", "line", "closed"):
             rank.link.send(**message)
+
+    def _whereabouts(self, rank: RankProcess, wake: bool) -> dict[str, Any]:
+        stopped = rank.stopped
+        held_back = any(output.is_held_back for output in self._outputs.values())
+        stack = rank.python_stack(wake, is_writing=held_back)
+        return {"stack": stack, "stopped": stopped, "held_back": held_back}
+
+    def _send_status(self, rank: RankProcess) -> None:
+        whereabouts = self._whereabouts(rank, wake=False)
+        self._supervisor.send(
+            "status",
+            **whereabouts,
+            exited=not self._running,
+            ledger=rank.read_ledger(),
+            memory=rank.resident_memory(),
+        )
 
     def _terminate_when_due(self) -> None:
         """Sends a delayed SIGTERM once the script can catch it, or the delay is over.
@@ -279,6 +292,8 @@ class Agent:
             self._rank.freeze()
             self._relay_reports(self._rank)
         self._relay_all_output()
+        if self._rank:  # for --summary, since the supervisor may come too late to ask
+            self._supervisor.send("ledger", ledger=self._rank.read_ledger())
         self._supervisor.send("abandoned", **self._why_mpi_failed())
         self._ending |= not (self._can_save and self._running)
 

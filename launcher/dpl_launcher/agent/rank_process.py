@@ -1,6 +1,7 @@
 """Starts, signals and inspects the process that runs the user's program."""
 
 import contextlib
+import mmap
 import os
 import signal
 import socket
@@ -10,7 +11,8 @@ from typing import Any
 
 from dpl_launcher.ipc import process_tree
 from dpl_launcher.ipc.wire import Link
-from dpl_launcher.runtime import deadline_clock, env_vars, reporting, save_orders
+from dpl_launcher.runtime import deadline_clock, env_vars, reporting, save_orders, stack_requests
+from dpl_launcher.runtime.accounting import ledger
 from dpl_launcher.runtime.anonymous_file import anonymous_file
 
 
@@ -36,6 +38,9 @@ class RankProcess:
         self._stacks = anonymous_file("dpl-stacks")
         self._stacks_read = 0
         self._oom_kills = _oom_kills()
+        self._ledger = anonymous_file("dpl-ledger")
+        os.ftruncate(self._ledger, ledger.SIZE)
+        self._ended_at: float | None = None
 
         self.stdin: int | None = None
         if reads_stdin:
@@ -47,19 +52,21 @@ class RankProcess:
         channel = ranks_end.detach()
         clock = deadline_clock.share()
         orders, self._orders = os.pipe()
-        address = f"{channel}:{os.fstat(channel).st_ino}:{self._stacks}:{clock}:{orders}"
+        self._stack_requests, requests = stack_requests.make_channel()
+        others = [self._stacks, clock, orders, requests, self._ledger]
+        address = ":".join(map(str, [channel, os.fstat(channel).st_ino, *others]))
 
         # fork and exec keep the descriptor through which MPI reaches mpiexec.
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _enter_rank(cpus, [stdin, *writers], [channel, self._stacks, clock, orders])
+                _enter_rank(cpus, [stdin, *writers], [channel, *others])
                 os.execve(executable, list(argv), environ | {env_vars.REPORT: address})
             except OSError as error:
                 os.write(2, f"cannot execute {executable}: {error.strerror}\n".encode())
             finally:
                 os._exit(126)
-        for fd in (stdin, *writers, channel, clock, orders):
+        for fd in (stdin, *writers, channel, clock, orders, requests):
             os.close(fd)
         for fd in (*readers, self.stdin):
             if fd is not None:
@@ -101,6 +108,7 @@ class RankProcess:
                     continue
                 self.stopped = os.WIFSTOPPED(status)
                 if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+                    self._ended_at = time.monotonic()
                     ending = {
                         "code": os.waitstatus_to_exitcode(status),
                         "stack": self._read_stacks(),
@@ -109,13 +117,29 @@ class RankProcess:
                     }
         return ending
 
-    def python_stack(self, wake: bool) -> str:
+    def read_ledger(self) -> ledger.Reading | None:
+        content = os.pread(self._ledger, ledger.SIZE, 0)
+        return ledger.read(content, self._ended_at or time.monotonic())
+
+    def resident_memory(self) -> int | None:
+        if self._ended_at is None:
+            path = f"/proc/{self.python_pid or self.pid}/statm"
+            with contextlib.suppress(OSError), open(path) as pages:
+                return int(pages.read().split()[1]) * mmap.PAGESIZE
+        return None
+
+    def python_stack(self, wake: bool, is_writing: bool) -> str:
         """Returns the rank's Python stacks, or "" if it cannot tell.
 
-        A stopped rank answers only if we may `wake` it.
+        With `wake` the job is ending, so we may disturb the rank, and wake one that is stopped.
         """
-        # After an exec, or late in its shutdown, the signal would kill it.
-        if not self._catches(reporting.stack_signal()) or (self.stopped and not wake):
+        if self._ended_at or self.python_pid is None or (self.stopped and not wake):
+            return ""
+        if not wake and (text := stack_requests.ask(self._stack_requests)):
+            return text
+        # The signal would cut a write short, and unbuffered Python drops the rest.
+        # After an exec, or late in the rank's shutdown, the signal would kill it.
+        if (is_writing and not wake) or not self._catches(reporting.stack_signal()):
             return ""
         self._read_stacks()
         self.signal(reporting.stack_signal(), whole_group=False)

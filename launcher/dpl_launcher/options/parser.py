@@ -21,7 +21,7 @@ class Option(NamedTuple):
     values: str  # the names of its values; "NAME VALUE" may also be given as NAME=VALUE
     apply: Callable[..., None]
     help: str = ""  # empty: left out of --help
-    # Given the next word: does the option come without its value this time?
+    # Given the next word, or "" at the end: does the option come without its value this time?
     stands_alone: Callable[[Settings, str], bool] | None = None
 
 
@@ -51,7 +51,8 @@ def _read_option(words: list[str], table: Mapping[str, Option], settings: Settin
         raise LaunchError(f"unknown option {spelling}. {_suggestion(spelling, table)}")
     wanted = len(option.values.split())
     values = [inline] if equals else []
-    if not equals and words and option.stands_alone and option.stands_alone(settings, words[-1]):
+    following = words[-1] if words else ""
+    if not equals and option.stands_alone and option.stands_alone(settings, following):
         wanted = 0
     if len(values) > wanted:
         raise LaunchError(f"{spelling} takes no value")

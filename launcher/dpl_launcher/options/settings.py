@@ -22,8 +22,13 @@ class Settings:
     programs: list[Program] = field(default_factory=lambda: [Program()])
     environment: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    action: str = "run"  # or "help", "version", "dry-run", "check", "check-build"
+    action: str = "run"  # or "help", "version", "dry-run", "check", "check-build", "status"
     verbose: bool = False
+
+    status_of: int | None = None  # the process id of one job; None: all
+    stacks: bool = False
+    watch: bool = False
+    json: bool = False
 
     hostfile: str | None = None
     per_host: int | None = None

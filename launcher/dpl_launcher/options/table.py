@@ -29,6 +29,7 @@ USAGE = """\
   dpl-run -H a:8,b:8 train.py         two hosts, by ssh; in a batch job, leave out -H
   dpl-run --nnodes 2 --node-rank K --master-addr a --nproc-per-node 8 train.py
                                       two hosts, no ssh: run it on each, as with torchrun
+  dpl-run --status                    look at your running jobs
   dpl-run --check                     test this installation
 
 usage: dpl-run [options] train.py [arguments]
@@ -59,6 +60,7 @@ def parse_options(arguments: Sequence[str]) -> Settings:
             raise LaunchError(str(error)) from None
     options = [option for section in SECTIONS.values() for option in section]
     horovod_options.complete(parser.parse(arguments, options, settings))
+    _check_status_options(settings)
     return settings
 
 
@@ -221,6 +223,22 @@ def _timeline(settings: Settings, _: str, path: str) -> None:
     settings.environment[env_vars.TIMELINE] = path
 
 
+def _status(settings: Settings, _: str, pid: str | None = None) -> None:
+    settings.action = "status"
+    settings.status_of = None if pid is None else whole_number(pid)
+
+
+def _check_status_options(settings: Settings) -> None:
+    if settings.action == "status" and settings.program.argv:
+        raise LaunchError(
+            "--status takes no program. Start the job without it, and then run `dpl-run --status` "
+            "in another terminal"
+        )
+    for name in ("stacks", "watch", "json"):
+        if getattr(settings, name) and settings.action not in ("status", "help"):
+            raise LaunchError(f"--{name} goes with --status")
+
+
 def _turns_on(name: str) -> Callable[..., None]:
     return lambda settings, _: settings.environment.update({name: "1"})
 
@@ -319,6 +337,11 @@ SECTIONS: dict[str, list[Option]] = {
                "go on without lost hosts while M ranks remain"),
     ],
     "Where the time goes": [
+        Option("--status", "[PID]", _status, "show your running jobs on this host, or just one",
+               lambda _, following: not following.isdigit()),
+        Option("--stacks", "", switch("stacks"), "with --status: also each rank's Python stack"),
+        Option("--watch", "", switch("watch"), "with --status: refresh the view every 2 s"),
+        Option("--json", "", switch("json"), "with --status: print JSON"),
         Option("--timeline", "FILE", _timeline, "write a trace of all ranks, for Perfetto"),
         Option("--summary", "", _turns_on(env_vars.SUMMARY),
                "print each rank's speed and what it spent its time on"),

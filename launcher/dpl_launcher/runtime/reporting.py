@@ -1,8 +1,8 @@
 """Sends a rank's reports to dpl-run, through its agent. Without dpl-run, they go nowhere.
 
-The rank inherits four descriptors from its agent, named in DPL_REPORT: a socket for messages, a
+The rank inherits six descriptors from its agent, named in DPL_REPORT: a socket for messages, a
 file into which `faulthandler` writes Python stacks, on a crash or when the agent signals, the
-clock for deadlines, and the pipe of save_orders.py.
+clock for deadlines, the pipe of save_orders.py, the socket of stack_requests.py, and the ledger.
 """
 
 import atexit
@@ -19,7 +19,8 @@ from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from dpl_launcher.ipc.wire import Link, Message, encode
-from dpl_launcher.runtime import deadline_clock, env_vars
+from dpl_launcher.runtime import deadline_clock, env_vars, stack_requests
+from dpl_launcher.runtime.accounting.ledger import ledger
 from dpl_launcher.runtime.debugging import BreakpointHook
 
 _PEEK = socket.MSG_PEEK | socket.MSG_DONTWAIT
@@ -114,10 +115,10 @@ def script_is_told() -> bool:
     return _is_told
 
 
-def profile(summary: dict[str, Any] | None, events: list[dict[str, Any]] | None) -> None:
-    """Sends this rank's measurements to the supervisor."""
+def profile(events: list[dict[str, Any]], unfinished: list[dict[str, Any]]) -> None:
+    """Sends the supervisor new events for the timeline, and those that are still under way."""
     if supervised():
-        send("profile", json.dumps({"summary": summary, "events": events}).encode())
+        send("profile", json.dumps({"events": events, "unfinished": unfinished}).encode())
 
 
 def send(kind: str, data: bytes = b"", **fields: Any) -> None:
@@ -236,17 +237,20 @@ def attach(by_runner: bool = False) -> None:
     address = os.environ.pop(env_vars.REPORT, None)
     if address is None:
         return
-    channel, inode, stacks, clock, _orders = map(int, address.split(":"))
+    channel, inode, stacks, clock, _orders, requests, accounts = map(int, address.split(":"))
     try:
         if os.fstat(channel).st_ino != inode:  # a wrapper closed it, and the number was reused
             return
     except OSError:
         return
-    for descriptor in (channel, stacks, _orders):
+    for descriptor in (channel, stacks, _orders, requests):
         os.set_inheritable(descriptor, False)
     _link = Link(socket.socket(fileno=channel))
     deadline_clock.follow(clock)
     os.close(clock)
+    ledger.share(accounts)
+    os.close(accounts)
+    stack_requests.answer_on(requests)
     sys.breakpointhook = BreakpointHook(send, _receive)
     faulthandler.enable(stacks)
     faulthandler.register(stack_signal(), stacks)
@@ -274,6 +278,7 @@ def _report_end() -> None:
     if _last_exit and _last_exit[1].tb_frame.f_lasti == _last_exit[1].tb_lasti:
         error, trace = _last_exit
         report_exception(error.with_traceback(trace), exit_status(error))
+    ledger.note_usage()
     send("finalising")
 
 

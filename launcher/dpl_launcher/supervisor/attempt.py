@@ -91,6 +91,8 @@ class Attempt:
         try:
             verdict = self._start() or self._watch()
             last_step = self._survivors.outcome(self._obstacle(verdict))
+            if self.started:
+                self._profiles.read_ledgers(self._loop, self.ranks)
         except LaunchError as error:
             verdict = Verdict(START_FAILURE_STATUS, str(error), may_restart=False)
         finally:

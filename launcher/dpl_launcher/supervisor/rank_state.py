@@ -1,12 +1,13 @@
 """Records what the supervisor knows of each rank."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dpl_launcher.ipc.wire import Message
 from dpl_launcher.runtime import deadline_clock
+from dpl_launcher.runtime.accounting.ledger import Reading
 from dpl_launcher.runtime.wording import format_ranges, name_hosts
 
 
@@ -43,6 +44,8 @@ class RankState:
     can_save: bool = False  # it listens for the order to save its last step
     saved: Message | None = None  # the answer to that
     failed_at: float | None = None
+    ledger: Reading | None = None  # the last that its agent has sent
+    on_status: Callable[[Message], None] | None = None  # while its agent owes a status
 
     def record(self, message: Message) -> None:
         kind, now = message["kind"], deadline_clock.now()
@@ -63,6 +66,11 @@ class RankState:
         elif kind == "pong":
             self._note_daemon(message, now)
             self.is_dying |= bool(message.get("is_dying"))  # the last answer may follow its reaping
+        elif kind == "status" and self.on_status:
+            on_status, self.on_status = self.on_status, None
+            on_status(message)
+        if message.get("ledger"):
+            self.ledger = Reading.from_json(message["ledger"])
         self.mpi_failure = self.mpi_failure or message.get("mpi_failure", self.mpi_failure)
         if message.get("is_last") or (kind == "exited" and not self._has_failed()):
             self.finished = not (self.raised and self.raised["status"])
@@ -90,6 +98,12 @@ class RankState:
     def send(self, kind: str, data: bytes = b"", **fields: object) -> None:
         if self.link:
             self.link.send(kind, data, **fields)
+
+    def ask_for_status(self, on_status: Callable[[Message], None]) -> None:
+        """Keeps one question open at most, so that none pile up for an agent that is stopped."""
+        if self.on_status is None:
+            self.send("status")
+        self.on_status = on_status
 
     def _note_daemon(self, pong: Message, now: float) -> None:
         self.asked_at, self.daemon = None, str(pong["daemon"])

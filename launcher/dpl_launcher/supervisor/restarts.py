@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 from functools import partial
 
@@ -21,6 +22,7 @@ from dpl_launcher.supervisor.nodes.follower import Follower
 from dpl_launcher.supervisor.nodes.leader import Leader
 from dpl_launcher.supervisor.profiles import ProfileCollector
 from dpl_launcher.supervisor.signals import Interrupts
+from dpl_launcher.supervisor.status_server import StatusServer
 from dpl_launcher.supervisor.streams.output import Output
 
 
@@ -39,10 +41,14 @@ def run_job(job: Job, mpi: Mpi | None) -> int:
         role = Follower(job, node, loop, output)
     else:
         role = Interrupts(loop, settings, output)
+    command = " : ".join(shlex.join(program.argv) for program in settings.programs)
+    status_server = StatusServer(loop, command, lambda: role.ranks, node.rank if node else 0)
     try:
         status = role.run() if isinstance(role, Follower) else _lead(job, mpi, loop, output, role)
     except LaunchError as error:
         output.say(str(error))
+    finally:
+        status_server.close()
     is_told = output.close(loop, status != 0, role.in_a_hurry)
     return status or (128 + signal.SIGPIPE if output.broken else int(not is_told))
 

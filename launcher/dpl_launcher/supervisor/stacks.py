@@ -47,11 +47,15 @@ def parse_dump(dump: str) -> list[Frame]:
     ]
 
 
-def users_line(frames: Sequence[Sequence[str | int]]) -> str:
-    """Returns " at train.py:12" for the innermost frame outside libraries, if there is one."""
+def users_line(frames: Sequence[Sequence[str | int]], folder: str = "") -> str:
+    """Returns " at train.py:12" for the innermost frame outside libraries, if there is one.
+
+    The path is relative to `folder`, or else to the working folder.
+    """
+    prefix = os.path.join(folder, "") if folder else _working_folder()
     for file, line, *_ in reversed(frames):
         if not _LIBRARY.search(str(file)):
-            return f" at {str(file).removeprefix(_working_folder())}:{line}"
+            return f" at {str(file).removeprefix(prefix)}:{line}"
     return ""
 
 

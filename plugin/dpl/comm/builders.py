@@ -330,8 +330,8 @@ class Allreduce(Operation):
 
     def attempt(self, comm: Communicator) -> bool:
         values, traced = self._values, self.announced is not None
-        # One call agrees and reduces. A trace shows those two apart, unless they travel together.
-        if not self.on_host or (traced and self._bytes > comm.host.bytes_with_digest):
+        # Waiting and the transfer are timed apart, unless the values travel with the digest.
+        if not self.on_host or self._bytes > comm.host.bytes_with_digest:
             return super().attempt(comm)
         digest = self._digest ^ self.salt if self.salt else self._digest
         if not comm.host.agree_and_allreduce(digest, values, self._how):

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dpl import tracing
-from dpl.profiling.ledger import Ledger, Span
-from dpl.profiling.torch_probes import TorchProbes
+from dpl.profiling import torch_probes
+from dpl.profiling.spans import Span, SpanBuilder
 from dpl.tracing import Entry, now
 
 # dpl-run listens for 0.2 s after a failure, so the last report before it still arrives.
@@ -24,8 +24,6 @@ _LONGEST_LOG = 50_000
 class Report(NamedTuple):
     spans: list[Span]  # that have ended since the previous report
     unfinished: list[Span]
-    steps: int
-    seconds: dict[str, float]  # see `Ledger.seconds`
     last: bool
 
 
@@ -37,14 +35,15 @@ class _Recorder:
         self.listeners: list[Listener] = []
         self.stopped = threading.Event()
         self._entries: deque[Entry] = deque()
-        self._ledger = Ledger(now())
-        self._probes = TorchProbes(self._log)
+        self._builder = SpanBuilder(now())
+        torch_probes.watch_loaders_and_optimizers()
+        self._probes = torch_probes.watch_backward_and_clipping()
         tracing.set_log(self._log)
         threading.Thread(target=self._keep_reporting, name="dpl-profile", daemon=True).start()
 
     def detach(self) -> None:
         tracing.set_log(None)
-        self._probes.remove()
+        self._probes.close()
 
     def _log(self, entry: Entry) -> None:
         self._entries.append(entry)
@@ -57,17 +56,12 @@ class _Recorder:
 
     def report(self, leaving: Listener | None = None) -> None:
         with _lock:
-            ledger = self._ledger
+            builder = self._builder
             for _ in range(len(self._entries)):
-                ledger.enter(self._entries.popleft())
-            time = now()
-            spans, unfinished = ledger.take_spans(), ledger.unfinished(time)
+                builder.enter(self._entries.popleft())
+            spans, unfinished = builder.take_spans(), builder.unfinished(now())
             for listener in self.listeners:
-                listener(
-                    Report(
-                        spans, unfinished, ledger.steps, ledger.seconds(time), listener == leaving
-                    )
-                )
+                listener(Report(spans, unfinished, listener == leaving))
 
 
 _recorder: _Recorder | None = None

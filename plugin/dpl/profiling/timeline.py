@@ -7,7 +7,7 @@ from functools import partial
 
 from dpl.comm.world import engine
 from dpl.profiling import recorder
-from dpl.profiling.ledger import Span
+from dpl.profiling.spans import Span
 from dpl.tracing import Kind
 from dpl_launcher.runtime.trace_file import Event, TraceFile
 

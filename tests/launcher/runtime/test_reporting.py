@@ -6,7 +6,7 @@ def test_without_dpl_run_reports_go_nowhere_and_signals_still_count(local):
         import multiprocessing, signal, time
         from dpl_launcher.runtime import reporting
         reporting.stalled([1], "barrier", 60)
-        reporting.profile({}, [])
+        reporting.profile([], [])
         signal.signal(signal.SIGTERM, lambda *_: print("own handler"))
         print(reporting.supervised(), reporting.stop_requested())
         signal.raise_signal(signal.SIGTERM)

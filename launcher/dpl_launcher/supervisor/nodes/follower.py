@@ -4,6 +4,7 @@ import signal
 import socket
 import time
 from collections import deque
+from collections.abc import Sequence
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.ipc import auth
@@ -39,7 +40,11 @@ class Follower:
         self._received: signal.Signals | None = None
         self._give_up_at = float("inf")
         self._time_is_up = deadline_clock.now() + (job.settings.timeout or float("inf"))
-        signals.catch(loop, self._signalled, lambda: self._own.ranks if self._own else ())
+        signals.catch(loop, self._signalled, lambda: self.ranks)
+
+    @property
+    def ranks(self) -> Sequence[RankState]:
+        return self._own.ranks if self._own else ()
 
     def run(self) -> int:
         try:
@@ -114,7 +119,7 @@ class Follower:
 
     def _save(self) -> list[str]:
         """Has this node's ranks save, so that a later job can go on from their last step."""
-        survivors = Survivors(self._own.ranks if self._own else (), self._job.settings.save_timeout)
+        survivors = Survivors(self.ranks, self._job.settings.save_timeout)
         return survivors.save(self._loop, (), lambda: self._received is not None)
 
     def _receive(self) -> None:

@@ -24,9 +24,9 @@ from dpl_launcher.runtime.hosts import LOOPBACK
 # Not "commit": rank 0 would unpickle it.
 REPORTS = frozenset(
     {"ready", "joining", "joined", "finalising", "finalised", "raised", "exited", "lost"}
-    | {"stopped", "stack", "stalled", "debugger", "profile", "can_save", "saved"}
+    | {"stopped", "stack", "status", "stalled", "debugger", "profile", "can_save", "saved"}
 )
-ORDERS = frozenset({"signal", "terminate", "stack", "pause", "save"})
+ORDERS = frozenset({"signal", "terminate", "stack", "status", "pause", "save"})
 # What reading a message raises if it is not of this protocol.
 MALFORMED = (ValueError, LookupError, TypeError, RecursionError)
 

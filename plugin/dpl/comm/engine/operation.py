@@ -10,6 +10,7 @@ import torch
 from dpl import tracing
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.events import Mark
+from dpl_launcher.runtime.accounting.ledger import TRANSFER, ledger
 
 # Each distinct value of `metadata`, with the ranks (counted within the group) that gave it.
 AllMetadata = Mapping[Any, Sequence[int]]
@@ -93,12 +94,16 @@ class Operation:
 
     def execute(self, comm: Communicator, all_metadata: AllMetadata) -> bool:
         """Runs an operation that has matched, and keeps its result."""
-        if not tracing.is_on():
-            self.result = self.run(comm, all_metadata)
+        ledger.enter(TRANSFER)
+        try:
+            if not tracing.is_on():
+                self.result = self.run(comm, all_metadata)
+                return True
+            with tracing.span(self.activity(tracing.Kind.TRANSFER), comm.bytes_sent):
+                self.result = self.run(comm, all_metadata)
             return True
-        with tracing.span(self.activity(tracing.Kind.TRANSFER), comm.bytes_sent):
-            self.result = self.run(comm, all_metadata)
-        return True
+        finally:
+            ledger.enter(-TRANSFER)
 
     def activity(self, kind: tracing.Kind) -> tracing.Activity:
         self.announced = self.announced or tracing.now()

@@ -29,6 +29,7 @@ from dpl.comm.engine.streams import Streams
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl_launcher.runtime import deadline_clock
+from dpl_launcher.runtime.accounting.ledger import COLLECTIVE, ledger
 
 WORLD_KEY = 0  # groups are numbered, and the world is the first
 _LONG_WAIT_SECONDS = 1.0
@@ -98,6 +99,7 @@ class GroupScheduler:
             rounds.enqueue(operation)
             return self._wait(operation)
         try:
+            ledger.enter(COLLECTIVE)
             if queue.driver != self._main_thread:  # saves the usual case a call
                 self._stamp(operation, blocked=True)
             if not rounds.attempt_directly(operation):
@@ -108,6 +110,7 @@ class GroupScheduler:
             raise
         finally:
             queue.stop_driving()
+            ledger.enter(-COLLECTIVE)
         if operation.done and operation.error is None and not queue.waiters:
             return operation.result
         return self._wait(operation)
@@ -156,6 +159,7 @@ class GroupScheduler:
     def _wait(self, operation: Operation) -> Any:
         queue = self._queue
         try:
+            ledger.enter(COLLECTIVE)
             self._add_waiter(operation)
             while queue.drive_for(operation):
                 try:
@@ -167,6 +171,7 @@ class GroupScheduler:
             raise
         finally:
             queue.remove_waiter(operation)
+            ledger.enter(-COLLECTIVE)
         if self.rounds.streams is not None:
             self.rounds.streams.hand_over(operation)
         if operation.error is not None:

@@ -26,6 +26,7 @@ from dpl.train.records.history import DIFFERENT_BATCHES
 from dpl.train.results.gather import Gather
 from dpl.train.seams import StateHooks
 from dpl.train.weighting import weights
+from dpl_launcher.runtime.accounting.ledger import ledger
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -339,6 +340,7 @@ class DataLoader(data.DataLoader[T_co]):
                 state = _Place(self._unused_epoch) if is_last else place, self._unused_epoch
                 batch = Batch(iteration, item, weight._replace(batch=name), state, is_last)
                 tracker.deliver(batch)
+                ledger.count_batch(share.own, share.total)
                 if not self._resumes:
                     self._place = place
                 yield self._present(item, batch)

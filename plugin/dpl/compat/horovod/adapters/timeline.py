@@ -9,7 +9,7 @@ from dpl.compat.horovod.adapters.session import Session
 from dpl.tracing import Described
 
 if TYPE_CHECKING:
-    from dpl.profiling.ledger import Span
+    from dpl.profiling.spans import Span
     from dpl.profiling.timeline import Timeline
 
 _allowed = False

@@ -1,0 +1,1 @@
+"""Accounts for the time of each rank, for --status and --summary."""

@@ -1,0 +1,1 @@
+"""Implements `dpl-run --status`, which shows the running jobs of this user."""
