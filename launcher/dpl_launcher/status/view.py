@@ -87,7 +87,8 @@ def _cells(rank: Record) -> dict[str, str]:
 
 
 def _whereabouts(rank: Record) -> str:
-    text: str = _STATES.get(rank["state"], rank["state"])
+    state: str = rank["state"]
+    text = _STATES.get(state, state)
     if rank["line"]:
         text += f" at {rank['line']}"
     if (seconds := rank["seconds_in_state"] or 0) >= 1:

@@ -42,7 +42,7 @@ class StatusServer:
     ) -> None:
         """`ranks` gives those that run now. On any `node` but 0, they are only this host's."""
         self._loop, self._ranks = loop, ranks
-        self._job = {"command": command, "folder": os.getcwd(), "node": node}
+        self._job: Message = {"command": command, "folder": os.getcwd(), "node": node}
         self._began = time.monotonic()
         self._viewers: list[Link] = []
         self._listener = socket.socket(socket.AF_UNIX)
@@ -80,7 +80,7 @@ class StatusServer:
 
     def _pass_on(self, rank: int, status: Message) -> None:
         for viewer in self._viewers:
-            viewer.send(**status | {"rank": rank})
+            viewer.send(**dict(status, rank=rank))
 
     def _drop(self, viewer: Link) -> None:
         self._viewers.remove(viewer)
