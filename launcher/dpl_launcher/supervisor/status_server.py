@@ -80,7 +80,7 @@ class StatusServer:
 
     def _pass_on(self, rank: int, status: Message) -> None:
         for viewer in self._viewers:
-            viewer.send(**dict(status, rank=rank))
+            viewer.send(rank=rank, **status)
 
     def _drop(self, viewer: Link) -> None:
         self._viewers.remove(viewer)
