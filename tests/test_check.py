@@ -37,7 +37,8 @@ def run_check():
     """Rank 0's status and output, on every rank."""
     dpl.shutdown()
     narrow = mock.patch.object(workload, "_WIDTH", 8)
-    with contextlib.redirect_stdout(io.StringIO()) as output, narrow:
+    default = mock.patch.dict(os.environ, DPL_STRICT="")
+    with contextlib.redirect_stdout(io.StringIO()) as output, narrow, default:
         status = report.main()
     dpl.init("mpi")
     return dpl.broadcast_object((status, output.getvalue()))

@@ -22,7 +22,7 @@ from dpl.errors import list_sides
 
 
 def main() -> int:
-    warnings.filterwarnings("ignore", "dpl: GPUs stay idle")  # it is among the problems
+    warnings.filterwarnings("ignore", "GPUs stay idle")  # it is among the problems
     dpl.init(this_job().network)  # which needs the least
     info = placement.probe_gpu(this_job(), wants_nccl=True)
     infos, findings = zip(*from_all_ranks((info, _findings(info))), strict=True)

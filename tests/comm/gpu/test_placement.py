@@ -1,7 +1,6 @@
 """Each rank takes a GPU of its own, and NCCL is used only where all ranks have it."""
 
 import os
-import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +14,7 @@ from dpl.comm.gpu.placement import GpuInfo
 from support.double import libnccl, runtime
 from support.modules import replacing_modules
 from support.ranks import on_ranks
+from support.told import warned_once
 
 
 def gpus_of(monkeypatch, visible, hosts):
@@ -102,10 +102,11 @@ def test_without_cupy_on_one_rank_all_go_through_the_host_after_one_warning():
     with replacing_modules({"cupy": None} if rank == 2 else {}):
         with pytest.raises(dpl.DplError, match=r"(?s)'nccl' is not available.*rank 2: CuPy"):
             dpl.init("nccl")
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with pytest.raises(dpl.DplError, match="through host memory"):  # the tests are strict
+            dpl.init()
+        with warned_once(r"(?s)through host memory.*pip install"):
             dpl.init()
             assert dpl.allreduce(torch.ones(1, device=dpl.device())).item() == 3
-    assert ["pip install" in str(warning.message) for warning in caught] == [True] * (rank == 0)
     assert dpl.stats()["backend"] == "shm"
     assert not libnccl.comms
 

@@ -30,7 +30,7 @@ def set_device(device):
 @contextlib.contextmanager
 def device(device):
     earlier = process.thread.has_device
-    set_device(device)
+    set_device(SimpleNamespace(index=device) if isinstance(device, int) else device)
     try:
         yield
     finally:

@@ -1,6 +1,5 @@
 """Holds a rank's GPU from init() to shutdown(), and chooses the backend for its tensors."""
 
-import warnings
 from collections.abc import Sequence
 from functools import cache
 
@@ -17,6 +16,7 @@ from dpl.comm.gpu.placement import GpuInfo
 from dpl.comm.gpu.staged import StagedBackend
 from dpl.comm.gpu.watchdog import NcclWatchdog
 from dpl.comm.job import JobInfo
+from dpl.comm.warn import warn
 from dpl.errors import DplError
 
 
@@ -42,20 +42,20 @@ def take_gpu(
 ) -> RankGpu | None:
     """Selects this rank's GPU, if it has one. All ranks decide alike, from all ranks' `infos`."""
     placement.refuse_sharing(infos, job)
-    if job.rank == 0 and (idle := placement.idle_gpus(infos, job)):
-        _warn_once(idle)
+    if idle := placement.idle_gpus(infos, job):
+        _warn_once(idle, job.rank == 0)
     uses_nccl = wants_nccl(choice, job)
     if uses_nccl and (obstacle := placement.obstacle_to_nccl(infos)):
         if choice == "nccl":
             raise DplError(f"the backend 'nccl' is not available:\n{obstacle}")
         uses_nccl = False
-        if job.rank == 0 and any(info.uuid for info in infos):
-            text = "dpl: without NCCL, GPU tensors go through host memory, which is slower:"
-            warnings.warn(f"{text}\n{obstacle}", stacklevel=5)
+        if any(info.uuid for info in infos):
+            text = "without NCCL, GPU tensors go through host memory, which is slower:"
+            warn(f"{text}\n{obstacle}", job.rank == 0)
     number = infos[job.rank].number
     return None if number is None else RankGpu(number, uses_nccl, detector)
 
 
 @cache  # a script may call init() again
-def _warn_once(text: str) -> None:
-    warnings.warn(f"dpl: {text}", stacklevel=6)
+def _warn_once(text: str, speaks: bool) -> None:
+    warn(text, speaks)

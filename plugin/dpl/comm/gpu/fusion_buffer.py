@@ -50,8 +50,8 @@ def _runs(tensors: Sequence[Tensor], dtype: torch.dtype) -> Iterator[list[Tensor
     filled = 0
     for tensor in filter(Tensor.numel, tensors):
         whole = flat(tensor, dtype)
-        longest = LONGEST_BYTES // dtype.itemsize
-        for part in whole.split(longest) if len(whole) > longest else [whole]:
+        is_long = whole.nbytes > LONGEST_BYTES
+        for part in whole.split(LONGEST_BYTES // dtype.itemsize) if is_long else [whole]:
             if run and filled + part.nbytes > PACKED_BYTES:
                 yield run
                 run, filled = [], 0

@@ -49,10 +49,12 @@ def _wire_type(dtype: torch.dtype, how: Reduction) -> torch.dtype:
 def _reduce(values: Tensor, out: Tensor, how: Reduction, launch: Launch, stream: int) -> None:
     """Reduces `values` into `out`, which may be the same, with the arithmetic that NCCL lacks."""
     nans = None
-    if values.is_floating_point() and how.op in ("min", "max"):  # NCCL's may drop a NaN
+    if how.op in ("min", "max") and values.is_floating_point():  # NCCL's may drop a NaN
         nans = torch.empty_like(out, dtype=torch.bool)
         launch(values.isnan(), nans, "max", stream)
-    sent = values.to(_wire_type(values.dtype, how), copy=how.weight != 1 and out is not values)
+    sent, dtype = values, _wire_type(values.dtype, how)
+    if dtype != values.dtype or (how.weight != 1 and out is not values):
+        sent = values.to(dtype, copy=True)
     if how.weight == 0:
         sent.zero_()
     elif how.weight != 1:
@@ -103,7 +105,7 @@ class NcclBackend(Backend):
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
         def launch(values: Tensor, out: Tensor, op: str, stream: int) -> None:
             codes = self._codes(values, op)
-            self._comm.allReduce(values.data_ptr(), out.data_ptr(), len(values), *codes, stream)
+            self._comm.allReduce(values.data_ptr(), out.data_ptr(), values.numel(), *codes, stream)
 
         with self._launching() as stream:
             for window in windows(tensors, tensors[0].dtype.to_real()):
@@ -227,7 +229,7 @@ class NcclBackend(Backend):
         """Gives the stream to launch on. Inference mode allows writing to inference tensors too."""
         with (
             self._launch_order.take(self._host, self._scheduler),
-            cuda.api.device(self._device),
+            cuda.api.device(self._device.index),  # a number is quicker than a device
             torch.inference_mode(),
         ):
             if self._comm is None:
