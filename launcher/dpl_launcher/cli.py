@@ -55,6 +55,10 @@ def _run(arguments: Sequence[str]) -> int:
         return show_status(settings)
     if settings.action == "check":
         return run_check(settings)
+    if settings.compare_steps and settings.action == "run":
+        from dpl_launcher.compare.runs import run_comparison
+
+        return run_comparison(settings, _say)
 
     job = discovery.plan_first_job(settings, _say) if settings.discovery else plan_job(settings)
     mpi = None if job.node else choose_mpi(os.environ, settings.mpi)

@@ -7,7 +7,8 @@ feature raises an error that gives the name and torch's version.
 import pkgutil
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -335,6 +336,29 @@ def without_step_hooks(step: Any) -> Any:
 def keep_step_hooks_off(step: Callable[..., Any]) -> None:
     vars(step)["hooked"] = True
 
+
+@contextmanager
+def watching_clipping(note_norm: Callable[[Tensor], None]) -> Iterator[None]:
+    """Reports each norm that torch's clip_grad_norm_ clips by, however that was imported."""
+    module: Any = torch.nn.utils.clip_grad
+    earlier = _required("torch.nn.utils.clip_grad:_clip_grads_with_norm_")
+
+    def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            note_norm(total_norm)
+        earlier(parameters, max_norm, total_norm, *args)
+
+    module._clip_grads_with_norm_ = clip
+    try:
+        yield
+    finally:
+        module._clip_grads_with_norm_ = earlier
+
+
+# The dispatcher.
+
+CAST = "_to_copy"
+destroy_library: Callable[[Any], None] = _required("torch.library:Library._destroy")
 
 # The profiler. This flag changes, so it is read from its module each time.
 

@@ -1,9 +1,17 @@
 """Implements dpl.init, which starts each layer in turn."""
 
+import os
+
 from dpl.comm import last_words, world
 from dpl.profiling import switches
 from dpl.train import group
 from dpl.train.replicas import unwrapped
+from dpl_launcher.runtime import env_vars
+
+if env_vars.COMPARE in os.environ:  # already now, since a script may draw its data before init()
+    from dpl import compare
+
+    compare.start(os.environ[env_vars.COMPARE])
 
 
 def init(backend: str = "auto") -> None:

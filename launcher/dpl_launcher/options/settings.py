@@ -24,6 +24,7 @@ class Settings:
     notes: list[str] = field(default_factory=list)
     action: str = "run"  # or "help", "version", "dry-run", "check", "check-build", "status"
     verbose: bool = False
+    compare_steps: int = 0  # 0 without --compare
 
     status_of: int | None = None  # the process id of one job; None: all
     stacks: bool = False

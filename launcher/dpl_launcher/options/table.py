@@ -239,6 +239,10 @@ def _check_status_options(settings: Settings) -> None:
             raise LaunchError(f"--{name} goes with --status")
 
 
+def _compare(settings: Settings, _: str) -> None:
+    settings.compare_steps = settings.compare_steps or 3
+
+
 def _turns_on(name: str) -> Callable[..., None]:
     return lambda settings, _: settings.environment.update({name: "1"})
 
@@ -335,6 +339,11 @@ SECTIONS: dict[str, list[Option]] = {
                "start a failed job again, up to K times"),
         Option("--min-np --min-num-proc", "M", store("min_ranks", whole_number),
                "go on without lost hosts while M ranks remain"),
+    ],
+    "Does it train as one process does?": [
+        Option("--compare", "", _compare, "run the first steps both ways, and compare them"),
+        Option("--compare-steps", "K", store("compare_steps", whole_number),
+               "the same, for K steps (default 3)"),
     ],
     "Where the time goes": [
         Option("--status", "[PID]", _status, "show your running jobs on this host, or just one",

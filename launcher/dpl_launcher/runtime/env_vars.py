@@ -33,6 +33,7 @@ KEEPS_COMMITS = "DPL_KEEPS_COMMITS"  # set where the job may be restarted
 LAST_COMMIT = "DPL_LAST_COMMIT"  # the file that holds it
 REPORT = "DPL_REPORT"  # the descriptors of the report channel
 NETWORK = "DPL_NETWORK"  # the variables that dpl-run chose for the cards; an inner job drops them
+COMPARE = "DPL_COMPARE"  # the orders of a run of --compare
 SCRATCH = "DPL_SCRATCH"  # a folder that the agent removes
 
 # From a rank to its children: this step of Slurm's has its ranks already.

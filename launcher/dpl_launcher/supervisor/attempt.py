@@ -78,6 +78,7 @@ class Attempt:
         )
         self._abort: tuple[int, int, float] | None = None  # rank, code, time
         self._ending = False
+        self._has_compared = False  # the steps that --compare needs are over
         self._early_output = b""  # of mpiexec; shown unless we can name the cause ourselves
         self._own = OwnRanks(
             job, mpi, restart_count, loop, output, self.ranks, self._handle, self._from_mpiexec
@@ -203,7 +204,7 @@ class Attempt:
                 if not self._abort and any(rank.exited or rank.lost for rank in failed):
                     self._survivors.order()
                 return self._with_last_step(self._diagnose())
-            elif self._all_gone():
+            elif self._all_gone() or self._has_compared:
                 return Verdict(0)
             elif self._is_too_late_for_the_script():
                 remark = "; the script has not stopped by itself"
@@ -328,6 +329,8 @@ class Attempt:
             self._survivors.have_notes = True
         elif kind == "stopping":
             self._survivors.are_stopping = True
+        elif kind == "compared":
+            self._has_compared = True
         elif kind == "commit":
             self._commits.receive(message)
         elif kind == "profile":

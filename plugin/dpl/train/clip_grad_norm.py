@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dpl import comparing
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group, rank, scheduler_of
 from dpl.train import clipping, dtensors, layout_cache
@@ -57,6 +58,8 @@ def clip_grad_norm_(
         gradients = gradients + list(map(dtensors.shard_of, sharded))
         counted = counted + _norms_counted_here(sharded, norm_type, group)
     norm = clipping.total_norm(counted, norm_type, group=group)
+    if comparing.recorder:
+        comparing.recorder.clipped(norm)
     if max_norm != math.inf:
         clipping.scale_gradients(gradients, clipping.clip_factor(norm, float(max_norm)))
     return clipping.reported(norm, gradients)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dpl import comparing
 from dpl.comm.engine.operation import Header
 from dpl.comm.world import Group
 from dpl.errors import DplError
@@ -190,6 +191,8 @@ def DistributedOptimizer(
     seams.set_hooks(optimizer, hooks)
     if isinstance(model, SplitModel):
         model._adopt(optimizer, stepper.rounds_by_stage)
+    if comparing.recorder:
+        comparing.recorder.wrapped(stepper, compression)
     return cast(WrappedOptimizer, optimizer)
 
 

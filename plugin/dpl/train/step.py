@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpl import _torch
+from dpl import _torch, comparing
 from dpl.comm import world
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
@@ -177,6 +177,8 @@ class Stepper:
             known = self._meet(known)
         if self.before_update is not None:
             self.before_update()
+        if comparing.recorder:
+            comparing.recorder.has_gradients(self)
         return known
 
     def _meet(self, known: KnownNorm) -> KnownNorm:
@@ -311,6 +313,8 @@ class Stepper:
     @no_compile
     def end_update(self) -> None:
         self.is_stepping = False
+        if comparing.recorder:
+            comparing.recorder.has_updated(self)
         if len(self.ranks) > 1:  # a world of one compares nothing
             self.drift.last_update.note(self.replica)
 
@@ -351,6 +355,8 @@ class Stepper:
 
     def shadow(self) -> Operation:
         """Builds the part in the others' step of a rank that has finished its join() block."""
+        if comparing.recorder:
+            comparing.recorder.ran_out_of_data()
         self.follow_parameters()
         self.drift.last_update.steps += 1
         announcement = Announcement(buffers=self._summarize_buffers(False), joined=True)

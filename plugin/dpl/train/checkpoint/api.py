@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from dpl import _torch
+from dpl import _torch, comparing
 from dpl.comm import world
 from dpl.comm.confirmation import confirm_transfers
 from dpl.comm.engine.operation import Header
@@ -41,6 +41,8 @@ def save(path: str | os.PathLike[str], **objects: Any) -> None:
     """
     target = disk.path_from(path)
     check_names(objects)
+    if comparing.recorder:  # a trial of dpl-run --compare must not replace a checkpoint
+        return
     transfers = transfers_for("save", objects)
     snapshot, entries, _ = describe(transfers, objects)
     writing.write(transfers, target, snapshot, entries)

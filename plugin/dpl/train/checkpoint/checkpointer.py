@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from dpl import comparing
 from dpl.comm import world
 from dpl.comm.confirmation import confirm_transfers
 from dpl.comm.no_compile import no_compile
@@ -100,6 +101,8 @@ class Checkpointer:
             run.wait()
         """
         self._check_for_saving(values)
+        if comparing.recorder:  # a trial of dpl-run --compare must not replace a checkpoint
+            return
         self.wait()
         run, things = self._run, self._objects | values
         transfers = api.transfers_for("Checkpointer.save", things)
@@ -144,6 +147,8 @@ class Checkpointer:
                 run.save_on_failure(step=step)
         """
         self._check_for_saving(values)
+        if comparing.recorder:
+            return
         # Then the call comes from an `except` or a `finally`, after a step that was cut short.
         if any(each.failure_raised for each in list(world.engine().schedulers.values())):
             return

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from torch import Tensor
 from torch.utils import data
 
+from dpl import comparing
 from dpl.comm import builders
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import Header
@@ -370,6 +371,8 @@ class DataLoader(data.DataLoader[T_co]):
         self, inner: data.DataLoader[Any], start: _Place, cut: Cut
     ) -> Iterator[tuple[Fetched, Weight]]:
         items = self._shares(inner, start, cut)
+        if comparing.recorder:
+            items = comparing.recorder.batches(items)
         if not self._split:
             yield from own_parts.in_step(items, self._weigh, self._group, cut.draw)
             return

@@ -4,12 +4,14 @@ They may run in workers, so they pickle and use no engine.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
+from dpl import comparing
 from dpl.train.loader import contents, fingerprint, streams
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.kept_samples import KeptSamples
@@ -50,6 +52,8 @@ class FetchRequests:
 
 class Collator:
     def __init__(self, collate: Collate, ready: bool) -> None:
+        if comparing.recorder and collate is not default_collate:
+            collate = partial(comparing.recorder.on_share, collate)
         self.collate = collate
         self.ready = ready  # each item of the dataset is a batch already
         self._stacks: bool | None = None  # see `contents.stacks_samples`
@@ -124,6 +128,11 @@ class IndexedShares(Shares, Dataset[Fetched]):
         return fetched._replace(fingerprint=found)
 
     def _read(self, indices: list[Any]) -> Any:
+        if comparing.recorder:
+            return comparing.recorder.read(self._read_samples, indices)
+        return self._read_samples(indices)
+
+    def _read_samples(self, indices: list[Any]) -> Any:
         if not self._collator.ready and (fetch_many := getattr(self.dataset, "__getitems__", None)):
             return fetch_many(indices)
         return [self.dataset[index] for index in indices]

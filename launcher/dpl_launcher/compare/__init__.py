@@ -1,0 +1,1 @@
+"""Runs `dpl-run --compare`: starts the runs, and judges what they have recorded."""

@@ -1,0 +1,1 @@
+"""The files through which the runs of `dpl-run --compare` report."""
