@@ -251,6 +251,16 @@ STATE_DICT_METADATA = "_metadata"  # an attribute that a state dict may lack
 DDP_IGNORES_NAMES, DDP_IGNORES_TENSOR = "_ddp_params_and_buffers_to_ignore", "_ddp_ignored"
 
 
+def wrap_calls_of_batch_norm(wrapper: Callable[[Any, nn.Module, Any, Any], Any]) -> None:
+    """Has each call of such a layer go through `wrapper(plain call, layer, args, kwargs)`."""
+    _attribute(nn.Module(), "_call_impl")(nn.Module())  # which raises if torch lacks it
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(super(BatchNorm, self)._call_impl, self, args, kwargs)  # type: ignore[misc]
+
+    BatchNorm._call_impl = call  # type: ignore[method-assign]
+
+
 def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     return own_children(module), own_parameters(module), own_buffers(module)
 
@@ -394,6 +404,12 @@ def before_compiling(callback: Callable[[Any], None]) -> bool:
 def below_compiler(module: nn.Module) -> nn.Module:
     """The module that torch.compile has wrapped, else `module` itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def constant_for_compiler(function: Callable[..., Any]) -> Any:
+    """As `torch.compiler.assume_constant_result`, which imports the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def disable_compiler(function: Callable[..., Any]) -> Any:

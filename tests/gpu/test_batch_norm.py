@@ -15,7 +15,11 @@ from gpu.torch_groups import process_group
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
 
-CONVERSIONS = {"dpl": dpl.convert_sync_batchnorm, "torch": nn.SyncBatchNorm.convert_sync_batchnorm}
+CONVERSIONS = {
+    "dpl": dpl.convert_sync_batchnorm,
+    "torch": nn.SyncBatchNorm.convert_sync_batchnorm,
+    "plain": lambda model: model,
+}
 IMAGE = 2, 3, 3
 
 
@@ -38,7 +42,7 @@ def step(model, optimizer, images):
 
 
 @pytest.mark.parametrize(
-    ("layer", "beside"), [("dpl", None), ("torch", None), ("torch", "dpl"), ("torch", "nccl")]
+    ("layer", "beside"), [("plain", None), ("torch", None), ("torch", "dpl"), ("torch", "nccl")]
 )
 @on_ranks("2-gpu")
 @with_late_streams
@@ -73,7 +77,7 @@ def test_torchs_own_layer_under_ddp_on_the_dpl_backend():
     assert_close(synced.state_dict(), plain.state_dict(), check_device=False)
 
 
-@pytest.mark.parametrize("layer", CONVERSIONS)
+@pytest.mark.parametrize("layer", ["dpl", "plain"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @on_ranks("2-gpu")
 def test_half_precision_inputs(layer, dtype):
@@ -98,10 +102,10 @@ def test_half_precision_inputs(layer, dtype):
 
 @on_ranks("2-gpu")
 @with_late_streams
-def test_plain_layers_keep_the_statistics_of_the_first_rank_with_data():
+def test_local_layers_keep_the_statistics_of_the_first_rank_with_data():
     run, plain = Together({}), network()
     model = copy.deepcopy(plain).to(dpl.device())
-    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.2), model)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.2), model, batch_norm="local")
     plain_optimizer = torch.optim.SGD(plain.parameters(), lr=0.2)
     for counts in (3, 5), (0, 4), (4, 2):
         images = run.whole(sum(counts), *IMAGE)

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import functools
 import math
 import os
 import pickle
@@ -8,7 +9,9 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import batch_norm
 from torch.testing import assert_close
+from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import dpl
@@ -16,6 +19,7 @@ import dpl.compat.horovod.torch as hvd
 from support.oracle import Together, assert_trains_as_one, mean_loss, mlp, prepared, train
 from support.process_groups import on_dpl_backend
 from support.ranks import on_ranks
+from support.told import refused
 
 
 def network(**options):
@@ -97,10 +101,10 @@ def test_groups_and_activation_checkpointing():
 def test_trains_as_one(habit):
     def script(run):
         model = run.build(network)
-        if not run.alone:
-            dpl.convert_sync_batchnorm(model)
         optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.2), model)
-        forward = torch.compile(model, backend="eager") if habit == "compile" else model
+        forward = model
+        if habit == "compile" and not run.alone:
+            forward = torch.compile(model, backend="aot_eager", fullgraph=True)
         with run.join() if habit == "join" else contextlib.nullcontext():
             for counts in (3, 1, 4), (0, 2, 3), (0, 4, 0):
                 if habit == "join" and not run.takes_part(counts):
@@ -272,27 +276,153 @@ def test_torchs_layer_warns_once_under_horovods_optimizer(strict):
 
 
 @on_ranks("3-shm")
-def test_a_share_of_one_sample_is_told_of_the_layer_that_takes_it():
-    def script(run, convert=True):
-        model, optimizer = prepared(run, with_norm, torch.optim.SGD)
-        if convert and not run.alone:
-            dpl.convert_sync_batchnorm(model)
-        return train(run, model, optimizer, rows=3)
+def test_a_share_of_one_sample_trains_unless_it_is_the_whole_batch():
+    assert_trains_as_one(lambda run: train(run, *prepared(run, with_norm, torch.optim.SGD), rows=3))
+    run = Together({})
+    model, _optimizer = prepared(run, with_norm)
+    dpl.set_weight(dpl.rank() == 0)
+    with pytest.raises(ValueError, match="more than 1 value"):
+        mean_loss(model, run.whole(1, 6))
 
-    with pytest.raises(ValueError, match=r"more than 1 value.*share.*dpl.convert_sync_batchnorm"):
-        script(Together({}), convert=False)
+
+class WithActivation(nn.BatchNorm1d):
+    """Has a `forward` of its own that does not call torch's, as timm's layers do."""
+
+    def forward(self, x):
+        statistics = self.running_mean, self.running_var
+        return batch_norm(x, *statistics, self.weight, self.bias, self.training, 0.3).tanh()
+
+
+class Standardized(nn.Linear):
+    """Uses batch norm's function on its weights, which are no batch."""
+
+    def forward(self, x):
+        weight = batch_norm(self.weight[None], None, None, training=True)[0]
+        return nn.functional.linear(x, weight, self.bias)
+
+
+def with_all_kinds():
+    return nn.Sequential(
+        Standardized(6, 5),
+        WithActivation(5),
+        nn.BatchNorm1d(5, affine=False, track_running_stats=False),
+        nn.Linear(5, 4),
+        nn.BatchNorm1d(4, momentum=None),
+    ).double()
+
+
+def on_loader(run, model, optimizer, loss=mean_loss, kind=dpl.DataLoader, **options):
+    """The last batch has fewer samples than three ranks."""
+    dataset = run.whole(16, 6)
+    for batch in data.DataLoader(dataset, 7) if run.alone else kind(dataset, 7, **options):
+        optimizer.zero_grad()
+        for x in [batch] if isinstance(batch, torch.Tensor) else batch:
+            loss(model, x).backward()
+        optimizer.step()
+    return model
+
+
+@on_ranks("3-shm")
+def test_subclasses_and_a_teacher_match_and_the_model_stays_as_it_is():
+    def script(run):
+        model, optimizer = prepared(run, with_all_kinds, torch.optim.SGD)
+        teacher = copy.deepcopy(model).requires_grad_(False)
+        on_loader(run, model, optimizer, lambda m, x: (m(x) * teacher(x.flip(1)).sin()).mean())
+        assert type(model[4]) is nn.BatchNorm1d and b"dpl" not in pickle.dumps(model[2:])
+        return model, teacher
+
     assert_trains_as_one(script)
 
 
 @on_ranks("3-shm")
-def test_torchs_error_stands_where_one_process_would_get_it_too():
+def test_the_statistics_keep_up_on_ranks_that_skip_a_pass_of_an_accumulation():
+    def script(run):
+        model, optimizer = prepared(run, network, torch.optim.SGD)
+        for counts in (0, 2, 3), (2, 0, 3), (3, 2, 0), (1, 1, 1):
+            if len(inputs := run.batch(counts, 2, 3, 3)):
+                loss_of(model(inputs)).backward()
+        optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_local_batch_norm_sees_this_ranks_samples_and_communicates_nothing():
     run = Together({})
-    model, _optimizer = prepared(run, with_norm)
-    with pytest.raises(ValueError, match=r"more than 1 value.*\]$"):
-        nn.GroupNorm(1, 1)(torch.ones(1, 1))
-    dpl.set_weight(dpl.rank() == 0)
-    with pytest.raises(ValueError, match=r"more than 1 value.*\)$"):
-        mean_loss(model, run.whole(1, 6))
+    model, optimizer = prepared(run, with_norm, batch_norm="local")
+    for x in dpl.DataLoader(run.whole(9, 6), 9):
+        hidden, before = model[0](x), dpl.stats()
+        for layer in model[1], copy.deepcopy(model[1]):
+            assert_close(layer(hidden), batch_norm(hidden, None, None, training=True))
+        assert dpl.stats() == before
+        mean_loss(model, x).backward()
+        optimizer.step()
+    with pytest.raises(ValueError, match="batch_norm must be one of"):
+        prepared(run, with_norm, batch_norm=True)
+
+
+@on_ranks("1", "3-shm")
+def test_one_microbatch_matches_and_several_are_refused():
+    def script(run, most=7, **options):
+        model, optimizer = prepared(run, with_norm, torch.optim.SGD, **options)
+        return on_loader(run, model, optimizer, kind=dpl.MicrobatchLoader, microbatch_size=most)
+
+    assert_trains_as_one(script)
+    with refused('several microbatches.*batch_norm="local"'):
+        script(Together({}), most=1)
+    run = Together({})
+    model, optimizer = prepared(run, with_norm, batch_norm="local")
+    for batch in dpl.MicrobatchLoader(run.whole(12, 6), 12, microbatch_size=2):
+        for x in batch:
+            mean_loss(model, x).backward()
+        optimizer.step()
+
+
+@on_ranks("3-shm")
+def test_a_pipeline_matches_with_one_microbatch_and_refuses_several():
+    def script(run, microbatches=1, convert=False):
+        model = run.build(with_norm)
+        if run.alone:
+            return train(run, model, torch.optim.SGD(model.parameters(), lr=0.1), loss=squares)
+        model = dpl.convert_sync_batchnorm(model) if convert else model
+        pipe = dpl.Pipeline([model], lambda out, _: out.sin().mean(), microbatches=microbatches)
+        optimizer = run.wrap(torch.optim.SGD(pipe.parameters(), lr=0.1), pipe)
+        for _ in range(4):
+            x = run.whole(11, 6).tensor_split(3)[dpl.rank()]
+            dpl.set_weight(len(x), group=pipe.data_group)
+            optimizer.zero_grad()
+            pipe.train_step(x, x)
+            optimizer.step()
+        return model
+
+    def squares(model, x):
+        return loss_of(model(x))
+
+    assert_trains_as_one(script)
+    assert_trains_as_one(functools.partial(script, convert=True))
+    with refused('batch_norm="local"'):
+        script(Together({}), microbatches=2)
+
+
+@on_ranks("3-shm")
+def test_ranks_that_run_different_layers_of_one_size_are_told_their_names():
+    run = Together({})
+    experts, _optimizer = prepared(run, lambda: nn.ModuleList([with_norm(), with_norm()]))
+    with pytest.raises(dpl.MismatchError, match=r"(?s)'0\.1'.*'1\.1'.*batch_norm=.local"):
+        experts[dpl.rank() % 2](run.whole(4, 6))
+
+
+@on_ranks("3-shm")
+def test_statistics_that_dpl_cannot_synchronize_are_refused():
+    def make():
+        norm = nn.InstanceNorm1d(2, track_running_stats=True)
+        return nn.Sequential(mlp(6, 6), nn.Unflatten(1, (2, 3)), norm, nn.Flatten()).double()
+
+    run = Together({})
+    with refused(r'running_mean differs.*batch_norm="local"'):
+        train(run, *prepared(run, make))
+    train(run, *prepared(run, make, batch_norm="local"))
 
 
 def test_conversion_keeps_parameters_hooks_and_sharing():
@@ -308,10 +438,6 @@ def test_conversion_keeps_parameters_hooks_and_sharing():
 
 
 def test_conversion_refuses_what_it_would_break():
-    class WithActivation(nn.BatchNorm1d):
-        def forward(self, input):
-            return super().forward(input).relu()
-
     for layer, message in (WithActivation(2), "own code"), (nn.LazyBatchNorm1d(), "its size"):
         model = nn.Sequential(nn.BatchNorm1d(2), layer)
         with pytest.raises(ValueError, match=f"cannot convert 1, .*{message}"):

@@ -202,7 +202,7 @@ def test_autograd_grad_is_never_scaled():
 @both_backends
 def test_buffers_come_from_the_lowest_rank_with_data():
     for buffers in ("broadcast", "local"):
-        model, optimizer = wrapped(nn.Sequential(mlp()), buffers=buffers)
+        model, optimizer = wrapped(nn.Sequential(mlp()), buffers=buffers, batch_norm="local")
         one_step(model, optimizer)
         model.insert(0, nn.BatchNorm1d(6, affine=False, momentum=1.0).double())
         model.register_buffer("scratch", torch.tensor(dpl.rank()), persistent=False)

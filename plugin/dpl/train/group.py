@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from dpl.comm import world
+from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.world import Group
 from dpl.train.records.cut_graphs import CutGraphs
 from dpl.train.records.history import CallHistory
 from dpl.train.records.models import GroupModels
+from dpl.train.records.objections import Objections
 
 if TYPE_CHECKING:  # each of these parts imports its owner
     from dpl.train.balance.balancer import Balancer
@@ -49,6 +51,8 @@ class TrainingGroup:
         self.fsdp_models: weakref.WeakSet[FsdpModel] = weakref.WeakSet()
         self.cut_graphs = CutGraphs()
         self.models = GroupModels()
+        # By kind of operation: builds the part of a rank that did not call it, if not just zeros.
+        self.shadows: dict[str, Callable[[Header], Operation]] = {}
         self.begin_session()
 
     def begin_session(self) -> None:
@@ -59,7 +63,7 @@ class TrainingGroup:
         # Small sums that travel in the round that ends a pass, if all ranks have the same names.
         # Each is given a function that adds a tensor up over the ranks, in place.
         self.pass_extras: dict[str, Callable[[Callable[[Tensor], object]], None]] = {}
-        self.history = CallHistory()
+        self.history, self.objections = CallHistory(), Objections()
         self.scheduler.set_history(self.history)
         if self.reducer is not None:
             self.reducer.begin_session()

@@ -2,7 +2,7 @@
 
 import weakref
 from abc import ABCMeta, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial, wraps
 from types import MethodType
@@ -15,7 +15,8 @@ from dpl import comparing
 from dpl.comm.engine.operation import Header
 from dpl.comm.world import Group
 from dpl.errors import DplError
-from dpl.train import batch_norm, mode_changes, seams
+from dpl.train import mode_changes, seams
+from dpl.train.batch_norm import SyncBatchNorm, interception, places
 from dpl.train.fsdp import model as fsdp
 from dpl.train.gradients.fusion import COMPRESSIONS
 from dpl.train.gradients.reducer import reducer_for
@@ -33,6 +34,14 @@ if TYPE_CHECKING:
     class _OfAnyClass(Optimizer, Any): ...  # type: ignore[misc]
 else:
     _OfAnyClass = Optimizer
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "shard": (False, True, "tensors"),
+    "compression": tuple(COMPRESSIONS),
+    "buffers": ("broadcast", "local"),
+    "batch_norm": ("sync", "local"),
+    "loss_reduction": ("auto", "mean", "sum"),
+}
 
 
 class _MatchesWrapped(ABCMeta):
@@ -89,6 +98,7 @@ def DistributedOptimizer(
     shard: bool | Literal["tensors"] = False,
     compression: Literal["bf16", "fp16"] | None = None,
     buffers: Literal["broadcast", "local"] = "broadcast",
+    batch_norm: Literal["sync", "local"] = "sync",
     loss_reduction: Literal["auto", "mean", "sum"] = "auto",
     reset_on_mode_change: bool = False,
     group: Group | None = None,
@@ -113,6 +123,8 @@ def DistributedOptimizer(
             hosts only.
         buffers: With `"broadcast"`, each `step()` copies the persistent buffers from the lowest
             rank with data. `"local"` leaves them.
+        batch_norm: With `"sync"`, batch norm in training mode has the statistics of the whole
+            batch, and so is collective. `"local"` leaves it to each rank's share, as DDP does.
         loss_reduction: What the loss is over the samples: `"mean"` or `"sum"`. `"auto"` reads that
             from torch's own losses, and takes any other loss for a mean.
         reset_on_mode_change: After `train()` or `eval()` changes the model's mode on any rank, all
@@ -130,7 +142,15 @@ def DistributedOptimizer(
             loss_fn(model(x), y).backward()
             opt.step()
     """
-    _check(optimizer, model, max_grad_norm, shard, compression, buffers, loss_reduction)
+    _check(optimizer, model, max_grad_norm)
+    choices = {
+        "shard": shard,
+        "compression": compression,
+        "buffers": buffers,
+        "batch_norm": batch_norm,
+        "loss_reduction": loss_reduction,
+    }
+    _check_choices(choices)
     use_slices = bool(shard) and can_use_slices(optimizer, shard)
     if isinstance(model, SplitModel) and group is None:
         group = model.data_group
@@ -141,21 +161,24 @@ def DistributedOptimizer(
     claim = reducer.new_claim(COMPRESSIONS[compression])
     try:
         settings = StepSettings(
-            max_grad_norm, bool(shard), buffers == "broadcast", reset_on_mode_change, loss_reduction
+            max_grad_norm,
+            bool(shard),
+            buffers == "broadcast",
+            batch_norm == "sync",
+            reset_on_mode_change,
+            loss_reduction,
         )
         stepper = Stepper(optimizer, model, reducer, claim, settings)
         compared = (
             ("optimizer", type(optimizer).__name__),
             ("group sizes", stepper.replica.group_sizes()),
             ("max_grad_norm", max_grad_norm),
-            ("shard", shard),
-            ("compression", compression),
-            ("buffers", buffers),
-            ("loss_reduction", loss_reduction),
+            *choices.items(),
         )
         if len(stepper.ranks) > 1:
             _start_from_first_rank(stepper, compared)
         stepper.attach()
+        _register_model(stepper)
     except BaseException:
         reducer.sets.release(claim, model_too=True)
         raise
@@ -208,9 +231,6 @@ def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ..
     stepper.copy_new_parameters(header._replace(details=compared))
     copying.copy_optimizer(scheduler, header, stepper.optimizer, 0)
     stepper.drift.last_update.note(replica)
-    recency = 1 + max(each.models.recency for each in training_groups())
-    stepper.reducer.owner.models.add(replica.model, recency)
-    batch_norm.wrap_torchs_layers(replica.model)
     outside_step.compare_at_exit(
         stepper.optimizer,
         stepper.ranks,
@@ -219,6 +239,19 @@ def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ..
         stepper.site,
         "Change weights on all ranks alike, or declare what is one rank's own with dpl.local().",
     )
+
+
+def _register_model(stepper: Stepper) -> None:
+    """From now on the model's batch norm layers are synchronized over the optimizer's group."""
+    owner, model = stepper.reducer.owner, stepper.replica.model
+    recency = 1 + max(each.models.recency for each in training_groups())
+    microbatches = model.microbatches if isinstance(model, SplitModel) else 1
+    owner.models.add(model, recency, stepper.settings.syncs_batch_norm, microbatches)
+    places.let_ranks_skip(owner)
+    if len(stepper.ranks) > 1:
+        interception.wrap_torchs_sync_layer()
+    if stepper.settings.syncs_batch_norm:
+        interception.wrap_plain_layers(apart_from=SyncBatchNorm)
 
 
 def copy_model(stepper: Stepper, header: Header, root: int) -> None:
@@ -276,15 +309,7 @@ def replace_method(optimizer: Optimizer, name: str, replacement: Callable[..., A
     setattr(optimizer, name, MethodType(method, weakref.proxy(optimizer)))
 
 
-def _check(
-    optimizer: Optimizer,
-    model: nn.Module,
-    max_grad_norm: float | None,
-    shard: bool | str,
-    compression: str | None,
-    buffers: str,
-    loss_reduction: str,
-) -> None:
+def _check(optimizer: Optimizer, model: nn.Module, max_grad_norm: float | None) -> None:
     if not isinstance(optimizer, Optimizer):
         inner = next(iter(_optimizers_inside(optimizer)), None)
         remedy = f". Wrap the optimizer inside it, its attribute {inner!r}" if inner else ""
@@ -295,14 +320,12 @@ def _check(
         raise ValueError("this optimizer is already wrapped by DistributedOptimizer")
     if max_grad_norm is not None and not max_grad_norm > 0:
         raise ValueError(f"max_grad_norm must be above 0, or None, not {max_grad_norm}")
-    for name, value, choices in (
-        ("shard", shard, (False, True, "tensors")),
-        ("compression", compression, tuple(COMPRESSIONS)),
-        ("buffers", buffers, ("broadcast", "local")),
-        ("loss_reduction", loss_reduction, ("auto", "mean", "sum")),
-    ):
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {choices}, not {value!r}")
+
+
+def _check_choices(given: Mapping[str, object]) -> None:
+    for name, value in given.items():
+        if value not in _CHOICES[name]:
+            raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")
 
 
 def _check_with_fsdp(model: nn.Module, shard: bool | str, compression: str | None) -> None:

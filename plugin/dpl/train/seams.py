@@ -58,6 +58,7 @@ class SplitModel(nn.Module, ABC):
 
     data_group: Group  # the ranks that hold this same part
     stage_group: Group  # the ranks that together hold one whole model
+    microbatches: int  # the most that it cuts a share into
 
     @property
     def _dpl_state_hooks(self) -> StateHooks:

@@ -52,6 +52,7 @@ class StepSettings(NamedTuple):
     max_grad_norm: float | None
     shard: bool
     shares_buffers: bool
+    syncs_batch_norm: bool
     reset_on_mode_change: bool
     loss_reduction: str
 
@@ -110,7 +111,9 @@ class Stepper:
         # A Checkpointer's call, made once the ranks have agreed and before any weight changes.
         self.before_update: Callable[[], None] | None = None
         self._header = Header(self.channel, "step")
-        self._buffers = SharedBuffers(self.replica) if settings.shares_buffers else None
+        self._buffers: SharedBuffers | None = None
+        if settings.shares_buffers:
+            self._buffers = SharedBuffers(self.replica, settings.syncs_batch_norm)
         self._clipping_check = late.ClippingCheck()
         self._claimed_revision = 0
         self._model_scanned = False  # backward has rescanned the model, so step() need not
@@ -123,6 +126,11 @@ class Stepper:
     @property
     def scheduler(self) -> GroupScheduler:
         return self.reducer.scheduler
+
+    @property
+    def syncs_batch_norm(self) -> bool:
+        """Says whether a forward pass may need all ranks."""
+        return self.settings.syncs_batch_norm and self.replica.inventory.has_batch_norm
 
     def attach(self) -> None:
         """Hooks the parameters, and makes the stepper known to its group and its optimizer."""
@@ -248,7 +256,7 @@ class Stepper:
                 has_local_norm = any(each.has_local_norm for each in active)
             else:
                 if self._buffers is not None:
-                    self._buffers.broadcast(comm, 0)
+                    self._buffers.broadcast(comm, 0, is_ordinary=True)
                 norm_known, has_local_norm = first.norm_known, first.has_local_norm
             squares = _sum_over_ranks(comm, known.local_squares) if has_local_norm else None
             return KnownNorm(known.cache if norm_known else None, squares)
@@ -422,7 +430,7 @@ class _StepOperation(Operation):
     def __init__(self, stepper: Stepper, announcement: Announcement, known: KnownNorm) -> None:
         self.header = stepper._header
         self._stepper, self._announcement, self._known = stepper, announcement, known
-        moves_tensors = announcement.buffers.form or announcement.has_local_norm
+        moves_tensors = announcement.buffers.needs_copy or announcement.has_local_norm
         self.on_host_if_equal = announcement.is_ordinary and not moves_tensors
 
     @property

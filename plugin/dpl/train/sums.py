@@ -1,11 +1,12 @@
 """Sums tensors over the ranks, in such a way that a rank with no data can shadow the call."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from dpl.comm import world
+from dpl.comm import tensors, world
 from dpl.comm.builders import Allreduce
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
@@ -25,9 +26,13 @@ def sum_over_ranks(
     return tensor
 
 
-def add_zeros(scheduler: GroupScheduler, header: Header) -> Operation:
-    """Builds this rank's part in a sum that only the others called."""
+def add_zeros(
+    scheduler: GroupScheduler,
+    header: Header,
+    store: Callable[[Tensor, Tensor], object] = tensors.write_back,
+) -> Operation:
+    """Builds this rank's part in a sum that only the others called. `store` gets the result."""
     device = "cpu" if header.detail("device") == "cpu" else world.device()
     zeros = torch.zeros(header.detail("shape"), dtype=header.detail("dtype"), device=device)
     op, entry = header.detail("op"), dict(header.details).get("entry", "")
-    return Allreduce(scheduler, header.channel, zeros, op, header.kind, entry=entry)
+    return Allreduce(scheduler, header.channel, zeros, op, header.kind, store, entry)

@@ -162,7 +162,7 @@ def test_dropout_the_loader_and_what_is_local_resume_bit_for_bit(tmp_path):
         own_head = dpl.local(nn.Linear(8, 1 + dpl.rank()))
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), own_head)
         optimizer = torch.optim.AdamW(model.parameters())
-        dpl.DistributedOptimizer(optimizer, model, buffers="local")
+        dpl.DistributedOptimizer(optimizer, model, buffers="local", batch_norm="local")
         loader = dpl.DataLoader(data, 9, shuffle=True, drop_last=True)
         run = dpl.Checkpointer(tmp_path, model=model, optimizer=optimizer, loader=loader, no=None)
         values = run.load()

@@ -282,7 +282,7 @@ def after(read):
         (inside(lambda *_: dpl.average(1.0)), "Use a dpl.Mean"),
         (inside(lambda *_: dpl.set_weight(1)), "weight_fn"),
         (inside(lambda m, o, batch: list(batch)), "a second such loop"),
-        (inside(lambda *_: dpl.SyncBatchNorm(2)(torch.randn(4, 2))), "SyncBatchNorm.*GroupNorm"),
+        (inside(lambda *_: dpl.SyncBatchNorm(2)(torch.randn(4, 2))), "batch norm.*GroupNorm"),
         (after(list), r"backward\(\) was called after the loop"),
         (after(loops.ahead), r"backward\(\) was called after the loop"),
     ],

@@ -204,7 +204,9 @@ class Counting(nn.Linear):
 @on_ranks("3-shm")
 def test_buffers_see_each_sample_once():
     model = Counting()
-    optimizer = dpl.DistributedOptimizer(SGD(model.parameters()), model, buffers="local")
+    optimizer = dpl.DistributedOptimizer(
+        SGD(model.parameters()), model, buffers="local", batch_norm="local"
+    )
     for batch in dpl.MicrobatchLoader(torch.ones(42, 1), 21):
         batch.backward(model)
         optimizer.step()

@@ -362,6 +362,8 @@ class Reducer:
             return self.steppers[header.channel].shadow()
         if header.kind == confirmation.KIND:
             return confirmation.confirmation()
+        if header.kind in self.owner.shadows:
+            return self.owner.shadows[header.kind](header)
         return sums.add_zeros(self.scheduler, header)
 
     def _shadow_pass(self, comm: Communicator, all_metadata: AllMetadata) -> None:

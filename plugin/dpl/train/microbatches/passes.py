@@ -181,6 +181,8 @@ class Microbatches:
             most, scheduler = torch.tensor([len(self)], device="cpu"), owner.scheduler
             scheduler.run(Allreduce(scheduler, "fsdp", most, "max", "the loop over microbatches"))
             return int(most)
+        if any(stepper.syncs_batch_norm for stepper in list(owner.steppers.values())):
+            return int(trains)  # batch norm needs every rank
         # A GradScaler refuses to step until it has scaled a loss.
         return int(trains and len(owner.steppers) > 0 and not self._batch.iteration.has_had_pass)
 

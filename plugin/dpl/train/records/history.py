@@ -30,15 +30,16 @@ SKIPPED_PASS = (
 _DECIDE_TOGETHER = (
     "To skip a batch or a step, or to leave the loop, decide together: "
     '`if dpl.allreduce(torch.as_tensor(skip), "max"): continue`. If backward() itself may raise, '
-    "as when memory runs out, make it inside `with opt.no_sync():` and decide after it."
+    "as when memory runs out, make it inside `with opt.no_sync():` and decide after it. With a "
+    "dpl.MicrobatchLoader, batch.backward(loss_fn) retries in smaller microbatches."
 )
 _OWN_PASSES = (
     "Where the ranks' numbers of passes for a step differ, make all but the last inside "
     "`with opt.no_sync():`. For a pass that is not meant to train, use torch.autograd.grad()."
 )
 _OWN_FORWARD = (
-    "In training mode a synchronized batch norm is collective. Call model.eval() before a forward "
-    "pass that only some ranks make, and model.train() after it."
+    "In training mode batch norm is collective. Call model.eval() before a forward pass that only "
+    "some ranks make, and model.train() after it."
 )
 # The calls of a training loop, with what may mend a mismatch in which some rank is in one.
 _REMEDIES = {

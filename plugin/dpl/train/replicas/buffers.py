@@ -16,6 +16,12 @@ from dpl.train.replicas.comparison import Gather, compare_replicas
 from dpl.train.replicas.inventory import Buffer, Inventory, Named, is_plain, is_writable
 from dpl.train.replicas.replica import Replica
 
+_UNSYNCHRONIZED = (
+    "dpl synchronizes a batch norm layer that is called as a module and uses F.batch_norm, but not "
+    "TorchScript, a graph that was compiled before the optimizer was wrapped, or instance norm. To "
+    'accept that, give DistributedOptimizer batch_norm="local".'
+)
+
 
 def leave_to_ranks(modules: Iterable[nn.Module]) -> None:
     for module in modules:
@@ -46,17 +52,20 @@ class BufferSummary(NamedTuple):
 
     form: int = 0
     values: int | None = None  # of those that no warning has named
+    needs_copy: bool = False  # even where all ranks announce the same
 
 
 class SharedBuffers:
     """The buffers that step() copies."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, syncs_batch_norm: bool) -> None:
         self._replica, self._revision = replica, -1
+        self._syncs_batch_norm = syncs_batch_norm
         self._persistent: list[Buffer] = []
         self._reported: set[str] = set()
         self._slots: list[int] = []  # of the persistent buffers that can be copied
-        self._watched_slots: list[int] = []  # of those whose loss would deserve a warning
+        self._watched_slots: list[int] = []  # of those that must not differ between the ranks
+        self._usual_slots: list[int] = []  # of those that an ordinary step copies
         self._found: list[Any] = []  # the persistent buffers' values at this step
 
     def summarize(self, thoroughly: bool) -> BufferSummary:
@@ -74,16 +83,19 @@ class SharedBuffers:
             self._choose_watched()
         watched = layout_cache.pick(self._found, self._watched_slots)
         summarize = checksums.of_all if thoroughly else checksums.of_sample
-        return BufferSummary(form, summarize(watched))
+        return BufferSummary(form, summarize(watched), bool(self._usual_slots))
 
     def _choose_watched(self) -> None:
-        """Leaves out plain batch norm's statistics, which are a documented limit."""
+        """Leaves out the statistics that `batch_norm="local"` has declared to differ."""
         self._watched_slots = [
             slot
             for slot in self._slots
-            if not (buffer := self._persistent[slot]).is_norm_statistic
-            and buffer.name not in self._reported
+            if (buffer := self._persistent[slot]).name not in self._reported
+            and (self._syncs_batch_norm or not buffer.is_norm_statistic)
         ]
+        # Synchronized batch norm keeps its statistics equal by itself.
+        equal = {slot for slot in self._watched_slots if self._persistent[slot].is_norm_statistic}
+        self._usual_slots = [slot for slot in self._slots if slot not in equal]
 
     def _named(self, slots: list[int]) -> Named:
         return [(self._persistent[slot].name, self._found[slot]) for slot in slots]
@@ -108,16 +120,21 @@ class SharedBuffers:
         self._reported.update(names := drift.names)
         self._choose_watched()
         others = f" (as do {len(names) - 1} more, such as {names[1]})" if names[1:] else ""
-        return (
+        found = (
             f"buffer {names[0]} differs between the ranks{others}. step() copies it from one, so "
-            "what the others' samples put into it is lost. If each rank should keep its own, call "
+            "what the others' samples put into it is lost."
+        )
+        if any(each.is_norm_statistic for each in self._persistent if each.name == names[0]):
+            return f"{found} {_UNSYNCHRONIZED}"
+        return (
+            f"{found} If each rank should keep its own, call "
             f"dpl.local(model, names=[{names[0]!r}]). To match one process, update it from all "
             "ranks' values, with dpl.allreduce or dpl.allgather."
         )
 
-    def broadcast(self, comm: Communicator, root: int) -> None:
-        if self._slots:
-            copying.broadcast_fused(comm, layout_cache.pick(self._found, self._slots), root)
+    def broadcast(self, comm: Communicator, root: int, is_ordinary: bool = False) -> None:
+        if slots := self._usual_slots if is_ordinary else self._slots:
+            copying.broadcast_fused(comm, layout_cache.pick(self._found, slots), root)
 
 
 @layout_cache.by_layout

@@ -13,6 +13,7 @@ from dpl.train.replicas import local
 
 Named = list[tuple[str, Tensor]]
 _OF_FSDP = "_dpl_sharded_parameters"
+_SCRIPTED_NORMS = ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d")
 
 
 class Buffer(NamedTuple):
@@ -33,7 +34,8 @@ class Buffer(NamedTuple):
 
     @property
     def is_norm_statistic(self) -> bool:
-        return isinstance(self.module, _torch.NormBase)
+        scripted_from = getattr(self.module, "original_name", "")  # TorchScript's
+        return isinstance(self.module, _torch.NormBase) or scripted_from in _SCRIPTED_NORMS
 
 
 def leave_to_fsdp(module: nn.Module, shards: dict[str, Tensor]) -> None:
@@ -68,6 +70,7 @@ class Inventory:
         self.buffers: list[Buffer] = []
         self.local_names: set[str] = set()  # of modules, parameters and buffers; "" is the model
         self.modules: dict[int, nn.Module] = {}  # by id
+        self.has_batch_norm = False
         self._walk(model)
         members = [_torch.members_of(module) for module in self.modules.values()]
         # Most of these dicts are empty, and it is quicker to see that they still are.
@@ -93,6 +96,10 @@ class Inventory:
             self.local_names.update(prefix + name for name in local.local_names(module))
             if local.is_local(module) or (path and path.rpartition(".")[0] in self.local_names):
                 self.local_names.add(path)
+            if isinstance(module, _torch.BatchNorm):
+                self.has_batch_norm = True
+                if path in self.local_names:
+                    local.mark(module)  # it may have no weight to carry the mark
             _, parameters, buffers = _torch.members_of(module)
             for key, tensor in (*parameters.items(), *buffers.items()):
                 name = prefix + key

@@ -107,6 +107,11 @@ def is_local(thing: object) -> bool:
     return _WHOLE in own or bool(own.get(_torch.DDP_IGNORES_TENSOR))
 
 
+def is_local_layer(layer: nn.Module) -> bool:
+    """For a layer with a `weight`. The compiler can trace this, unlike `is_local`."""
+    return hasattr(layer, _WHOLE) or hasattr(layer.weight, _WHOLE)
+
+
 def local_names(module: nn.Module) -> list[str]:
     """Lists the names that the module declares local, for dpl or for DDP."""
     return [*vars(module).get(_NAMES, ()), *vars(module).get(_torch.DDP_IGNORES_NAMES, ())]

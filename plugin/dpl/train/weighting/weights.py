@@ -28,8 +28,12 @@ def _microbatch_loops() -> list["MicrobatchLoop"]:
     return [loop for loop in loops if loop and loop.is_this_threads]
 
 
+def running_loops() -> list["MicrobatchLoop"]:
+    return [loop for loop in _microbatch_loops() if loop.weight is not None]
+
+
 def refuse_in_inner_loop(what: str, remedy: str) -> None:
-    if any(loop.weight is not None for loop in _microbatch_loops()):
+    if running_loops():
         raise DplError(
             f"{what} cannot run inside the loop over a batch's microbatches, of which the ranks "
             f"may have different numbers. {remedy}"

@@ -26,7 +26,7 @@ def objects(**options):
     trunk, head = mlp(6, 4), dpl.local(mlp(*[4] * (dpl.rank() % 3 + 1), 1))
     model = nn.Sequential(trunk, nn.BatchNorm1d(4).double(), head)
     optimizer = Adam([*head.parameters(), *model[:2].parameters()], lr=0.05, eps=1e-3)
-    dpl.DistributedOptimizer(optimizer, model, buffers="local", **options)
+    dpl.DistributedOptimizer(optimizer, model, buffers="local", batch_norm="local", **options)
     scheduler = dpl.local(torch.optim.lr_scheduler.StepLR(SGD(trunk.parameters()), 1 + dpl.rank()))
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
@@ -89,11 +89,11 @@ def test_a_part_that_does_not_fit_one_rank_fails_on_all(tmp_path):
 @on_ranks("3-shm")
 def test_local_buffers_survive_a_load_before_wrapping(tmp_path):
     saved, fresh = nn.BatchNorm1d(2), nn.BatchNorm1d(2)
-    dpl.DistributedOptimizer(SGD(saved.parameters()), saved, buffers="local")
+    dpl.DistributedOptimizer(SGD(saved.parameters()), saved, buffers="local", batch_norm="local")
     saved.running_mean += dpl.rank()
     dpl.save(tmp_path / "run.pt", model=saved)
     dpl.load(tmp_path / "run.pt", model=fresh)
-    dpl.DistributedOptimizer(SGD(fresh.parameters()), fresh, buffers="local")
+    dpl.DistributedOptimizer(SGD(fresh.parameters()), fresh, buffers="local", batch_norm="local")
     assert fresh.running_mean.tolist() == [dpl.rank()] * 2
 
 

@@ -23,7 +23,8 @@ from dpl.compat.horovod.adapters.reductions import Adasum, Average, Sum, op_name
 from dpl.compat.horovod.common.process_sets import ProcessSet, global_process_set
 from dpl.compat.horovod.torch import mpi_ops
 from dpl.compat.horovod.torch.compression import Compression
-from dpl.train import batch_norm, seams
+from dpl.train import seams
+from dpl.train.batch_norm import interception
 from dpl.train.replicas.copying import parameters_of
 
 _BUILT_IN_COMPRESSIONS = {
@@ -91,7 +92,7 @@ def DistributedOptimizer(
     if process_set.included() and len(process_set.ranks) > 1:
         wrapper._dpl_gradients = _hook(wrapper, named)
         weakref.finalize(wrapper, wrapper._dpl_gradients.unhook).atexit = False
-        batch_norm.warn_of_torchs_layer(wrapper, "Use hvd.SyncBatchNorm in its place.")
+        interception.warn_of_torchs_layer(wrapper, "Use hvd.SyncBatchNorm in its place.")
     return wrapper
 
 
