@@ -21,7 +21,7 @@ TOPICS = {
     "new_group Group reset stats",
     "Training": "DistributedOptimizer WrappedOptimizer local join clip_grad_norm_ Lamb "
     "SyncBatchNorm convert_sync_batchnorm Pipeline",
-    "Data and weights": "DataLoader MicrobatchLoader set_weight average Mean",
+    "Data and weights": "DataLoader MicrobatchLoader shared_rng set_weight average Mean",
     "Checkpoints": "save load state_dict Checkpointer should_stop",
     "Collectives": "allreduce broadcast allgather reduce_scatter alltoall send recv barrier "
     "broadcast_object allgather_object",

@@ -5,6 +5,7 @@ import os
 from dpl.comm import last_words, world
 from dpl.profiling import switches
 from dpl.train import group
+from dpl.train.draws.switch import switch
 from dpl.train.replicas import unwrapped
 from dpl_launcher.runtime import env_vars
 
@@ -35,6 +36,7 @@ def init(backend: str = "auto") -> None:
     try:
         switches.start()
         group.begin_session()
+        switch.begin_session()
         unwrapped.watch()
         last_words.listen()
     except BaseException:

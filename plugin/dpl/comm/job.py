@@ -7,7 +7,7 @@ import multiprocessing.util
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from dpl.comm.peers.base import Peers
@@ -27,6 +27,13 @@ class _Farewell(NamedTuple):
     last_words: dict[Any, Any] | None = None  # only in the one that is sent to rank 0
 
 
+class Offer(NamedTuple):
+    """See engine/offers.py."""
+
+    key: Hashable
+    value: int
+
+
 class JobInfo:
     """A world of one, unless it has `peers`."""
 
@@ -43,6 +50,7 @@ class JobInfo:
         self.on_last_words: Callable[[dict[int, Any]], None] | None = None  # gets all, by rank
         # By session, then rank. A quick rank's may come before this one has begun that session.
         self.notices: dict[int, dict[int, Any]] = {}
+        self.offers: dict[Hashable, int] = {}
         self.pid = os.getpid()
         self._ended = False
         if peers is not None:
@@ -71,7 +79,9 @@ class JobInfo:
     def take_messages(self) -> list[tuple[int, Any]]:
         messages = []
         for peer, message in self._bulletin.read() if self.peers else ():
-            if not isinstance(message, _Farewell):
+            if isinstance(message, Offer):
+                self.offers[message.key] = message.value
+            elif not isinstance(message, _Farewell):
                 messages.append((peer, message))
             elif self.rank != 0 or message.last_words is not None:
                 self.exited[peer] = message.last_words or {}

@@ -17,6 +17,7 @@ from dpl.comm.backends.connect import Connector
 from dpl.comm.backends.solo import SoloBackend
 from dpl.comm.builders import by_rank
 from dpl.comm.engine.failure_detector import FailureDetector
+from dpl.comm.engine.offers import Offers
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.gpu import placement
@@ -82,6 +83,7 @@ class Engine:
         self._detector = FailureDetector(
             job, session, lambda: list(self.schedulers.values()), self._scheduler_for
         )
+        self.offers = Offers(job, session, self._detector)
         self._group_numbers = itertools.count(WORLD_KEY)
         self._freed: list[GroupScheduler] = []
         self._lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -35,6 +36,17 @@ def restore(states: dict[str, Any]) -> None:
     torch.set_rng_state(states["torch"])
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
+
+
+@contextmanager
+def private_randomness(seed: int) -> Iterator[None]:
+    """Runs a block under generators seeded with `seed`, and leaves the script's own untouched."""
+    before = capture()
+    seed_all(seed)
+    try:
+        yield
+    finally:
+        restore(before)
 
 
 def with_private_randomness(

@@ -27,6 +27,7 @@ from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train import clipping, dtensors
+from dpl.train.draws.switch import switch
 from dpl.train.gradients import embedding_rows, late
 from dpl.train.gradients.norm_cache import NormCache
 from dpl.train.gradients.reducer import Reducer
@@ -135,6 +136,7 @@ class Stepper:
     def attach(self) -> None:
         """Hooks the parameters, and makes the stepper known to its group and its optimizer."""
         self._update_claim()
+        switch.passes_with_draws = 0  # a new optimizer may have a loop of another kind
         self.reducer.steppers[self.channel] = vars(self.optimizer)[_ATTRIBUTE] = self
 
     # One step, from top to bottom.
@@ -145,12 +147,15 @@ class Stepper:
         """Replaces the optimizer's step(), which it gets as `update`."""
 
         def whole_batch_closure() -> Any:
+            switch.settle()
             loss = closure()
             self._agree_and_clip()
             return self.whole_batch_loss(loss)
 
         if closure is None:
             self._agree_and_clip()
+        else:
+            switch.begin_update()
         self.is_stepping = True
         try:
             if closure is not None:
@@ -167,6 +172,7 @@ class Stepper:
 
     def agree(self) -> KnownNorm:
         """Collective: leaves the whole batch's gradients, and equal buffers, on every rank."""
+        switch.begin_update()
         replica, is_alone = self.replica, len(self.ranks) == 1
         joined = self.reducer.state.join is not Join.OFF
         if joined and self.settings.shard:
@@ -323,6 +329,7 @@ class Stepper:
         self.is_stepping = False
         if comparing.recorder:
             comparing.recorder.has_updated(self)
+        switch.settle()
         if len(self.ranks) > 1:  # a world of one compares nothing
             self.drift.last_update.note(self.replica)
 

@@ -33,7 +33,7 @@ def objects(dropout=0.0, group=None):
         "model": model,
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.MultiStepLR(optimizer, [2], gamma=0.5),
-        "loader": dpl.DataLoader(SAMPLES, 4, shuffle=True, group=group),
+        "loader": dpl.DataLoader(SAMPLES, 4, shuffle=True, seed=0, group=group),
     }
 
 

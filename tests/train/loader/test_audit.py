@@ -102,7 +102,7 @@ def test_a_dataset_is_read_a_few_more_times_once_and_draws_nothing():
     loader = dpl.DataLoader(Transformed(pairs(Together({}), 100), noting), 10)
     torch.manual_seed(1)
     first = torch.cat([x for x, _ in loader])
-    torch.manual_seed(1)
+    loader.set_epoch(0)
     assert torch.equal(torch.cat([x for x, _ in loader]), first)
     assert len(reads) == 2 * 50 + 12
 

@@ -82,7 +82,9 @@ def test_average_is_that_of_the_whole_batch_and_iterating_is_silent():
             assert weight() == (loader.samples, len(whole))
             assert len(share) == max(loader.samples, 1)
             torch.testing.assert_close(dpl.average(share.mean()), whole.mean())
-    before, state = dpl.stats(), torch.get_rng_state()
+    with torch.random.fork_rng():
+        list(data.DataLoader(values, 5))  # which draws one number
+        before, state = dpl.stats(), torch.get_rng_state()
     assert len(list(dpl.DataLoader(values, 5, shuffle=True))) == 3
     assert dpl.stats() == before
     assert torch.equal(torch.get_rng_state(), state)
@@ -127,6 +129,8 @@ def test_random_samplers_and_streams_agree_under_different_seeds():
         assert whole_batches(loader) == first
     drawn = torch.rand(()), random.random(), np.random.rand()
     seed_by_rank()
+    for _ in range(3 * len(loaders)):
+        iter(data.DataLoader([]))
     assert drawn == (torch.rand(()), random.random(), np.random.rand())
 
 
@@ -207,19 +211,21 @@ def test_an_iteration_may_outlast_the_engine():
 def test_workers(start, persistent):
     """From Python 3.14 on, workers come from a fork server unless the script says otherwise."""
     options = {"num_workers": 2, "persistent_workers": persistent, "multiprocessing_context": start}
-    loader = dpl.DataLoader(range(11), 4, shuffle=True, **options)
-    without = dpl.DataLoader(range(11), 4, shuffle=True)
+    loader = dpl.DataLoader(range(11), 4, shuffle=True, seed=0, **options)
+    without = dpl.DataLoader(range(11), 4, shuffle=True, seed=0)
     assert torch.equal(next(iter(loader)), next(iter(without)))
     assert whole_batches(loader) == whole_batches(without)
 
-    noise = dpl.DataLoader(Noise(), 4, **options)
+    noise = dpl.DataLoader(Noise(), 4, seed=0, **options)
     epochs = torch.tensor([whole_batches(noise), whole_batches(noise)])
     assert len(epochs.unique()) == epochs.numel()
+    assert whole_batches(dpl.DataLoader(Noise(), 4, seed=0)) == epochs[0].tolist()
     noise.load_state_dict({"seed": 0, "epoch": 1, "position": 4, "next_epoch": 2})
     assert whole_batches(noise) == epochs[1, 1:].tolist()
 
     seed_by_rank()
-    stream = dpl.DataLoader(Stream(13, True), 4, worker_init_fn=give_worker_its_part, **options)
+    options |= {"seed": 0, "worker_init_fn": give_worker_its_part}
+    stream = dpl.DataLoader(Stream(13, True), 4, **options)
     first, second = whole_batches(stream), whole_batches(stream)
     assert sorted(itertools.chain(*first)) == list(range(13))
     assert first != second

@@ -191,10 +191,25 @@ class FailureDetector:
             self._warn(transfer.text + hint, [], seconds)
         return due
 
-    def _check_peers(self, scheduler: GroupScheduler, round: int, doing: str) -> None:
+    def has_stopped(self, rank: int) -> bool:
+        """Reads the mail, and says whether that rank has ended or is waiting for this one."""
+        with self._lock:
+            self._read_mail()
+            notice = self._notices.get(rank, Notice(self._session, {}, {}))
+            if notice.left or rank in self._job.exited or rank in self._job.dead_ranks():
+                return True
+            if (wait := notice.wait) is None or self._job.rank not in wait.ranks:
+                return False
+            entered = {each.key: each.rounds.entered for each in self._schedulers()}
+            return wait.blocks_rank and entered.get(wait.scheduler, 0) < wait.round
+
+    def _read_mail(self) -> None:
         for rank, news in self._job.take_messages():
             if news.session >= self._session:
                 self._job.notices.setdefault(news.session, {})[rank] = news
+
+    def _check_peers(self, scheduler: GroupScheduler, round: int, doing: str) -> None:
+        self._read_mail()
         dead: list[int] = []
         if time.monotonic() - self._pulse_checked > _SECONDS_BETWEEN_PULSE_CHECKS:
             dead, self._pulse_checked = self._job.dead_ranks(), time.monotonic()

@@ -12,12 +12,19 @@ import torch
 
 from dpl.comm import world
 from dpl.train import random_states
+from dpl.train.draws.switch import switch
 
 States = dict[str, Any]
 Digests = dict[str, int]
 
 
 def capture() -> States:
+    """The script's generators, and under "draws" the rank's own. Older files lack that key."""
+    with switch.shared():
+        return _scripts() | {"draws": switch.saved()}
+
+
+def _scripts() -> States:
     states = random_states.capture()
     if world.device().type == "cuda":
         states["cuda"] = torch.cuda.get_rng_state(world.device())
@@ -27,12 +34,19 @@ def capture() -> States:
 
 
 def digests() -> Digests:
-    return {name: zlib.crc32(repr(state).encode()) for name, state in capture().items()}
+    with switch.shared():
+        return {name: zlib.crc32(repr(state).encode()) for name, state in _scripts().items()}
 
 
 def restore(saved: States, only_if_now: Digests | None = None) -> None:
     """With `only_if_now`, it restores just the generators that are in that state."""
-    now = capture()
+    with switch.shared():
+        _restore_scripts({name: saved[name] for name in saved if name != "draws"}, only_if_now)
+        switch.restore(saved.get("draws"), is_this_ranks=only_if_now is None)
+
+
+def _restore_scripts(saved: States, only_if_now: Digests | None) -> None:
+    now = _scripts()
     if only_if_now is not None:
         alike = dict(digests().items() & only_if_now.items())
         saved = {name: state for name, state in saved.items() if name in alike}

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from dpl.comm import last_words, world
 from dpl.comm.builders import by_rank
 from dpl.comm.engine.operation import Header, Operation
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.errors import disagreement, name_ranks
+from dpl.train.draws.switch import switch
 from dpl.train.loader.fingerprint import Fingerprint, differing_field
 from dpl.train.loader.iteration import Iteration
 
@@ -23,6 +24,11 @@ _ONE_DATASET = (
     "Seed whatever builds it alike on all ranks, as with random_split(..., "
     "generator=torch.Generator().manual_seed(0)). If each rank's dataset is its own part, give "
     "split=False."
+)
+_NOT_SHARED = (
+    "the ranks draw different numbers inside dpl.shared_rng(), since their generators differ. "
+    "Give torch.manual_seed the same seed on all ranks. If only some ranks draw outside the "
+    "training loop, or run over any loader, put that inside `with torch.random.fork_rng():`."
 )
 
 
@@ -37,6 +43,7 @@ class _Report(NamedTuple):
     fingerprints: tuple[Fingerprint | None, ...]
     sites: tuple[str, ...]
     readings: Readings
+    shared_draws: int | None  # see GeneratorSwitch.first_shared_block
 
 
 class Audit:
@@ -71,7 +78,9 @@ class Audit:
             tuple(None if each.owner.verified else each.owner.fingerprint for each in iterations),
             tuple(os.path.basename(each.site) for each in iterations),
             self._uncompared.pop(self._ranks, Readings()),
+            switch.first_shared_block,
         )
+        switch.first_shared_block = None
         header = Header("loaders", "compare loaders")
         operation = Operation(header, lambda _, all_metadata: by_rank(all_metadata), own)
         operation.on_host = True
@@ -82,6 +91,8 @@ class Audit:
             found = [each for report in reports if (each := report.fingerprints[place])]
             if len(found) == len(reports) and not iteration.owner.verified:
                 self._compare_datasets(iteration, found)
+        if len({report.shared_draws for report in reports} - {None}) > 1:
+            refuse(_NOT_SHARED, world.rank(self._group) == 0)
         held = zip(self._ranks, reports, strict=True)
         by_reader = {rank: {self._ranks: report.readings} for rank, report in held}
         self._has_told_of_readings |= len({report.readings.number for report in reports}) > 1
@@ -102,19 +113,19 @@ class Audit:
             message = (
                 f"{topic}: dataset[i]{path} has other values from rank to rank. {_ONE_DATASET}"
             )
-            warn(message, world.rank(self._group) == 0)
+            refuse(message, world.rank(self._group) == 0)
 
 
 def _compare_readings(
     held: Mapping[int, Mapping[tuple[int, ...], Readings]], speaks: bool = True
 ) -> None:
-    """Warns if some ranks have read a loader alone. `held` is by global rank, then by group."""
+    """Raises if some ranks have read a loader alone. `held` is by global rank, then by group."""
     for ranks in {ranks for own in held.values() for ranks in own}:
         readings = {rank: held[rank].get(ranks, Readings()) for rank in ranks if rank in held}
         most = max(readings.values())
         readers = [rank for rank, each in readings.items() if each.number == most.number]
         if len(readers) < len(readings):
-            warn(
+            refuse(
                 f"{name_ranks(readers)} alone iterated over this dpl.DataLoader, and so saw only a "
                 "share of each batch. Evaluate on all ranks, with dpl.average or loader.gather, or "
                 "give one rank a torch DataLoader.",

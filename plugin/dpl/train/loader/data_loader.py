@@ -1,6 +1,7 @@
 """Gives each rank its share of every batch, and sets its weight, on top of torch's DataLoader."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from operator import index
 from sys import is_finalizing
@@ -10,12 +11,13 @@ from torch import Tensor
 from torch.utils import data
 
 from dpl import comparing
-from dpl.comm import builders
+from dpl.comm import builders, world
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError, MismatchError
+from dpl.train.draws.switch import switch
 from dpl.train.group import Weight
 from dpl.train.loader import advice, epochs, fetch, own_parts, streams
 from dpl.train.loader.fetch import Fetched
@@ -41,10 +43,10 @@ class _Place(NamedTuple):
 class DataLoader(data.DataLoader[T_co]):
     """A torch `DataLoader` that yields this rank's share of each batch, and sets its weight.
 
-    Not collective: iterating never communicates, except with `split=False`. Each iteration is a new
-    epoch, whose order depends on `seed` and the epoch, never on the world size. A rank whose share
-    is empty gets filler: the batch's first sample, at weight 0. The weight is that of the batch
-    being trained on, even where the script has fetched others since.
+    Not collective, except with `split=False`. Each iteration is a new epoch, whose order depends on
+    the seed and the epoch, never on the world size. A rank whose share is empty gets filler: the
+    batch's first sample, at weight 0. The weight is that of the batch being trained on, even where
+    the script has fetched others since. Inside the loop, each rank has random draws of its own.
 
     Args:
         dataset: The whole dataset, the same on all ranks; map-style or iterable.
@@ -53,8 +55,8 @@ class DataLoader(data.DataLoader[T_co]):
         scaling: `"strong"` or `"weak"`. With `"weak"`, `batch_size` is per rank, and each list of a
             `batch_sampler` is one rank's share.
         shuffle: Whether each epoch has a random order of its own.
-        seed: Decides that order; `torch.manual_seed` does not. The initial seed of a `generator` is
-            mixed into it.
+        seed: Decides that order. By default it follows the first rank's `torch.manual_seed`, or the
+            seed of a `generator`, and differs from loader to loader.
         auto_weight: Whether each batch sets this rank's weight to its number of samples. `False`
             leaves the weights to `dpl.set_weight`.
         weight_fn: Takes a collated share, and returns the number of terms that the loss is a mean
@@ -82,7 +84,8 @@ class DataLoader(data.DataLoader[T_co]):
     # For loaders that were pickled without these.
     _weight_fn: Callable[[Any], float | Tensor] | None = None
     _split = True
-    _trusts_stream_state = False
+    _trusts_stream_state = _is_local = False
+    _begun = -1  # the latest epoch that has made its draw from the script's generator
     _epoch_calls = 0, 0  # how often set_epoch was called, and its last argument
 
     def __init__(
@@ -92,7 +95,7 @@ class DataLoader(data.DataLoader[T_co]):
         *,
         scaling: str = "strong",
         shuffle: bool | None = False,
-        seed: int = 0,
+        seed: int | None = None,
         auto_weight: bool = True,
         weight_fn: Callable[[Any], float | Tensor] | None = None,
         split: bool = True,
@@ -132,9 +135,11 @@ class DataLoader(data.DataLoader[T_co]):
                 "trust_stream_state=True needs split=False, and an iterable dataset with a "
                 "state_dict and a load_state_dict"
             )
-        self._group, self._seed = group, index(seed)
-        if self.generator is not None:
+        self._group, self._seed = group, None if seed is None else index(seed)
+        if self.generator is not None and self._seed is not None:
             self._seed = derive_seed(self._seed, self.generator.initial_seed())
+        # The count as of now, since dpl.load brings one that has this loader in it already.
+        self._count, self._made_at = switch.loader_count, os.path.basename(call_site())
         self._place = _Place(0)
         self._resumes = True  # the next iteration starts at `_place`
         self._unused_epoch = 1
@@ -143,11 +148,13 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         place, unused_epoch = self._progress()
-        return vars(self) | {"_place": place, "_unused_epoch": unused_epoch, "_reader": None}
+        left_out = {"_reader": None, "_count": None}
+        return vars(self) | {"_place": place, "_unused_epoch": unused_epoch} | left_out
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _count=switch.loader_count)
         self._reader = Reader(self._split, self._weight_fn is not None)
+        self._reader.is_local = self._is_local
 
     @property
     def epoch(self) -> int:
@@ -197,7 +204,7 @@ class DataLoader(data.DataLoader[T_co]):
         """
         if not (self._resumes and self._place.epoch == index(epoch)):
             self._place, self._resumes, self._unused_epoch = _Place(index(epoch)), True, epoch + 1
-            self._reader.resume_after = None
+            self._reader.resume_after, self._begun = None, -1
         self._epoch_calls = self._epoch_calls[0] + 1, index(epoch)
         fetch.pass_on_epoch([self._users_sampler, self.dataset], epoch)
 
@@ -210,7 +217,7 @@ class DataLoader(data.DataLoader[T_co]):
         Returns:
             A dict of four integers: `seed`, `epoch`, `position` and `next_epoch`. With
             `split=False` it also has `ranks`, and in mid-epoch `streams` if the stream has a
-            `state_dict` of its own.
+            `state_dict` of its own. `begun` is a later epoch that a prefetcher has started.
 
         Example:
             loader = dpl.DataLoader(range(10), batch_size=4)
@@ -220,8 +227,10 @@ class DataLoader(data.DataLoader[T_co]):
         if (iteration := self._reader.read_ahead()) and iteration.blind:
             raise DplError(advice.untraced(iteration))
         place, unused_epoch = self._progress()
-        state: dict[str, Any] = {"seed": self._seed, "epoch": place.epoch}
+        state: dict[str, Any] = {"seed": self._chosen_seed(), "epoch": place.epoch}
         state |= {"position": place.position, "next_epoch": unused_epoch}
+        if self._begun >= place.epoch + bool(place.position):
+            state["begun"] = self._begun
         if not self._split:
             state["ranks"] = scheduler_of(self._group).size
         if place.stream is not None:
@@ -264,7 +273,7 @@ class DataLoader(data.DataLoader[T_co]):
         if (own := state.get("streams", {}).get(scheduler_of(None).rank)) and self._keeps_own_state:
             streams.check_workers(own, self.num_workers)
             place = place._replace(stream=own)
-        self._reader.resume_after = None
+        self._reader.resume_after, self._begun = None, state.get("begun", -1)
         self._seed, self._unused_epoch = state["seed"], state["next_epoch"]
         self._place, self._resumes = place, True
 
@@ -314,7 +323,23 @@ class DataLoader(data.DataLoader[T_co]):
             self._place = _Place(self._unused_epoch)
         self._resumes = False
         self._unused_epoch = max(self._unused_epoch, self._place.epoch + 1)
-        return self._iterate(self._place, self._cut(), call_site())
+        cut, drawn = self._cut(), None
+        # Another thread's draw would come at no fixed time, and a resumed epoch has made its own.
+        is_new = not self._place.position and self._place.epoch > self._begun
+        if is_new and tracker_for(self._group).is_user():
+            drawn, self._begun = switch.begin_epoch(self.generator, cut.size > 1), self._place.epoch
+        self._chosen_seed(drawn)
+        return self._iterate(self._place, cut, call_site())
+
+    def _chosen_seed(self, drawn: int | None = None) -> int:
+        """Chooses it at first use. All ranks take the first one's, however they are seeded."""
+        if self._seed is None:
+            scripts = self.generator.initial_seed() if self.generator else switch.scripts_seed
+            length = _length_of(self.dataset) if self._split else None
+            own = self._count.next_seed(scripts, length, drawn)
+            ranks, topic = scheduler_of(self._group).ranks, (self._made_at, length)
+            self._seed = world.engine().offers.of_first_rank(ranks, topic, own)
+        return self._seed
 
     @no_compile
     def _iterate(self, start: _Place, cut: Cut, site: str) -> Iterator[Any]:
@@ -324,10 +349,13 @@ class DataLoader(data.DataLoader[T_co]):
         inner = idle[1] if idle and is_reused else epochs.inner_loader(self, cut)
         tracker = tracker_for(self._group)
         iteration = tracker.begin(self._reader, site, self._auto_weight)
-        iteration.start = start, self._unused_epoch
+        if not iteration.yielded:
+            iteration.start, iteration.is_resumed = (start, self._unused_epoch), start.position > 0
         position, stream = start.position, start.stream
-        # Another thread's end of the epoch comes at no fixed time, so its last batch must tell.
-        length = None if tracker.is_user() else self._items_in_epoch(cut)
+        length = self._items_in_epoch(cut)
+        iteration.has_one_batch = length is not None and cut.count(length) == 1
+        if tracker.is_user():  # only another thread's end of the epoch comes at no fixed time
+            length = None
         try:
             for item, weight in self._weighed(inner, start, cut):
                 share = item.share
@@ -351,18 +379,19 @@ class DataLoader(data.DataLoader[T_co]):
         finally:
             if not is_finalizing():
                 tracker.end(iteration)
+                if self.generator is not None and cut.size > 1 and not iteration.background:
+                    switch.pass_on_progress()
             if self.persistent_workers:
                 self._idle = cut, inner
 
     def _items_in_epoch(self, cut: Cut) -> int | None:
         """Returns None for a stream or a rank's own part, whose length need not be exact."""
         source = self.dataset if self._users_sampler is None else self._users_sampler
-        if self._streams or not cut.split or not isinstance(source, Sized):
-            return None
-        try:
-            return len(source)
-        except (TypeError, NotImplementedError):  # as from a batch sampler over an endless sampler
-            return None
+        return None if self._streams or not cut.split else _length_of(source)
+
+    def _declare_local(self) -> None:
+        """Called by dpl.local."""
+        self._is_local = self._reader.is_local = True
 
     def _present(self, item: Fetched, batch: Batch) -> Any:
         return item.batch
@@ -391,7 +420,7 @@ class DataLoader(data.DataLoader[T_co]):
         return float(weights.checked(self._weight_fn(item.batch)))
 
     def _shares(self, inner: data.DataLoader[Any], start: _Place, cut: Cut) -> Iterator[Fetched]:
-        seed = derive_seed(self._seed, start.epoch)
+        seed = derive_seed(self._chosen_seed(), start.epoch)
         cast(fetch.Shares, inner.dataset).begin(seed, *self._epoch_calls)
         epoch = epochs.Epoch(inner, cut, seed, start.position)
         if self._streams:
@@ -423,3 +452,10 @@ class DataLoader(data.DataLoader[T_co]):
         if self._last is None:
             raise DplError("this loader has not yielded a batch yet")
         return self._last
+
+
+def _length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):  # as from a batch sampler over an endless sampler
+        return None

@@ -31,7 +31,7 @@ def inner_loader(outer: data.DataLoader[Any], cut: Cut) -> data.DataLoader[Any]:
     if isinstance(outer.dataset, data.IterableDataset):
         shares = fetch.StreamedShares(outer.dataset, collator, outer.persistent_workers, cut)
     else:
-        shares = fetch.IndexedShares(outer.dataset, collator, outer.persistent_workers)
+        shares = fetch.IndexedShares(outer.dataset, collator, outer.persistent_workers, cut)
         options["sampler"] = fetch.FetchRequests()
     start = partial(fetch.start_worker, outer.worker_init_fn)
     return data.DataLoader(

@@ -3,20 +3,34 @@
 They may run in workers, so they pickle and use no engine.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import (
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from dpl import comparing
 from dpl.train.loader import contents, fingerprint, streams
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.kept_samples import KeptSamples
 from dpl.train.loader.shares import Cut, Share
-from dpl.train.random_states import derive_seed, seed_all, with_private_randomness
+from dpl.train.random_states import (
+    derive_seed,
+    private_randomness,
+    seed_all,
+    with_private_randomness,
+)
 
 Collate = Callable[[list[Any]], Any]
 
@@ -93,8 +107,8 @@ class Collator:
 class Shares:
     """What persistent workers must be told anew for each epoch, through shared memory."""
 
-    def __init__(self, dataset: Any, collator: Collator, persistent: bool) -> None:
-        self.dataset, self._collator = dataset, collator
+    def __init__(self, dataset: Any, collator: Collator, persistent: bool, cut: Cut) -> None:
+        self.dataset, self._collator, self._cut = dataset, collator, cut
         self._message = torch.zeros(3, dtype=torch.int64, device="cpu")
         self._calls_heard = 0
         if persistent:
@@ -119,6 +133,18 @@ class IndexedShares(Shares, Dataset[Fetched]):
         if get_worker_info() is not None:
             self._listen()
             seed_all(request.seed)  # for each batch, so that a resumed epoch augments alike
+        elif self._needs_own_draws():
+            with private_randomness(request.seed):
+                return self._fetch(request)
+        return self._fetch(request)
+
+    def _needs_own_draws(self) -> bool:
+        """A prefetcher's thread must leave the generators alone, since the script is using them."""
+        is_main = threading.current_thread() is threading.main_thread()
+        may_draw = self._collator.collate is not default_collate or _may_draw(self.dataset)
+        return self._cut.size > 1 and is_main and may_draw
+
+    def _fetch(self, request: FetchRequest) -> Fetched:
         samples = self._read(request.indices) if request.indices else []
         fetched = self._collator(request.share, samples, request.proportions)
         if request.probes is None:
@@ -142,8 +168,7 @@ class StreamedShares(Shares, IterableDataset[Fetched | None]):
     """Every rank reads its whole stream, under the same seeds, and collates its own share."""
 
     def __init__(self, dataset: Any, collator: Collator, persistent: bool, cut: Cut) -> None:
-        super().__init__(dataset, collator, persistent)
-        self._cut = cut
+        super().__init__(dataset, collator, persistent, cut)
         self.keeps_state = False  # the stream has a `state_dict`, which goes with each batch
         self.start: streams.Position | None = None  # of the next epoch alone
 
@@ -167,6 +192,12 @@ class StreamedShares(Shares, IterableDataset[Fetched | None]):
             return fetched
         ended = len(samples) < self._cut.draw
         return fetched._replace(stream=(worker, streams.entry_of(self.dataset, ended)))
+
+
+def _may_draw(dataset: Any) -> bool:
+    if type(dataset) in (Subset, ConcatDataset):
+        return any(map(_may_draw, fingerprint.wrapped_by(dataset)))
+    return type(dataset) not in (TensorDataset, torch.Tensor, list, tuple, range)
 
 
 def pass_on_epoch(receivers: list[Any], epoch: int) -> None:

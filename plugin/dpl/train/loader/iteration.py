@@ -94,6 +94,7 @@ class Reader:
     def __init__(self, split: bool, has_weight_fn: bool) -> None:
         self.split, self.has_weight_fn = split, has_weight_fn
         self.fingerprint: Fingerprint | None = None
+        self.is_local = False  # each rank's results from it are its own
         self.verified = False  # the ranks have compared that
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
@@ -129,14 +130,22 @@ class Iteration:
     """One loop over a loader. It spans several epochs, if a prefetcher reads across their ends."""
 
     def __init__(
-        self, owner: Reader, site: str, weighs: bool, on_touch: Callable[[Batch, Any], None]
+        self,
+        owner: Reader,
+        site: str,
+        weighs: bool,
+        member: tuple[int, int],
+        on_touch: Callable[[Batch, Any], None],
     ) -> None:
         """Unless it `weighs`, the weights are left to the script."""
         self.owner, self.site, self.weighs, self.on_touch = owner, site, weighs, on_touch
+        self.member = member  # this rank in the loader's group, and the group's size
         self.thread = threading.current_thread()  # that last fetched
         self.background = False  # that is not the thread that uses the batches
         self.open, self.exhausted = True, False
         self.start: Any = None  # the loader's state before its first batch
+        self.is_resumed = False  # it began in mid-epoch
+        self.has_one_batch = False  # in a whole epoch
         self.yielded = 0
         self.uneven = False  # some batch was
         self.newest: deque[Batch] = deque(maxlen=3)
@@ -258,6 +267,14 @@ class Iteration:
     def has_more(self) -> bool:
         """Says whether the script holds batches that it has yet to use."""
         return any(batch.held for batch in reversed(list(self.waiting)))
+
+    @property
+    def goes_on(self) -> bool:
+        """Says whether the script's loop has batches to come. A prefetcher's may outlast this."""
+        if self.background and self.used is not None and self.used.is_last and not self.waiting:
+            return False  # however far that thread has come by now
+        is_ahead = self.exhausted and (self.behind or self.background)
+        return self.open or (is_ahead and (self.has_more or (self.blind and bool(self.waiting))))
 
     @property
     def may_be_in_use(self) -> bool:

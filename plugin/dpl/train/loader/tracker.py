@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import DplError
+from dpl.train.draws.switch import switch
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, Weight, training_group
 from dpl.train.loader import advice, marks
@@ -71,11 +72,14 @@ class BatchTracker:
         with self._lock:
             thread = threading.current_thread()
             for each in self._iterations:
-                goes_on = each.background or each.blind or (each.behind and each.has_more)
+                # A prefetcher may read all that was left of a resumed epoch before any is used.
+                is_ahead = each.behind or (each.is_resumed and each.used is None)
+                goes_on = each.background or each.blind or (is_ahead and each.has_more)
                 if each.owner is owner and each.exhausted and each.thread is thread and goes_on:
                     each.open, each.exhausted, owner.resume_after = True, False, each
                     return each
-            owner.resume_after = Iteration(owner, site, weighs, self._touch)
+            member = self._scheduler.rank, self._size
+            owner.resume_after = Iteration(owner, site, weighs, member, self._touch)
             return owner.resume_after
 
     def deliver(self, batch: Batch) -> None:
@@ -93,6 +97,7 @@ class BatchTracker:
                     self._iterations.append(iteration)
                 return
             self._put_last(iteration)
+            switch.enter(iteration)
             if not batch.marked:
                 self._forget_touches()
             if self._declared and (self._declared[0] or batch).iteration is iteration:
@@ -119,6 +124,7 @@ class BatchTracker:
     def end(self, iteration: Iteration) -> None:
         with self._lock:
             iteration.end()
+            switch.leave(iteration)
             if iteration.background:
                 return
             self._audit.note(iteration)
@@ -160,6 +166,8 @@ class BatchTracker:
                 self._iterations.insert(0, batch.iteration)
             if node is not None and batch not in self._in_graphs:
                 self._in_graphs.append(batch)
+                if batch.trained or batch.iteration.yielded > 1 or batch.iteration.background:
+                    switch.enter(batch.iteration)  # no fetch on this thread may have announced it
                 if batch.iteration.weighs:  # batch norm needs the weight in the forward pass
                     self._activate(batch)
 
@@ -169,7 +177,7 @@ class BatchTracker:
 
     # Passes and steps.
 
-    def before_backward(self, roots: Sequence[Root]) -> None:
+    def before_backward(self, roots: Sequence[Root], after_call: ExitStack) -> None:
         """Gives the group the weight of the batch behind `roots`, before any gradient is made."""
         if self.is_pinned:
             return
@@ -178,6 +186,7 @@ class BatchTracker:
             has_marks = marked or any(each.has_marks for each in iterations)
             marked = cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
         self._train(Use.PASS, marked)
+        self._share_draws_after(after_call)
         is_loss = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
         self._loss = cast(Tensor, roots[0]).detach() if is_loss else None
 
@@ -193,11 +202,21 @@ class BatchTracker:
             self._add_user()
             with self._lock:
                 self._accept(Use.AVERAGE, Answer(list(map(Choice, marked))))
-        self.is_pinned = True
-        try:
+        with ExitStack() as after_pass:
+            if trains and torch.is_grad_enabled():
+                self._share_draws_after(after_pass)
+            self.is_pinned = True
+            after_pass.callback(setattr, self, "is_pinned", False)
             yield
-        finally:
-            self.is_pinned = False
+
+    def _share_draws_after(self, after_pass: ExitStack) -> None:
+        """All ranks draw alike once they have the same gradients, so not under no_sync()."""
+        reducer = self._owner.reducer
+        if self._size == 1 or reducer is None or not self._owner.steppers:
+            return
+        switch.begin_pass()
+        if all(each.state.syncing for each in reducer.sets.all()):
+            after_pass.callback(switch.end_pass)
 
     def _train(self, use: Use, marked: list[Batch]) -> None:
         self._add_user()
@@ -367,6 +386,10 @@ class BatchTracker:
             return self._current
         for batch, is_certain in answer.choices:
             batch.iteration.take(batch, is_certain, use)
+            if use.trains:
+                switch.join(batch.iteration)
+            elif not batch.trained:
+                switch.leave(batch.iteration)  # as after the last result of an evaluation
         self._put_last(batch.iteration)
         if batch is not self._current and (batch.iteration.weighs or use is not Use.GATHER):
             self._activate(batch)

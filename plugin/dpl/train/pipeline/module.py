@@ -18,6 +18,7 @@ from dpl.comm import world
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
 from dpl.train import seams
+from dpl.train.draws.switch import switch
 from dpl.train.gradients.reducer import reducer_for
 from dpl.train.optimizer import replace_method
 from dpl.train.pipeline import microbatches, overflow, state, tied_weights
@@ -145,7 +146,7 @@ class Pipeline(SplitModel):
                 scaler.scale(torch.zeros((), device=world.device()))  # makes its state everywhere
                 call.scale = scaler.scale
             flow = Flow(self._route, self.module, call)
-            with self._route.underway(), contextlib.ExitStack() as one_pass:
+            with self._own_draws(), self._route.underway(), contextlib.ExitStack() as one_pass:
                 self._ties.before_pass()
                 if len(self.data_group.ranks) > 1:
                     reducing = reducer_for(self.data_group).one_pass(self.parameters())
@@ -180,7 +181,7 @@ class Pipeline(SplitModel):
         with self._on_batch(x, y):
             call = self._new_call("pipe(x, y)" if wants_loss else "pipe(x)", x, y, wants_loss)
             flow = Flow(self._route, self.module, call)
-            with self._route.underway():
+            with self._own_draws(), self._route.underway():
                 flow.run()
             return self._whole_loss(flow) if wants_loss else self._result(flow)
 
@@ -188,6 +189,11 @@ class Pipeline(SplitModel):
         remedy = "It cuts microbatches by itself: give it the batches of a dpl.DataLoader."
         weights.refuse_in_inner_loop("a dpl.Pipeline", remedy)
         return weights.pass_over((x, y), self.data_group)
+
+    def _own_draws(self) -> contextlib.AbstractContextManager[None]:
+        """Otherwise all stages would have the same dropout masks."""
+        may_draw = self.stages > 1 and (self.training or torch.is_grad_enabled())
+        return switch.for_stage(self.stage) if may_draw else contextlib.nullcontext()
 
     def _new_call(self, name: str, x: Any, y: Any, wants_loss: bool = True) -> PipelineCall:
         batch = BatchInfo.of(x, y, self.data_group)

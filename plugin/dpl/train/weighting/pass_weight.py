@@ -91,7 +91,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     if _torch.current_task() != -1:  # a part of another pass, as under reentrant checkpointing
         return
     if tracker:
-        tracker.before_backward(call.roots)  # the group's weight is now the script's, or the rows
+        tracker.before_backward(call.roots, call.hooks)  # which sets the script's weight, or rows
     for model in list(owner.fsdp_models):
         model.before_backward()
     microbatch = loop.weight if loop else None
