@@ -61,13 +61,17 @@ def test_it_finds_and_explains(jobs, name, dtype):
         (scripts.clipping_hides_a_factor, ["before clipping", "off by 200%", "are 3 times"]),
         (scripts.wrong_from_the_third_step, ["step 3 of AdamW"]),
         (scripts.weight_decay_by_hand, ["1 of 4 updates", "0.weight"]),
+        (
+            partial(train, make=scripts.deep_with_batch_norm, batch_norm="local"),
+            ["the buffers differ too"],
+        ),
         (lambda: train(lr=0.01 * dpl.size()), ["lr of parameter group 0 off by 200%"]),
         (
             lambda: train(make=lambda: scripts.classifier(scripts.Counting())),
             ["1 of 1 buffers: 1.seen off by 64%"],
         ),
         (
-            lambda: train(load=partial(dpl.DataLoader, scaling="weak")),
+            lambda: train(load=lambda data, size, **_: dpl.DataLoader(data, size * dpl.size())),
             ["had 42 in this step"],
         ),
         (
@@ -88,6 +92,17 @@ def test_no_false_alarm(jobs, name, dtype):
     status, text = compare(jobs, partial(RIGHT[name], dtype=dtype))
     assert status == 0
     assert f"3 steps in {'bfloat16' if dtype else 'float32'}" in text
+
+
+@ON_CPUS
+@pytest.mark.slow
+def test_one_process_takes_all_ranks_batches_where_the_size_is_per_rank(jobs):
+    def by_lists(dataset, *_, **__):
+        lists = [list(range(begin, begin + 3 + begin % 2)) for begin in range(0, 55, 5)]
+        return dpl.DataLoader(dataset, batch_sampler=lists, scaling="weak")
+
+    for load in partial(dpl.DataLoader, scaling="weak"), by_lists:
+        assert compare(jobs, partial(train, load=load))[0] == 0
 
 
 @ON_CPUS

@@ -24,15 +24,20 @@ def record(script, orders):
     dpl.barrier()
 
 
+def _size(setup):
+    return int(resolve(setup)[0])
+
+
 def compare(jobs, script, setups=("3-shm", "1"), steps=3):
     """Returns dpl-run's status, and its report as one line."""
     with tempfile.TemporaryDirectory() as folder:
 
         def run(name, setup, *more):
-            logs = [f"{folder}/{name}{rank}" for rank in range(int(resolve(setup)[0]))]
+            logs = [f"{folder}/{name}{rank}" for rank in range(_size(setup))]
             for path in logs:
                 open(path, "w").close()
-            arguments = {"script": script, "orders": RunOrders(steps, logs, *more)}
+            orders = RunOrders(steps, _size(setups[0]), logs, *more)
+            arguments = {"script": script, "orders": orders}
             jobs.run(setup, __file__, "record", arguments)
             return Recording(logs)
 

@@ -181,7 +181,7 @@ class Sequences(nn.Module):
 
 def deep_with_batch_norm():
     """It magnifies rounding, and the gradients of its biases are nothing else."""
-    blocks = ([nn.Linear(16, 16), dpl.SyncBatchNorm(16), nn.ReLU()] for _ in range(3))
+    blocks = ([nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()] for _ in range(3))
     return classifier(*(layer for block in blocks for layer in block))
 
 

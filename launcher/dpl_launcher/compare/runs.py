@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -34,11 +35,13 @@ def run_comparison(settings: Settings, say: Callable[[str], None]) -> int:
     alone = Settings([program], settings.environment, stdin_rank=None, mpi=settings.mpi)
     one_process = plan_job(replace(alone, timeout=settings.timeout, pin=settings.pin))
 
-    def record(job: Job, failure: str, follows: str | None, otherwise: bool = False) -> Recording:
-        logs = [_unnamed_file(files) for _ in range(job.size)]
-        orders = RunOrders(settings.compare_steps, logs, follows, otherwise)
+    def record(run: Job, failure: str, follows: str | None, otherwise: bool = False) -> Recording:
+        logs = [_unnamed_file(files) for _ in range(run.size)]
+        orders = RunOrders(settings.compare_steps, job.size, logs, follows, otherwise)
         settings.environment[env_vars.COMPARE] = json.dumps(orders)
-        if (status := run_job(job, choose_mpi(os.environ, settings.mpi))) in _STOPPED:
+        status = run_job(run, choose_mpi(os.environ, settings.mpi))
+        print(file=sys.stderr, flush=True)  # a progress bar has left its line unfinished
+        if status in _STOPPED:
             raise _Stopped(status)
         if status:
             raise LaunchError(f"cannot compare: {failure}")

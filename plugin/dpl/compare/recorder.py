@@ -56,7 +56,7 @@ class StepRecorder:
     on_share = staticmethod(draws.on_share)
 
     def __init__(self, orders: log.RunOrders, end_the_run: Callable[[], None]) -> None:
-        self._orders, self._end_the_run = orders, end_the_run
+        self.orders, self._end_the_run = orders, end_the_run
         self._optimizers: weakref.WeakKeyDictionary[Stepper, _Optimizer]
         self._optimizers = weakref.WeakKeyDictionary()
         self._wrapped = self._steps = self._unwrapped_steps = 0
@@ -77,7 +77,7 @@ class StepRecorder:
 
     def _agree_on_seeds(self) -> bytes:
         """Gives a single process the generators that rank 0 of the job had, seeded or not."""
-        if (path := self._orders.follows) is not None:
+        if (path := self.orders.follows) is not None:
             entry = next(each for each in log.entries(path) if each["kind"] == "random states")
             random_states.restore(pickle.loads(log.data_of(path, entry)))
         torch.cuda.manual_seed_all(torch.initial_seed())  # this does not start CUDA
@@ -108,7 +108,7 @@ class StepRecorder:
 
     def _begin(self) -> None:
         self._log("random states", self._random_states)
-        self._rounding = Rounding(self._overrides, self._orders.rounds_otherwise)
+        self._rounding = Rounding(self._overrides, self.orders.rounds_otherwise)
         self._undo.enter_context(register_module_forward_pre_hook(self._before_forward))
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
         # Inductor's kernels draw and multiply by themselves. This backend calls torch's operators.
@@ -135,7 +135,7 @@ class StepRecorder:
         """For the moment at which the ranks have agreed on a step, before dpl clips."""
         own = self._optimizers[stepper]
         # This step's round shows that every rank has logged the step before.
-        if own.steps == self._orders.steps:
+        if own.steps == self.orders.steps:
             self._end()
         if self._has_ended or own.fields is not None:  # a closure may be called many times
             return
@@ -208,16 +208,16 @@ class StepRecorder:
             draws.seed_python_and_numpy(self._steps)
 
     def _pass_on(self, moment: tuple[int, int], tensors: Named) -> None:
-        if self._orders.follows is not None:
-            state.overwrite(tensors, self._orders.follows, moment)
+        if self.orders.follows is not None:
+            state.overwrite(tensors, self.orders.follows, moment)
             return
         for name, tensor in tensors:
             values = state.whole(tensor)
             if world.rank() == 0:
-                state.write(self._orders.logs[0], moment, name, values)
+                state.write(self.orders.logs[0], moment, name, values)
 
     def _log(self, kind: str, data: bytes = b"", **fields: Any) -> None:
-        log.append(self._orders.logs[world.rank()], kind, data, **fields)
+        log.append(self.orders.logs[world.rank()], kind, data, **fields)
 
     def _end(self, obstacle: str | None = None) -> None:
         """The other ranks go on until they wait for rank 0."""

@@ -15,6 +15,7 @@ QUANTITIES = "gradients", "norms", "options", "buffers", "updates"
 
 class RunOrders(NamedTuple):
     steps: int
+    ranks: int  # of the job that is being checked
     logs: list[str]  # a path for each rank
     follows: str | None = None  # the log from which each step takes its weights
     rounds_otherwise: bool = False  # to measure how far rounding alone moves the results

@@ -430,7 +430,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _cut(self) -> Cut:
         scheduler = scheduler_of(self._group)
-        draw = (self.batch_size or 1) * (scheduler.size if self._weak and self._split else 1)
+        ranks = comparing.ranks_represented(scheduler.size) if self._weak and self._split else 1
+        draw = (self.batch_size or 1) * ranks
         batched = self.batch_size is None and self.batch_sampler is not None
         return Cut(scheduler.rank, scheduler.size, draw, self.drop_last, batched, self._split)
 

@@ -131,7 +131,7 @@ class Cut(NamedTuple):
         return 1 + checksum_of_indices([count // divisor for count in counts])
 
     def _counts(self, drawn: list[Any]) -> list[int]:
-        if self.batched and self.draw > 1:
+        if self.batched and self.draw == self.size > 1:
             return [len(batch) for batch in drawn] + [0] * (self.size - len(drawn))
         samples = sum(map(len, drawn)) if self.batched else len(drawn)
         return divide(samples, self.size, self.multiple_of, self.pace)
