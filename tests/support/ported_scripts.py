@@ -17,7 +17,7 @@ from support.oracle import Together
 from support.sharded import process_group, shard_layers
 
 
-def points(count=60):
+def points(count=66):
     x = torch.randn(count, 6, generator=torch.Generator().manual_seed(1))
     return data.TensorDataset(x, (x[:, 0] * x[:, 1] > 0.3).float())
 
