@@ -51,7 +51,7 @@ def explain(gaps: Gaps, ranks: Recording, one: Recording) -> tuple[str, str]:
         )
     names, differing = list(gaps.by_name), gaps.excessive
     # Far below the others, so that it is not merely a small gradient that slips through.
-    agreement = min(gaps.tolerance, max(differing.values()) / 100)
+    agreement = min(gaps.tolerance, max(differing.values()) / 20)
     if gaps.quantity == "gradients" and gaps.by_name[names[-1]] < agreement:
         last = next(name for name in reversed(names) if name in differing)
         return (
