@@ -200,6 +200,12 @@ def texts_in_microbatches(fsdp=False, dtype=None):
         weight_fn=lambda part: (part[:, 1:] != 0).sum(),
         shuffle=True,
     )
+
+    def loss_of(part):
+        with torch.autocast(device.type, dtype, enabled=dtype is not None):
+            logits = model(part[:, :-1]).flatten(0, 1)
+            return F.cross_entropy(logits, part[:, 1:].flatten(), ignore_index=0)
+
     with process_group() if fsdp else contextlib.nullcontext():
         if fsdp:
             shard_layers(model, torch.distributed.init_device_mesh(device.type, (dpl.size(),)))
@@ -210,11 +216,7 @@ def texts_in_microbatches(fsdp=False, dtype=None):
             dpl.DistributedOptimizer(optimizer, model, max_grad_norm=0.5, shard=not fsdp)
         for batch in loader:
             model.zero_grad()
-            for part in (part.to(device) for part in batch):
-                with torch.autocast(device.type, dtype, enabled=dtype is not None):
-                    logits = model(part[:, :-1]).flatten(0, 1)
-                    loss = F.cross_entropy(logits, part[:, 1:].flatten(), ignore_index=0)
-                loss.backward()
+            batch.backward(lambda part: loss_of(part.to(device)))
             for optimizer in optimizers:
                 optimizer.step()
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from dpl.compare.operators import Kernel, Overrides
 from dpl.train.loader.shares import checksum
-from dpl.train.random_states import with_private_randomness
+from dpl.train.random_states import private_randomness
 
 T = TypeVar("T")
 # One for each step in turn, so that rare events happen in some steps and not in others. The first
@@ -89,7 +89,8 @@ def on_share(function: Callable[[list[Any]], T], members: list[Any]) -> T:
 
 
 def _seeded(function: Callable[[list[Any]], T], members: list[Any], seed: int) -> T:
-    return next(with_private_randomness(map(function, [members]), seed))
+    with private_randomness(seed):
+        return function(members)
 
 
 def _without_dropout(position: int, earlier: Kernel, *args: Any, **kwargs: Any) -> Any:
