@@ -65,6 +65,7 @@ def test_it_finds_and_explains(jobs, name, dtype):
             partial(train, make=scripts.deep_with_batch_norm, batch_norm="local"),
             ["the buffers differ too"],
         ),
+        (lambda: train(lambda model, x, y: (model(x) - y).square().sum()), ["about 1/3 of"]),
         (lambda: train(lr=0.01 * dpl.size()), ["lr of parameter group 0 off by 200%"]),
         (
             lambda: train(make=lambda: scripts.classifier(scripts.Counting())),
@@ -133,6 +134,8 @@ def test_no_false_alarm_on_a_habit(jobs, name):
 def test_it_says_when_it_cannot_tell(jobs):
     with pytest.raises(LaunchError, match="so do those of two runs of one process"):
         compare(jobs, scripts.never_the_same)
+    with pytest.raises(LaunchError, match=r"SGD that steps at .*scripts.py:\d+ is not wrapped"):
+        compare(jobs, scripts.unwrapped)
     with pytest.raises(LaunchError, match="all gradients are zero"):
         compare(jobs, partial(train, lambda *batch: scripts.mean_loss(*batch) * 0))
 

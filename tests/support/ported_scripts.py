@@ -111,6 +111,14 @@ def wrong_from_the_third_step():
     train(lambda *batch: (dice if next(steps) >= 3 else mean_loss)(*batch))
 
 
+def unwrapped():
+    model = classifier()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for x, y in data.DataLoader(points(), 2):
+        mean_loss(model, x, y).backward()
+        optimizer.step()
+
+
 _runs = itertools.count()
 
 

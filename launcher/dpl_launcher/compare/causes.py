@@ -114,8 +114,12 @@ def _factor(gaps: Gaps, ranks: Recording, one: Recording) -> str | None:
         return None
     factor = size / expected_size
     scaled = {name: [value / factor for value in sketch] for name, sketch in found.items()}
-    if gaps._replace(by_name=gaps_between(scaled, expected, True)).excessive:
-        return None
+    left = gaps._replace(by_name=gaps_between(scaled, expected, True))
     times = max(factor, 1 / factor)
-    shown = ranks.size if math.isclose(times, ranks.size, rel_tol=0.01) else f"{times:.3g}"
-    return f"{shown} times" if factor > 1 else f"1/{shown} of"
+    if not left.excessive:
+        shown = ranks.size if math.isclose(times, ranks.size, rel_tol=0.01) else f"{times:.3g}"
+        return f"{shown} times" if factor > 1 else f"1/{shown} of"
+    # Where the shares are uneven, a sum that is taken for a mean is off by nearly this factor.
+    if math.isclose(1 / factor, ranks.size, rel_tol=0.1) and max(left.by_name.values()) < 0.25:
+        return f"about 1/{ranks.size} of"
+    return None

@@ -16,6 +16,7 @@ from dpl_launcher.options.settings import Settings
 from dpl_launcher.plan.job import Job, plan_job
 from dpl_launcher.runtime import env_vars
 from dpl_launcher.runtime.compare.log import RunOrders
+from dpl_launcher.runtime.hosts import Host
 from dpl_launcher.runtime.mpi.library import choose_mpi
 from dpl_launcher.supervisor.restarts import run_job
 
@@ -31,7 +32,7 @@ def run_comparison(settings: Settings, say: Callable[[str], None]) -> int:
     job = _plan(settings)
     for note in dict.fromkeys(settings.notes):
         say(f"note: {note}")
-    program = replace(settings.program, count=1, hosts=[])
+    program = replace(settings.program, count=1, hosts=[Host("localhost")])
     alone = Settings([program], settings.environment, stdin_rank=None, mpi=settings.mpi)
     one_process = plan_job(replace(alone, timeout=settings.timeout, pin=settings.pin))
 

@@ -62,7 +62,6 @@ class StepRecorder:
         self._wrapped = self._steps = self._unwrapped_steps = 0
         self._has_ended = self._has_loader = False
         self._inputs, self._norms = StepInputs(), list[float]()
-        self._logged: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._random_states = self._agree_on_seeds()
         self._undo = ExitStack()
         self._overrides = Overrides(self._undo)
@@ -99,11 +98,7 @@ class StepRecorder:
             compression=str(COMPRESSIONS[compression]),
             has_local=bool(replica.inventory.local_names or replica.local),
         )
-        # Several optimizers of one model need only one copy of it.
-        is_new = replica.model not in self._logged
-        self._logged.add(replica.model)
-        everything = state.parameters(replica) + state.buffers(replica)
-        self._pass_on((self._wrapped, 0), everything if is_new else state.optimized(replica))
+        self._pass_on((self._wrapped, 0), state.optimized(replica) + state.buffers(replica))
         self._wrapped += 1
 
     def _begin(self) -> None:

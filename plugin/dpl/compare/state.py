@@ -13,14 +13,10 @@ from dpl.train.replicas.replica import Replica
 from dpl_launcher.runtime.compare import log
 
 
-def parameters(replica: Replica) -> Named:
-    """Lists those that the ranks share, in the model's order."""
-    return replica.inventory.sharded + replica.named
-
-
 def optimized(replica: Replica) -> Named:
+    """Lists the optimizer's parameters that the ranks share, in the model's order."""
     listed = set(map(id, [*replica.optimized, *replica.shards]))
-    return [(name, parameter) for name, parameter in parameters(replica) if id(parameter) in listed]
+    return [(name, p) for name, p in replica.inventory.sharded + replica.named if id(p) in listed]
 
 
 def buffers(replica: Replica) -> Named:
