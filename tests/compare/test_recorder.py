@@ -120,13 +120,14 @@ def test_augmentation_is_no_difference_and_hides_none(jobs, workers):
     "name",
     [pytest.param(n, marks=[pytest.mark.release] * n.startswith("compiled")) for n in HABITS],
 )
-def test_no_false_alarm_on_a_habit(jobs, name):
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_no_false_alarm_on_a_habit(jobs, name, shard):
+    script = partial(scripts.habit, name, shard=shard and name not in REFUSED_WITH_SHARDS)
     if name == "gradients_are_whole_after_backward_and_can_be_kept":
         with pytest.raises(LaunchError, match="made no step"):
-            compare(jobs, partial(scripts.habit, name))
-        return
-    for shard in [False] if name in REFUSED_WITH_SHARDS else [False, True]:
-        assert compare(jobs, partial(scripts.habit, name, shard=shard))[0] == 0
+            compare(jobs, script)
+    else:
+        assert compare(jobs, script)[0] == 0
 
 
 @ON_CPUS
