@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import dpl
 from dpl import _torch, tracing
@@ -132,6 +133,10 @@ def test_a_step_counts_once_if_it_is_nested_or_follows_one_that_raised():
             torch.optim.SGD([weight]).step(lambda: 1 / 0)  # and is never called again
         nested.step()
     assert (names_in(reports)["update"], reports[-1].unfinished) == (4, [])
+    ledger.open(False)
+    for _ in range(3):
+        nested.step()
+    assert ledger.read().steps == 3
 
 
 @on_ranks("2-shm")
@@ -183,8 +188,9 @@ def test_the_ledger_counts_one_step_for_several_optimizers(shard):
         if step == 2:  # by now, the optimizers of earlier tests are forgotten
             ledger.open(False)
         model(torch.ones(400)).sum().backward()
-        for optimizer in optimizers:
-            optimizer.step()
+        with torch_probes.watch_backward_and_updates():
+            for optimizer in optimizers:
+                optimizer.step()
     reading = ledger.read()
     assert (reading.steps, reading.whole.steps, reading.account) == (3, 2, "compute")
     assert reading.whole.communication > 0 and reading.whole.waiting > 0
@@ -202,9 +208,11 @@ def test_the_ledger_leaves_a_collective_that_raises():
 @on_ranks("2-shm")
 def test_nothing_is_left_in_place_afterwards_or_in_a_forked_child():
     def places():
+        hooks = len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)
         clipping = [cell.cell_contents for cell in _torch.clipping_cells()]
-        return tracing.is_on(), torch.autograd.backward, clipping
+        return tracing.is_on(), tracing.times_updates, torch.autograd.backward, hooks, clipping
 
+    torch_probes.watch_loaders_and_optimizers()  # which stays, for the ledger
     before = places()
     with recording():
         assert all(now != earlier for now, earlier in zip(places(), before, strict=True))

@@ -71,6 +71,7 @@ class Entry(NamedTuple):
 
 
 log: Callable[[Entry], None] | None = None  # the recorder's
+times_updates = False  # a summary or a timeline is wanted
 is_profiling = _torch.is_profiling
 self_tracing: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers whose update is dpl's own span
 observers: list[Any] = []  # dpl's own optimizer hooks, which read no gradient
@@ -114,10 +115,10 @@ def traced(kind: Kind) -> Callable[[Callable[Arguments, Result]], Callable[Argum
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+            if not (times_updates or is_on()):
+                return function(*args, **kwargs)
             try:
                 ledger.enter(change)
-                if not is_on():
-                    return function(*args, **kwargs)
                 with span(activity(kind)):
                     return function(*args, **kwargs)
             finally:

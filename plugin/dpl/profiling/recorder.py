@@ -37,7 +37,7 @@ class _Recorder:
         self._entries: deque[Entry] = deque()
         self._builder = SpanBuilder(now())
         torch_probes.watch_loaders_and_optimizers()
-        self._probes = torch_probes.watch_backward_and_clipping()
+        self._probes = torch_probes.watch_backward_and_updates()
         tracing.set_log(self._log)
         threading.Thread(target=self._keep_reporting, name="dpl-profile", daemon=True).start()
 

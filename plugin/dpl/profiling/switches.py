@@ -28,7 +28,7 @@ def start() -> None:
         torch_probes.watch_loaders_and_optimizers()
         ledger.open(job.oversubscribed)
     if summary:
-        torch_probes.watch_backward_and_clipping()
+        torch_probes.watch_backward_and_updates()
         if not supervised:
             atexit.register(_print_summary, job)
     if path:

@@ -12,7 +12,7 @@ from torch.optim import optimizer as optimizers
 
 from dpl import _torch, tracing
 from dpl.comm.no_compile import no_compile
-from dpl.tracing import Activity, Entry, Kind
+from dpl.tracing import Entry, Kind
 from dpl_launcher.runtime.accounting.ledger import LOADING, UPDATE, ledger
 
 
@@ -21,15 +21,17 @@ def watch_loaders_and_optimizers() -> None:
     """Lasts until the process ends. dpl's loaders read through torch's, so they are timed too."""
     for owner, name in _torch.loader_methods():
         setattr(owner, name, _as_loading(getattr(owner, name)))
-    steps = _StepHooks()
-    optimizers.register_optimizer_step_pre_hook(steps.before)
-    optimizers.register_optimizer_step_post_hook(steps.after)
-    tracing.observers.append(steps.before)
+    _hook_optimizers(_StepCounter(), ExitStack())
 
 
-def watch_backward_and_clipping() -> ExitStack:
-    """Lasts until the result is closed. torch has no hooks around these functions."""
-    undo = ExitStack()
+def watch_backward_and_updates() -> ExitStack:
+    """Lasts until the result is closed."""
+    undo, timer = ExitStack(), _UpdateTimer()
+    _hook_optimizers(timer, undo)
+    undo.callback(timer.end)
+    undo.callback(setattr, tracing, "times_updates", tracing.times_updates)
+    tracing.times_updates = True
+    # torch has no hooks around these.
     wrapped = [(torch.autograd, "backward", Kind.BACKWARD)]
     wrapped += [(cell, "cell_contents", Kind.CLIPPING) for cell in _torch.clipping_cells()]
     for owner, name, kind in wrapped:
@@ -37,6 +39,13 @@ def watch_backward_and_clipping() -> ExitStack:
         setattr(owner, name, tracing.traced(kind)(original))
         undo.callback(setattr, owner, name, original)
     return undo
+
+
+def _hook_optimizers(hooks: "_StepCounter | _UpdateTimer", undo: ExitStack) -> None:
+    undo.enter_context(optimizers.register_optimizer_step_pre_hook(hooks.before))
+    undo.enter_context(optimizers.register_optimizer_step_post_hook(hooks.after))
+    tracing.observers.append(hooks.before)
+    undo.callback(tracing.observers.remove, hooks.before)
 
 
 def _as_loading(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -58,48 +67,60 @@ def _as_loading(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return no_compile(load)
 
 
-class _StepHooks:
-    """One optimizer's update may call another's, and one that raises calls no hook afterwards."""
+class _StepCounter:
+    """Several optimizers make one step, so the next step begins when one of them comes again."""
 
     def __init__(self) -> None:
-        self._updating: weakref.ref[Any] | None = None  # the outermost optimizer
-        self._change = 0  # that the ledger was given for it
-        self._activity: Activity | None = None
-        self._stepped: set[int] = set()  # the optimizers that have had their turn in this step
+        self._has_begun = False  # so that a step() which calls another counts once
+        self._stepped: set[int] = set()
 
     @no_compile
-    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._updating is not None:
-            if self._updating() is not None:
-                return
-            self._end_update()
-        self._updating = weakref.ref(optimizer)
-        if optimizer in tracing.self_tracing:  # a sharded update
-            return
-        with_closure = any(map(callable, args[1:])) or any(map(callable, kwargs.values()))
-        self._change = 0 if with_closure else UPDATE
-        ledger.enter(self._change)
-        if log := tracing.log:
-            self._activity = tracing.activity(Kind.STEP if with_closure else Kind.UPDATE)
-            log(Entry(tracing.now(), self._activity))
+    def before(self, *_: Any) -> None:
+        self._has_begun = True
 
     @no_compile
     def after(self, optimizer: Any, *_: Any) -> None:
-        if self._updating is None or self._updating() is not optimizer:
+        if not self._has_begun:
             return
-        self._end_update()
-        # Several optimizers make one step, so the next begins when one of them comes again.
-        if id(optimizer) in self._stepped or not self._stepped:
-            self._stepped.clear()
+        self._has_begun, stepped, key = False, self._stepped, id(optimizer)
+        if key in stepped or not stepped:
+            stepped.clear()
             if ledger.count_step():
                 # This is the allocator's own count, and does not wait for the GPU.
                 ledger.note_usage(
                     torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0
                 )
-        self._stepped.add(id(optimizer))
+        stepped.add(key)
 
-    def _end_update(self) -> None:
-        ledger.enter(-self._change)
-        if self._activity and (log := tracing.log):
-            log(Entry(tracing.now(), self._activity, True))
-        self._updating, self._change, self._activity = None, 0, None
+
+class _UpdateTimer:
+    """One optimizer's update may call another's, and one that raises calls no hook afterwards."""
+
+    def __init__(self) -> None:
+        self._updating: weakref.ref[Any] | None = None  # the outermost optimizer
+        self._under_way = ExitStack()
+
+    @no_compile
+    def before(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # A sharded update traces itself.
+        if optimizer in tracing.self_tracing or (self._updating and self._updating() is not None):
+            return
+        self.end()
+        self._updating = weakref.ref(optimizer)
+        with_closure = any(map(callable, [*args[1:], *kwargs.values()]))
+        if not with_closure:
+            ledger.enter(UPDATE)
+            self._under_way.callback(ledger.enter, -UPDATE)
+        if log := tracing.log:
+            activity = tracing.activity(Kind.STEP if with_closure else Kind.UPDATE)
+            log(Entry(tracing.now(), activity))
+            self._under_way.callback(lambda: log(Entry(tracing.now(), activity, True)))
+
+    @no_compile
+    def after(self, optimizer: Any, *_: Any) -> None:
+        if self._updating and self._updating() is optimizer:
+            self.end()
+
+    def end(self) -> None:
+        self._updating = None
+        self._under_way.close()

@@ -10,7 +10,6 @@ rank = int(os.environ["RANK"])
 ledger.open(False)
 for _ in range(7):
     ledger.count_batch(rank + 1, 10)
-    ledger.enter(0)
     ledger.count_step()
 print("hanging", flush=True)
 if rank == 1:

@@ -18,6 +18,7 @@ from support.hosts import DPL_RUN
 
 TRAINING = """
     import pathlib, time, torch, dpl
+    from dpl_launcher.runtime.accounting import ledger
     from torch.nn.utils.rnn import pad_sequence
 
     def slow(part):
@@ -33,8 +34,7 @@ TRAINING = """
     lengths = [2, 4, 2, 4]
     samples = [torch.ones(length, 1) for length in lengths]
     loader = dpl.MicrobatchLoader(samples, 4, lengths=lengths, collate_fn=collate, pass_cost=0.0)
-    import dpl_launcher.runtime.accounting.ledger
-    dpl_launcher.runtime.accounting.ledger.RECENT_SECONDS = 0.5  # so that a change shows soon
+    ledger.RECENT_SECONDS = 0.5  # so that a change shows soon
     while True:
         for batch in loader:
             time.sleep(0.2 * (slow("rank") and dpl.rank() == 1))

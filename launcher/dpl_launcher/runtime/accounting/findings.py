@@ -58,10 +58,7 @@ def _stragglers(ranks: Sequence[Figures]) -> Finding | None:
     if all(rank.loading - usual_loading > (typical - rank.waiting) / 2 for rank in late):
         text += f"\nThe cause is the loading of data there. {_FASTER_LOADING}"
     elif all(rank.period.steps and not rank.reading.balanced for rank in ranks):
-        text += (
-            "\nIf it is slower at the same work, give dpl's loader balance=True, so that "
-            "slower ranks get fewer samples."
-        )
+        text += "\nGive dpl's loader balance=True, so that slower ranks get fewer samples."
     return Finding("straggler", numbers, text)
 
 

@@ -17,9 +17,9 @@ import sys
 from time import monotonic, process_time
 from typing import Any, NamedTuple
 
-# Arguments of `Ledger.enter`. One integer counts how many of each are under way, in 16 bits each.
-UPDATE, LOADING, TRANSFER, COLLECTIVE = (1 << bits for bits in (0, 16, 32, 48))
-_ANY_LOADING, _ANY_TRANSFER = 0xFFFF * LOADING, 0xFFFF * TRANSFER
+# Arguments of `Ledger.enter`. One integer counts those under way, with its own bits for each kind.
+UPDATE, LOADING, TRANSFER, COLLECTIVE = (1 << bits for bits in (0, 5, 10, 22))
+_ANY_LOADING, _ANY_TRANSFER = TRANSFER - LOADING, COLLECTIVE - TRANSFER
 
 RECENT_SECONDS = 5.0  # the recent period is between one and two times as long
 _SECONDS_BETWEEN_USAGES = 1.0
@@ -31,7 +31,9 @@ class Totals(NamedTuple):
 
     compute: float = 0
     loading: float = 0
-    update: float = 0  # compute that each rank repeats: clipping and the optimizer's update
+    # Compute that each rank repeats: clipping and the optimizer's update. To keep the ledger cheap,
+    # it is told apart only under --summary and --timeline.
+    update: float = 0
     communication: float = 0
     waiting: float = 0
     steps: float = 0
@@ -82,6 +84,7 @@ _ACCOUNT, _SINCE, _CPU, _PEAK_MEMORY, _GPU_MEMORY, _OVERSUBSCRIBED, _BALANCED, _
     _LAST.stop, _LAST.stop + 8
 )
 SIZE = 8 * _CELLS  # in bytes
+_AS_FLOAT = tuple(map(float, range(_STEPS)))  # an integer takes three times as long to store
 
 
 class Ledger:
@@ -120,7 +123,8 @@ class Ledger:
             account = _LOADING
         else:
             account = _UPDATE if under_way % LOADING else _COMPUTE
-        self._account = cells[_ACCOUNT] = account
+        self._account = account
+        cells[_ACCOUNT] = _AS_FLOAT[account]
 
     def count_batch(
         self,
@@ -140,7 +144,8 @@ class Ledger:
             cells[_BALANCED] = 1
 
     def count_step(self) -> bool:
-        """Notes that a step has ended with the last entry. Says whether `note_usage` is due."""
+        """Notes that a step has ended. Says whether `note_usage` is due."""
+        self.enter(0)
         cells = self._cells
         cells[_STEPS] += 1
         cells[_LAST] = cells[_RUNNING]
