@@ -3,7 +3,8 @@
     dpl-run -np 2 examples/finetune_gpt2.py my_text.txt --output my_model
 
 Each line is a sample. dpl.MicrobatchLoader puts lines of like length together, so that little time
-goes to padding, and its weight_fn makes the loss the mean over all tokens of the batch.
+goes to padding, and its weight_fn makes the loss the mean over all tokens of the batch. A rank
+that runs out of memory goes on with fewer lines in a pass.
 
 With --fully-shard, each rank holds only its part of the weights, gradients and optimizer state.
 """
@@ -91,7 +92,7 @@ def main() -> None:
     options = parse_options()
     lines = read_lines(options.text)
     dpl.init()
-    torch.manual_seed(dpl.rank())
+    torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model)
     if options.fully_shard:
@@ -113,21 +114,18 @@ def main() -> None:
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr)
     optimizer = dpl.DistributedOptimizer(optimizer, model, max_grad_norm=1.0)
+
+    def loss_of(labels: torch.Tensor) -> torch.Tensor:
+        labels = labels.to(dpl.device())
+        return model(labels.clamp(min=0), attention_mask=labels != IGNORED, labels=labels).loss
+
     for epoch in range(options.epochs):
         for step, batch in enumerate(loader, epoch * len(loader) + 1):
-            mean, own_tokens = dpl.Mean(), 0
             optimizer.zero_grad()
-            for labels in batch:
-                own_tokens += count_targets(labels)
-                labels = labels.to(dpl.device())
-                inputs, mask = labels.clamp(min=0), labels != IGNORED
-                loss = model(inputs, attention_mask=mask, labels=labels).loss
-                loss.backward()
-                mean.update(loss)
+            loss = batch.backward(loss_of)
             optimizer.step()
-            tokens, loss = sum(dpl.allgather_object(own_tokens)), mean.compute()
             if dpl.rank() == 0:
-                print(f"step {step} tokens {tokens} loss {loss:.6f}", flush=True)
+                print(f"step {step} loss {loss:.6f}", flush=True)
 
     if options.output:
         save(model, tokenizer, options.output)

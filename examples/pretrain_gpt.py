@@ -144,18 +144,14 @@ def main() -> None:
     with tqdm(initial=done, total=options.steps, unit="step", disable=dpl.rank() != 0) as progress:
         for step, batch in zip(steps, forever(loader), strict=False):
             model.zero_grad()
-            mean = dpl.Mean()
-            for (windows,) in batch:
-                loss = model(windows)
-                loss.backward()
-                mean.update(loss)
+            loss = batch.backward(lambda part: model(*part))
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # one norm over both optimizers
             for each in muon, adamw, muon_rate, adamw_rate:
                 each.step()
             run.save_on_failure(step=step)
             if step % options.save_every == 0 or step == options.steps:
                 run.save(step=step)
-            progress.set_postfix(loss=f"{mean.compute():.3f}", refresh=False)
+            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
             progress.update()
     run.wait()
 

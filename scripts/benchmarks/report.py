@@ -428,6 +428,38 @@ def checkpoint(options: argparse.Namespace) -> str:
     )
 
 
+def fastest_split(options: argparse.Namespace) -> str:
+    def job(kind: str, ranks: int = 2) -> Any:
+        return launch("fastest_split.py", kind, ranks=ranks, options=["--cpu"])[kind]
+
+    phases, equal, muon = job("straggler")["phases"], job("equal"), job("muon")
+    by_size, failures = job("memory")["seconds"], job("failures")
+    found = by_size.pop("found") / min(by_size.values())
+    gains = (
+        ", ".join(f"{ratio:.2f}" for ratio in ratios(phases, peer, "balanced"))
+        for peer in ("ddp", "even")
+    )
+    rows = {
+        "One rank at half speed, then the other: the speed over DDP's": next(gains),
+        "The same, over that of dpl's even split": next(gains),
+        "Equal ranks: the step with `balance=True`, over that without": spread(
+            ratios([equal], "balanced", "even"), digits=3
+        ),
+        "A microbatch size that is found: the step, over the best by hand": f"{found:.2f}",
+        f"{failures['failures']} failures for lack of memory: the largest error in a weight": (
+            f"{failures['difference']:.0e}"
+        ),
+        "Muon's update with `shard=True`, over DDP's": spread(ratios([muon], "sharded", "ddp")),
+    }
+    simulated = job("planner", ranks=1)
+    planned = [
+        [f"With noise of {noise}", *(f"{mean:.3f} ({worst:.3f})" for mean, worst in each.values())]
+        for noise, each in simulated.items()
+    ]
+    heads = "Samples per rank", *next(iter(simulated.values()))
+    return f"{table(['', 'Measured'], rows.items())}\n\n{table(heads, planned)}"
+
+
 SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
     section.__name__: section
     for section in (
@@ -436,6 +468,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         memory,
         uneven,
         microbatches,
+        fastest_split,
         heap,
         scaling,
         oversubscribed,

@@ -48,8 +48,7 @@ def test_two_ranks_follow_the_plain_loss_curve(rank_setup, tmp_path, options):
     if dpl.rank() == 0:
         rows = [line.split() for line in printed.splitlines()]
         expected = plain_curve(transformers, model, 5)
-        assert [int(row[3]) for row in rows] == [len("".join(LINES))] * 4
-        losses = [float(row[5]) for row in rows]
+        losses = [float(row[3]) for row in rows]
         assert losses == pytest.approx(expected[:4], abs=1e-5)
         assert losses[-1] < losses[0] - 0.01
         assert plain_curve(transformers, output, 1) == pytest.approx(expected[4:], abs=1e-5)

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import pickle
 import random
 import resource
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -14,6 +16,7 @@ from torch.utils import data
 
 import dpl
 from dpl.comm import world
+from dpl.train.loader.kept_samples import KeptSamples
 from dpl.train.microbatches import retry
 from support import loops
 from support.oracle import Together, assert_trains_as_one, mlp, prepared
@@ -22,6 +25,10 @@ from support.sharded import SGD, Sharded, process_group
 from support.text import language_model, microbatches, pad, sentences, targets, token_loss
 
 MIB = 1 << 20
+
+
+def slow(*values):
+    return [pytest.param(each, marks=pytest.mark.slow) for each in values]
 
 
 def backward(run, batch, loss_fn, scaler=None):
@@ -57,8 +64,8 @@ class Faults:
             raise torch.OutOfMemoryError("a stand-in")
 
 
-@on_ranks("3-shm", "2+1", "2-gpu", slow=("3-sim",))
-@pytest.mark.parametrize("habit", ["plain", "sharded and scaled", "accumulated"])
+@on_ranks("3-shm", "2-gpu", slow=("2+1", "3-sim"))
+@pytest.mark.parametrize("habit", ["accumulated", *slow("plain", "sharded and scaled")])
 def test_failures_at_random_places_leave_the_weights_unharmed(habit):
     options = {"shard": True, "max_grad_norm": 0.1} if "sharded" in habit else {}
 
@@ -150,7 +157,9 @@ def take_and_pad(samples):
 
 
 @on_ranks("3-shm")
-@pytest.mark.parametrize("source", ["list", "workers", "stream", "stream in workers", "own parts"])
+@pytest.mark.parametrize(
+    "source", ["list", "stream", "own parts", *slow("workers", "stream in workers")]
+)
 def test_any_source_is_cut_again(source):
     """Both the collate_fn and the loss_fn take their arguments apart."""
     failures = []
@@ -248,10 +257,12 @@ def test_a_sample_that_does_not_fit_is_named():
     batch = next(iter(dpl.MicrobatchLoader(range(9), 9, lengths=range(10, 19))))
     with pytest.raises((torch.OutOfMemoryError, dpl.DplError)) as caught:
         batch.backward(loss)  # the other ranks are told once this one has left
+    del _optimizer  # the group keeps its error, and with that this frame
     has_it = any(5 in part for part in batch._item.batch)
     assert has_it == ("on sample 5 (of length 15) alone" in str(caught.value))
 
 
+@pytest.mark.slow
 @on_ranks("3-shm")
 def test_under_fully_shard_it_trains_and_a_failure_is_an_error_on_all_ranks():
     def loss(model, part):
@@ -269,7 +280,25 @@ def test_under_fully_shard_it_trains_and_a_failure_is_an_error_on_all_ranks():
         for batch in dpl.MicrobatchLoader(samples, 7, microbatch_size=2):
             losses.append(batch.backward(lambda part: loss(model, part)))
             optimizer.step()
+    del optimizer  # the group keeps its error, and with that this frame
     torch.testing.assert_close(losses, [expected])
+
+
+@on_ranks("3-shm")
+def test_a_rank_that_may_have_tensor_parallel_peers_does_not_retry():
+    group, model = [dpl.new_group([rank]) for rank in range(3)][dpl.rank()], Counting()
+    _optimizer = dpl.DistributedOptimizer(SGD(model.parameters()), model, group=group)
+    with pytest.raises(dpl.DplError, match=r"cannot retry.*tensor parallelism"):
+        next(iter(dpl.MicrobatchLoader(torch.ones(4, 1), 4, group=group))).backward(model)
+
+
+def test_a_worker_sends_only_the_samples_own_values():
+    whole = torch.arange(1 << 18)
+    samples = [SimpleNamespace(x=whole[:5:2], y=whole.bfloat16()[3:5], z=whole[1].double())]
+    sent = pickle.dumps(KeptSamples(None, samples))
+    assert len(sent) < 4096
+    torch.testing.assert_close(vars(*pickle.loads(sent).samples()), vars(*samples))
+    assert not pickle.loads(pickle.dumps(KeptSamples(None, [lambda: 0]))).is_at_hand
 
 
 @on_ranks("1")

@@ -62,7 +62,9 @@ class Balancer:
         self._newest: Pace | None = None
         self._coming: deque[tuple[Place, Pace]] = deque()  # each holds after its place
 
-    def pace_for(self, place: Place) -> Pace | None:
+    def pace_at(self, epoch: int, position: int) -> Pace | None:
+        """Returns the pace for a batch that is now being planned."""
+        place = epoch, position
         with self._lock:
             has_gone_back, self._planned = place <= self._planned, place
             while self._coming and (has_gone_back or self._coming[0][0] < place):
@@ -102,7 +104,7 @@ class Balancer:
             self.stopwatch.switch(on=True)
         elif not on and owner.balancer is self:
             owner.balancer = None
-            del owner.pass_extras[self._name]
+            owner.pass_extras.pop(self._name, None)
             self.stopwatch.switch(on=False)
 
     def _exchange(self, add_up: Callable[[Tensor], object]) -> None:

@@ -38,6 +38,7 @@ class Speeds:
         self.values = np.ones(ranks)
         self._recent: deque[NDArray[np.float64]] = deque(maxlen=_TESTS[-1].steps)
         self._ages = np.zeros(ranks, dtype=np.int64)  # the steps since each rank's last change
+        self._evidence = np.full(ranks, _TESTS[-1].steps)  # the steps that each value rests on
 
     def add(self, measured: NDArray[np.float64]) -> None:
         """Takes each rank's work per second in one step."""
@@ -51,7 +52,11 @@ class Speeds:
                 is_faster = ordered[outliers] > self.values * margin
                 is_slower = ordered[-1 - outliers] * margin < self.values
                 changed = (is_faster | is_slower) & (self._ages >= steps)
-                self.values[changed], self._ages[changed] = ordered[steps // 2, changed], 0
+                # A new value is taken again, since a rank's speed depends a little on its share.
+                # It is then made exact as there are more steps.
+                taken = changed | ((self._evidence < steps) & (self._ages >= steps))
+                self.values[taken], self._evidence[taken] = ordered[steps // 2, taken], steps
+                self._ages[changed], self._evidence[changed] = 0, steps - 1
 
 
 class PassCost:

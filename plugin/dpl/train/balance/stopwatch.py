@@ -82,9 +82,13 @@ class Stopwatch:
         self._lap, self._section, self._is_between_laps = Lap(), None, False
         self._since = self._now()
 
-    def begin_section(self, section: Any) -> None:
-        self._since = self._stop()
-        self._section = section
+    @contextmanager
+    def section(self, name: Any) -> Iterator[None]:
+        self._since, self._section = self._stop(), name
+        try:
+            yield
+        finally:
+            self._since, self._section = self._stop(), None
 
     def end_lap(self) -> Lap:
         lap, self._lap, self._since, self._is_between_laps = self._lap, Lap(), None, True

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
 from operator import index
 from sys import is_finalizing
 from typing import Any, NamedTuple, TypeVar, cast
@@ -17,13 +18,14 @@ from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError, MismatchError
+from dpl.train.balance.balancer import Balancer, Work
 from dpl.train.draws.switch import switch
-from dpl.train.group import Weight
+from dpl.train.group import Weight, training_group
 from dpl.train.loader import advice, epochs, fetch, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
-from dpl.train.loader.shares import Cut, Share
-from dpl.train.loader.tracker import tracker_for
+from dpl.train.loader.shares import Cut, Share, padded_sizes
+from dpl.train.loader.tracker import BatchTracker, tracker_for
 from dpl.train.random_states import derive_seed
 from dpl.train.records.history import DIFFERENT_BATCHES
 from dpl.train.results.gather import Gather
@@ -61,6 +63,10 @@ class DataLoader(data.DataLoader[T_co]):
             leaves the weights to `dpl.set_weight`.
         weight_fn: Takes a collated share, and returns the number of terms that the loss is a mean
             over, such as its tokens or the sum of its class weights. That is then the weight.
+        balance: Whether the shares follow each rank's measured speed, rather than be even. The
+            batches stay the same, and runs then repeat up to rounding, not bit for bit.
+        multiple_of: Each share is a multiple of this many samples, as mixup needs pairs. If the
+            batch is no such multiple, one share has the remainder.
         split: `False` says that the dataset, or the sampler's choice from it, is this rank's own
             part already. `batch_size` is then per rank, and all ranks must iterate together. One
             that runs out gets a copy of an earlier batch as filler, until all have. One that has
@@ -84,6 +90,8 @@ class DataLoader(data.DataLoader[T_co]):
     # For loaders that were pickled without these.
     _weight_fn: Callable[[Any], float | Tensor] | None = None
     _split = True
+    _balance, _multiple_of = False, 1
+    _balancer: Balancer | None = None
     _trusts_stream_state = _is_local = False
     _begun = -1  # the latest epoch that has made its draw from the script's generator
     _epoch_calls = 0, 0  # how often set_epoch was called, and its last argument
@@ -98,6 +106,8 @@ class DataLoader(data.DataLoader[T_co]):
         seed: int | None = None,
         auto_weight: bool = True,
         weight_fn: Callable[[Any], float | Tensor] | None = None,
+        balance: bool = False,
+        multiple_of: int = 1,
         split: bool = True,
         trust_stream_state: bool = False,
         group: Group | None = None,
@@ -118,6 +128,21 @@ class DataLoader(data.DataLoader[T_co]):
             raise ValueError("weight_fn sets the weights, so it cannot go with auto_weight=False")
         if not options.get("in_order", True):
             raise ValueError("in_order=False would give the ranks shares of different batches")
+        if index(multiple_of) < 1:
+            raise ValueError(f"multiple_of must be 1 or more, not {multiple_of}")
+        if balance not in (True, False):
+            raise TypeError(f"balance must be True or False, not {balance!r}")
+        has_fixed_shares = not split or (scaling == "weak" and batch_sampler is not None)
+        if has_fixed_shares and (balance or multiple_of > 1):
+            raise ValueError(
+                "balance and multiple_of need a loader that chooses the shares. With split=False, "
+                'or a batch_sampler under scaling="weak", the script has chosen them'
+            )
+        if balance and group is not None and scheduler_of(group).size < scheduler_of(None).size:
+            raise ValueError(
+                "balance=True needs the whole job as its group. Each group would find a split of "
+                "its own, while pipeline stages and tensor-parallel ranks need the same samples"
+            )
         super().__init__(dataset, batch_size, shuffle, sampler, batch_sampler, **options)
         self._users_sampler = sampler if batch_sampler is None else batch_sampler
         for each in epochs.samplers_in(self._users_sampler):
@@ -128,6 +153,7 @@ class DataLoader(data.DataLoader[T_co]):
                 )
         self._weak, self._shuffle, self._auto_weight = scaling == "weak", shuffle, auto_weight
         self._weight_fn, self._split = weight_fn, split
+        self._balance, self._multiple_of = bool(balance), index(multiple_of)
         self._reader = Reader(split, weight_fn is not None)
         self._trusts_stream_state = trust_stream_state
         if trust_stream_state and not self._keeps_own_state:
@@ -148,7 +174,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         place, unused_epoch = self._progress()
-        left_out = {"_reader": None, "_count": None}
+        left_out = {"_reader": None, "_count": None, "_balancer": None}
         return vars(self) | {"_place": place, "_unused_epoch": unused_epoch} | left_out
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -369,7 +395,7 @@ class DataLoader(data.DataLoader[T_co]):
                 state = _Place(self._unused_epoch) if is_last else place, self._unused_epoch
                 batch = Batch(iteration, item, weight._replace(batch=name), state, is_last)
                 tracker.deliver(batch)
-                ledger.count_batch(share.own, share.total)
+                ledger.count_batch(share.own, share.total, *share.tokens, self._balance)
                 if not self._resumes:
                     self._place = place
                 yield self._present(item, batch)
@@ -399,9 +425,12 @@ class DataLoader(data.DataLoader[T_co]):
     def _weighed(
         self, inner: data.DataLoader[Any], start: _Place, cut: Cut
     ) -> Iterator[tuple[Fetched, Weight]]:
+        balancer = self._balancer_for_job()
         items = self._shares(inner, start, cut)
         if comparing.recorder:
             items = comparing.recorder.batches(items)
+        if balancer is not None:
+            items = balancer.timing(items, tracker_for(self._group).is_user)
         if not self._split:
             yield from own_parts.in_step(items, self._weigh, self._group, cut.draw)
             return
@@ -414,6 +443,14 @@ class DataLoader(data.DataLoader[T_co]):
                 total = math.nan
             yield item, Weight(own, total, filler=not share.own)
 
+    def _balancer_for_job(self) -> Balancer | None:
+        """After another init() the ranks may be others, so their speeds are measured afresh."""
+        owner = training_group(self._group)
+        if self._balance and not (self._balancer and self._balancer.scheduler is owner.scheduler):
+            work = partial(_work_in_use, tracker_for(self._group), self._reader)
+            self._balancer = Balancer(owner, f"{self._made_at} {_length_of(self.dataset)}", work)
+        return self._balancer
+
     def _weigh(self, item: Fetched) -> float:
         if self._weight_fn is None or not item.share.own:
             return item.kept
@@ -422,7 +459,8 @@ class DataLoader(data.DataLoader[T_co]):
     def _shares(self, inner: data.DataLoader[Any], start: _Place, cut: Cut) -> Iterator[Fetched]:
         seed = derive_seed(self._chosen_seed(), start.epoch)
         cast(fetch.Shares, inner.dataset).begin(seed, *self._epoch_calls)
-        epoch = epochs.Epoch(inner, cut, seed, start.position)
+        pace_at = partial(self._balancer.pace_at, start.epoch) if self._balancer else None
+        epoch = epochs.Epoch(inner, cut, seed, start.position, pace_at)
         if self._streams:
             return epoch.streamed(self._keeps_own_state, start.stream, self._trusts_stream_state)
         takes_fingerprint = cut.split and cut.size > 1 and self._reader.fingerprint is None
@@ -433,7 +471,8 @@ class DataLoader(data.DataLoader[T_co]):
         ranks = comparing.ranks_represented(scheduler.size) if self._weak and self._split else 1
         draw = (self.batch_size or 1) * ranks
         batched = self.batch_size is None and self.batch_sampler is not None
-        return Cut(scheduler.rank, scheduler.size, draw, self.drop_last, batched, self._split)
+        cut = Cut(scheduler.rank, scheduler.size, draw, self.drop_last, batched, self._split)
+        return cut._replace(multiple_of=self._multiple_of)
 
     def _progress(self) -> tuple[_Place, int]:
         """Returns where to resume, and the first epoch that was not begun by then."""
@@ -460,3 +499,10 @@ def _length_of(source: Any) -> int | None:
         return len(source)
     except (TypeError, NotImplementedError):  # as from a batch sampler over an endless sampler
         return None
+
+
+def _work_in_use(tracker: BatchTracker, reader: Reader) -> Work:
+    if (batch := tracker.in_use) is None or batch.iteration.owner is not reader:
+        return Work()
+    share = batch.share
+    return Work(share.cost, max(padded_sizes(share.sizes or (share.own,), share.lengths)))

@@ -1,6 +1,6 @@
 """Runs torch's own DataLoader over one epoch of a rank's shares, from a position in that epoch."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -8,6 +8,8 @@ import torch
 from torch.utils import data
 
 from dpl.errors import DplError
+from dpl.train.balance.pace import Pace
+from dpl.train.balance.ring import PaceRing
 from dpl.train.loader import fetch, fingerprint, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.shares import Cut, shuffled
@@ -49,6 +51,7 @@ class Epoch(NamedTuple):
     cut: Cut
     seed: int
     position: int  # the items that were drawn before
+    pace_at: Callable[[int], Pace | None] | None = None  # with balance=True; takes a rising number
 
     def indexed(self, sampler: Any, shuffle: bool, takes_fingerprint: bool) -> Iterator[Fetched]:
         """Reads a map-style dataset, in the order of the script's sampler if there is one."""
@@ -65,6 +68,10 @@ class Epoch(NamedTuple):
         shares = cast(fetch.StreamedShares, self.inner.dataset)
         start = saved if trusts_state else None
         shares.keeps_state, shares.start = keeps_state, start
+        if self.pace_at is not None:
+            workers, ahead = self.inner.num_workers, self.inner.prefetch_factor
+            shares.paces = shares.paces or PaceRing(self.cut.size, workers, ahead)
+            shares.paces.write(self.pace_at(0))
         items = self._with_positions(start or streams.beginning(self.inner.num_workers))
         if start is None:
             last = self._read_past(items)
@@ -87,6 +94,8 @@ class Epoch(NamedTuple):
             order = shuffled(self._length(), order_seed) if shuffle else range(self._length())
             draws = cut.draws(order, position)
         for drawn in draws:
+            if self.pace_at is not None:
+                cut = cut._replace(pace=self.pace_at(position))
             probes = self._probes(sampler, drawn) if probing else None
             own_seed = derive_seed(seed, position, cut.rank)
             yield fetch.FetchRequest(*cut.share(drawn), cut.proportions(drawn), own_seed, probes)
@@ -102,7 +111,10 @@ class Epoch(NamedTuple):
         return list(drawn[0] if self.cut.batched else drawn)[: fingerprint.PROBES]
 
     def _with_positions(self, position: streams.Position) -> Iterator[Fetched]:
-        for item in self.inner:
+        paces = cast(fetch.StreamedShares, self.inner.dataset).paces
+        for number, item in enumerate(self.inner, 1):
+            if item is not None and paces and self.pace_at:
+                paces.write(self.pace_at(number), item.slot)
             if item is not None and item.stream is not None:
                 position = streams.after(position, *item.stream)
                 yield item._replace(position=position)

@@ -21,6 +21,7 @@ from torch.utils.data import (
 )
 
 from dpl import comparing
+from dpl.train.balance.ring import PaceRing, Slot
 from dpl.train.loader import contents, fingerprint, streams
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.kept_samples import KeptSamples
@@ -53,6 +54,7 @@ class Fetched(NamedTuple):
     stream: tuple[int, dict[str, Any]] | None = None  # the worker, and its entry in streams.py
     position: streams.Position | None = None  # of all workers, after this batch
     samples: KeptSamples | None = None  # of microbatches, which may have to be cut again
+    slot: Slot | None = None  # whose pace has split this batch of a stream
 
 
 class FetchRequests:
@@ -171,6 +173,7 @@ class StreamedShares(Shares, IterableDataset[Fetched | None]):
         super().__init__(dataset, collator, persistent, cut)
         self.keeps_state = False  # the stream has a `state_dict`, which goes with each batch
         self.start: streams.Position | None = None  # of the next epoch alone
+        self.paces: PaceRing | None = None  # with balance=True
 
     def __iter__(self) -> Iterator[Fetched | None]:
         info = get_worker_info()
@@ -182,12 +185,14 @@ class StreamedShares(Shares, IterableDataset[Fetched | None]):
             yield None  # passes its turn, since torch always asks worker 0 first
         with streams.resumed(self.dataset, entry) as rest:
             draws = with_private_randomness(self._cut.draws(rest), seed)
-            collated = (self._collated(samples, worker) for samples in draws)
+            collated = (self._collated(samples, worker, n) for n, samples in enumerate(draws))
             yield from with_private_randomness(collated, derive_seed(seed, self._cut.rank))
 
-    def _collated(self, samples: list[Any], worker: int) -> Fetched:
-        share, own = self._cut.share(samples, indices=False)
-        fetched = self._collator(share, own, self._cut.proportions(samples))
+    def _collated(self, samples: list[Any], worker: int, number: int) -> Fetched:
+        slot, pace = self.paces.read(worker, number) if self.paces else (None, None)
+        cut = self._cut._replace(pace=pace)
+        share, own = cut.share(samples, indices=False)
+        fetched = self._collator(share, own, cut.proportions(samples))._replace(slot=slot)
         if not self.keeps_state:
             return fetched
         ended = len(samples) < self._cut.draw

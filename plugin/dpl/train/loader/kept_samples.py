@@ -6,6 +6,7 @@ work for a stream, nor for a dataset that opens its files only in workers.
 
 import contextlib
 import copy
+import io
 import pickle
 from collections.abc import MutableMapping
 from typing import Any
@@ -13,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpl import _torch
 from dpl.train.loader.shares import Share
 
 
@@ -38,10 +38,20 @@ class KeptSamples:
         if self._samples is not None:
             # Samples need not pickle for anything but a retry, which then says so.
             with contextlib.suppress(Exception):
-                # A view would be pickled with all of the tensor that it is cut from.
-                apart = _torch.tree_map_only(Tensor, Tensor.clone, self._samples)
-                packed = torch.frombuffer(bytearray(pickle.dumps(apart)), dtype=torch.uint8)
+                _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self._samples)
+                packed = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
         return {"share": self.share, "_packed": packed, "_samples": None}
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch's own way is slow, and writes all of the tensor that a view is cut from."""
+        if type(value) is not Tensor:
+            return NotImplemented
+        try:
+            return torch.from_numpy, (value.numpy(),)
+        except (TypeError, RuntimeError):  # as for bfloat16
+            return value.detach().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def _shallow_copies(samples: Any) -> Any:

@@ -28,11 +28,14 @@ _Planner = Planner  # as pickled loaders name it
 
 
 class MicrobatchLoader(DataLoader[T_co]):
-    """A `dpl.DataLoader` whose batches are loops over this rank's microbatches.
+    """A `dpl.DataLoader` that cuts this rank's share of each batch into microbatches.
 
-    Collective in its inner loop, if gradients are enabled, although the ranks may have different
-    numbers of microbatches, or none. Each batch has the samples that `dpl.DataLoader` would give.
-    When that loop ends, `p.grad` is the gradient of the mean over all of them, reduced once.
+    Collective in `batch.backward(loss_fn, scaler=None)`, which runs forward and backward on each
+    microbatch and returns the whole batch's loss. `p.grad` is then the whole batch's gradient. A
+    rank that runs out of memory there begins its share again, in smaller microbatches.
+
+    A batch is also a loop over the microbatches, which is collective if gradients are enabled, and
+    does not retry. The ranks may have different numbers of microbatches, or none.
 
     Args:
         dataset: The whole dataset, the same on all ranks; map-style or iterable.
@@ -45,15 +48,15 @@ class MicrobatchLoader(DataLoader[T_co]):
         weight_fn: Takes a collated microbatch, and returns the number of terms that its loss is a
             mean over. By default that is its number of samples.
         pass_cost: What one more microbatch costs, in tokens. By default 100 on CPUs, and 2,048 on
-            GPUs.
-        **options: Other keywords of `dpl.DataLoader`, such as `shuffle` and `collate_fn`.
+            GPUs; with `balance=True`, as measured.
+        **options: Other keywords of `dpl.DataLoader`, such as `shuffle`, `collate_fn` and
+            `balance`. `multiple_of` holds for the microbatches too.
 
     Example:
-        loader = dpl.MicrobatchLoader(dataset, 16, microbatch_size=3)
+        loader = dpl.MicrobatchLoader(dataset, 16)
         for batch in loader:
             opt.zero_grad()
-            for x, y in batch:
-                loss_fn(model(x), y).backward()
+            loss = batch.backward(lambda part: loss_fn(model(part[0]), part[1]))
             opt.step()
     """
 
@@ -78,11 +81,15 @@ class MicrobatchLoader(DataLoader[T_co]):
         if pass_cost is not None and not 0 <= pass_cost < math.inf:
             raise ValueError(f"pass_cost must be a finite number, 0 or more, not {pass_cost}")
         super().__init__(dataset, batch_size, weight_fn=weight_fn, **options)
+        learns_pass_cost = pass_cost is None and lengths is not None and self._balance
         if pass_cost is None:
             pass_cost = _PASS_COST_ON_CPU if world.device().type == "cpu" else _PASS_COST_ON_GPU
         samples = _limit("microbatch_size", microbatch_size)
-        limits = plan.Limits(samples, _limit("max_tokens", max_tokens), float(pass_cost))
-        self._planner = Planner(self._checked(lengths, limits), limits)
+        if samples is not None and samples < self._multiple_of:
+            raise ValueError(f"microbatch_size={samples} is below multiple_of={self._multiple_of}")
+        tokens = _limit("max_tokens", max_tokens)
+        limits = plan.Limits(samples, tokens, float(pass_cost), self._multiple_of)
+        self._planner = Planner(self._checked(lengths, limits), limits, learns_pass_cost)
 
     def _checked(self, lengths: Lengths | None, limits: plan.Limits) -> Any:
         if lengths is None or (self._streams and callable(lengths)):

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch
 from dpl.train.loader.shares import Share
 from dpl.train.loader.tracker import tracker_for
-from dpl.train.microbatches import retry
+from dpl.train.microbatches import plan, retry
 from dpl.train.microbatches.loop import MicrobatchLoop
 from dpl.train.microbatches.planner import Planner
 from dpl.train.sums import sum_over_ranks
@@ -93,6 +93,8 @@ class Microbatches:
         try:
             extras["loss"] = loss.add_up
             with self._as_one_pass(call_site()) as (loop, parts):
+                if world.size(self._group) < world.size():
+                    loop.communicator = "a group= that may be for tensor parallelism"
                 loop.on_parameters = None if loop.communicator else rollback.add_gradients
                 while True:
                     try:
@@ -150,7 +152,8 @@ class Microbatches:
                 loop.weight = 0.0 if loop.is_filler else item.part_weights[number]
                 loop.fraction = loop.weight / total if total else 0.0
                 self._number = min(number, len(item.batch) - 1)
-                yield item.batch[self._number]
+                with self._timed(owner, number):
+                    yield item.batch[self._number]
                 loop.has_unused |= trains and loop.weight > 0 and loop.calls == calls
             loop.check_gradients()
 
@@ -172,6 +175,16 @@ class Microbatches:
         if trains and owner.scheduler.size == 1:  # whose passes end in no round
             for extra in list(owner.pass_extras.values()):
                 extra(lambda _: None)
+
+    def _timed(self, owner: TrainingGroup, number: int) -> AbstractContextManager[None]:
+        """Times a microbatch by itself, where the cost of a pass is to be measured."""
+        share = self._share
+        if not (owner.balancer and self._planner.learns_pass_cost and share and number < len(self)):
+            return nullcontext()
+        assert share.sizes is not None and share.lengths is not None
+        start, size = sum(share.sizes[:number]), share.sizes[number]
+        tokens = plan.cost_of_cut(share.lengths[start:], [size], pass_cost=0)
+        return owner.balancer.stopwatch.section((number, tokens))
 
     def _fewest_parts(self, owner: TrainingGroup, loop: MicrobatchLoop, trains: bool) -> int:
         """Returns how many parts this rank must run, if need be on filler."""

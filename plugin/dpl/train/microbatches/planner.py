@@ -20,11 +20,15 @@ class Planner:
     """The `Cut.deal` of a loader. It pickles, since a stream's batches are dealt in workers."""
 
     found_limit = math.inf  # the largest of `padded_sizes` that this rank still tries
+    learns_pass_cost = False
 
     def __init__(
-        self, lengths: plan.Integers | Callable[[Any], int] | None, limits: plan.Limits
+        self,
+        lengths: plan.Integers | Callable[[Any], int] | None,
+        limits: plan.Limits,
+        learns_pass_cost: bool,
     ) -> None:
-        self._lengths, self._limits = lengths, limits
+        self._lengths, self._limits, self.learns_pass_cost = lengths, limits, learns_pass_cost
 
     def __call__(self, whole: list[Any], cut: Cut) -> Dealt:
         pace = cut.pace or Pace((1.0,) * cut.size, (math.inf,) * cut.size)
@@ -38,7 +42,7 @@ class Planner:
             hands, own = np.split(np.arange(len(whole)), np.cumsum(counts[:-1])), counts[cut.rank]
             checksum = checksum_of_indices(counts) if cut.pace else 0
             return Dealt(hands, self.sizes(own, None, most), checksum, own)
-        if pace.pass_cost is not None:
+        if self.learns_pass_cost and pace.pass_cost is not None:
             self._limits = self._limits._replace(pass_cost=pace.pass_cost)
         lengths, limits = self._lengths_of(whole), self._limits
         hands = plan.deal(lengths, pace.speeds, limits)

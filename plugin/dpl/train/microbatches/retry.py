@@ -105,7 +105,7 @@ class LimitSearch:
     def failed(self, share: Share | None, number: int, communicator: str) -> None:
         """Takes note that this microbatch has run out of memory. Raises if a retry cannot help."""
         if communicator:
-            raise _cannot_retry(f"under {communicator} the other ranks are inside the same pass")
+            raise _cannot_retry(f"under {communicator}, other ranks take part in each pass")
         if share is None or not share.sizes:
             raise _cannot_retry("its samples are not at hand, as when they cannot be pickled")
         start, size = sum(share.sizes[:number]), share.sizes[number]
