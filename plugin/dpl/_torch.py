@@ -261,6 +261,24 @@ def wrap_calls_of_batch_norm(wrapper: Callable[[Any, nn.Module, Any, Any], Any])
     BatchNorm._call_impl = call  # type: ignore[method-assign]
 
 
+def watch_module_calls(callback: Callable[[nn.Module], None]) -> Callable[[], None]:
+    """Calls back before modules run, until the returned function is called.
+
+    A global hook would make the compiler start over, so then it sees only compiled modules.
+    """
+    if not may_be_compiling():
+        return nn.modules.module.register_module_forward_pre_hook(lambda m, _: callback(m)).remove
+    compiled = sys.modules["torch._dynamo.eval_frame"].OptimizedModule
+    earlier = compiled.__call__
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        callback(module)
+        return earlier(module, *args, **kwargs)
+
+    compiled.__call__ = call
+    return partial(setattr, compiled, "__call__", earlier)
+
+
 def members_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     return own_children(module), own_parameters(module), own_buffers(module)
 

@@ -27,7 +27,7 @@ class _Farewell(NamedTuple):
     last_words: dict[Any, Any] | None = None  # only in the one that is sent to rank 0
 
 
-class Offer(NamedTuple):
+class OfferedValue(NamedTuple):
     """See engine/offers.py."""
 
     key: Hashable
@@ -79,7 +79,7 @@ class JobInfo:
     def take_messages(self) -> list[tuple[int, Any]]:
         messages = []
         for peer, message in self._bulletin.read() if self.peers else ():
-            if isinstance(message, Offer):
+            if isinstance(message, OfferedValue):
                 self.offers[message.key] = message.value
             elif not isinstance(message, _Farewell):
                 messages.append((peer, message))

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from dpl.compare.operators import Kernel, Overrides
-from dpl.train.loader.shares import checksum
+from dpl.train.contents.checksum import checksum
 from dpl.train.random_states import private_randomness
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ import dpl
 from support.loops import fit, learner, load, loss_of, pairs, strict
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
-from support.told import warned_once
+from support.told import refused, warned_once
 
 
 class Transformed(data.Dataset):
@@ -71,7 +71,7 @@ def test_labels_that_are_numbered_differently():
     strict()
     dataset = [{"x": torch.full((2,), n), "label": (n + dpl.rank()) % 5} for n in range(30)]
     loader = dpl.DataLoader(dataset, 6)
-    with pytest.raises(dpl.DplError, match=r"dataset\[i\]\['label'\]"):
+    with refused(r"dataset\[i\]\['label'\]"):
         [loader.gather(batch["x"]) for batch in loader]
 
 
@@ -124,13 +124,14 @@ def test_a_rank_that_evaluates_alone_is_told():
 
     strict()
     for fine in (
-        lambda losses, dataset: losses(dpl.DataLoader(dataset, 4)),
+        lambda losses, dataset: losses(dpl.local(dpl.DataLoader(dataset, 4))),
+        functools.partial(on_rank_1, kind=lambda *given: dpl.local(dpl.DataLoader(*given))),
         functools.partial(on_rank_1, kind=data.DataLoader),
         functools.partial(on_rank_1, most=1),
     ):
         assert_trains_as_one(functools.partial(script, evaluate=fine))
     for most in None, 2:
-        with pytest.raises(dpl.DplError, match=r"test_audit.py.*rank 1 alone.*only a share"):
+        with refused(r"test_audit.py.*rank 1 alone.*only a share"):
             script(Together({}), functools.partial(on_rank_1, most=most))
         dpl.shutdown()  # it is said once
         dpl.init()

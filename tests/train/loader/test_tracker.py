@@ -29,6 +29,7 @@ from support.loops import (
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.pipelines import Twins, mlp_batch, mlp_stages
 from support.ranks import on_ranks
+from support.told import refused
 
 UNCOPIED = ("plain", "ahead", "three ahead", "thread", "slowest thread", "fastest thread")
 
@@ -405,6 +406,69 @@ def test_a_collate_fn_that_drops_samples():
     model, optimizer = learner(Together({}))
     with pytest.raises(dpl.DplError, match=r"left out samples.*weight_fn"), optimizer.no_sync():
         fit(model, optimizer, dropping)
+
+
+def or_nothing(samples):
+    kept = [each for each in samples if each is not None and each[0][0] < 9]
+    return data.default_collate(kept) if kept else None
+
+
+@on_ranks("3-shm")
+def test_a_share_that_collate_fn_empties_counts_0():
+    def script(run, collate, kind=list, **options):
+        model, optimizer = learner(run)
+        dataset = list(pairs(run, 20))
+        dataset[0] = dataset[1] = dataset[2] = dataset[18] = None
+        for large in 12, 13, 14:
+            dataset[large][0][0] = 10
+        if collate is or_nothing:  # a whole batch, which all ranks must skip
+            dataset = [None] * 9 + dataset
+        loader, seen = load(run, kind(dataset), 9, collate_fn=collate, **options), []
+        for batch in filter(None, loader):
+            fit(model, optimizer, [batch])
+            seen.append(batch[1] if run.alone else loader.gather(batch[1]))
+        return [model, *seen]
+
+    strict()
+    for collate in without_large, or_nothing:
+        assert_trains_as_one(functools.partial(script, collate=collate))
+    assert_trains_as_one(functools.partial(script, collate=without_large, kind=Listed))
+    assert_trains_as_one(functools.partial(script, collate=or_nothing, weight_fn=rows))
+    # A collate_fn that fails for another reason is not passed over.
+    ragged = [torch.ones(1), torch.ones(2)] * 3
+    with pytest.raises(RuntimeError, match="got 2 of the batch's 6 samples"):
+        next(iter(dpl.DataLoader(ragged, 6, collate_fn=torch.stack)))
+
+
+def rows(batch):
+    return len(batch[0])
+
+
+class Listed(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("samples", [13, 17])  # the last batch has filler, or shares of 2, 2 and 1
+@pytest.mark.parametrize("compiling", [False, True])
+def test_batches_that_leave_no_trace_never_get_equal_weights(samples, compiling):
+    strict(compiling)
+    model, optimizer = learner(run := Together({}))
+    loader, stored = load(run, pairs(run, samples)), []
+    if compiling:
+        stored = list(loader)
+    for batch in loader:
+        fit(model, optimizer, [batch])
+        stored += [] if compiling else [[each.clone() for each in batch]]
+    fit(model, optimizer, [pairs(run, 4).tensors])  # other data, of one size on all ranks
+    with refused("may be on a batch that was stored"):
+        fit(model, optimizer, stored)
+    dpl.set_weight(1)
+    fit(model, optimizer, stored)
 
 
 @on_ranks("3-shm")

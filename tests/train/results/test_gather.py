@@ -1,18 +1,20 @@
 """Gathered rows carry gradients when asked to, and a cut graph is noticed."""
 
 import collections
+import dataclasses
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import rnn
 
 import dpl
 from support import loops, text
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
-from support.told import warned_once
+from support.told import refused, warned_once
 
 
 class Clip(nn.Module):
@@ -106,6 +108,33 @@ def test_containers_are_joined_without_filler():
         loader.gather({"a" if dpl.rank() else "b": numbers})
     with pytest.raises(TypeError, match="not a float"):
         loader.gather(1.0)
+
+
+@on_ranks("3-shm")
+@pytest.mark.filterwarnings("ignore:.*prototype stage")
+def test_dataclasses_packed_sequences_and_nested_tensors_are_joined():
+    output = dataclasses.make_dataclass("Output", ["packed", "nested", "none"], frozen=True)
+    sequences = [torch.full((1 + n * 2 % 5, 2), float(n)) for n in range(9)]
+    loader = dpl.DataLoader(sequences, 7, collate_fn=list)
+    for whole, share in zip((sequences[:7], sequences[7:]), loader, strict=True):
+        own = output(rnn.pack_sequence(share, False), torch.nested.nested_tensor(share), None)
+        found = loader.gather(own)
+        torch.testing.assert_close(tuple(found.packed), tuple(rnn.pack_sequence(whole, False)))
+        torch.testing.assert_close(found.nested.unbind(), whole)
+
+
+@on_ranks("3-shm")
+def test_samples_that_lie_elsewhere_are_refused_until_the_script_says_where():
+    whole = torch.arange(30.0).view(6, 5)
+    loader = dpl.DataLoader(whole, 6)
+    for x in loader:
+        with refused("time-first.*dim=1"):
+            loader.gather(x.T)
+        with refused("Give a tuple"):
+            loader.gather([x, x, x])
+        assert torch.equal(loader.gather(x.T, dim=1), whole.T)
+        assert torch.equal(loader.gather(x.reshape(5, 2), dim=0), whole.view(15, 2))
+        assert torch.equal(loader.gather(x.flatten()), whole.flatten())
 
 
 @on_ranks("3-shm", "3-sim")

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from dpl.comm.engine.failure_detector import FailureDetector
-from dpl.comm.job import JobInfo, Offer
+from dpl.comm.job import JobInfo, OfferedValue
 
 
 class Offers:
@@ -27,7 +27,7 @@ class Offers:
         self._calls[ranks, topic] += 1
         key, job = (self._session, ranks, topic, self._calls[ranks, topic]), self._job
         if job.rank == ranks[0]:
-            job.tell_all(Offer(key, own))
+            job.tell_all(OfferedValue(key, own))
             return own
         nap = 0.0002
         while not self._detector.has_stopped(ranks[0]) and key not in job.offers:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpl.comm.engine.call_site import call_site
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.errors import disagreement
 from dpl.train.checkpoint import chunks, nested
 from dpl.train.checkpoint.chunks import Ranks
@@ -199,7 +199,7 @@ def each_of(ranks: Sequence[int]) -> tuple[Ranks, ...]:
 
 
 def refuse_drift(transfers: Transfers, snapshot: Snapshot, findings: Findings) -> None:
-    """Collective: raises or warns if something differs that cannot be kept for each rank."""
+    """Collective: raises if something differs that cannot be kept for each rank."""
     for (place, _, kind), digests in findings.differing.items():
         if kind is None:
             topic = f"the ranks hold different tensors in {place[0]!r}"
@@ -215,11 +215,11 @@ def refuse_drift(transfers: Transfers, snapshot: Snapshot, findings: Findings) -
                 f"the replicas have drifted apart: parameter {label_of(place)} differs at {site}"
             )
             raise disagreement(topic, _sides(digests), advice)
-        # The model remembers the warning, so that a loop that saves gets it once.
+        # The model remembers a warning under --no-strict, so that a loop that saves gets it once.
         if model is not None and vars(model).get(_WARNED) != site:
-            vars(model)[_WARNED] = site
             text = f"parameter {label_of(place)} differs between the ranks, and only rank "
-            warn(f"{text}{holders[0]}'s is saved. {advice}", speaks=is_first)
+            refuse(f"{text}{holders[0]}'s can be saved. {advice}", speaks=is_first)
+            vars(model)[_WARNED] = site
         return
 
 
@@ -239,5 +239,8 @@ def _advice(model: nn.Module, key: str) -> str:
 _WARNED = "_dpl_warned_of_saving"
 _OWN = "If it is each rank's own, declare that with dpl.local(), and all are saved."
 _DRIFTED = f"Change weights on all ranks alike. {_OWN}"
-_CHANGED = f"The replicas have drifted apart, or the script has changed rank 0's alone. {_OWN}"
+_CHANGED = (
+    "The replicas have drifted apart, or the script has changed rank 0's alone: make such a change "
+    f"on all ranks. {_OWN}"
+)
 _UNWRAPPED = f"To train it as one, wrap its optimizer with dpl.DistributedOptimizer. {_OWN}"

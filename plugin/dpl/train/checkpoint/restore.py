@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.errors import DplError
 from dpl.train.checkpoint import encoding, generators, nested
 from dpl.train.checkpoint.placement import Placement
@@ -47,7 +47,7 @@ def restore(
         transfers.on_each(partial(check, name))
     own = tuple(name for name, each in loadings.items() if not each.is_known_to_fit)
     unsure = set[str]().union(*transfers.compare(own))
-    _warn_of_other_ranks(transfers, checkpoint, saved)
+    _refuse_other_ranks(transfers, checkpoint, saved)
     seeded = transfers.compare(tuple(generators.digests().items()))
     placement = Placement(checkpoint)
 
@@ -145,15 +145,15 @@ def _has_values(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and not (leaf.is_meta or nn.parameter.is_lazy(leaf))
 
 
-def _warn_of_other_ranks(
+def _refuse_other_ranks(
     transfers: Transfers, checkpoint: Checkpoint, saved: Mapping[str, Saved]
 ) -> None:
     then, now = checkpoint.size, transfers.size
     own = next(filter(None, (each.needs_same_ranks for each in saved.values())), None)
     if then != now and (what := next(filter(None, transfers.compare(own)), None)):
-        fate = "The new ranks get rank 0's" if now > then else "That of the other ranks is left out"
-        warn(
+        fate = "new ranks get rank 0's" if now > then else "that of the other ranks is left out"
+        refuse(
             f"{checkpoint.path} keeps {what} for each of {then} ranks, but this job has {now}. "
-            f"{fate}. To resume exactly, start {then} ranks.",
+            f"To resume exactly, start {then} ranks. Under dpl-run --no-strict, {fate}.",
             speaks=transfers.rank == 0,
         )

@@ -34,12 +34,13 @@ def untraced(iteration: Iteration) -> str:
     )
 
 
-def stored(iteration: Iteration) -> str:
+def stored(site: str) -> str:
     return (
-        f"this pass comes after the end of {_loader(iteration)}, whose shares are uneven. It may "
-        "be on a batch that was stored or read ahead, as by a prefetcher. dpl cannot tell which: "
-        "it follows only tensors, and none under torch.compile. Train inside the loop over the "
-        f"loader, or {_BY_HAND}. If the pass is on other data, call dpl.set_weight before it."
+        f"a pass comes after the end of the dpl.DataLoader read at {site}, whose shares are "
+        "uneven. It may be on a batch that was stored or read ahead, as by a prefetcher. dpl "
+        "cannot tell which: it follows no copies that a plain loop has stored, and nothing under "
+        f"torch.compile. Train inside the loop over the loader, or {_BY_HAND}. If the pass is on "
+        "other data, call dpl.set_weight before it."
     )
 
 

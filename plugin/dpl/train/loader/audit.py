@@ -1,6 +1,6 @@
-"""Compares the ranks' datasets, and how often each rank has read a loader without training.
+"""Compares the ranks' datasets, their shared draws, and their loops that trained nothing.
 
-Iterating never communicates, so this is a round of its own in `step()` or `gather`: at the first
+Iterating is not collective, so this is a round of its own in `step()` or `gather`: at the first
 of each iteration, and at every 64th.
 """
 
@@ -12,9 +12,11 @@ from typing import NamedTuple
 from dpl.comm import last_words, world
 from dpl.comm.builders import by_rank
 from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.job import at_exit
 from dpl.comm.warn import refuse
 from dpl.errors import disagreement, name_ranks
 from dpl.train.draws.switch import switch
+from dpl.train.loader.evaluations import Evaluations
 from dpl.train.loader.fingerprint import Fingerprint, differing_field
 from dpl.train.loader.iteration import Iteration
 
@@ -25,6 +27,17 @@ _ONE_DATASET = (
     "generator=torch.Generator().manual_seed(0)). If each rank's dataset is its own part, give "
     "split=False."
 )
+_ALONE = (
+    "alone iterated over this dpl.DataLoader, and so saw only a share of each batch. Evaluate on "
+    "all ranks, with dpl.Mean or loader.gather, or give one rank a torch DataLoader. If a share is "
+    "what you want, declare that with dpl.local(loader)."
+)
+_UNCOMBINED = (
+    "this loop runs a model on each rank's share of the batches, and the ranks have not combined "
+    "their results, so each has those of its share alone. Add up a metric in a dpl.Mean, or join "
+    "predictions with loader.gather. If each rank's results are its own, or you combine them "
+    "later or outside dpl, declare that with dpl.local(loader)."
+)
 _NOT_SHARED = (
     "the ranks draw different numbers inside dpl.shared_rng(), since their generators differ. "
     "Give torch.manual_seed the same seed on all ranks. If only some ranks draw outside the "
@@ -33,10 +46,12 @@ _NOT_SHARED = (
 
 
 class Readings(NamedTuple):
-    """A rank's iterations in which dpl had no part, since the ranks last compared theirs."""
+    """A rank's loops that trained nothing, since the ranks last compared theirs."""
 
-    number: int = 0
-    site: str = ""  # of the last
+    evaluations: int = 0  # that ran a model or had no gradients, and in which dpl had no part
+    loops: int = 0  # also those that only looked at the batches
+    site: str = ""  # of the last evaluation
+    uncombined: str = ""  # the site of one whose results were not combined
 
 
 class _Report(NamedTuple):
@@ -48,24 +63,33 @@ class _Report(NamedTuple):
 
 class Audit:
     def __init__(self, group: world.Group | None) -> None:
+        self.evaluations = Evaluations()
         self._group = group
         self._calls: weakref.WeakKeyDictionary[Iteration, int] = weakref.WeakKeyDictionary()
         self._ranks = world.scheduler_of(group).ranks
-        self._said: set[str] = set()
-        # By the group's ranks. What is left when the job ends is compared then.
-        self._uncompared: dict[tuple[int, ...], Readings] = last_words.on("readings")
-        self._uncompared.pop(self._ranks, None)  # from before a shutdown()
-        self._has_told_of_readings = False
+        self._said: set[str] = set()  # under --no-strict, each thing is said once
+        self._readings = Readings()
+        if len(self._ranks) > 1:
+            if not _latest:
+                at_exit(_report_at_exit)
+            _latest[self._ranks] = self
 
     def note(self, iteration: Iteration) -> None:
         """Counts an iteration that has ended, if it was more than a peek and dpl had no part."""
-        last = iteration.latest
-        if last is None or iteration.used is not None or not iteration.owner.split:
+        self.evaluations.ended(iteration)
+        last, owner = iteration.latest, iteration.owner
+        if last is None or iteration.used is not None or not owner.split or owner.is_local:
             return
-        is_reading = iteration.exhausted or (iteration.yielded > 1 and not last.for_training)
-        if is_reading and not self._has_told_of_readings:
-            number = self._uncompared.get(self._ranks, Readings()).number + 1
-            self._uncompared[self._ranks] = Readings(number, iteration.site)
+        evaluates = iteration.ran_model or not last.for_training
+        if iteration.exhausted or (iteration.yielded > 1 and evaluates):
+            evaluations, loops, site, _ = self._readings
+            site = iteration.site if evaluates else site
+            self._readings = Readings(evaluations + evaluates, loops + 1, site)
+
+    def take_readings(self) -> Readings:
+        readings, self._readings = self._readings, Readings()
+        readings = readings._replace(uncombined=self.evaluations.take_uncombined())
+        return Readings() if "readings" in self._said else readings
 
     def is_due(self, iteration: Iteration) -> bool:
         """Counts a step or a gather on one of its batches."""
@@ -77,7 +101,7 @@ class Audit:
         own = _Report(
             tuple(None if each.owner.verified else each.owner.fingerprint for each in iterations),
             tuple(os.path.basename(each.site) for each in iterations),
-            self._uncompared.pop(self._ranks, Readings()),
+            self.take_readings(),
             switch.first_shared_block,
         )
         switch.first_shared_block = None
@@ -91,12 +115,14 @@ class Audit:
             found = [each for report in reports if (each := report.fingerprints[place])]
             if len(found) == len(reports) and not iteration.owner.verified:
                 self._compare_datasets(iteration, found)
-        if len({report.shared_draws for report in reports} - {None}) > 1:
+        draws = {report.shared_draws for report in reports} - {None}
+        if len(draws) > 1 and "draws" not in self._said:
+            self._said.add("draws")
             refuse(_NOT_SHARED, world.rank(self._group) == 0)
-        held = zip(self._ranks, reports, strict=True)
-        by_reader = {rank: {self._ranks: report.readings} for rank, report in held}
-        self._has_told_of_readings |= len({report.readings.number for report in reports}) > 1
-        _compare_readings(by_reader, speaks=world.rank(self._group) == 0)
+        by_reader = {r: report.readings for r, report in zip(self._ranks, reports, strict=True)}
+        if fault := _fault_in(by_reader):
+            self._said.add("readings")
+            refuse(fault[0], world.rank(self._group) == 0, fault[1])
 
     def _compare_datasets(self, iteration: Iteration, fingerprints: list[Fingerprint]) -> None:
         topic = f"the ranks' datasets differ, in the dpl.DataLoader read at {iteration.site}"
@@ -116,22 +142,32 @@ class Audit:
             refuse(message, world.rank(self._group) == 0)
 
 
-def _compare_readings(
-    held: Mapping[int, Mapping[tuple[int, ...], Readings]], speaks: bool = True
-) -> None:
-    """Raises if some ranks have read a loader alone. `held` is by global rank, then by group."""
+def _fault_in(readings: Mapping[int, Readings]) -> tuple[str, str] | None:
+    """Returns the message and the script's line, if results cover only a share of each batch."""
+    most = max(readings.values())
+    readers = [rank for rank, each in readings.items() if each.evaluations == most.evaluations]
+    # A rank may have run no model only because it had no microbatch.
+    if len(readers) < len(readings) and len({each.loops for each in readings.values()}) > 1:
+        return f"{name_ranks(readers)} {_ALONE}", most.site
+    site = max(each.uncombined for each in readings.values())
+    return (_UNCOMBINED, site) if site else None
+
+
+_latest: dict[tuple[int, ...], Audit] = {}  # by the group's ranks
+
+
+def _report_at_exit() -> None:
+    for ranks, audit in _latest.items():
+        audit.evaluations.judge()
+        last_words.on("readings").setdefault(ranks, audit.take_readings())
+
+
+def _compare_at_exit(held: Mapping[int, Mapping[tuple[int, ...], Readings]]) -> None:
+    """`held` is by global rank, then by group."""
     for ranks in {ranks for own in held.values() for ranks in own}:
         readings = {rank: held[rank].get(ranks, Readings()) for rank in ranks if rank in held}
-        most = max(readings.values())
-        readers = [rank for rank, each in readings.items() if each.number == most.number]
-        if len(readers) < len(readings):
-            refuse(
-                f"{name_ranks(readers)} alone iterated over this dpl.DataLoader, and so saw only a "
-                "share of each batch. Evaluate on all ranks, with dpl.average or loader.gather, or "
-                "give one rank a torch DataLoader.",
-                speaks,
-                most.site,
-            )
+        if fault := _fault_in(readings):
+            refuse(fault[0], site=fault[1])
 
 
-last_words.readers["readings"] = _compare_readings
+last_words.readers["readings"] = _compare_at_exit

@@ -304,16 +304,26 @@ class DataLoader(data.DataLoader[T_co]):
         self._place, self._resumes = place, True
 
     @no_compile
-    def gather(self, tensor: Any, *, grad: bool | None = None, pad: float | None = None) -> Any:
+    def gather(
+        self,
+        tensor: Any,
+        *,
+        grad: bool | None = None,
+        pad: float | None = None,
+        dim: int | None = None,
+    ) -> Any:
         """Joins all ranks' results for this loader's batch in use.
 
         Collective over the loader's group, and with `grad=True` so is the backward pass through it.
 
         Args:
-            tensor: This rank's results: a tensor, array or list, usually with an entry for each of
-                its samples; or a dict or tuple of those. A list travels by cloudpickle.
+            tensor: This rank's results: a tensor, array, `PackedSequence` or list, usually with an
+                entry for each of its samples; or a dict, tuple or dataclass of those. A list
+                travels by cloudpickle.
             grad: Whether gradients flow back to each rank's rows, as in `dpl.allgather`.
             pad: Lets the ranks' rows differ in size. They are filled up at the end with this value.
+            dim: Where the samples are, such as 1 for time-first output. By default it is 0, and
+                a result whose samples seem to lie elsewhere is an error.
 
         Returns:
             The same kind of value, with all ranks' entries in the batch's order, and without those
@@ -326,9 +336,14 @@ class DataLoader(data.DataLoader[T_co]):
         weights.refuse_in_inner_loop("gather()", "Collect the results in a list, and gather that.")
         share, name = self._last_batch()
         tracker = tracker_for(self._group)
+        gives = bool(share.own)
         if batch := tracker.batch_of(self._reader, tensor):
-            share, name = batch.share, batch.weight.batch
-        gather = Gather("gather", self._group, grad, pad, (("batch", name),), bool(share.own))
+            share, name, gives = batch.share, batch.weight.batch, not batch.weight.filler
+        gather = Gather("gather", self._group, grad, pad, (("batch", name),), gives, dim=dim)
+        # A later batch is not checked, since a short one may fit another dimension by chance.
+        self._reader.first_gathered = self._reader.first_gathered or name
+        if self._reader.first_gathered == name:
+            gather = gather._replace(samples=share.total)
         try:
             gathered = gather.in_order(share.order, whole=self._split).value(tensor)
         except MismatchError as error:
@@ -387,7 +402,7 @@ class DataLoader(data.DataLoader[T_co]):
                 share = item.share
                 name = f"the batch at position {position} (checksum {share.checksum:08x})"
                 position += share.drawn
-                self._last = share, name
+                self._last = share._replace(own=0) if weight.filler else share, name
                 self._reader.fingerprint = item.fingerprint or self._reader.fingerprint
                 stream = item.position or stream
                 place = _Place(start.epoch, position, stream)
@@ -441,7 +456,7 @@ class DataLoader(data.DataLoader[T_co]):
                 item, total = item._replace(proportions=None), math.nan
             elif cut.size > 1 and own != share.own:  # which the others learn as the pass ends
                 total = math.nan
-            yield item, Weight(own, total, filler=not share.own)
+            yield item, Weight(own, total, filler=not item.kept)
 
     def _balancer_for_job(self) -> Balancer | None:
         """After another init() the ranks may be others, so their speeds are measured afresh."""
@@ -452,7 +467,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self._balancer
 
     def _weigh(self, item: Fetched) -> float:
-        if self._weight_fn is None or not item.share.own:
+        if self._weight_fn is None or not item.kept:
             return item.kept
         return float(weights.checked(self._weight_fn(item.batch)))
 

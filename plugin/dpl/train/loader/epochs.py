@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sized
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -98,7 +99,9 @@ class Epoch(NamedTuple):
                 cut = cut._replace(pace=self.pace_at(position))
             probes = self._probes(sampler, drawn) if probing else None
             own_seed = derive_seed(seed, position, cut.rank)
-            yield fetch.FetchRequest(*cut.share(drawn), cut.proportions(drawn), own_seed, probes)
+            share, own = cut.share(drawn)
+            whole = list(chain.from_iterable(drawn)) if cut.batched else drawn
+            yield fetch.FetchRequest(share, own, cut.proportions(drawn), own_seed, probes, whole)
             position, probing = position + len(drawn), False
 
     def _length(self) -> int:

@@ -3,10 +3,11 @@
 They may run in workers, so they pickle and use no engine.
 """
 
+import copy
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ from torch.utils.data import (
 
 from dpl import comparing
 from dpl.train.balance.ring import PaceRing, Slot
-from dpl.train.loader import contents, fingerprint, streams
+from dpl.train.contents.rows import Collate, rows_of, stacks_samples, trial_rows
+from dpl.train.loader import fingerprint, streams
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.kept_samples import KeptSamples
 from dpl.train.loader.shares import Cut, Share
@@ -33,7 +35,7 @@ from dpl.train.random_states import (
     with_private_randomness,
 )
 
-Collate = Callable[[list[Any]], Any]
+Samples = Callable[[], Iterable[Any]]
 
 
 class FetchRequest(NamedTuple):
@@ -42,6 +44,7 @@ class FetchRequest(NamedTuple):
     proportions: int
     seed: int
     probes: list[Any] | None = None  # the samples from which to take a fingerprint
+    whole: Sequence[Any] = ()  # the whole batch's indices
 
 
 class Fetched(NamedTuple):
@@ -72,38 +75,65 @@ class Collator:
             collate = partial(comparing.recorder.on_share, collate)
         self.collate = collate
         self.ready = ready  # each item of the dataset is a batch already
-        self._stacks: bool | None = None  # see `contents.stacks_samples`
+        self._stacks: bool | None = None  # see `stacks_samples`
 
-    def __call__(self, share: Share, samples: list[Any], proportions: int) -> Fetched:
+    def __call__(
+        self, share: Share, samples: list[Any], proportions: int, whole: Samples = tuple
+    ) -> Fetched:
+        """`whole` reads the whole batch, in case `collate` leaves out all of these samples."""
         if self.ready:
             batch = self.collate(samples[0])
-            rows = contents.rows_of(batch)
+            rows = rows_of(batch)
             return Fetched(share, batch, 1 if rows is None else rows, proportions)
         if share.sizes is None:
-            batch, missing = self._collated(samples, count=bool(share.own))
-            return Fetched(share, batch, max(share.own - missing, 0), proportions)
-        parts, kept, originals = [], [], KeptSamples(share, samples)
-        for begin, end in pairwise(accumulate(share.sizes, initial=0)):
-            part, missing = self._collated(samples[begin:end], count=bool(share.own))
-            parts.append(part)
-            kept.append(max(end - begin - missing, 0) if share.own else 0)
+            batch, kept = self._collated(share, samples, whole)
+            return Fetched(share, batch, kept, proportions)
+        originals, bounds = KeptSamples(share, samples), accumulate(share.sizes, initial=0)
+        collated = [self._collated(share, samples[a:b], whole) for a, b in pairwise(bounds)]
+        parts, weights = zip(*collated, strict=True)
         return Fetched(
-            share, parts, sum(kept), proportions, part_weights=tuple(kept), samples=originals
+            share, list(parts), sum(weights), proportions, part_weights=weights, samples=originals
         )
 
-    def _collated(self, samples: Any, count: bool = True) -> tuple[Any, int]:
-        """Also returns how many samples `collate` has left out."""
-        if self.collate is default_collate or not count or not isinstance(samples, list):
-            return self.collate(samples), 0
-        given, present = len(samples), [sample for sample in samples if sample is not None]
-        batch = self.collate(samples)
-        rows = 0 if batch is None else contents.rows_of(batch)
-        if rows is None or rows >= len(present):
-            return batch, given - len(present)
+    def _collated(self, share: Share, samples: Any, whole: Samples) -> tuple[Any, int]:
+        """Also returns how many of this rank's samples `collate` has kept."""
+        if self.collate is default_collate or not isinstance(samples, list):
+            is_whole = share.sizes is None
+            return self.collate(samples), share.own if is_whole else min(share.own, len(samples))
+        given = list(samples)  # which `collate` may empty
+        try:
+            batch = self.collate(samples)
+        except Exception as error:
+            if filler := self._filler(share, whole, instead_of=given):
+                return self.collate(filler), 0
+            if len(given) < share.total:
+                error.add_note(f"collate_fn got {len(given)} of the batch's {share.total} samples.")
+            raise
+        rows, present = rows_of(batch), [sample for sample in given if sample is not None]
+        if rows == 0 and (filler := self._filler(share, whole, instead_of=given)):
+            return self.collate(filler), 0
+        if not share.own or rows is None or rows >= len(present):
+            return batch, min(share.own, len(present))
         if rows and self._stacks is None:
-            trial = (contents.stacks_samples(self.collate, each) for each in [present])
-            self._stacks = next(with_private_randomness(trial, 0))
-        return batch, given - (rows if self._stacks or batch is None else len(present))
+            with private_randomness(0):
+                self._stacks = stacks_samples(self.collate, present)
+        return batch, rows if self._stacks or batch is None else len(present)
+
+    def _filler(self, share: Share, whole: Samples, instead_of: list[Any]) -> list[Any]:
+        """Returns other samples of the batch, if `collate` leaves out all of `instead_of`.
+
+        It does if they add no row to those of a sample that it keeps. Otherwise it has failed for
+        another reason, or it keeps nothing of the whole batch, as in one process.
+        """
+        for sample in whole() if len(instead_of) < share.total else ():
+            filler = [copy.deepcopy(sample) for _ in range(share.multiple_of)]
+            if (rows := trial_rows(self.collate, filler)) == 0:
+                continue
+            can_tell = rows is not None or all(each is None for each in instead_of)
+            adds_none = trial_rows(self.collate, instead_of + filler) == rows
+            counts_samples = rows is None or trial_rows(self.collate, filler * 2) != rows
+            return filler if can_tell and adds_none and counts_samples else []
+        return []
 
 
 class Shares:
@@ -148,7 +178,11 @@ class IndexedShares(Shares, Dataset[Fetched]):
 
     def _fetch(self, request: FetchRequest) -> Fetched:
         samples = self._read(request.indices) if request.indices else []
-        fetched = self._collator(request.share, samples, request.proportions)
+
+        def whole() -> Iterator[Any]:
+            return chain.from_iterable(self._read([index]) for index in request.whole)
+
+        fetched = self._collator(request.share, samples, request.proportions, whole)
         if request.probes is None:
             return fetched
         # Here, since a dataset may open its files in the process that first reads it.
@@ -192,7 +226,8 @@ class StreamedShares(Shares, IterableDataset[Fetched | None]):
         slot, pace = self.paces.read(worker, number) if self.paces else (None, None)
         cut = self._cut._replace(pace=pace)
         share, own = cut.share(samples, indices=False)
-        fetched = self._collator(share, own, cut.proportions(samples))._replace(slot=slot)
+        fetched = self._collator(share, own, cut.proportions(samples), lambda: samples)
+        fetched = fetched._replace(slot=slot)
         if not self.keeps_state:
             return fetched
         ended = len(samples) < self._cut.draw

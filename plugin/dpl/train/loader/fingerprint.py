@@ -13,8 +13,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils import data
 
-from dpl.train.loader.contents import leaves
-from dpl.train.loader.shares import checksum, checksum_of_indices
+from dpl.train.contents.checksum import checksum
+from dpl.train.contents.walk import leaves
+from dpl.train.loader.shares import checksum_of_indices
 from dpl.train.random_states import with_private_randomness
 
 PROBES = 6

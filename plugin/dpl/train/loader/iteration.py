@@ -95,6 +95,7 @@ class Reader:
         self.split, self.has_weight_fn = split, has_weight_fn
         self.fingerprint: Fingerprint | None = None
         self.is_local = False  # each rank's results from it are its own
+        self.first_gathered: str | None = None  # the name of that batch
         self.verified = False  # the ranks have compared that
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
@@ -146,6 +147,7 @@ class Iteration:
         self.start: Any = None  # the loader's state before its first batch
         self.is_resumed = False  # it began in mid-epoch
         self.has_one_batch = False  # in a whole epoch
+        self.ran_model = False  # noted only in a loop that has made no pass
         self.yielded = 0
         self.uneven = False  # some batch was
         self.newest: deque[Batch] = deque(maxlen=3)

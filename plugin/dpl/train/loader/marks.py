@@ -10,7 +10,7 @@ import contextlib
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
 from dpl.train import graphs
-from dpl.train.loader.contents import arrays_in
+from dpl.train.contents.walk import arrays_in, tensors_in
 
 _MOST_SOURCES = 4  # of one tensor: a running total would otherwise gain one with each batch
 _SOURCES = "dpl.batches"  # the key in a node's metadata
@@ -76,7 +76,7 @@ _marks: dict[int, tuple["weakref.ref[Tensor]", tuple[Traceable, ...]]] = {}
 
 def sources_of(value: Any) -> tuple[Traceable, ...]:
     """Lists the batches that the value's tensors come from, the newest last."""
-    return _sources(_tensors_in(value)) if _marks and value is not None else ()
+    return _sources(tensors_in(value)) if _marks and value is not None else ()
 
 
 def sources_in_graph(roots: Sequence[graphs.Root]) -> list[Traceable]:
@@ -116,20 +116,11 @@ def _forget(key: int, marks: dict[int, Any] = _marks) -> None:  # may run as Pyt
         source.tensors.discard(key)
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for part in value.values() if isinstance(value, dict) else value:
-            if isinstance(part, _HOLDERS):
-                yield from _tensors_in(part)
-
-
-_HOLDERS = (Tensor, list, tuple, dict)
+_HOLDERS = (Tensor, list, tuple, dict)  # of what torch's functions return
 
 
 def _follow(arguments: Any, result: Any) -> None:
-    inputs, outputs = list(_tensors_in(arguments)), list(_tensors_in(result))
+    inputs, outputs = list(tensors_in(arguments)), list(tensors_in(result))
     node: Any = next(filter(None, (output.grad_fn for output in outputs)), None)
     if node is not None or any(isinstance(each, nn.Parameter) for each in inputs):
         for source in _sources(inputs):

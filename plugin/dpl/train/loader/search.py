@@ -79,7 +79,7 @@ def search(call: Question, iterations: Sequence[Iteration]) -> Answer:
     if others and (answer := _unless_over(call, others[-1])):
         return answer
     stores = [each for each in iterations if use is Use.PASS and _may_be_trained_unseen(each)]
-    return Answer(objection=advice.stored(stores[-1]) if stores else None)
+    return Answer(objection=advice.stored(stores[-1].site) if stores else None)
 
 
 def _last_in_use(call: Question, iterations: Sequence[Iteration]) -> Batch | None:

@@ -4,9 +4,8 @@ import heapq
 import math
 import zlib
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice
-from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 
 from dpl.comm.builders import even_split
 from dpl.train.balance.pace import Pace
+from dpl.train.contents.checksum import checksum
 
 
 class Share(NamedTuple):
@@ -193,25 +193,3 @@ def checksum_of_indices(indices: list[Any]) -> int:
         return zlib.crc32(array("q", indices))
     except (TypeError, OverflowError):
         return checksum(indices)
-
-
-def checksum(value: Any, start: int = 0) -> int:
-    """Hashes a sample alike in all processes. Values of unknown types are passed over."""
-    if isinstance(value, torch.Tensor):
-        if value.is_cpu and value.layout == torch.strided and not value.is_quantized:
-            values = value.detach().resolve_conj().resolve_neg().flatten()
-            packed = values.clone(memory_format=torch.contiguous_format)
-            return zlib.crc32(packed.view(torch.uint8).numpy().data, start)
-    elif isinstance(value, np.ndarray):
-        return checksum(value.tolist() if value.dtype.hasobject else value.tobytes(), start)
-    elif isinstance(value, bytes | bytearray):
-        return zlib.crc32(value, start)
-    elif isinstance(value, str | Number):
-        return zlib.crc32(ascii(value).encode(), start)
-    elif isinstance(value, Mapping):
-        # A sum, since the order of the keys may differ between processes.
-        return (start + sum(map(checksum, value.items()))) & 0xFFFFFFFF
-    elif isinstance(value, Sequence):
-        for part in value:
-            start = checksum(part, start)
-    return start

@@ -26,6 +26,7 @@ from dpl.train.loader import advice, marks
 from dpl.train.loader.audit import Audit
 from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
 from dpl.train.loader.search import Answer, Question, Use, search
+from dpl.train.loader.stored import StoredBatchCheck
 from dpl.train.weighting import pass_weight, weights
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class BatchTracker:
     def __init__(self, owner: TrainingGroup) -> None:
         self._owner, self._group, self._scheduler = owner, owner.group, owner.scheduler
         self._size = owner.scheduler.size
-        self._audit = Audit(owner.group)
+        self._audit, self._stored = Audit(owner.group), StoredBatchCheck(owner.group)
         self._lock = threading.RLock()  # the garbage collector may end an iteration at any time
         self._users = weakref.WeakSet([threading.main_thread()])  # the threads that use batches
         self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
@@ -62,6 +63,7 @@ class BatchTracker:
         self._trained: Batch | None = None
         self._objection: str | None = None
         self._loss: Tensor | None = None
+        self._unknown_pass: Sequence[Root] | None = None  # under way, on no known batch
         self._of_step: deque[Batch | None] = deque(maxlen=256)  # a script may never call step()
         self._of_last_step: list[Batch] = []
 
@@ -92,12 +94,14 @@ class BatchTracker:
             else:
                 self._trace_if_ambiguous(batch)
             iteration.add(batch)
+            self._stored.note(batch)
             if iteration.background:
                 if iteration not in self._iterations:
                     self._iterations.append(iteration)
                 return
             self._put_last(iteration)
             switch.enter(iteration)
+            self._audit.evaluations.fetched(batch)
             if not batch.marked:
                 self._forget_touches()
             if self._declared and (self._declared[0] or batch).iteration is iteration:
@@ -186,6 +190,9 @@ class BatchTracker:
             has_marks = marked or any(each.has_marks for each in iterations)
             marked = cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
         self._train(Use.PASS, marked)
+        if self._trained is None and self._outside.own * self._size == self._outside.total:
+            self._unknown_pass = roots
+            after_call.callback(setattr, self, "_unknown_pass", None)
         self._share_draws_after(after_call)
         is_loss = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
         self._loss = cast(Tensor, roots[0]).detach() if is_loss else None
@@ -196,8 +203,8 @@ class BatchTracker:
         if isinstance(source, Batch):
             source.was_pinned = source.iteration.shows_use = True
         marked = [source] if isinstance(source, Batch) else _batches_in(source)
-        if trains:
-            self._train(Use.PASS, marked)
+        if trains:  # a pipeline needs the weights of a pass for its evaluation too
+            self._train(Use.PASS, marked, learns=torch.is_grad_enabled())
         else:
             self._add_user()
             with self._lock:
@@ -218,7 +225,7 @@ class BatchTracker:
         if all(each.state.syncing for each in reducer.sets.all()):
             after_pass.callback(switch.end_pass)
 
-    def _train(self, use: Use, marked: list[Batch]) -> None:
+    def _train(self, use: Use, marked: list[Batch], learns: bool = True) -> None:
         self._add_user()
         with self._lock:
             answer = self._search(use, marked)
@@ -228,6 +235,8 @@ class BatchTracker:
             declared, self._declared = self._declared, None
             batch = self._trained = self._accept(use, answer)
             self._forget_touches()
+            if learns:
+                self._audit.evaluations.trained(batch)
             for choice in answer.choices:
                 choice.batch.trained = True
             for iteration in self._iterations:
@@ -248,6 +257,8 @@ class BatchTracker:
         if objection := self._objection:
             self._objection = None
             raise DplError(objection)
+        if self._unknown_pass is not None:
+            self._stored.note_pass(self._unknown_pass)
         batch = self._trained
         if batch is None or batch is not self._current or not batch.iteration.weighs:
             return
@@ -264,6 +275,7 @@ class BatchTracker:
         self._of_last_step = list(filter(None, self._of_step))
         self._of_step.clear()
         self.begin_pass(accumulating=False)
+        self._stored.compare(joined)
         if self._trained and not joined:
             self.compare_loaders(self._trained)
 
@@ -305,6 +317,7 @@ class BatchTracker:
 
     def weight_of(self, value: Any, for_many_batches: bool) -> Weight:
         """Returns the weight of the batch that `value` is a result of."""
+        self._audit.evaluations.means += for_many_batches
         self._find(Use.MEAN if for_many_batches else Use.AVERAGE, value)
         batch = self._current
         if batch is None or not batch.iteration.weighs:
@@ -334,6 +347,7 @@ class BatchTracker:
             batch = self._current if self._current and self._current.iteration.weighs else None
             if batch is None:
                 self._outside = weight._replace(batch="")
+                self._stored.forget()
                 self._iterations = [e for e in self._iterations if e.open or e.has_more]
             else:
                 batch.declared = weight._replace(batch=batch.weight.batch)

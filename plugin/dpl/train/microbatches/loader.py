@@ -118,7 +118,8 @@ class MicrobatchLoader(DataLoader[T_co]):
     def _with_part_weights(self, item: Fetched) -> Fetched:
         if self._weight_fn is None or not item.share.own:
             return item
-        counted = (weights.checked(self._weight_fn(part)) for part in item.batch)
+        parts = zip(item.batch, item.part_weights, strict=True)  # one that is emptied has filler
+        counted = (kept and weights.checked(self._weight_fn(part)) for part, kept in parts)
         return item._replace(part_weights=tuple(map(float, counted)))
 
     def _weigh(self, item: Fetched) -> float:

@@ -48,6 +48,10 @@ _REMEDIES = {
     "set_weight": (_GIVE_WEIGHT,),
     "batch_norm": (_OWN_FORWARD,),
 }
+_COLLECTIVES = "allreduce", "allgather", "allgather_object", "reduce_scatter", "alltoall"
+_COMBINING = frozenset(
+    [*_COLLECTIVES, *(f"hvd.{kind}" for kind in _COLLECTIVES), "average", "gather", "Mean.compute"]
+)
 
 
 class Record(NamedTuple):
@@ -75,9 +79,10 @@ class Record(NamedTuple):
 class CallHistory:
     """One group's counts. The engine reports passes and steps, and the group reports batches."""
 
-    kinds = frozenset({"backward", "step"})
+    kinds = frozenset({"backward", "step", *_COMBINING})
 
     def __init__(self) -> None:
+        self.combinations = 0  # calls that bring the ranks' values together
         self._steps = self._passes_since_step = 0
         self._batch = ""
         self._passes_on_batch = self._batches_without_pass = 0
@@ -88,7 +93,9 @@ class CallHistory:
             self._batch, self._passes_on_batch = batch, 0
 
     def saw(self, operation: Operation) -> None:
-        if operation.header.kind == "step":
+        if operation.header.kind in _COMBINING:
+            self.combinations += 1
+        elif operation.header.kind == "step":
             self._steps += 1
             self._passes_since_step = 0
         elif operation.header.channel == "backward":  # a pass may open with a round on another one

@@ -16,14 +16,15 @@ _WHOLE, _NAMES, _BUFFERS = "_dpl_local", "_dpl_local_names", "_dpl_local_buffers
 
 
 def local(thing: Thing, *, names: Iterable[str] | None = None) -> Thing:
-    """Declares a module, a tensor or an object with `state_dict()` to be this rank's own.
+    """Declares a module, a tensor, a loader or an object with `state_dict()` to be this rank's own.
 
     Not collective. dpl never copies, reduces or compares what is local, so its gradient is that of
     this rank's own loss. It counts once per rank in the norm of `max_grad_norm`, and `dpl.save`
     keeps it for each rank. Declare it before `dpl.DistributedOptimizer` copies rank 0's model.
 
     Args:
-        thing: What to declare. A module is local with all that it holds, now and later.
+        thing: What to declare. A module is local with all that it holds, now and later. For a
+            `dpl.DataLoader`, each rank's results are its own, and are not meant to be combined.
         names: Declares only these parameters, buffers or submodules of a module. Prefer this for a
             buffer, since `module.to(device)` puts another tensor in its place.
 
@@ -38,12 +39,14 @@ def local(thing: Thing, *, names: Iterable[str] | None = None) -> Thing:
         _mark_module(_torch.below_compiler(thing), names)
     elif names is not None:
         raise TypeError(f"names= needs a module, not a {type(thing).__name__}")
+    elif declare := getattr(thing, "_declare_local", None):  # a loader, which imports this module
+        declare()
     elif isinstance(thing, Tensor) or hasattr(thing, "state_dict"):
         mark(thing)
     else:
         raise TypeError(
-            "dpl.local takes a module, a tensor or an object with state_dict(), not a "
-            f"{type(thing).__name__}"
+            "dpl.local takes a module, a tensor, a dpl loader or an object with state_dict(), "
+            f"not a {type(thing).__name__}"
         )
     _take_from_wrapped_optimizers()
     return thing

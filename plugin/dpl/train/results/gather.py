@@ -4,6 +4,8 @@ The optimizer later takes sum(w_r * g_r) / sum(w_r) over the ranks. So a gradien
 another rank is multiplied by the sender's weight, and divided by the receiver's.
 """
 
+import copy
+import dataclasses
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar, cast
@@ -12,12 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from dpl.comm import builders, tensors
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
+from dpl.comm.warn import refuse
 from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError
+from dpl.train.contents.walk import ARRAYS, parts_of
 from dpl.train.group import training_group
 from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting import weights
@@ -36,7 +41,7 @@ def allgather(tensor: Tensor, *, grad: bool | None = None, group: Group | None =
             dimensions or the dtype. A 0-dim tensor counts as one row.
         grad: Whether gradients flow back to each rank's rows. A loss that every rank computes on
             the whole then gives the gradient of one process. By default they do not, and a
-            training pass that gathers a part of its graph gets a warning.
+            training pass that gathers a part of its graph is an error.
         group: The ranks that take part. By default, all.
 
     Returns:
@@ -60,31 +65,81 @@ class Gather(NamedTuple):
     gives: bool = True  # this rank's rows are no filler
     order: np.ndarray | None = None  # each sample's place in the batch, rank after rank
     own_order: np.ndarray | None = None  # the same among this rank's, where it knows no others
+    dim: int | None = None  # of the samples, if the script has said
+    samples: int | None = None  # of the whole batch, to check that the results' rows are those
 
     def in_order(self, order: np.ndarray | None, whole: bool) -> "Gather":
         return self._replace(order=order) if whole else self._replace(own_order=order)
 
     def value(self, value: Any) -> Any:
-        """Joins lists and arrays, also inside dicts and tuples."""
-        if isinstance(value, Mapping):
-            joined = {key: self._at(key).value(value[key]) for key in sorted(value, key=repr)}
-            return {key: joined[key] for key in value}
-        # default_collate turns a batch's strings into a tuple.
-        if isinstance(value, tuple) and not all(isinstance(each, str | bytes) for each in value):
-            parts = [self._at(place).value(each) for place, each in enumerate(value)]
-            return getattr(type(value), "_make", tuple)(parts)
+        """Joins lists and arrays, also inside dicts, tuples and dataclasses."""
+        if isinstance(value, PackedSequence):
+            return self._packed(value)
+        if isinstance(value, Tensor) and value.is_nested:
+            entries = self._items(list(value.unbind()))
+            return torch.nested.as_nested_tensor(entries, layout=value.layout)
+        if isinstance(value, Tensor):
+            return self._along_dim(value)
         if isinstance(value, np.ndarray):
             if value.dtype.kind in "biufc":
-                return self.rows(torch.from_numpy(value.copy())).numpy()
+                return self._along_dim(torch.from_numpy(value.copy())).numpy()
             return np.array(self._items(list(value)))
-        if isinstance(value, list | tuple):
-            return self._items(list(value))
-        if not isinstance(value, Tensor):
+        # default_collate turns a batch's strings into a tuple.
+        are_strings = type(value) is tuple and all(isinstance(each, str | bytes) for each in value)
+        if isinstance(value, list) or are_strings:
+            return self._entries(list(value))
+        if not (isinstance(value, Mapping | tuple) or dataclasses.is_dataclass(value)):
             raise TypeError(
                 "gather takes a tensor, an array or a list with an entry for each sample, or a "
-                f"dict or tuple of them, not a {type(value).__name__}"
+                f"dict, tuple or dataclass of them, not a {type(value).__name__}"
             )
-        return self.rows(value)
+        parts = dict(parts_of(value) or ())
+        for key in sorted(parts, key=repr):
+            if parts[key] is not None:
+                parts[key] = self._at(key).value(parts[key])
+        return _rebuilt(value, parts)
+
+    def _along_dim(self, tensor: Tensor) -> Tensor:
+        if self.dim:
+            return self.rows(tensor.movedim(self.dim, 0)).movedim(0, self.dim)
+        whole = self.rows(tensor)
+        if self.dim is not None or not self._fit_samples(len(whole), whole.shape[1:2]):
+            return whole
+        # Rows are missing too where a collate_fn has left out samples, but not on every rank.
+        scheduler, header = scheduler_of(self.group), Header(USER, self.kind, self.details)
+        if whole.shape[1] not in builders.gather_values(scheduler, header, len(tensor)):
+            self._refuse(
+                f"gather joins along dim 0, but this result of shape {tuple(tensor.shape)} has as "
+                "many entries in dim 1 as a share has samples, as time-first output does. Give "
+                "dim=1 if the samples are there, and dim=0 if they are not."
+            )
+        return whole
+
+    def _entries(self, entries: list[Any]) -> list[Any]:
+        whole = self._items(entries)
+        lengths = [len(each) if isinstance(each, ARRAYS) and each.ndim else 0 for each in whole]
+        if self.dim is None and self._fit_samples(len(whole), lengths):
+            self._refuse(
+                "gather takes a list for one entry per sample, but each array in this list has a "
+                "row per sample. Give a tuple to join each array, or dim=0 to join the lists."
+            )
+        return whole
+
+    def _fit_samples(self, entries: int, lengths: Sequence[int]) -> bool:
+        """Says, alike on all ranks, whether `lengths` are those of shares, and `entries` is not."""
+        if self.samples in (None, entries) or (ranks := scheduler_of(self.group).size) == 1:
+            return False
+        shares = set(builders.even_split(cast(int, self.samples), ranks))
+        return max(lengths, default=0) > 1 and set(lengths) <= shares
+
+    def _refuse(self, message: str) -> None:
+        refuse(message, speaks=scheduler_of(self.group).rank == 0)
+
+    def _packed(self, packed: PackedSequence) -> PackedSequence:
+        padded, lengths = pad_packed_sequence(packed, batch_first=True)
+        padded, lengths = self._replace(pad=0).rows(padded), self.rows(lengths)
+        is_sorted = packed.sorted_indices is None and bool((lengths.diff() <= 0).all())
+        return pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=is_sorted)
 
     def rows(self, tensor: Tensor) -> Tensor:
         tensors.check(tensor)
@@ -132,6 +187,17 @@ class Gather(NamedTuple):
         lacking = [max(sizes) - size for size, *sizes in zip(rows.shape[1:], *shapes, strict=True)]
         amounts = [amount for each in reversed(lacking) for amount in (0, each)]
         return torch.nn.functional.pad(rows, amounts, value=self.pad) if any(amounts) else rows
+
+
+def _rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(like, Mapping):
+        return parts
+    if isinstance(like, tuple):
+        return getattr(type(like), "_make", tuple)(parts.values())
+    rebuilt = copy.copy(like)
+    for name, part in parts.items():
+        object.__setattr__(rebuilt, name, part)  # even if the dataclass is frozen
+    return rebuilt
 
 
 def _sorted(rows: Rows, places: np.ndarray | None) -> Rows:

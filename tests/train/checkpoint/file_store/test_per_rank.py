@@ -12,7 +12,7 @@ import dpl
 from support.oracle import Together, mean_loss, mlp, prepared, train
 from support.ranks import on_ranks
 from support.resumable import STORES, save_and_load
-from support.told import warned_once
+from support.told import refused, warned_once
 
 # Written by three ranks: `save_after_two_steps`, with no options. Never write them again.
 VERSION_2 = Path(__file__).with_name("checkpoint_version_2.pt")
@@ -71,7 +71,7 @@ def test_another_number_of_ranks_is_warned():
 @on_ranks("4-shm")
 def test_a_new_rank_gets_the_part_of_rank_0():
     parts = objects()
-    with warned_once(r"for each of 3 ranks, but this job has 4\. The new ranks get rank 0's"):
+    with warned_once(r"for each of 3 ranks, but this job has 4\. .*new ranks get rank 0's"):
         assert dpl.load(VERSION_3, **parts)["own"] == dpl.rank() % 3
     held = dpl.allgather_object(
         (parts["model"].state_dict(), parts["optimizer"].state_dict()["state"])
@@ -100,6 +100,8 @@ def test_local_buffers_survive_a_load_before_wrapping(tmp_path):
 @on_ranks("3-shm")
 def test_every_model_is_checked_for_drift(tmp_path):
     run, path = Together({}), tmp_path / "run.pt"
+    with refused("0.weight of 'model' differs"):
+        dpl.save(path, model=run.build(mlp))
     with warned_once("0.weight of 'model' differs.*DistributedOptimizer"):
         for model in [run.build(mlp)] * 2:
             dpl.save(path, model=model)

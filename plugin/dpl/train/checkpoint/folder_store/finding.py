@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse, warn
 from dpl.errors import DplError
 from dpl.train.checkpoint import disk
 from dpl.train.checkpoint.folder_store import folder
@@ -34,7 +34,7 @@ def newest(
                 _mark(transfers, checkpoint, is_readable=True)
                 _warn(transfers, path, found, passed_over)
                 loaded = FolderCheckpoint(found, targets)
-                loaded.warn_of_other_frozen(transfers)
+                loaded.refuse_other_frozen(transfers)
                 yield loaded
                 return
         if (now := listing())[:1] != listed[:1]:  # so the job that saves may have removed it
@@ -90,4 +90,8 @@ def _warn(transfers: Transfers, path: Path, found: Index, passed_over: list[str]
     if passed_over:
         warn(f"{start}. It passes over {'; and '.join(passed_over)}.", speaks)
     if not found.manifest.finite and (better := transfers.on_first(newest_finite)):
-        warn(f"{start}, whose weights are not finite. Those of {better} are.", speaks)
+        refuse(
+            f"the weights of {found.path.name} in {path} are not finite. Those of {better} are: "
+            "move the newer checkpoints away to resume from there.",
+            speaks,
+        )

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dpl import _torch
-from dpl.comm.warn import warn
+from dpl.comm.warn import refuse
 from dpl.train.checkpoint import chunks, generators, nested, optimizer_state
 from dpl.train.checkpoint.chunks import Chunk
 from dpl.train.checkpoint.folder_store import frozen, version_1
@@ -49,7 +49,7 @@ class FolderCheckpoint(Checkpoint):
             if isinstance(each, nn.Module)
         }
 
-    def warn_of_other_frozen(self, transfers: Transfers) -> None:
+    def refuse_other_frozen(self, transfers: Transfers) -> None:
         """Collective: compares the parameters that were left out with what the script has built."""
         differing = [
             label_of((name, key))
@@ -58,7 +58,7 @@ class FolderCheckpoint(Checkpoint):
             if (name, key) in self._frozen and frozen.fingerprint(value) != self._frozen[name, key]
         ]
         if first := next(filter(None, transfers.compare(next(iter(differing), None))), None):
-            warn(
+            refuse(
                 f"{self.path} leaves out the frozen parameter {first}, which had other values "
                 "then. Build the model from the same weights as the job that saved it.",
                 speaks=transfers.rank == 0,

@@ -1,0 +1,1 @@
+"""Looks inside samples, batches and results, whatever containers they use."""
