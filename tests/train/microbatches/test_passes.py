@@ -136,6 +136,8 @@ def read_ahead(run, model, optimizer, loader):
 
 def evaluated_in_between(run, model, optimizer, loader):
     validation = microbatches(run, sentences(8))
+    if not run.alone:
+        dpl.local(validation)
     for batch in loader:
         for mode in torch.no_grad, torch.enable_grad:
             with mode():

@@ -5,8 +5,8 @@ cannot be a draw from the script's generator: in a world of one dropout draws fr
 order would depend on the number of ranks.
 """
 
-import struct
-from collections.abc import Hashable, Iterable
+import json
+from collections.abc import Hashable
 from typing import Any
 
 from dpl.train.random_states import derive_seed
@@ -15,12 +15,12 @@ from dpl.train.random_states import derive_seed
 class LoaderCount:
     """Numbers the loaders as they are first read."""
 
-    def __init__(self, saved: Iterable[bytes] = (b"", b"")) -> None:
-        self._latest, self._by_draw = (dict(struct.iter_unpack("<qq", each)) for each in saved)
+    def __init__(self, saved: str = "[[], []]") -> None:
+        self._latest, self._by_draw = map(dict[int, int], json.loads(saved))
 
-    def saved(self) -> tuple[bytes, ...]:
-        tables = self._latest, self._by_draw
-        return tuple(b"".join(struct.pack("<qq", *pair) for pair in t.items()) for t in tables)
+    def saved(self) -> str:
+        """One string, since each value in a checkpoint costs time for every rank."""
+        return json.dumps([list(self._latest.items()), list(self._by_draw.items())])
 
     def next_seed(self, scripts_seed: int, length: int | None, drawn: int | None) -> int:
         """`drawn` is what the loader has just drawn from the generator, if anything.

@@ -79,7 +79,7 @@ class StoredBatchCheck:
 
 def _reduced_by(roots: Sequence[Root]) -> list[tuple[Any, int]]:
     """Lists the graph's last results that are no scalars, as nodes with their outputs' numbers."""
-    edges = [(r.grad_fn, r.output_nr) if isinstance(r, Tensor) else r[:2] for r in roots]
+    edges: list[Any] = [(r.grad_fn, r.output_nr) if isinstance(r, Tensor) else r[:2] for r in roots]
     found, seen = [], set(edges)
     for edge in edges:
         if _is_leaf(edge[0]):

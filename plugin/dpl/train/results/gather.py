@@ -129,7 +129,7 @@ class Gather(NamedTuple):
         """Says, alike on all ranks, whether `lengths` are those of shares, and `entries` is not."""
         if self.samples in (None, entries) or (ranks := scheduler_of(self.group).size) == 1:
             return False
-        shares = set(builders.even_split(cast(int, self.samples), ranks))
+        shares = set(builders.even_split(self.samples, ranks))
         return max(lengths, default=0) > 1 and set(lengths) <= shares
 
     def _refuse(self, message: str) -> None:
