@@ -6,6 +6,7 @@ feature raises an error that gives the name and torch's version.
 
 import pkgutil
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -107,6 +108,12 @@ def saved(node: Any, name: str) -> Any:
         return getattr(node, f"_saved_{name}", None)
     except RuntimeError:  # the graph has been freed, which backward() will say itself
         return None
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor that this one is a view of, or else itself."""
+    base: Tensor | None = getattr(tensor, "_base", None)
+    return tensor if base is None else base
 
 
 def output_shape(node: Any, number: int) -> Sequence[int]:
@@ -336,6 +343,11 @@ def clipping_cells() -> list[Any]:
     ]
 
 
+def may_have_step_hooks(optimizer: Optimizer, apart_from: list[Any]) -> bool:
+    after = getattr(optimizer, "_optimizer_step_post_hooks", True)
+    return bool(after) or may_have_step_pre_hooks(optimizer, apart_from)
+
+
 def run_first_after_step(optimizer: Optimizer, handle: torch.utils.hooks.RemovableHandle) -> None:
     vars(optimizer)["_optimizer_step_post_hooks"].move_to_end(handle.id, last=False)
 
@@ -482,6 +494,36 @@ def fsdp_units(module: Any) -> list[Any]:
         return list(filter(None, [state._fsdp_param_group]))
     except AttributeError as error:
         _refusal(f"FSDP's {error.name}")()
+
+
+def fsdp_whole_parameters(unit: Any) -> list[tuple[str, Tensor, bool]]:
+    """Lists the name and the whole copy of each, and whether FSDP will reduce a gradient of it."""
+    reduces_all = getattr(unit, "reduce_scatter_unused_params", False)
+    try:
+        return [
+            (
+                each._param_fqn,
+                whole,
+                reduces_all
+                or whole.grad is not None
+                or each.unsharded_accumulated_grad is not None,
+            )
+            for each in unit.fsdp_params
+            if (whole := getattr(each, "_unsharded_param", None)) is not None
+        ]
+    except AttributeError as error:
+        _refusal(f"FSDP's {error.name}")()
+
+
+def before_fsdp_reduces(unit: Any, callback: Callable[[Any], None]) -> None:
+    """Calls back with the unit, while it still has its gradients. Only the last callback stays."""
+    reference, plain = weakref.ref(unit), type(unit).post_backward
+
+    def post_backward(*args: Any) -> Any:
+        callback(alive := reference())
+        return plain(alive, *args)
+
+    unit.post_backward = disable_compiler(post_backward)
 
 
 def fsdp_collectives(unit: Any) -> tuple[Any, Any]:

@@ -6,6 +6,8 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import dpl
@@ -147,6 +149,113 @@ def test_random_training(shard):
     for seed in range(first, first + 12):
         try:
             assert_trains_as_one(random_script(seed), 1e-8, shard=shard, reset_on_mode_change=True)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+
+
+# Losses, layers and random draws, on the batches of dpl's loaders.
+
+
+class NormThenTanh(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class SometimesSkipped(nn.Linear):
+    """Layer drop, for which all ranks must draw alike."""
+
+    shared = contextlib.nullcontext
+
+    def forward(self, x):
+        with self.shared():
+            is_skipped = torch.rand(()) < 0.4
+        return x if is_skipped else super().forward(x)
+
+
+def random_term(draw):
+    options = {"label_smoothing": draw.choice([0, 0.2])}
+    classes = torch.tensor([draw.uniform(0.2, 3) for _ in range(6)], dtype=torch.float64)
+    return draw.choice(
+        [
+            lambda out, y: F.cross_entropy(out.mT, y, **options),
+            lambda out, y: F.cross_entropy(out.flatten(0, 1), y.flatten(), weight=classes),
+            lambda out, y: (out.square().sum(-1) * (y >= 0)).sum() / (y >= 0).sum(),
+            lambda out, y: F.huber_loss(out[y >= 0], torch.ones_like(out[y >= 0])),
+            lambda out, y: out.sin().mean(),
+        ]
+    )
+
+
+def random_loss(draw, most_terms):
+    if draw.random() < 0.2:
+        return lambda out, y: F.cross_entropy(out.mT, y, reduction="sum")
+    terms = [(draw.uniform(0.5, 2), random_term(draw)) for _ in range(draw.randint(1, most_terms))]
+    return lambda out, y: sum(factor * term(out, y) for factor, term in terms)
+
+
+def random_loop(seed):
+    def script(run):
+        draw = random.Random(seed)
+        habit = draw.choice(["plain", "no_sync", "closure", "scaler", "microbatches"])
+        in_parts = habit == "microbatches"
+        kinds = [nn.Tanh, lambda: nn.LayerNorm(6), lambda: nn.Linear(6, 6)]
+        if not in_parts:  # each of these sees a whole batch at once
+            momentum = draw.choice([0.1, None])
+            kinds += [lambda: nn.BatchNorm1d(4, momentum=momentum), lambda: NormThenTanh(4)]
+            kinds += [lambda: SometimesSkipped(6, 6)]
+        layers = [lambda: nn.Linear(6, 6), *draw.choices(kinds, k=3)]
+        model = run.build(lambda: nn.Sequential(*(make() for make in layers)).double())
+        for layer in () if run.alone else model:
+            layer.shared = dpl.shared_rng
+        optimizer = run.wrap(OPTIMIZERS[0](model.parameters()), model, max_grad_norm=1.0)
+        loss, noise = random_loss(draw, 1 if in_parts else 3), draw.choice([0, 0.01])
+        scaler = torch.amp.GradScaler("cpu", init_scale=4, enabled=habit == "scaler")
+
+        size, count = draw.randint(2, 9), draw.randint(10, 20)
+        labels = run.whole(count, 4, 6).argmax(-1)
+        labels[run.whole(count, 4) > draw.choice([-0.5, 0.5, 9])] = -100
+        labels[::size, 0] = 1  # each whole batch has a label, though a share may have none
+        dataset = data.TensorDataset(run.whole(count, 4, 6), labels)
+        most, set_to_none = draw.randint(1, 3), draw.random() < 0.7
+        if run.alone or not in_parts:
+            loader = (data.DataLoader if run.alone else dpl.DataLoader)(dataset, size)
+        else:
+            loader = dpl.MicrobatchLoader(dataset, size, microbatch_size=most)
+
+        def make_passes(batch):
+            for x, y in batch if in_parts and not run.alone else [batch]:
+                scaler.scale(loss(model(x), y)).backward()
+
+        torch.manual_seed(seed)
+        for number, batch in enumerate(loader):
+            if habit == "closure" and run.alone:  # whose hook would clip before the closure
+                make_passes(batch)
+                optimizer.step()
+            elif habit == "closure":
+                optimizer.step(lambda batch=batch: make_passes(batch))
+            elif habit == "no_sync" and number % 2 == 0:
+                with run.no_sync(optimizer):
+                    make_passes(batch)
+                continue
+            else:
+                make_passes(batch)
+                scaler.unscale_(optimizer)
+                first = model[0].weight.grad
+                first += noise * torch.randn_like(first)
+                scaler.step(optimizer)
+                scaler.update()
+            optimizer.zero_grad(set_to_none)
+        return model
+
+    return script
+
+
+@on_ranks("3-shm", slow=["2-mpi"])
+def test_random_losses_layers_and_draws():
+    for seed in range(100 * dpl.size(), 100 * dpl.size() + 30):
+        try:
+            assert_trains_as_one(random_loop(seed), 1e-8)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

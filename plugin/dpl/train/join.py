@@ -21,7 +21,7 @@ def join(*objects: Any, group: Group | None = None) -> Iterator[None]:
     """Lets the ranks run training loops of different lengths inside a `with` block.
 
     Collective. A rank that reaches the end of the block takes part at weight 0 in the others'
-    backward passes, `step()`, `set_weight`, `average`, `should_stop` and `SyncBatchNorm`, until all
+    backward passes, `step()`, `set_weight`, `average`, `should_stop` and batch norm, until all
     have finished. The last to finish then broadcasts its parameters, buffers, gradients and
     optimizer state. Blocks cannot be nested, and sharded optimizers are refused.
 
@@ -85,7 +85,7 @@ def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
     operation = Operation(header, compare)
     operation.advice = (
         "A rank that has finished its join() block takes part in backward, step(), set_weight(), "
-        "average(), should_stop() and SyncBatchNorm. Move other collectives out of the block."
+        "average(), should_stop() and batch norm. Move other collectives out of the block."
     )
     reducer.state.finish_join()
     shadowed, alive = zip(*reducer.scheduler.run(operation), strict=True)

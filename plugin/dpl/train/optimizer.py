@@ -21,12 +21,13 @@ from dpl.train.fsdp import model as fsdp
 from dpl.train.gradients.fusion import COMPRESSIONS
 from dpl.train.gradients.reducer import reducer_for
 from dpl.train.group import training_groups
-from dpl.train.replicas import copying, local, outside_step
+from dpl.train.replicas import copying, ddp_wrapper, local, outside_step
 from dpl.train.replicas.buffers import to_copy
 from dpl.train.seams import SplitModel, StateHooks
 from dpl.train.sharding.optimizers import can_use_slices
 from dpl.train.sharding.sharded_step import ShardedStep
 from dpl.train.step import Stepper, StepSettings
+from dpl.train.weighting import counts
 
 if TYPE_CHECKING:
     # Python's types cannot say "the argument's class, and more". With Any as a base, the result can
@@ -74,7 +75,7 @@ class WrappedOptimizer(_OfAnyClass, metaclass=_MatchesWrapped):
 
     @abstractmethod
     def no_sync(self) -> AbstractContextManager[None]:
-        """Returns a context in which backward passes accumulate gradients without communicating.
+        """Returns a context in which backward passes accumulate gradients without sending them.
 
         Not collective. The next pass outside it, or else `step()`, reduces them all. Inside
         `dpl.join()` these passes communicate too.
@@ -242,14 +243,16 @@ def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ..
 
 
 def _register_model(stepper: Stepper) -> None:
-    """From now on the model's batch norm layers are synchronized over the optimizer's group."""
+    """Makes the model known to batch norm's layers, and to a DDP wrapper around it."""
     owner, model = stepper.reducer.owner, stepper.replica.model
     recency = 1 + max(each.models.recency for each in training_groups())
     microbatches = model.microbatches if isinstance(model, SplitModel) else 1
     owner.models.add(model, recency, stepper.settings.syncs_batch_norm, microbatches)
     places.let_ranks_skip(owner)
+    counts.let_ranks_skip(owner)
     if len(stepper.ranks) > 1:
         interception.wrap_torchs_sync_layer()
+        ddp_wrapper.wrap_forward()
     if stepper.settings.syncs_batch_norm:
         interception.wrap_plain_layers(apart_from=SyncBatchNorm)
 

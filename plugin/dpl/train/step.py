@@ -8,16 +8,16 @@ parameters, reduces the gradients that backward left local, or finds that the re
 apart. What to do follows from the announcements alone, so all ranks do the same.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpl import _torch, comparing
+from dpl import _torch, comparing, tracing
 from dpl.comm import world
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
@@ -26,13 +26,14 @@ from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train import clipping, dtensors
+from dpl.train import clipping
 from dpl.train.draws.switch import switch
-from dpl.train.gradients import embedding_rows, late
-from dpl.train.gradients.norm_cache import NormCache
+from dpl.train.fsdp.model import Reduced, reductions_differ
+from dpl.train.gradients import embedding_rows, late, step_norm
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.gradients.registry import Claim
 from dpl.train.gradients.state import Join, LastPass
+from dpl.train.gradients.step_norm import KnownNorm
 from dpl.train.group import training_group
 from dpl.train.layout_cache import gradients_of
 from dpl.train.replicas import unwrapped
@@ -40,7 +41,7 @@ from dpl.train.replicas.buffers import BufferSummary, SharedBuffers
 from dpl.train.replicas.comparison import Gather, over
 from dpl.train.replicas.drift import DriftCheck, Evidence, is_due
 from dpl.train.replicas.replica import Replica
-from dpl.train.seams import SplitModel
+from dpl.train.replicas.sampled_steps import SampledSteps
 from dpl.train.weighting import weights
 
 _ATTRIBUTE = "_dpl_stepper"
@@ -69,18 +70,13 @@ class Announcement(NamedTuple):
     has_data: bool = False
     norm_known: bool = False
     has_local_norm: bool = False  # local parameters count in `max_grad_norm`
+    defers_buffers: bool = False  # the script has step hooks, which must see this rank's own
+    fsdp_reductions: tuple[Reduced, ...] = ()
     joined: bool = False  # it has finished its join() block, and only shadows this step
 
     @property
     def is_ordinary(self) -> bool:
         return not (self.has_changed or self.owed or self.unwrapped_optimizers)
-
-
-class KnownNorm(NamedTuple):
-    """The parts of the gradients' norm that need not be measured again."""
-
-    cache: NormCache | None = None  # from the reduction, if it still holds on all ranks
-    local_squares: Tensor | None = None  # of the dpl.local parameters
 
 
 def stepper_of(optimizer: Optimizer) -> "Stepper | None":
@@ -115,6 +111,9 @@ class Stepper:
         self._buffers: SharedBuffers | None = None
         if settings.shares_buffers:
             self._buffers = SharedBuffers(self.replica, settings.syncs_batch_norm)
+        self._buffers_header = Header(self.channel, "step", (("part", "copying the buffers"),))
+        self._owes_buffers = False  # a second round copies them, after the update
+        self._sampled = SampledSteps(self.replica, reducer.owner, self.channel)
         self._clipping_check = late.ClippingCheck()
         self._claimed_revision = 0
         self._model_scanned = False  # backward has rescanned the model, so step() need not
@@ -159,8 +158,11 @@ class Stepper:
         self.is_stepping = True
         try:
             if closure is not None:
-                return update(whole_batch_closure, *args, **kwargs)
-            return update(None, *args, **kwargs) if args else update(**kwargs)
+                result = update(whole_batch_closure, *args, **kwargs)
+            else:
+                result = update(None, *args, **kwargs) if args else update(**kwargs)
+            self.copy_deferred_buffers()
+            return result
         finally:
             self.end_update()
 
@@ -187,8 +189,11 @@ class Stepper:
         if replica.local and self.settings.max_grad_norm is not None:
             squares = clipping.total_norm(gradients_of(replica.local)) ** 2
             known = known._replace(local_squares=squares)
+        self.drift.last_update.steps += 1
         if not is_alone:
             known = self._meet(known)
+        if is_due(self.drift.steps):
+            self.reducer.owner.objections.read()
         if self.before_update is not None:
             self.before_update()
         if comparing.recorder:
@@ -198,7 +203,6 @@ class Stepper:
     def _meet(self, known: KnownNorm) -> KnownNorm:
         """Runs the step's round."""
         reducer = self.reducer
-        self.drift.last_update.steps += 1
         reducer.state.begin_step()
         try:
             operation = _StepOperation(self, self._announce(known), known)
@@ -211,21 +215,33 @@ class Stepper:
             reducer.give_warnings()
         if self.replica.inventory.sharded and is_due(self.drift.steps):
             self.drift.compare_shards()
+        self._sampled.after_round(self.drift.steps, reducer.state.join is not Join.OFF)
         return agreed
 
     def _announce(self, known: KnownNorm) -> Announcement:
         # This comes first, since reading the gradients may drop the cache's marks.
         norm_known = known.cache is not None and known.cache.release()
         owed, evidence = self._owed(), self.drift.evidence()
+        buffers = self._summarize_buffers(evidence.thorough)
+        defers = bool(buffers.form) and _torch.may_have_step_hooks(
+            self.optimizer, tracing.observers
+        )
+        models = self.reducer.owner.fsdp_models if self.replica.inventory.sharded else ()
         return Announcement(
             evidence,
-            self._summarize_buffers(evidence.thorough),
+            _NO_BUFFERS if defers else buffers,
             owed,
             unwrapped.keys() if is_due(self.drift.steps) else (),
             self.replica.has_changed,
             self.reducer.owner.weight.own > 0,
             norm_known,
             known.local_squares is not None,
+            defers,
+            tuple(
+                each
+                for model in sorted(models, key=attrgetter("number"))
+                for each in model.take_reductions()
+            ),
         )
 
     def _owed(self) -> late.Owed:
@@ -255,13 +271,14 @@ class Stepper:
         self.reducer.pass_check.note_step()
         try:
             first: Announcement = next(iter(everyone))
+            self._owes_buffers = any([each.defers_buffers for each in everyone])
             if len(everyone) > 1 or not first.is_ordinary:
                 active = {each: ranks for each, ranks in everyone.items() if not each.joined}
                 self._settle_differences(comm, everyone, active, site())
                 norm_known = all(each.norm_known and not each.owed for each in active)
                 has_local_norm = any(each.has_local_norm for each in active)
             else:
-                if self._buffers is not None:
+                if self._buffers is not None and not self._owes_buffers:
                     self._buffers.broadcast(comm, 0, is_ordinary=True)
                 norm_known, has_local_norm = first.norm_known, first.has_local_norm
             squares = _sum_over_ranks(comm, known.local_squares) if has_local_norm else None
@@ -273,53 +290,26 @@ class Stepper:
         """Sets `grad_norm`. Returns the gradients and the factor that clips them."""
         if (limit := self.settings.max_grad_norm) is None:
             return [], None
-        optimizer, replica = self.optimizer, self.replica
-        split = replica.model if isinstance(replica.model, SplitModel) else None
-        elsewhere = set(map(id, split._counted_elsewhere())) if split is not None else set()
-        gradients, rest, squares = self._gradients_to_clip(known.cache, elsewhere)
-        if known.local_squares is not None:
-            rest = [*rest, known.local_squares.sqrt()]
-            gradients = gradients + gradients_of(replica.local)
-        if sharded := [g for g in gradients_of(replica.shards) if g is not None]:
-            rest = rest + clipping.norms_of_shards(sharded)
-            gradients = gradients + list(map(dtensors.shard_of, sharded))
-        group = split.stage_group if split is not None else None
-        norm = clipping.total_norm(rest, group=group, known_squares=squares)
-        # GradScaler leaves it to a fused optimizer to unscale the gradients.
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-            norm = norm / scale.to(norm.device).reshape(())
-        optimizer.grad_norm = clipping.reported(norm, gradients)  # type: ignore[attr-defined]
-        return gradients, None if limit == math.inf else clipping.clip_factor(norm, limit)
+        return step_norm.measure(self.replica, self.claim, known, limit)
 
-    def _gradients_to_clip(
-        self, cache: NormCache | None, elsewhere: set[int]
-    ) -> tuple[list[Any], list[Any], float]:
-        """Returns the tensors to scale, those to measure, and the squared norm of all others.
+    @no_compile
+    def copy_deferred_buffers(self) -> None:
+        """Collective, if the step's round has left the buffers to the script's step hooks."""
+        if self._owes_buffers:
+            buffers = self._summarize_buffers(is_due(self.drift.steps))
+            has_data = self.reducer.owner.weight.own > 0
+            self.scheduler.run(
+                self._copying_buffers(Announcement(buffers=buffers, has_data=has_data))
+            )
+            self.reducer.give_warnings()
 
-        `elsewhere` has the ids of the parameters that another stage of a pipeline measures.
-        """
-        scaled: list[Any] = []
-        measured, squares = [], 0.0
-        counted = self.claim.own.keys() - elsewhere if elsewhere else self.claim.own.keys()
-        parameters = self.replica.optimized
-        # On a GPU each tensor costs the host time, so a bucket is measured as one. That is so even
-        # where its gradients lie elsewhere, since all ranks must round alike.
-        in_buckets: set[int] = set()
-        for bucket in self.claim.gradients.buckets.all:
-            if bucket.on_gpu and counted >= bucket.ids and (found := bucket.gradients_as_one()):
-                flat, stands_for_them = found
-                measured.append(flat)
-                scaled += [flat] if stands_for_them else gradients_of(bucket.parameters)
-                in_buckets |= bucket.ids
-        if in_buckets:
-            parameters = [p for p in parameters if id(p) not in in_buckets]
-        scaled += gradients_of(parameters)
-        cached = set() if cache is None else set(map(id, cache.parameters))
-        if cache is not None and counted >= cached and in_buckets.isdisjoint(cached):
-            elsewhere, squares = elsewhere | cached, cache.squares
-        if elsewhere:
-            parameters = [p for p in parameters if id(p) not in elsewhere]
-        return scaled, measured + gradients_of(parameters), squares
+    def _copying_buffers(self, announcement: Announcement) -> Operation:
+        def run(comm: Communicator, everyone: AllMetadata) -> None:
+            self._owes_buffers = False
+            active = {each: ranks for each, ranks in everyone.items() if not each.joined}
+            self._settle_buffers(comm, everyone, active)
+
+        return Operation(self._buffers_header, run, announcement)
 
     def whole_batch_loss(self, loss: Any) -> Any:
         return loss if loss is None else weights.closure_loss(loss, self.reducer.group)
@@ -340,22 +330,39 @@ class Stepper:
     ) -> None:
         gather, takes_part = over(comm, self.ranks), _is_among(comm, active)
         when = f"before step {self.drift.steps} at {site}"
-        warn = partial(self._warn, comm, active)
+        refuse = partial(self._refuse_later, comm, active)
+        if len({each.fsdp_reductions for each in active}) > 1:
+            raise reductions_differ(
+                {
+                    self.ranks[r]: each.fsdp_reductions
+                    for each, ranks in active.items()
+                    for r in ranks
+                }
+            )
         if any(each.has_changed for each in active):
-            warn(self.replica.synchronize(comm, self.ranks))
-        warn(self._compare_evidence(gather, active, when, takes_part))
-        warn(unwrapped.compare(gather, [each.unwrapped_optimizers for each in active], takes_part))
+            refuse(self.replica.synchronize(comm, self.ranks))
+        refuse(self._compare_evidence(gather, active, when, takes_part))
+        refuse(
+            unwrapped.compare(gather, [each.unwrapped_optimizers for each in active], takes_part)
+        )
         if any(each.owed for each in active):
             owed = [(each.owed, ranks) for each, ranks in active.items()]
-            warn(late.reduce_owed(self.reducer, comm, owed, site, self._clipping_check))
+            refuse(late.reduce_owed(self.reducer, comm, owed, site, self._clipping_check))
         elif len({each.evidence.gradients for each in active}) > 1:
             self.drift.compare_gradients(gather, when, takes_part)
+        if not self._owes_buffers:
+            self._settle_buffers(comm, everyone, active)
+
+    def _settle_buffers(
+        self, comm: Communicator, everyone: AllMetadata, active: AllMetadata
+    ) -> None:
+        gather, refuse = over(comm, self.ranks), partial(self._refuse_later, comm, active)
         if (buffers := self._buffers) is not None:
             if len({each.buffers.form for each in everyone}) > 1:
                 raise buffers.forms_differ(gather)
             with_data = {each: ranks for each, ranks in active.items() if each.has_data}
             if len({each.buffers for each in with_data}) > 1:
-                warn(buffers.find_losses(gather, _is_among(comm, with_data)))
+                refuse(buffers.find_losses(gather, _is_among(comm, with_data)))
             buffers.broadcast(comm, _lowest_rank(with_data or active))
 
     def _compare_evidence(
@@ -364,17 +371,21 @@ class Stepper:
         by_rank = {self.ranks[r]: each.evidence for each, ranks in active.items() for r in ranks}
         return self.drift.compare(gather, by_rank, when, takes_part)
 
-    def _warn(self, comm: Communicator, active: AllMetadata, warning: str | None) -> None:
-        if warning is not None and _is_among(comm, active):
-            self.reducer.warnings.append((warning, comm.rank == _lowest_rank(active)))
+    def _refuse_later(self, comm: Communicator, active: AllMetadata, fault: str | None) -> None:
+        """An error inside the round would break the group, so the reducer raises it afterwards."""
+        if fault is not None and _is_among(comm, active):
+            self.reducer.warnings.append((fault, comm.rank == _lowest_rank(active)))
 
     def shadow(self) -> Operation:
         """Builds the part in the others' step of a rank that has finished its join() block."""
         if comparing.recorder:
             comparing.recorder.ran_out_of_data()
         self.follow_parameters()
-        self.drift.last_update.steps += 1
         announcement = Announcement(buffers=self._summarize_buffers(False), joined=True)
+        if self._owes_buffers:
+            return self._copying_buffers(announcement)
+        self.drift.last_update.steps += 1
+        self._sampled.after_round(self.drift.steps, joined=True)
         return _StepOperation(self, announcement, KnownNorm())
 
     def cannot_join(self) -> DplError:
@@ -408,7 +419,7 @@ class Stepper:
         """Collective: gives the parameters that are new the first rank's values."""
 
         def run(comm: Communicator, everyone: AllMetadata) -> None:
-            self._warn(comm, everyone, self.replica.synchronize(comm, self.ranks))
+            self._refuse_later(comm, everyone, self.replica.synchronize(comm, self.ranks))
 
         self.scheduler.run(Operation(header, run))
         self.reducer.give_warnings()
@@ -419,8 +430,8 @@ class Stepper:
         when = f"at {call_site()}"
 
         def run(comm: Communicator, everyone: AllMetadata) -> None:
-            warning = self._compare_evidence(over(comm, self.ranks), everyone, when, True)
-            self._warn(comm, everyone, warning)
+            fault = self._compare_evidence(over(comm, self.ranks), everyone, when, True)
+            self._refuse_later(comm, everyone, fault)
 
         announcement = Announcement(self.drift.evidence(of_weights=True))
         self.scheduler.run(Operation(Header(self.channel, "verify replicas"), run, announcement))

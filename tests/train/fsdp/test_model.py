@@ -294,3 +294,47 @@ def test_what_is_refused():
 def test_one_rank():
     with process_group():
         torch.testing.assert_close(whole(clipped(Sharded())), whole(clipped(Alone(1))))
+
+
+@pytest.mark.parametrize("backend", ["dpl", "gloo"])
+@on_ranks("3-shm")
+def test_gradients_of_different_parameters_of_one_size_make_no_update(backend):
+    class Experts(nn.ModuleList):
+        def forward(self, x):
+            return self[dpl.rank() % 2](x)
+
+    with process_group(backend):
+        model = Experts([mlp(6, 3), mlp(6, 3)])
+        fully_shard(model, mesh=mesh_of(dpl.size()))
+        optimizer = dpl.DistributedOptimizer(SGD(model.parameters(), lr=0.1), model)
+        before = [each.to_local().clone() for each in model.parameters()]
+        mean_loss(model, torch.ones(2, 6).double()).backward()
+        with pytest.raises(dpl.MismatchError, match=r"(?s)for 1\.0\.weight.*for 0\.0\.weight"):
+            optimizer.step()
+        assert all(map(torch.equal, before, [each.to_local() for each in model.parameters()]))
+
+
+@on_ranks("3-shm")
+def test_edits_after_an_evaluation_and_a_later_collective_of_the_scripts_own():
+    class OwnReduceScatter:
+        def allocate(self, size, *, dtype, device):
+            return torch.empty(*size, dtype=dtype, device=device)
+
+        def __call__(self, output_tensor, input_tensor, group, op, async_op=False):
+            return torch.distributed.reduce_scatter_tensor(output_tensor, input_tensor, op, group)
+
+    def script(run):
+        model = run.build(mlp)
+        model[4].requires_grad_(False)
+        optimizer = run.wrap(SGD(model.parameters(), lr=0.1), model)
+        train(run, model, optimizer, steps=1)
+        with torch.no_grad():
+            model(run.whole(2, 6))
+            model[4].weight.mul_(0.5)
+        model.requires_grad_(True)
+        if not run.alone:
+            model.set_custom_reduce_scatter(OwnReduceScatter())
+        return train(run, model, optimizer, steps=2)
+
+    with process_group():
+        assert_shards_train_as_one(script)

@@ -1,6 +1,6 @@
 """The states of a pass, with no ranks."""
 
-from dpl.train.gradients.state import Backward, GroupState, LastPass, SetState
+from dpl.train.gradients.state import COUNTS, Backward, GroupState, LastPass, SetState
 
 
 def test_a_hook_does_not_end_a_pipelines_hold():
@@ -15,16 +15,16 @@ def test_a_hook_does_not_end_a_pipelines_hold():
 
 def test_a_rank_shadows_passes_from_weight_0_until_it_has_caught_up():
     group = GroupState()
-    assert not group.kinds_to_shadow(has_optimizer=True)
+    assert group.kinds_to_shadow(has_optimizer=True) == {COUNTS}
     group.weight_changed(0)
     group.weight_changed(4)  # the loader has moved on
     assert "backward" in group.kinds_to_shadow(has_optimizer=True)
     assert not group.kinds_to_shadow(has_optimizer=False)
     group.begin_pass()
-    assert not group.kinds_to_shadow(has_optimizer=True)
+    assert group.kinds_to_shadow(has_optimizer=True) == {COUNTS}
     group.end_pass()
     group.caught_up(4)
-    assert not group.kinds_to_shadow(has_optimizer=True)
+    assert group.kinds_to_shadow(has_optimizer=True) == {COUNTS}
 
 
 def test_a_rank_shadows_more_the_further_it_is_in_join():
@@ -33,7 +33,7 @@ def test_a_rank_shadows_more_the_further_it_is_in_join():
         move()
         group.count_shadowed()
         seen.append(group.kinds_to_shadow(has_optimizer=True))
-    assert frozenset() == seen[0] < seen[1] < seen[2] < seen[3]
+    assert {COUNTS} == seen[0] < seen[1] < seen[2] < seen[3]
     assert group.shadowed_when_finished == 1
 
 

@@ -8,7 +8,7 @@ from torch.optim import SGD
 import dpl
 from support.oracle import Together, assert_trains_as_one, mlp, prepared, train
 from support.ranks import on_ranks
-from support.told import warned_once
+from support.told import refused, warned_once
 
 
 class Counting(nn.Module):
@@ -84,3 +84,42 @@ def test_a_cache_that_grows_on_one_rank(persistent):
         return
     with pytest.raises(dpl.MismatchError, match=r"(?s)rank 1: 2.table, \(4,\).*persistent=False"):
         train(run, model, optimizer)
+
+
+class Router(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3, dtype=torch.float64)
+        self.register_buffer("counts", torch.zeros(6).double())
+
+    def forward(self, x):
+        self.counts += (x > 0).sum(0)
+        return super().forward(x)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_step_hooks_see_each_ranks_own_buffers(when, shard):
+    def script(run):
+        def use_counts(*_):
+            counts = model.counts if run.alone else dpl.allreduce(model.counts, "sum")
+            model.weight.data += 0.01 * counts
+            model.counts.zero_()
+
+        model, optimizer = prepared(run, Router, SGD)
+        getattr(optimizer, f"register_step_{when}_hook")(use_counts)
+        return train(run, model, optimizer)
+
+    assert_trains_as_one(script, shard=shard)
+
+
+@on_ranks("3-shm")
+def test_with_a_step_hook_on_one_rank_the_buffers_are_still_copied_and_compared():
+    model, optimizer = prepared(run := Together({}), Router, SGD)
+    if dpl.rank() == 1:
+        optimizer.register_step_post_hook(lambda *_: None)
+    with warned_once("buffer counts differs"), dpl.join():
+        train(run, model, optimizer, steps=2 + dpl.rank())
+    assert torch.equal(model.counts, dpl.broadcast(model.counts.clone(), 0))
+    with refused("buffer counts differs"):
+        train(run, *prepared(run, Router, SGD))

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import os
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +17,8 @@ import dpl
 from support.loops import ahead, strict
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
+from support.sharded import assert_shards_train_as_one, process_group
+from support.told import refused
 
 CLASSES = torch.tensor([0.5, 1, 3], dtype=torch.float64)
 
@@ -57,6 +62,7 @@ LOSSES = {
     "a term that some ranks leave out": lambda out, y: (
         out.square().mean() + (tokens(out, y) if (y >= 0).cpu().any() else 0)
     ),
+    "divided by 1, as frameworks do": lambda out, y: tokens(out, y) / 1,
     "sum": summed,
     "two sums": lambda out, y: summed(out, y) + tokens(out, y, reduction="sum"),
     "a sum over the rows": lambda out, y: summed(out, y) / len(y),
@@ -219,3 +225,234 @@ def test_a_pass_for_each_sample_is_a_mean_over_the_samples():
         return model
 
     assert_trains_as_one(script)
+
+
+# A microbatch has one weight, so these are refused there.
+TWO_COUNTS = ("terms with different counts", "a term that some ranks leave out")
+IN_PARTS = functools.partial(dpl.MicrobatchLoader, microbatch_size=2)
+
+
+def assert_all_match(names, check=assert_trains_as_one, **how):
+    strict()
+    for name in names:
+        try:
+            check(functools.partial(script, loss=LOSSES[name], **how))
+        except Exception as error:
+            error.add_note(f"The loss was {name!r}.")
+            raise
+
+
+@on_ranks("1", "3-shm", slow=["2+1", "3-sim", "2-gpu"])
+def test_losses_match_in_microbatches():
+    assert_all_match([name for name in LOSSES if name not in TWO_COUNTS], loader=IN_PARTS)
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+def test_terms_out_of_proportion_are_refused_in_microbatches():
+    for name in TWO_COUNTS:
+        with refused("different proportions.*weight_fn"):
+            script(Together({}), LOSSES[name], loader=IN_PARTS)
+    script(Together({}), LOSSES[TWO_COUNTS[0]], loader=IN_PARTS, loss_reduction="mean")
+
+
+@on_ranks("3-shm", slow=["2+1", "3-sim", "2-gpu"])
+@pytest.mark.parametrize("habit", ["zeros", "two batches", "no_sync", "backward"])
+def test_counts_in_microbatches_leave_earlier_gradients_alone(habit):
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        losses = []
+
+        def loss_of(part):
+            return tokens(model(part[0].to(run.device)), part[1].to(run.device))
+
+        for number, batch in enumerate(
+            (data.DataLoader if run.alone else IN_PARTS)(samples(run), 7)
+        ):
+            accumulates = habit in ("two batches", "no_sync") and number == 0
+            if habit == "backward" and not run.alone:
+                losses.append(batch.backward(loss_of))
+            else:
+                is_local = accumulates and habit == "no_sync"
+                with run.no_sync(optimizer) if is_local else contextlib.nullcontext():
+                    for part in [batch] if run.alone else batch:
+                        (loss := loss_of(part)).backward()
+                losses += [loss] if habit == "backward" else []
+            if not accumulates:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=habit != "zeros")
+        return model, *losses
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_local_head_gets_the_mean_over_its_own_ranks_tokens():
+    run = Together({})
+    model = nn.Sequential(mlp(6, 5), dpl.local(mlp(5, 3)))
+    _optimizer = run.wrap(torch.optim.SGD(model.parameters()), model)
+    x, y = samples(run)[5:14]
+    own = slice(3 * dpl.rank(), 3 * dpl.rank() + 3)
+    expected = torch.autograd.grad(tokens(model(x[own]), y[own]), model[1][0].weight)
+    for batch in IN_PARTS(data.TensorDataset(x, y), 9):
+        batch.backward(lambda part: tokens(model(part[0]), part[1]))
+    torch.testing.assert_close(model[1][0].weight.grad, *expected)
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+def test_losses_match_under_no_sync():
+    assert_all_match([name for name in LOSSES if "leave out" not in name], local=True)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("local", [False, True])
+def test_counts_that_cannot_be_added_up_are_refused(local):
+    def other_terms(out, y):
+        return tokens(out, y) + (masked_mean(out, y) if dpl.rank() else 0)
+
+    how = {"loss": LOSSES[TWO_COUNTS[1]], "local": True} if local else {"loss": other_terms}
+    # Only the ranks that can tell raise, so the warning lets all go on.
+    with mock.patch.dict(os.environ, DPL_STRICT="0"), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        script(Together({}), **how)
+    said = dpl.allgather_object([str(each.message) for each in seen])
+    assert any("cannot add those counts up" in text for each in said for text in each)
+
+
+@on_ranks("3-shm")
+def test_losses_match_under_fully_shard():
+    names = "ignore_index", "a sum over a count", "sum"
+    with process_group():
+        assert_all_match([*names, *TWO_COUNTS], assert_shards_train_as_one)
+        assert_all_match(names, assert_shards_train_as_one, loader=IN_PARTS)
+
+
+@on_ranks("3-shm")
+def test_counts_inside_join():
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        x, y = samples(run)[:]
+        with run.join():
+            loader = (data.DataLoader if run.alone else dpl.DataLoader)(data.TensorDataset(x, y), 7)
+            for x, y in loader:
+                if not (run.alone or loader.samples):
+                    break
+                optimizer.zero_grad()
+                (tokens(model(x), y) + model(x).square().mean()).backward()
+                optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+def test_the_average_of_a_loss_goes_by_its_count():
+    def script(run):
+        model, found = run.build(mlp), []
+        _optimizer = run.wrap(torch.optim.SGD(model.parameters()), model)
+        for batch in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            x, y = (each.to(run.device) for each in batch)
+            for name in "ignore_index", "label smoothing", "a sum over a count", "selected rows":
+                found.append(run.average(loss := LOSSES[name](model(x), y)))
+                loss.backward()
+                found += run.average(loss), run.average(model(x).mean())
+        return found
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_line_search_gets_the_loss_that_fits_its_gradient():
+    def script(run, loss):
+        model = run.build(mlp)
+        search = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+        optimizer, found = run.wrap(search, model), []
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 16):
+
+            def closure(x=x, y=y):
+                optimizer.zero_grad()
+                (value := loss(model(x), y)).backward()
+                return value
+
+            found.append(optimizer.step(closure))
+        return model, *found
+
+    for loss in tokens, masked_mean, summed:
+        assert_trains_as_one(functools.partial(script, loss=loss), 1e-8)
+    with refused("LBFGS needs the whole batch's loss"):
+        script(Together({}), lambda out, y: tokens(out, y) + out.square().mean())
+
+
+@on_ranks("3-shm")
+def test_a_summed_loss_under_a_grad_scaler():
+    def script(run):
+        model, scaler = run.build(mlp), torch.amp.GradScaler("cpu", init_scale=8)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model)
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            optimizer.zero_grad()
+            scaler.scale(summed(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("1")
+def test_a_pipeline_refuses_a_loss_that_is_no_mean_over_rows():
+    x, y = samples(Together({}))[:]
+    for loss in tokens, masked_mean, summed:
+        with refused("give dpl.Pipeline a weight_fn"):
+            dpl.Pipeline([mlp()], loss, microbatches=2).train_step(x, y)
+        dpl.Pipeline([mlp()], loss, microbatches=1).train_step(x, y)
+    for loss in tokens, masked_mean, LOSSES["label smoothing"]:
+        dpl.Pipeline([mlp()], loss, microbatches=3).train_step(x, y.clamp(min=0))
+
+
+def contrast(a, b):
+    scores = F.normalize(a) @ F.normalize(b).T / 0.1
+    places = torch.arange(len(a))
+    return F.cross_entropy(scores, places) + F.cross_entropy(scores.T, places)
+
+
+@on_ranks("3-shm")
+def test_in_batch_negatives_on_a_share_are_refused():
+    def script(run, loss, **options):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model, **options)
+        loader = (data.DataLoader if run.alone else dpl.DataLoader)(run.whole(18, 6), 9)
+        for x in loader:
+            optimizer.zero_grad()
+            loss(
+                model,
+                x,
+                (lambda t: t) if run.alone else functools.partial(loader.gather, grad=True),
+            ).backward()
+            optimizer.step()
+        return model
+
+    def by_cosine(model, x, _):
+        scores = F.cosine_similarity(model(x)[:, None], model(x.flip(1))[None], dim=-1)
+        return F.cross_entropy(scores, torch.arange(len(x)))
+
+    def on_share(model, x, _):
+        return contrast(model(x), model(x.flip(1)))
+
+    def frozen_keys(model, x, _):
+        return contrast(model(x), x[:, :3])
+
+    def gathered(model, x, gather):
+        return contrast(gather(model(x)), gather(model(x.flip(1))))
+
+    def classifier(model, x, _):
+        """It has as many classes as a share has rows, and their labels come in order."""
+        scores = model(x) @ F.normalize(model[-1].weight[:, :3]).T
+        return F.cross_entropy(scores, torch.arange(len(x)) % 3)
+
+    for loss in on_share, by_cosine, frozen_keys:
+        with refused(r"gather\(embeddings, grad=True\)"):
+            script(Together({}), loss)
+    script(Together({}), on_share, loss_reduction="mean")
+    for loss in gathered, classifier:
+        assert_trains_as_one(functools.partial(script, loss=loss))

@@ -3,21 +3,30 @@
 import math
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from itertools import count, zip_longest
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from dpl import _torch
 from dpl.comm import world
-from dpl.errors import name_ranks
+from dpl.comm.no_compile import no_compile
+from dpl.errors import MismatchError, disagreement, name_ranks
 from dpl.train import dtensors
 from dpl.train.fsdp.collectives import ModuleAllGather, ModuleReduceScatter
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.replicas import inventory
 from dpl.train.weighting import pass_weight, weights
 
+# One reduce-scatter: the module, and the parameters in it that this rank had no gradient for.
+Reduced = tuple[str, tuple[str, ...]]
+_OURS = ModuleAllGather, ModuleReduceScatter
+_RESHARDS = "_dpl_reshards"
+_numbers = count()
 _CHANGED_WITHOUT_SYNC = (
     "a rank's share of the batch changed while set_requires_gradient_sync(False) held FSDP's "
     "gradients back, so they cannot be weighted. Leave that on: it gives the same gradients."
@@ -40,22 +49,19 @@ def adopt(model: nn.Module, reducer: Reducer) -> None:
     for module in model.modules():
         held = _torch.members_of(module)[1]
         inventory.leave_to_fsdp(module, {key: p for key, p in held.items() if _spans(p, ranks)})
-    if reducer.scheduler.size == 1:
-        return
-    pass_weight.watch_backward_calls()
-    weighting = FsdpModel(reducer, [unit for _, unit in units])
-    reducer.owner.fsdp_models.add(weighting)
-    for name, unit in units:
-        gather, scatter = (
-            each.inner if isinstance(each, ModuleAllGather | ModuleReduceScatter) else each
-            for each in _torch.fsdp_collectives(unit)
-        )
-        label = name or type(model).__name__
-        _torch.set_fsdp_collectives(
-            unit,
-            ModuleAllGather(gather, label),
-            ModuleReduceScatter(scatter, label, weighting.weight),
-        )
+    if modules and not hasattr(root := modules[0][1], _RESHARDS):
+        vars(root)[_RESHARDS] = root.register_forward_hook(_reshard_after_evaluation)
+    if reducer.scheduler.size > 1:
+        pass_weight.watch_backward_calls()
+        labelled = [(name or type(model).__name__, unit) for name, unit in units]
+        reducer.owner.fsdp_models.add(FsdpModel(reducer, labelled))
+
+
+@no_compile
+def _reshard_after_evaluation(root: Any, inputs: Any, output: Any) -> None:
+    """FSDP leaves the root's parameters whole for backward, and would lose an edit of those."""
+    if not (root.training and torch.is_grad_enabled()) and _torch.current_task() == -1:
+        root.reshard()
 
 
 def _spans(parameter: Any, ranks: tuple[int, ...]) -> bool:
@@ -92,16 +98,60 @@ def _check(model: nn.Module, units: Sequence[Any], ranks: tuple[int, ...]) -> No
 class FsdpModel:
     """The ranks agree on their weights when a pass comes to its first reduce-scatter."""
 
-    def __init__(self, reducer: Reducer, units: list[Any]) -> None:
-        self._reducer = reducer
-        self._units = list(map(weakref.ref, units))  # they hold the model
+    def __init__(self, reducer: Reducer, units: list[tuple[str, Any]]) -> None:
+        """The units keep this object alive, and it holds them weakly."""
+        self._reducer, self.number = reducer, next(_numbers)  # in the order of wrapping
+        self._units = [(label, weakref.ref(unit)) for label, unit in units]
         self._task, self._weight = -1, 1.0
         self._held_back: set[float] = set()  # the shares of passes that FSDP has not reduced yet
+        self._reductions: list[Reduced] = []
+        for label, unit in units:
+            self._stand_in(label, unit)
+            _torch.before_fsdp_reduces(unit, partial(self._note_reduction, label))
+
+    def _alive(self) -> list[tuple[str, Any]]:
+        return [(label, unit) for label, ref in self._units if (unit := ref()) is not None]
+
+    def _stand_in(self, label: str, unit: Any) -> None:
+        gather, scatter = (
+            each.inner if isinstance(each, _OURS) else each
+            for each in _torch.fsdp_collectives(unit)
+        )
+        _torch.set_fsdp_collectives(
+            unit, ModuleAllGather(gather, label), ModuleReduceScatter(scatter, label, self.weight)
+        )
 
     def before_backward(self) -> None:
         """On the script's thread, which on a GPU is not the one that runs the pass."""
-        if not all(unit.reduce_grads for ref in self._units if (unit := ref()) is not None):
+        units = self._alive()
+        for label, unit in units:
+            # Several of FSDP's public setters replace the collectives.
+            if not all(isinstance(each, _OURS) for each in _torch.fsdp_collectives(unit)):
+                self._stand_in(label, unit)
+        if not all(unit.reduce_grads for _, unit in units):
             self._held_back.add(self._share())
+
+    @property
+    def holds_gradients_back(self) -> bool:
+        return bool(self._held_back)
+
+    def is_reached_by(self, leaves: Iterable[Tensor]) -> bool:
+        found = (_torch.fsdp_whole_parameters(unit) for _, unit in self._alive())
+        own = {id(whole) for each in found for _, whole, _ in each}
+        return not own.isdisjoint(map(id, leaves))
+
+    def _note_reduction(self, label: str, unit: Any) -> None:
+        if unit.reduce_grads:
+            listed = _torch.fsdp_whole_parameters(unit)
+            unused = (
+                name for name, whole, is_used in listed if whole.requires_grad and not is_used
+            )
+            self._reductions.append((label, tuple(unused)))
+
+    def take_reductions(self) -> list[Reduced]:
+        """Lists what FSDP has reduced since the last call, for step() to compare."""
+        found, self._reductions = self._reductions, []
+        return found
 
     def _share(self) -> float:
         weight = weights.current(self._reducer.group)
@@ -117,3 +167,21 @@ class FsdpModel:
             share = self._reducer.agree_on_share(_CHANGED_WITHOUT_SYNC if changed else None)
             self._weight = share * self._reducer.scheduler.size
         return self._weight
+
+
+def reductions_differ(by_rank: Mapping[int, Sequence[Reduced]]) -> MismatchError:
+    """FSDP joins the gradients that a rank has into one tensor, whichever those are."""
+
+    def describe(reduced: Reduced | None) -> str:
+        if reduced is None:
+            return "no further module"
+        label, unused = reduced
+        return f"{label}, with no gradient for {', '.join(unused)}" if unused else f"all of {label}"
+
+    first = next(row for row in zip_longest(*by_rank.values()) if len(set(row)) > 1)
+    return disagreement(
+        "FSDP has added up the gradients of different parameters, so no update is made",
+        dict(zip(by_rank, map(describe, first), strict=True)),
+        "Under fully_shard, every rank must use the same parameters in each pass. Run a layer on "
+        "no samples rather than skip it, or call set_reduce_scatter_unused_params(True).",
+    )

@@ -39,7 +39,8 @@ from dpl.comm import confirmation
 from dpl.comm.engine.callers import is_foreign
 
 # The kinds of operation that a rank shadows.
-_WITH_NO_DATA = frozenset({"backward", "batch_norm", "gather"})
+COUNTS = "counts of a loss"  # at any time, since local passes need not be alike on all ranks
+_WITH_NO_DATA = frozenset({"backward", "batch_norm", "gather", COUNTS})
 _IN_A_JOINED_STEP = _WITH_NO_DATA | {"set_weight", "average"}
 _WHEN_FINISHED = _IN_A_JOINED_STEP | {"step", "should_stop", confirmation.KIND}
 
@@ -132,7 +133,7 @@ class GroupState:
         may_lack_data = self.join is Join.INSIDE or self._may_have_skipped
         if has_optimizer and may_lack_data and self.backward is Backward.IDLE:
             return _WITH_NO_DATA
-        return frozenset()
+        return frozenset([COUNTS] if has_optimizer else [])
 
 
 class SetState:

@@ -293,10 +293,15 @@ class BatchTracker:
     @property
     def weighed_by_rows(self) -> Batch | None:
         """The batch of the last pass, unless the script has said how much that counts."""
-        batch = self._trained
+        return self._trained if self._trained is self._current and self.goes_by_rows else None
+
+    @property
+    def goes_by_rows(self) -> bool:
+        """Says whether the weight is the rows of the batch in use, rather than the script's."""
+        batch = self._current
         if batch is None or batch.declared or batch.iteration.owner.has_weight_fn:
-            return None
-        return batch if batch.iteration.weighs and batch is self._current else None
+            return False
+        return batch.iteration.weighs
 
     def closure_loss(self, loss: Any) -> Any:
         batches = self._of_last_step

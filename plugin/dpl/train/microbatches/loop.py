@@ -4,12 +4,13 @@ Each gradient is multiplied by its microbatch's fraction of this rank's weight a
 parameter. So `p.grad` sums to the gradient of the mean over the rank's share, and the reduction
 weights that like any other pass. Scaling the loss instead would scale a backward pass in stages
 twice, and would miss a gradient that a `Function` injects.
+
+Where the loss has a count of its own, weighting/microbatch_counts.py corrects that fraction.
 """
 
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
@@ -22,6 +23,9 @@ from dpl.errors import DplError
 from dpl.train import graphs
 from dpl.train.group import TrainingGroup
 from dpl.train.loader.iteration import Batch
+from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.loss_terms import Head
+from dpl.train.weighting.microbatch_counts import MicrobatchCounts
 
 
 class MicrobatchLoop:
@@ -32,7 +36,9 @@ class MicrobatchLoop:
         self._thread = threading.current_thread()
         # Of the microbatch under way. The weight is None once the loop has ended.
         self.weight: float | None = None
-        self.fraction, self.is_filler = 1.0, False
+        self.fraction: Tensor | float = 1.0
+        self.is_filler = self._has_count = False
+        self.counts = MicrobatchCounts(owner)
         self.parts = 0  # the microbatches that this rank runs, filler included
         # What the last backward call's loss has counted as a mean over. None if it was a sum.
         self.counted: Tensor | float | None = None
@@ -53,28 +59,51 @@ class MicrobatchLoop:
     def begin(self, parts: int) -> None:
         """Starts on the rank's share. After a retry, the gradients are again as they first were."""
         self.parts, self._left = parts, []
+        self.counts.begin()
 
-    def before_backward(self, roots: Sequence[graphs.Root], hooks: ExitStack) -> None:
-        """`hooks` is closed when that backward call returns."""
-        if _torch.current_task() != -1:  # nested in another call, maybe on a thread of autograd's
-            if self.weight is not None:
-                self._scale_gradients(roots, hooks)
-        elif self.is_this_threads and self.weight is None:
+    def begin_call(self, call: BackwardCall) -> bool:
+        """Takes a call of backward() that is nested in no other. Says if it is one of this loop."""
+        if not self.is_this_threads:
+            return False
+        if self.weight is None:
             self._check_late_call()
-        elif self.is_this_threads:
-            self.check_gradients()
-            self.calls, self.counted = self.calls + 1, self.weight
-            hooks.callback(self._note_gradients)
-            self._scale_gradients(roots, hooks)
+            return False
+        self.check_gradients()
+        self.calls += 1
+        call.hooks.callback(self._note_gradients)
+        return True
 
-    def _scale_gradients(self, roots: Sequence[graphs.Root], hooks: ExitStack) -> None:
+    def begin_microbatch(self, weight: float, fraction: float) -> None:
+        self.weight, self.fraction, self._has_count = weight, fraction, False
+
+    def weigh_call(self, call: BackwardCall, head: Head | None, is_sum: bool) -> None:
+        """With a `head`, the microbatch is weighted by the count of its first call's loss."""
+        assert self.weight is not None
+        if head is not None and self._has_count:
+            self.counts.add_call(head, call)
+        elif head is not None:
+            self._has_count = True
+            self.counted, weight = self.counts.add_microbatch(head, self.weight, call)
+            if self.weight and (isinstance(weight, Tensor) or weight != self.weight):
+                self.fraction = weight * (self.fraction / self.weight)
+        else:
+            self.counted = self.weight
+        if is_sum:
+            self.counted = None
+        self.scale_gradients(call)
+
+    def scale_gradients(self, call: BackwardCall) -> None:
         """Leaves other leaves alone, such as the tensor at which the script has cut its graph."""
-        if self.fraction == 1 and self.on_parameters is None:
+        is_whole = not isinstance(self.fraction, Tensor) and self.fraction == 1
+        if is_whole and self.on_parameters is None and not self.counts.has_counts:
             return
-        reached = [pair for pair in graphs.leaves_behind(roots) if self._is_parameter(pair[0])]
+        behind = graphs.leaves_behind(call.roots)
+        reached = [pair for pair in behind if self._is_parameter(pair[0])]
+        parameters = [parameter for parameter, _ in reached]
         if self.on_parameters is not None:
-            self.on_parameters([parameter for parameter, _ in reached])
-        if self.fraction == 1:
+            self.on_parameters(parameters)
+        self.counts.reach(parameters)
+        if is_whole:
             return
         nodes = [node for _, node in reached if node not in self._scaled]
         handles = [node.register_prehook(self._scale) for node in nodes]
@@ -85,7 +114,7 @@ class MicrobatchLoop:
             for handle in handles:
                 handle.remove()
 
-        hooks.callback(unhook)
+        call.hooks.callback(unhook)
 
     def _is_parameter(self, leaf: Tensor) -> bool:
         return isinstance(leaf, nn.Parameter) or any(leaf is p for p in self._optimized())
@@ -94,6 +123,8 @@ class MicrobatchLoop:
     def _scale(self, gradients: Sequence[Tensor | None]) -> tuple[Tensor] | None:
         if (gradient := gradients[0]) is None:
             return None
+        if isinstance(self.fraction, Tensor):
+            return ((gradient * self.fraction).to(gradient),)
         # A mean over no terms is NaN, which no factor would remove.
         return (gradient * self.fraction if self.fraction else torch.zeros_like(gradient),)
 

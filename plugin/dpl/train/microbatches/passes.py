@@ -149,12 +149,12 @@ class Microbatches:
                 if reducer is not None and number == count - 1:
                     before_last()
                 loop.is_filler, calls = number >= own, loop.calls
-                loop.weight = 0.0 if loop.is_filler else item.part_weights[number]
-                loop.fraction = loop.weight / total if total else 0.0
+                weight = 0.0 if loop.is_filler else item.part_weights[number]
+                loop.begin_microbatch(weight, weight / total if total else 0.0)
                 self._number = min(number, len(item.batch) - 1)
                 with self._timed(owner, number):
                     yield item.batch[self._number]
-                loop.has_unused |= trains and loop.weight > 0 and loop.calls == calls
+                loop.has_unused |= trains and weight > 0 and loop.calls == calls
             loop.check_gradients()
 
         with ExitStack() as stack:
@@ -166,12 +166,15 @@ class Microbatches:
                 before_last = stack.enter_context(one_pass)
             try:
                 yield loop, parts
+                meets = trains and tracker.weighed_by_rows is not None
+                loop.counts.before_reduction(meets)
             except BaseException:
                 loop.is_unfinished = loop.calls > 0
                 raise
             finally:
                 loop.weight = loop.on_parameters = None
                 self._batch.iteration.has_had_pass |= loop.calls > 0
+        loop.counts.after_reduction()
         if trains and owner.scheduler.size == 1:  # whose passes end in no round
             for extra in list(owner.pass_extras.values()):
                 extra(lambda _: None)

@@ -95,7 +95,7 @@ class CallHistory:
     def saw(self, operation: Operation) -> None:
         if operation.header.kind in _COMBINING:
             self.combinations += 1
-        elif operation.header.kind == "step":
+        elif operation.header.kind == "step" and not operation.header.details:  # its first round
             self._steps += 1
             self._passes_since_step = 0
         elif operation.header.channel == "backward":  # a pass may open with a round on another one

@@ -51,7 +51,7 @@ class BufferSummary(NamedTuple):
     """What a rank announces of its buffers."""
 
     form: int = 0
-    values: int | None = None  # of those that no warning has named
+    values: int | None = None  # of those that --no-strict has not let pass
     needs_copy: bool = False  # even where all ranks announce the same
 
 
@@ -113,7 +113,7 @@ class SharedBuffers:
         )
 
     def find_losses(self, gather: Gather, has_data: bool) -> str | None:
-        """Collective: returns a warning if buffers differ between the ranks that have data."""
+        """Collective: returns an objection if buffers differ between the ranks that have data."""
         drift = compare_replicas(gather, self._named(self._watched_slots) if has_data else None)
         if drift is None:
             return None

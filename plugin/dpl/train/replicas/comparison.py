@@ -1,16 +1,19 @@
 """Compares the ranks' replicas by checksums. Every check for drift goes through this file.
 
-| When                                   | What                       | Called from     | Result  |
-|----------------------------------------|----------------------------|-----------------|---------|
-| step(), if the ranks' evidence differs | trained weights, gradients | drift.py        | error   |
-|                                        | frozen weights             | drift.py        | warning |
-|                                        | buffers                    | buffers.py      | warning |
-| step(), when due                       | hybrid sharding's shards   | drift.py        | error   |
-| step(), after the parameters changed   | new weights, if used       | replica.py      | warning |
-| Passes without a step(), when due      | trained weights            | outside_step.py | warning |
-| An unwrapped optimizer's step, if due  | its weights                | unwrapped.py    | warning |
-| Saving                                 | the models' weights        | checkpoint/     | either  |
-| The end of the job                     | trained weights            | outside_step.py | warning |
+| When                                   | What                           | Called from      |
+|----------------------------------------|--------------------------------|------------------|
+| step(), if the ranks' evidence differs | trained weights, gradients (*) | drift.py         |
+|                                        | frozen weights                 | drift.py         |
+|                                        | buffers                        | buffers.py       |
+| step(), when due                       | hybrid sharding's shards (*)   | drift.py         |
+| step(), after the parameters changed   | new weights, if used           | replica.py       |
+| Two early steps                        | other modules that have run    | sampled_steps.py |
+| Passes without a step(), when due      | trained weights                | outside_step.py  |
+| An unwrapped optimizer's step, if due  | its weights                    | unwrapped.py     |
+| Saving                                 | the models' weights            | checkpoint/      |
+| The end of the job                     | trained weights                | outside_step.py  |
+
+A difference is an error. Under --no-strict it is a warning, except where marked (*).
 
 Checksums make the host wait for a GPU, so they are *due* only now and then: see `drift.is_due`.
 """

@@ -95,7 +95,7 @@ class DriftCheck:
         self._steps_after_edits = 0
         self._edited = self._second_order = False
         self._has_cpu_weights = True  # as of the last checksums; hints can read no others
-        self._excused: set[str] = set()  # frozen parameters that a warning has named
+        self._excused: set[str] = set()  # frozen parameters that --no-strict has let pass
 
     @property
     def steps(self) -> int:
@@ -151,7 +151,7 @@ class DriftCheck:
     def compare(
         self, gather: Gather, announced: Mapping[int, Evidence], when: str, takes_part: bool
     ) -> str | None:
-        """Raises if an option or a trained weight differs. Returns a warning if a frozen one does.
+        """Raises if an option or a trained weight differs. For a frozen one it returns the reason.
 
         `announced` is by global rank.
         """

@@ -47,7 +47,7 @@ class PassCheck:
         return self._passes > self._longest and is_due(self._passes) and not self._warned
 
     def run(self, gather: Gather, stepper: "Stepper | None") -> str | None:
-        """Returns a warning, if any. A rank that made no pass gives no `stepper`."""
+        """Returns an objection, if any. A rank that made no pass gives no `stepper`."""
         trained, warning = None, None
         if stepper is not None:
             replica = stepper.replica

@@ -102,7 +102,7 @@ class Replica:
     def synchronize(self, comm: Communicator, ranks: tuple[int, ...]) -> str | None:
         """Gives all ranks the first one's new parameters and its order, in a matched operation.
 
-        Returns a warning if a new parameter differed, and has been used already.
+        Returns an objection if a new parameter differed, and has been used already.
         """
         new = self._new()
         listing = [copying.describe(name, parameter) for name, parameter in new]

@@ -100,7 +100,7 @@ def _has_process_group() -> bool:
 
 def _wrapped_steps() -> int:
     steppers = [each for group in training_groups() for each in list(group.steppers.values())]
-    return sum(stepper.drift.steps for stepper in steppers)
+    return sum(stepper.drift.steps for stepper in steppers if len(stepper.ranks) > 1)
 
 
 def _compare_now(key: Key) -> None:
@@ -172,7 +172,7 @@ def keys() -> tuple[Key, ...]:
 
 
 def compare(gather: Gather, announced: Sequence[tuple[Key, ...]], takes_part: bool) -> str | None:
-    """Collective: returns a warning if all ranks train one set of parameters, to other values."""
+    """Collective: objects if all ranks train one set of parameters, to other values."""
     for key in sorted(set(announced[0]).intersection(*announced)):
         optimizer, steps = _training().get(key, (None, None))
         named = None

@@ -5,7 +5,8 @@ Nothing here reads a tensor's value, so nothing waits for a GPU.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,10 @@ _LOSSES = _BY_TOTAL_WEIGHT | _BY_ELEMENTS
 _ADDING = {"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"}
 _LINEAR = _ADDING | {"NegBackward0", "ToCopyBackward0", "CloneBackward0"}
 _MULTIPLYING, _DIVIDING = {"MulBackward0", "MulBackward1"}, {"DivBackward0", "DivBackward1"}
+_PICKING = {"SelectBackward0", "UnbindBackward0"}  # one sample from a batch
 _MOST_NODES = 1024  # in a head
+_NEAR_NODES = 64  # between a term and the model's output
+_LOSS_SCALE = "dpl: loss scale"
 
 
 class MeanTerm(NamedTuple):
@@ -44,15 +48,22 @@ class Head(NamedTuple):
     has_others: bool  # terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
 
+    def is_by_sample(self, rows: float) -> bool:
+        """Says whether the loss adds up terms for each sample, and divides by their number."""
+        if not (rows and rows in self.divisors and len(self.means) % rows == 0):
+            return False
+        return rows == 1 or not any(_spans(mean.node, rows) for mean in self.means)
+
 
 def read_head(loss: Tensor) -> Head:
     means: list[MeanTerm] = []
     sums: list[Any] = []
     divisors: set[float] = set()
     has_others = False
-    found, seen = [(loss.grad_fn, False)], {loss.grad_fn}
+    found: list[tuple[Any, bool]] = [(loss.grad_fn, False)]
+    seen = {loss.grad_fn}
     for node, is_scaled in found:
-        kind, inputs = type(node).__name__, _inputs(node)
+        kind, inputs = type(node).__name__, inputs_of(node)
         below = []
         if (mean := _as_mean(node, inputs)) is not None:
             means.append(mean)
@@ -62,9 +73,12 @@ def read_head(loss: Tensor) -> Head:
             below = [(each, is_scaled) for each in inputs]
         elif _is_scaling(node, inputs):
             # A constant may be one over this rank's samples, which would make a sum a mean.
-            below = [(inputs[0], True)]
-            if kind in _DIVIDING and _is_number(divisor := _torch.saved(node, "other")):
-                divisors.add(float(divisor))
+            below = [(inputs[0], is_scaled or _LOSS_SCALE not in node.metadata)]
+            if kind in _DIVIDING and _is_number(divisor := _kept(node, "other")):
+                # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
+                # sample's term differs from that: it adds the term to 0.
+                is_sum = type(inputs[0]).__name__ in _ADDING and len(inputs_of(inputs[0])) == 1
+                divisors |= {float(divisor)} if divisor != 1 or is_sum else set()
         else:
             has_others = True
         found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
@@ -72,16 +86,69 @@ def read_head(loss: Tensor) -> Head:
     return Head(means, sums, has_others, divisors)
 
 
+def note_loss_scale(scaled: Tensor) -> None:
+    """A GradScaler's factor is undone before the update, so a sum that it scales is still one."""
+    if scaled.grad_fn is not None:
+        scaled.grad_fn.metadata[_LOSS_SCALE] = True  # type: ignore[index]
+
+
+def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
+    """Says whether the term is over all the share's rows, yet does not count them alike."""
+    count = mean.denominator
+    if not _spans(mean.node, rows):
+        return False
+    if not isinstance(count, Tensor):
+        return count % rows != 0
+    if mean.divides:  # what it adds up may have several elements for each that it counts
+        summed = next(_terms(inputs_of(mean.node)[0]))
+        return (count == 0) | (math.prod(_input_shape(summed)) % count.double().clamp(min=1) != 0)
+    shape = _input_shape(mean.node)
+    return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels
+
+
+def spans_share(head: Head, rows: float) -> bool:
+    """Says whether the loss is over the whole share, rather than a part that the script has cut."""
+    # A rank with filler holds one sample, at weight 0.
+    return not head.is_by_sample(rows) and any(_spans(m.node, rows or 1) for m in head.means)
+
+
+def _spans(term: Any, rows: float) -> bool:
+    """Looks for a tensor with a row for each sample, on the way from the term to the model."""
+    nodes = inputs_of(term)
+    for node in islice(nodes, _NEAR_NODES):
+        below = inputs_of(node)
+        if len(node.next_functions) < 2 and not any(map(inputs_of, below)):
+            continue  # a parameter, or its transpose
+        shape = _torch.output_shape(node, 0)
+        if rows in shape[: min(max(len(shape) - 1, 1), 2)]:  # the batch may come after time
+            return True
+        if type(node).__name__ not in _PICKING and shape[:1] != [1]:
+            nodes += below
+    return False
+
+
+def _kept(node: Any, name: str) -> Any:
+    """Reads a count, and keeps it: dpl.average may ask after backward has freed the graph."""
+    if (value := _torch.saved(node, name)) is not None:
+        node.metadata[name] = value
+        return value
+    return node.metadata.get(name)
+
+
+def _input_shape(node: Any) -> Sequence[int]:
+    source, output = next(edge for edge in node.next_functions if edge[0] is not None)
+    return _torch.output_shape(source, output)
+
+
 def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
     kind = type(node).__name__
     if kind in _LOSSES and _torch.saved(node, "reduction") == _MEAN:
         if kind in _BY_TOTAL_WEIGHT:  # which covers ignore_index and class weights
-            count = _torch.saved(node, "total_weight")
+            count = _kept(node, "total_weight")
             return None if count is None else MeanTerm(node, count)
-        source, output = next(edge for edge in node.next_functions if edge[0] is not None)
-        return MeanTerm(node, math.prod(_torch.output_shape(source, output)))
+        return MeanTerm(node, math.prod(_input_shape(node)))
     if kind == "DivBackward0" and _is_scaling(node, inputs):
-        count = _torch.saved(node, "other")
+        count = _kept(node, "other")
         if count is not None and not _is_number(count) and all(map(_is_sum, _terms(inputs[0]))):
             return MeanTerm(node, count.detach().reshape(()), divides=True)
     return None
@@ -90,7 +157,7 @@ def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
 def _terms(node: Any) -> Iterator[Any]:
     nodes = [node]
     for each in nodes:
-        inputs = _inputs(each)
+        inputs = inputs_of(each)
         is_linear = type(each).__name__ in _LINEAR or _is_scaling(each, inputs)
         if is_linear and len(nodes) < _MOST_NODES:
             nodes += inputs
@@ -105,7 +172,7 @@ def _is_sum(node: Any) -> bool:
     return kind in ("SumBackward0", "SumBackward1")
 
 
-def _inputs(node: Any) -> list[Any]:
+def inputs_of(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions if each is not None]
 
 

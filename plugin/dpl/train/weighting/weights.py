@@ -15,11 +15,18 @@ from torch import Tensor
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group
 from dpl.errors import DplError
-from dpl.train.group import Weight, training_group, training_groups
+from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
 from dpl.train.sums import sum_over_ranks
+from dpl.train.weighting import loss_terms
+from dpl.train.weighting.loss_terms import Head
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.loop import MicrobatchLoop
+
+_INEXACT_LOSS = (
+    "LBFGS needs the whole batch's loss, but this closure returns a sum of terms that are means "
+    "over different counts. Return the sum of dpl.average(term) for each of them."
+)
 
 
 def _microbatch_loops() -> list["MicrobatchLoop"]:
@@ -78,10 +85,44 @@ def begin_step(group: Group | None, joined: bool) -> None:
 def closure_loss(loss: Any, group: Group | None) -> Any:
     """Collective: averages a closure's loss, under the weights of the batches that it ran over."""
     owner = training_group(group)
-    if any(each.is_stepping and each.loss_reduction == "sum" for each in owner.steppers.values()):
+    stepping = [each for each in owner.steppers.values() if each.is_stepping]
+    head = _head_of_result(loss, group)
+    is_summed = head is not None and head.sums and not (head.means or head.has_others)
+    if is_summed or any(each.loss_reduction == "sum" for each in stepping):
         counts = float(owner.weight.own > 0)
         return weighted_mean(loss, counts, group) * total_of(counts, group)
+    if head and any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping):
+        _require_exact_loss(owner, head)
     return owner.tracker.closure_loss(loss) if owner.tracker else average(loss, group=group)
+
+
+def _require_exact_loss(owner: TrainingGroup, head: Head) -> None:
+    """A line search needs the loss to fit its gradient. It waits for the GPU anyway."""
+    rows, count = owner.weight.own, _one_count(head)
+    if rows and not head.is_by_sample(rows) and (count is None or not count[1]):
+        is_masked = any(loss_terms.leaves_out(mean, rows) for mean in head.means)
+        owner.objections.refuse_if(is_masked, _INEXACT_LOSS)
+
+
+def _head_of_result(value: Any, group: Group | None) -> Head | None:
+    """Reads a loss that still has its graph, unless the script has said how much that counts."""
+    if not isinstance(value, Tensor) or value.grad_fn is None or value.numel() != 1:
+        return None
+    owner = training_group(group)
+    if owner.tracker is None or not owner.tracker.goes_by_rows or owner.scheduler.size == 1:
+        return None
+    is_declared = any(each.loss_reduction != "auto" for each in owner.steppers.values())
+    return None if is_declared else loss_terms.read_head(value)
+
+
+def _one_count(head: Head) -> tuple[Tensor | int, Tensor | bool] | None:
+    """Returns the first term's count, and whether that is the count of all the terms."""
+    if not head.means or head.has_others or head.sums:
+        return None
+    first, is_common = head.means[0].denominator, True
+    for mean in head.means[1:]:
+        is_common = is_common & (mean.denominator == first)  # type: ignore[assignment]
+    return first, is_common
 
 
 def checked(n: float | Tensor) -> float:
@@ -141,7 +182,8 @@ def average(value: Mapping[Any, Any], *, group: Group | None = None) -> dict[Any
 def average(value: float | Tensor | Mapping[Any, Any], *, group: Group | None = None) -> Any:
     """Takes the mean of a value over the ranks, under their current weights.
 
-    Collective. A rank at weight 0 is left out, so its value may be NaN.
+    Collective. A rank at weight 0 is left out, so its value may be NaN. On a `dpl.DataLoader`, a
+    loss that still has its graph is weighted by its own count, as with `ignore_index`.
 
     Args:
         value: A number, or a tensor of the same shape on all ranks, such as this rank's loss; or
@@ -179,12 +221,29 @@ def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -
         number = torch.tensor(float(value), dtype=torch.float64, device="cpu")
         return float(weighted_mean(number, own, group, name))
     wide = torch.promote_types(value.dtype, torch.float64)
-    terms = torch.zeros(value.numel() + 1, dtype=wide, device=value.device)
+    size = value.numel()
+    # A single value may be a loss, and has room for its mean by the loss's own count as well.
+    terms = torch.zeros(5 if size == 1 else size + 1, dtype=wide, device=value.device)
+    head = _head_of_result(value, group) if own > 0 else None
+    count = _one_count(head) if head and not head.is_by_sample(own) else None
     if own > 0:
-        terms[:-1] = value.detach().reshape(-1)
-        terms[-1:].fill_(1)
-        terms *= own
+        terms[:size] = value.detach().reshape(-1)
+        terms[size : size + 1].fill_(1)
+        if count is not None:
+            _add_counted(terms, *count, own)
+        terms[: size + 1] *= own
     sum_over_ranks(terms, "average", group, name)
     inexact = value.is_floating_point() or value.is_complex()
-    mean = terms[:-1] / terms[-1]
+    mean = terms[:size] / terms[size]
+    if size == 1 and (count is not None or not own > 0):
+        # The counts are used if the ranks that have one hold all the rows.
+        mean = torch.where(terms[4] == terms[1], terms[2] / terms[3], mean)
     return mean.reshape(value.shape).to(value.dtype if inexact else torch.get_default_dtype())
+
+
+def _add_counted(terms: Tensor, count: Tensor | int, is_common: Tensor | bool, rows: float) -> None:
+    """Fills in the value times its count, the count, and the rows that these stand for."""
+    value, _, product, counted, counted_rows = terms.unbind()
+    counted.fill_(count)
+    product.copy_(torch.where(counted == 0, 0, value * counted))  # a mean over nothing is NaN
+    counted_rows.fill_(is_common).mul_(rows)

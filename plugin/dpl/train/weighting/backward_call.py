@@ -1,0 +1,55 @@
+"""Describes one call of backward(), and scales the terms of its loss."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpl.comm.no_compile import no_compile
+from dpl.train import graphs
+from dpl.train.graphs import Root
+
+
+class BackwardCall(NamedTuple):
+    """One call of backward()."""
+
+    roots: Sequence[Root]
+    inputs: Sequence[Root]  # if there are any, only these get gradients
+    hooks: ExitStack  # closed when the call returns
+
+    @property
+    def loss(self) -> Tensor | None:
+        root = self.roots[0] if len(self.roots) == 1 else None
+        return root if isinstance(root, Tensor) and root.numel() == 1 and root.grad_fn else None
+
+    def leaves(self) -> Iterator[Any]:
+        """Yields the tensors that get a gradient, those nearest to the loss first."""
+        if self.inputs:
+            return (getattr(getattr(each, "node", 0), "variable", each) for each in self.inputs)
+        return (leaf for leaf, _ in graphs.leaves_behind(self.roots))
+
+    def scale(
+        self, node: Any, factor: Tensor | float, zero_where: Tensor | bool | None = None
+    ) -> None:
+        """Multiplies the gradient that enters a term's node, or with `zero_where` what leaves it.
+
+        That is for a division: by a count of 0 it makes NaN, which no earlier factor would remove.
+        """
+
+        @no_compile
+        def scale(gradients: Sequence[Tensor | None], *_: Any) -> Any:
+            gradient, *others = gradients
+            if gradient is None:
+                return None
+            scaled = (gradient * factor).to(gradient)
+            if zero_where is not None:
+                scaled = torch.where(torch.as_tensor(zero_where), 0, scaled)
+            return scaled, *others
+
+        is_needed = isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-14)
+        if is_needed or isinstance(zero_where, Tensor):
+            register = node.register_prehook if zero_where is None else node.register_hook
+            self.hooks.enter_context(register(scale))

@@ -1,0 +1,84 @@
+"""Adds up a loss's counts over the ranks, for a pass that has no opening round to do so.
+
+Under no_sync() the ranks need not make the same passes. So a rank that waits in any other call
+takes part too, and tells the others whether it has samples that are missing from the sum.
+"""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpl.comm import world
+from dpl.comm.backends.base import Reduction
+from dpl.comm.backends.communicator import Communicator
+from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.train.gradients.state import COUNTS, Join
+from dpl.train.group import TrainingGroup
+
+Count = Tensor | float  # a tensor stays on its GPU
+_HEADER = Header(COUNTS, COUNTS)
+
+
+class Counted(NamedTuple):
+    """What a rank says of its counts. They are added up if all that have some agree on this."""
+
+    terms: tuple[str, ...] = ()  # one for each count; the last count is the rank's rows
+    batch: str = ""
+    is_missing: bool = False  # the rank has samples, but has not come to this pass
+    wish: Hashable = None  # anything else that the others must learn
+
+
+class CountTotals(NamedTuple):
+    counts: Tensor | None  # None if the ranks did not agree, or had no terms
+    wishes: frozenset[Hashable]
+
+
+def add_up(owner: TrainingGroup, own: Counted, counts: Sequence[Count]) -> CountTotals:
+    """Collective. Without terms, `counts` holds just the rows."""
+    summed = on_device(counts) if own.terms else None
+    totals: CountTotals = owner.scheduler.run(_operation(own, summed, counts[-1]))
+    return totals
+
+
+def let_ranks_skip(owner: TrainingGroup) -> None:
+    owner.shadows[COUNTS] = partial(_shadow, owner)
+
+
+def _shadow(owner: TrainingGroup, _: Header) -> Operation:
+    assert owner.reducer is not None
+    has_left = owner.reducer.state.join in (Join.IN_STEP, Join.FINISHED)
+    return _operation(Counted(is_missing=owner.weight.own > 0 and not has_left), None, 0)
+
+
+def _operation(own: Counted, counts: Tensor | None, rows: Count) -> Operation:
+    def run(comm: Communicator, everyone: AllMetadata) -> CountTotals:
+        wishes = frozenset(each.wish for each in everyone)
+        terms, batches = ({each[field] for each in everyone if each[field]} for field in (0, 1))
+        if len(terms) != 1 or len(batches) > 1 or any(each.is_missing for each in everyone):
+            return CountTotals(None, wishes)
+        summed = on_device([*[0] * (len(*terms) - 1), rows]) if counts is None else counts
+        comm.allreduce([summed], Reduction())
+        return CountTotals(summed, wishes)
+
+    operation = Operation(_HEADER, run, own)
+    operation.on_host_if_equal = counts is None
+    return operation
+
+
+def on_device(counts: Sequence[Count]) -> Tensor:
+    if (device := world.device()).type == "cpu":
+        return torch.tensor(list(map(float, counts)), dtype=torch.float64, device=device)
+    # A copy from the host would wait for the GPU, which a fill does not.
+    filled = torch.zeros(len(counts), dtype=torch.float64, device=device)
+    for place, count in enumerate(counts):
+        if isinstance(count, Tensor) or count:
+            filled[place].fill_(count)
+    return filled
+
+
+def plain_if_on_cpu(count: Tensor | float) -> Count:
+    """Plain numbers cost less, where reading them costs no wait."""
+    return float(count) if not isinstance(count, Tensor) or count.is_cpu else count.double()

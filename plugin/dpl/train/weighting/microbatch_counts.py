@@ -1,0 +1,232 @@
+"""Makes the microbatches' losses one mean over the whole batch's count, such as its tokens.
+
+That count is known only after the last forward pass. So each microbatch's gradient is multiplied
+by its own count as it arrives, and the sum is divided by the whole count at the end. This scales
+whole gradients, so it is right only if the counts of all the loss's terms are in proportion.
+
+Usually the division comes after the reduction, so that buckets can leave during backward. It comes
+*early*, before the reduction, where `p.grad` has held something since before the loop.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from dpl.comm import world
+from dpl.train import clipping, dtensors
+from dpl.train.group import TrainingGroup
+from dpl.train.replicas.local import is_local
+from dpl.train.weighting import counts
+from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.counts import Count, Counted
+from dpl.train.weighting.loss_terms import Head
+
+_SUMS = "excess", "spread squared", "spread times count", "count squared", "counted rows", "rows"
+_REMEDY = (
+    "Give the loader a weight_fn that returns the count by which the whole loss is to be weighted, "
+    'or give DistributedOptimizer loss_reduction="mean" to weight it by samples.'
+)
+_OUT_OF_PROPORTION = (
+    "the terms of this loss are means over different things, such as tokens and samples, and the "
+    f"microbatches have them in different proportions. A microbatch has one weight. {_REMEDY}"
+)
+_HELD_BACK = (
+    "set_requires_gradient_sync(False) holds FSDP's gradients back beyond the loop over "
+    f"microbatches, so they cannot be divided by the loss's count. Leave that on. {_REMEDY}"
+)
+
+
+class MicrobatchCounts:
+    """Follows one loop over microbatches."""
+
+    def __init__(self, owner: TrainingGroup) -> None:
+        self._owner = owner
+        self._reached: dict[int, Tensor] = {}
+        self._earlier: dict[int, Tensor] = {}  # by a parameter's id: a copy of what it held
+        self._is_early: bool | None = None  # decided at the first backward call
+        self._was_held_back = False
+        self._late_factor: Count = 1.0
+        self._totals: list[Count] | None = None  # of `_SUMS`, over the ranks
+        self.begin()
+
+    def begin(self) -> None:
+        """Starts on the rank's share, or starts it again."""
+        self._rows: list[float] = []
+        self._counts: list[Count] = []
+        # For each microbatch, a mix of how far its other terms' counts are from its first term's.
+        self._spreads: list[Count] = []
+        self._terms = 0  # that the latest microbatch has added to its spread
+        self._counted: set[int] = set()  # the microbatches whose losses have a count
+        self._unit: Count = 1.0  # what the gradients are divided by for now
+
+    # The backward calls.
+
+    def add_microbatch(self, head: Head, rows: float, call: BackwardCall) -> tuple[Count, Count]:
+        """Takes a microbatch's first call. Returns its count, and that as a weight for now."""
+        if self._is_early is None:
+            self._prepare()
+        has_count = bool(head.means) and not head.is_by_sample(rows)
+        count = counts.plain_if_on_cpu(head.means[0].denominator) if has_count and rows else rows
+        # With about one sample's count as the unit, what was there before is not rounded away.
+        # FSDP adds up the ranks' gradients in each pass, so there all need the same unit.
+        if self._is_early and rows and not self._rows and not self._shards():
+            self._unit = _or(count, rows) / rows
+        self._rows.append(rows)
+        self._counts.append(count)
+        self._spreads.append(0.0)
+        self._terms = 0
+        if has_count:
+            self._note_terms(head, call, skipped=1)
+        return count, count / self._unit
+
+    def add_call(self, head: Head, call: BackwardCall) -> None:
+        """Takes a further call of the same microbatch, as in a backward pass in stages."""
+        if not head.is_by_sample(self._rows[-1]):
+            self._note_terms(head, call, skipped=0)
+
+    def _prepare(self) -> None:
+        sets = self._owner.reducer.sets.all() if self._owner.reducer else []
+        self._is_early = (
+            self._owner.scheduler.size == 1
+            or any(each.state.is_local or not each.state.syncing for each in sets)
+            # Counts in the thousands could overflow float16, so it needs a unit too.
+            or any(p.grad is not None or p.dtype is torch.float16 for p in self._shared().values())
+        )
+        self._was_held_back = self._fsdp_holds_back()
+        self._keep_earlier(self._shards())
+
+    def _note_terms(self, head: Head, call: BackwardCall, skipped: int) -> None:
+        if not (rows := self._rows[-1]):
+            return
+        found = [counts.plain_if_on_cpu(mean.denominator) for mean in head.means]
+        for mean, count in zip(head.means, found, strict=True):
+            self._counted.add(len(self._rows) - 1)
+            if mean.divides and isinstance(count, Tensor):
+                call.scale(mean.node, 1.0, zero_where=count == 0)
+        for count in (*found[skipped:], *[rows] * (head.has_others or bool(head.sums))):
+            self._terms += 1
+            # With irrational factors, one term's distance cannot make up for another's.
+            distance = count - self._counts[-1]
+            self._spreads[-1] = self._spreads[-1] + distance * math.log(1 + self._terms)
+
+    @property
+    def has_counts(self) -> bool:
+        return bool(self._counted)
+
+    def reach(self, parameters: Iterable[Tensor]) -> None:
+        """Takes the parameters of a backward call, before that changes their gradients."""
+        if self._counted:
+            self._keep_earlier(parameters)
+
+    def _keep_earlier(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if id(parameter) not in self._reached:
+                self._reached[id(parameter)] = parameter
+                if (gradient := _gradient_of(parameter)) is not None:
+                    self._earlier[id(parameter)] = gradient.detach().clone()
+
+    # The end of the loop.
+
+    def before_reduction(self, meets: bool) -> None:
+        """Collective if `meets`."""
+        owner, own = self._owner, self._own_sums()
+        totals, is_early = own if self._counted else None, True
+        if meets and owner.scheduler.size > 1:
+            said = Counted(_SUMS if self._counted else (), wish=bool(self._is_early))
+            summed, wishes = counts.add_up(owner, said, own)
+            if summed is not None:
+                totals = summed.tolist() if summed.is_cpu else list(summed.unbind())
+                is_early = any(wishes)
+        if totals is None:
+            return
+        factor, reached = self._unit * _rows_per_count(totals), self._reached
+        if owner.reducer and not all(is_local(reached[key]) for key in self._not_shared()):
+            owner.reducer.follow_parameters()  # they may be new in the model
+        own_keys = self._not_shared()
+        self._divide([reached[key] for key in own_keys], self._unit * _rows_per_count(own))
+        if is_early:
+            self._divide([reached[key] for key in reached.keys() - own_keys], factor)
+        else:
+            self._late_factor = factor
+        self._totals = totals
+
+    def after_reduction(self) -> None:
+        factor, self._earlier, self._reached = self._late_factor, {}, {}
+        if isinstance(factor, Tensor) or factor != 1:
+            self._divide(self._shared().values(), factor)
+        if (totals := self._totals) is not None:
+            self._check(totals)
+
+    def _own_sums(self) -> list[Count]:
+        rows = sum(self._rows)
+        if not self._counted:
+            return [*[0.0] * (len(_SUMS) - 1), rows]
+        pairs = list(zip(self._spreads, self._counts, strict=True))
+        products = (
+            sum(spread * spread for spread, _ in pairs),
+            sum(spread * count for spread, count in pairs),
+            sum(count * count for _, count in pairs),
+        )
+        counted_rows = sum(self._rows[number] for number in self._counted)
+        return [sum(count for _, count in pairs) - rows, *products, counted_rows, rows]
+
+    def _check(self, totals: list[Count]) -> None:
+        excess, spreads, products, squares, counted_rows, rows = totals
+        objections, speaks = self._owner.objections, self._owner.scheduler.rank == 0
+        # Two lists are in proportion just where the Cauchy-Schwarz inequality is an equation.
+        differ = spreads * squares - products * products > 1e-11 * (spreads + squares) * squares
+        lacks_term = (counted_rows != rows) & (excess != 0)
+        objections.refuse_if(differ | lacks_term, _OUT_OF_PROPORTION, speaks)
+        if self._was_held_back or self._fsdp_holds_back():
+            objections.refuse_if(excess != 0, _HELD_BACK, speaks)
+
+    @torch.no_grad()
+    def _divide(self, parameters: Iterable[Tensor], factor: Count) -> None:
+        """Scales what the loop has added to these parameters' gradients."""
+        if not isinstance(factor, Tensor) and factor == 1:
+            return
+        held = {id(p): g for p in parameters if (g := _gradient_of(p)) is not None}
+        pairs = [(held[key], earlier) for key, earlier in self._earlier.items() if key in held]
+        for gradient, earlier in pairs:
+            gradient.sub_(earlier)
+        if held:
+            if not isinstance(factor, Tensor):
+                factor = torch.full((), factor, dtype=torch.float64, device=world.device())
+            clipping.scale_gradients(list(held.values()), factor)
+        for gradient, earlier in pairs:
+            gradient.add_(earlier)
+
+    def _shards(self) -> list[Tensor]:
+        steppers = list(self._owner.steppers.values())
+        return [p for each in steppers for _, p in each.replica.inventory.sharded]
+
+    def _shared(self) -> dict[int, Tensor]:
+        """Finds the parameters whose gradients the ranks add up, by their ids."""
+        sets = self._owner.reducer.sets.all() if self._owner.reducer else []
+        reduced = [p for each in sets if each.reduces for p in each.parameters]
+        return {id(p): p for p in (*reduced, *self._shards())}
+
+    def _not_shared(self) -> set[int]:
+        return self._reached.keys() - self._shared().keys()
+
+    def _fsdp_holds_back(self) -> bool:
+        return any(model.holds_gradients_back for model in list(self._owner.fsdp_models))
+
+
+def _gradient_of(parameter: Tensor) -> Tensor | None:
+    gradient = parameter.grad
+    return dtensors.shard_of(gradient) if gradient is not None else None
+
+
+def _rows_per_count(sums: list[Count]) -> Count:
+    excess, *_, rows = sums
+    return rows / _or(rows + excess, 1)
+
+
+def _or(count: Count, otherwise: float) -> Count:
+    """Replaces a count of 0."""
+    if isinstance(count, Tensor):
+        return torch.where(count == 0, otherwise, count)
+    return count or otherwise

@@ -1,0 +1,130 @@
+"""Gives each term of a loss the factor that makes it a mean over the whole batch's count.
+
+The reducer multiplies a rank's gradients by its *share*, which is its rows over the ranks' total.
+A term that should count otherwise gets a factor at its node in the graph: the part that it should
+have, over that share. Counts and factors stay on the device.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from dpl.train.gradients.gradient_set import GradientSet
+from dpl.train.gradients.state import Join
+from dpl.train.group import TrainingGroup
+from dpl.train.weighting import counts, loss_terms, weights
+from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.loss_terms import Head
+
+if TYPE_CHECKING:
+    from dpl.train.loader.iteration import Batch
+
+_BY_SAMPLE: tuple[str, ...] = ("a term for each sample",)
+_NOT_ADDED_UP = (
+    "this loss is a mean over a count that differs between the ranks, as with ignore_index or a "
+    "mask. dpl cannot add those counts up, since the ranks' losses have different terms, or some "
+    "rank has skipped this pass under no_sync(). Compute every term on every rank, even where it "
+    "is over nothing, or give the loader a weight_fn that returns the count. To weight the ranks "
+    'by their samples, give DistributedOptimizer loss_reduction="mean".'
+)
+
+
+class _Opening(NamedTuple):
+    terms: tuple[str, ...]
+    totals: Tensor | None  # all ranks' counts for those; None if their terms differ
+
+
+def weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: BackwardCall) -> bool:
+    """Collective if the pass reaches the group's model. Says if the terms have their factors."""
+    reducer = owner.reducer
+    if reducer is None:
+        return False
+    first = None
+    if any(each.parameters and each.state.syncing for each in reducer.sets.all()):
+        first = next(filter(None, map(reducer.set_that_reduces, call.leaves())), None)
+    if first is None and not _needs_own_round(owner, head, call):
+        batch.had_local_pass = True
+        return False
+    weights.begin_pass(owner.group, accumulating=False)
+    rows = owner.weight.own
+    terms = _terms_of(head, batch, rows, first is not None and first.state.is_local)
+    own = [mean.denominator if rows else 0 for mean in head.means]
+
+    # Only this rank may be repeating a pass that has raised, so it must not open a second.
+    if (opening := batch.opening) is None:
+        opening = _Opening(terms, _add_up(owner, first, batch, terms, own))
+    call.hooks.push(lambda error, *_: setattr(batch, "opening", opening if error else None))
+    if opening.totals is None or opening.terms != terms:
+        if rows and terms is not _BY_SAMPLE and rows not in head.divisors:
+            for mean in head.means:
+                owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), _NOT_ADDED_UP)
+        return False
+    if rows:
+        on_cpu = opening.totals.is_cpu  # where plain numbers cost less
+        *totals, last = opening.totals.tolist() if on_cpu else opening.totals.unbind()
+        all_rows = last if first is None else batch.share.total - last
+        _scale_terms(head, totals, all_rows / rows, on_cpu, call)
+    return True
+
+
+def _needs_own_round(owner: TrainingGroup, head: Head, call: BackwardCall) -> bool:
+    """For a pass that the reducer does not open: under fully_shard, join() or no_sync()."""
+    reducer = owner.reducer
+    assert reducer is not None
+    if any(model.is_reached_by(call.leaves()) for model in list(owner.fsdp_models)):
+        return True
+    # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
+    is_joined, rows = reducer.state.join is not Join.OFF, owner.weight.own
+    if not is_joined and not (head.means and loss_terms.spans_share(head, rows)):
+        return False
+    sets = [each for each in reducer.sets.all() if each.reduces]
+    return any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
+
+
+def _add_up(
+    owner: TrainingGroup,
+    first: GradientSet | None,
+    batch: "Batch",
+    terms: tuple[str, ...],
+    own: list[Tensor | int],
+) -> Tensor | None:
+    """All ranks come here, whatever their heads are, since those may differ."""
+    reducer, rows = owner.reducer, owner.weight.own
+    assert reducer is not None
+    has_counts = bool(terms) and terms is not _BY_SAMPLE
+    if first is not None:
+        # The last count is of the samples that a collate_fn has dropped, which changes the shares.
+        summed = counts.on_device([*own, batch.share.own - rows]) if has_counts else None
+        return summed if reducer.open_pass(first, terms, summed) else None
+    name = owner.weight.batch if reducer.state.join is Join.OFF else ""
+    said = counts.Counted(terms if has_counts else (), name, terms is _BY_SAMPLE)
+    totals = counts.add_up(owner, said, [*own, rows]).counts
+    return totals if has_counts else None
+
+
+def _scale_terms(
+    head: Head,
+    totals: list[counts.Count],
+    inverse_share: counts.Count,
+    on_cpu: bool,
+    call: BackwardCall,
+) -> None:
+    for mean, total in zip(head.means, totals, strict=True):
+        count = float(mean.denominator) if on_cpu else mean.denominator
+        is_void = not isinstance(count, Tensor) and (count == 0 or (on_cpu and total == 0))
+        factor = 0.0 if is_void else inverse_share * count / total
+        call.scale(mean.node, factor, zero_where=count == 0 if mean.divides else None)
+    for node in head.sums:
+        call.scale(node, inverse_share)
+
+
+def _terms_of(head: Head, batch: "Batch", rows: float, after_local_pass: bool) -> tuple[str, ...]:
+    """Describes the head for the other ranks. Counts are used only if all that have some agree."""
+    # A script that takes its samples one by one means a mean over them, whatever each term is over.
+    in_turn = batch.had_local_pass and after_local_pass
+    # Where the shares are uneven, the ranks' numbers of terms show that by themselves.
+    in_one_sum = batch.even and rows > 1 and head.is_by_sample(rows)
+    if head.means and (in_turn or in_one_sum):
+        return _BY_SAMPLE
+    kinds = [type(mean.node).__name__ for mean in head.means]
+    return (*kinds, "rows") if head.means or head.sums else ()
