@@ -6,6 +6,7 @@ import os
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -174,6 +175,20 @@ def test_waiting_for_a_loader_is_loading_unless_another_thread_does_it(kind):
     assert (counted.samples, counted.batch_samples) == expected
     with ThreadPoolExecutor() as pool:
         assert not any(pool.submit(list, torch.utils.data.DataLoader(Accounts())).result())
+
+
+@on_ranks("2-shm")
+def test_the_ledger_counts_the_padding_of_microbatches():
+    lengths = list(range(20, 30))
+    pad = partial(nn.utils.rnn.pad_sequence, batch_first=True)
+    samples = [torch.ones(length) for length in lengths]
+    loader = dpl.MicrobatchLoader(samples, 10, lengths=lengths, max_tokens=90, collate_fn=pad)
+    ledger.open(False)
+    with torch.no_grad():
+        values = torch.cat([part.flatten() for batch in loader for part in batch])
+    counted = ledger.read().whole
+    assert (counted.tokens, counted.padded_tokens) == (values.sum(), len(values))
+    assert counted.tokens < counted.padded_tokens
 
 
 @pytest.mark.parametrize("shard", [False, True])

@@ -97,7 +97,7 @@ def test_a_late_reader_gets_every_byte_and_a_stall_names_it(cluster, pipe):
     pipe[1].close()
     job.wait_for("holding back rank 1 on n2")
     cluster.write("held", "")
-    job.wait_for("rank 1 on n2: held back, since nobody takes dpl-run's output")
+    job.wait_for("rank 1 on n2: held back").wait_for(", since nobody takes dpl-run's output")
     assert list(map(int, pipe[0])) == list(range(2000))
     job.finish()
 
