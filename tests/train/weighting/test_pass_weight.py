@@ -122,17 +122,32 @@ def test_counts_and_sums_where_a_collate_fn_drops_samples():
 
 
 @on_ranks("2-gpu")
-def test_the_counts_stay_on_the_gpu():
-    model = mlp().to(dpl.device())
+@pytest.mark.parametrize("habit", ["plain", "no_sync", "microbatches"])
+def test_the_counts_stay_on_the_gpu(habit):
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(4).double()).to(dpl.device())
     optimizer = dpl.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
-    loader = dpl.DataLoader(samples(Together({})), 4)
+    in_parts = habit == "microbatches"
+    model[1].train(not in_parts)
+    dataset = samples(Together({}))
+    loader = (
+        dpl.MicrobatchLoader(dataset, 4, microbatch_size=1)
+        if in_parts
+        else dpl.DataLoader(dataset, 4)
+    )
+
+    def loss_of(part):
+        x, y = (each.to(dpl.device(), non_blocking=True) for each in part)
+        loss = tokens(out := model(x), y) + masked_mean(out, y)
+        return loss if in_parts else loss + F.mse_loss(out, out.detach() * 2)
+
     for number, batch in enumerate(loader):
-        x, y = (each.to(dpl.device()) for each in batch)
         optimizer.zero_grad()
-        loss = tokens(out := model(x), y) + masked_mean(out, y) + F.mse_loss(out, out.detach() * 2)
         torch.cuda.set_sync_debug_mode("error" if number > 1 else "default")
         try:
-            loss.backward()
+            for part in batch if in_parts else [batch]:
+                with optimizer.no_sync() if habit == "no_sync" else contextlib.nullcontext():
+                    (loss := loss_of(part)).backward()
+            dpl.average(loss)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         optimizer.step()
