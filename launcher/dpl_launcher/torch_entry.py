@@ -5,7 +5,9 @@ names dpl gains two attributes, `Backend.DPL` and `is_dpl_available`, and torch'
 they are. This module lies outside the package `dpl`, whose import would cost such a program time.
 """
 
+import os
 import sys
+from functools import partial
 from typing import Any
 
 
@@ -24,6 +26,8 @@ class _RegisterOnFirstUse:
         backend.register_backend("dpl", _create_group, extended_api=True, devices=["cpu", "cuda"])
         if type(getattr(backend, "_plugins", None)) is dict:
             backend._plugins = _Plugins(backend._plugins)
+        handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+        handlers["env"] = partial(_meet, handlers["env"])
         return "dpl"
 
 
@@ -32,6 +36,15 @@ class _Plugins(dict[str, Any]):
 
     def keys(self) -> Any:
         return [name for name in self if name != "DPL"]
+
+
+def _meet(by_variables: Any, url: str, **options: Any) -> Any:
+    """Stands in for torch's handler of env://, which would raise where nothing names a rank."""
+    if "RANK" in os.environ or "rank=" in url:  # torch puts the argument `rank` into the URL
+        return by_variables(url, **options)
+    from dpl.compat.torch_distributed.meeting import meet
+
+    return iter([meet()])
 
 
 def _create_group(*arguments: Any) -> Any:

@@ -359,9 +359,9 @@ def compatibility(options: argparse.Namespace) -> str:
 
 
 def frameworks(options: argparse.Namespace) -> str:
-    found = launch("frameworks.py")
     rows = []
-    for framework, workloads in found.items():
+    for framework in "Trainer", "Lightning", "Accelerate":
+        workloads = launch("frameworks.py", framework)
         peer = next(name for name in workloads["lenet"][0] if name != "dpl")
         cells = (
             f"{milliseconds(turns, 'dpl')}: {spread(ratios(turns, 'dpl', peer))}"
@@ -369,6 +369,27 @@ def frameworks(options: argparse.Namespace) -> str:
         )
         rows.append([framework, *cells])
     return table([f"Step on dpl: over that on {peer}", *workloads], rows)
+
+
+def trainer_on_paragraphs(options: argparse.Namespace) -> str:
+    _download_distilgpt2()
+    rows = []
+    for label, kind in ("All weights", "paragraphs"), ("LoRA", "paragraphs-lora"):
+        found = launch("frameworks.py", kind)
+        stock, ours = found["seconds"].values()
+        gap = max(abs(a - b) for a, b in zip(*found["losses"].values(), strict=True))
+        tokens = " and ".join(f"{each:.2f}" for each in found["tokens"].values())
+        rows.append(
+            [label, f"{stock:.2f} s", f"{ours:.2f} s", f"{stock / ours:.2f}", tokens, f"{gap:.0e}"]
+        )
+    heads = (
+        "Stock class",
+        "dpl's",
+        "Times as fast",
+        "Tokens computed per real one",
+        "Gap in the loss",
+    )
+    return table(["", *heads], rows)
 
 
 def load_memory(options: argparse.Namespace) -> str:
@@ -476,6 +497,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         hosts,
         compatibility,
         frameworks,
+        trainer_on_paragraphs,
         pipeline,
         host_cost,
         launchers,

@@ -1,6 +1,7 @@
 """Reads the variables in which torchrun, Kubernetes and their like tell a process its rank."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import psutil
 
 from dpl_launcher.errors import LaunchError
 from dpl_launcher.runtime.hosts import LOOPBACK
-from dpl_launcher.runtime.mpi.rank_variables import is_taken
+from dpl_launcher.runtime.mpi.rank_variables import is_taken, read_launch
 
 _DEFAULT_PORT = "29500"  # torchrun's
 _ALONE = "To run alone, remove WORLD_SIZE from the environment"
@@ -60,6 +61,23 @@ def read_torch_launch(environ: Mapping[str, str], fresh: bool = False) -> TorchL
     here = _number(environ, "LOCAL_WORLD_SIZE", str(size if address == "127.0.0.1" else 1))
     is_on_loopback = address in LOOPBACK and here >= size
     return TorchLaunch(rank, size, address, port, agent_serves, is_on_loopback)
+
+
+def variables_for_srun(environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns torchrun's variables for a task of an srun that may serve no MPI, else nothing."""
+    launch = read_launch(environ)
+    if launch is None or launch.family is not None or launch.size == 1:
+        return {}
+    # In a list such as "gpu[03-08,11],cpu1", the first number of each range is the first host's.
+    hosts = re.sub(r"\[(\d+)[^]]*\]", r"\1", environ.get("SLURM_STEP_NODELIST", ""))
+    job, step = _number(environ, "SLURM_JOB_ID", "0"), _number(environ, "SLURM_STEP_ID", "0")
+    port = 15000 + (job * 97 + step) % 10000  # steps that share a host need different ones
+    return {
+        "RANK": str(launch.rank),
+        "WORLD_SIZE": str(launch.size),
+        "MASTER_ADDR": environ.get("MASTER_ADDR") or hosts.split(",")[0],
+        "MASTER_PORT": environ.get("MASTER_PORT") or str(port),
+    }
 
 
 def _number(environ: Mapping[str, str], name: str, default: str) -> int:

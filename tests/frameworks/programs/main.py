@@ -1,59 +1,129 @@
-"""Trains with one framework after another, as they take seconds to import, and saves the results.
+"""Trains with one framework after another, as they take seconds to import, and saves the weights.
 
     main.py FOLDER RANKS CASE...
 
-A case is a framework's name, to which "-padded" adds a last batch that the ranks cannot split, and
-"-gloo" a change of backend. With one rank it runs as a plain script, without dpl.
-The number of ranks is given, not asked of the framework, so a rank that trains alone goes wrong.
+With 0 ranks it runs the stock classes, without dpl. The number of ranks is given, not asked of the
+framework, so a rank that trains alone goes wrong.
 """
 
-import importlib
 import os
+import signal
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-# Kept, or a quick rank would reach for the next group's store while rank 0 closes the last one's.
-stores = []
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
-def run(case, folder, ranks):
-    framework, *variants = case.split("-")
-    backend = None if ranks == 1 else "gloo" if "gloo" in variants else "dpl"
-    module = importlib.import_module(f"with_{framework}")
-    if backend == "gloo":  # with a new store, as it would read an earlier group's addresses
-        os.environ["ACCELERATE_USE_CPU"] = "true"
-        store = dist.FileStore(str(folder / f"{case}.store"))
-        dist.init_process_group("gloo", store=store, rank=int(os.environ["RANK"]), world_size=ranks)
-    before, devices = dpl_stats().get("bytes_sent", 0), set()
-    torch.manual_seed(0)
-    with register_optimizer_step_post_hook(lambda optimizer, *_: devices.add(device_of(optimizer))):
-        result = module.train(backend, ranks, folder / case, padded="padded" in variants)
-    result["devices"] = sorted(devices)
-    result["bytes sent"] = dpl_stats().get("bytes_sent", 0) - before
-    result["transport"] = dpl_stats().get("backend")
-    result["backend"] = dist.get_backend() if dist.is_initialized() else None
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    torch.save(result, folder / f"{case}.{rank}.pt")
-    if dist.is_initialized():
-        stores.append(dist.group.WORLD.get_group_store())
-        dist.barrier()
-        dist.destroy_process_group()
+def trainer(folder, ranks):
+    import texts
+    import transformers
+
+    args = texts.arguments(folder, ranks or None)  # before the Trainer, as in any script
+    if ranks:
+        from dpl.frameworks.transformers import Trainer
+    made = texts.trainer(Trainer if ranks else transformers.Trainer, texts.language_model(), args)
+    made.train()
+    return made.model
 
 
-def device_of(optimizer):
-    return optimizer.param_groups[0]["params"][0].device.type
+def backend(folder, ranks):
+    """The stock class after the one line. Its batches are full, since it would fill them up."""
+    import texts
+    import transformers
+
+    if ranks and not dist.is_initialized():
+        dist.init_process_group("dpl")
+    args = texts.arguments(folder, ranks or None)
+    given = {"train_dataset": texts.texts(2 * texts.WHOLE)}
+    made = texts.trainer(transformers.Trainer, texts.language_model(), args, **given)
+    made.train()
+    return made.model
 
 
-def dpl_stats():
-    """Leaves importing and starting dpl to the one line."""
-    dpl = sys.modules.get("dpl")
-    return dpl.stats() if dpl and dpl.is_initialized() else {}
+def lightning(folder, ranks, **settings):
+    import tasks
+
+    if ranks:
+        from dpl.frameworks.lightning import DplStrategy
+    made = tasks.trainer(folder, DplStrategy() if ranks else None, **settings)
+    made.fit(task := tasks.Task(), *tasks.loaders(ranks or 1))
+    return task
+
+
+def lightning_starts_them(folder, ranks):
+    return lightning(folder, ranks, devices=ranks)
+
+
+def troubled(folder, ranks):
+    """Rank 1 is killed in the third step, and the job is pre-empted after the fourth."""
+    import texts
+    import transformers
+
+    from dpl.frameworks.transformers import Trainer
+
+    class Trouble(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            self.first = state.global_step
+            print(f"begins at step {state.global_step}", flush=True)
+
+        def on_step_begin(self, args, state, control, **_):
+            if (self.first, state.global_step) == (0, 2):
+                dist.barrier()  # so the other rank has ended its second step
+                if dist.get_rank() == 1:
+                    os.kill(os.getpid(), signal.SIGKILL)
+            if (self.first, state.global_step) == (2, 4):
+                print("waits for SIGTERM", flush=True)
+                signal.pause()
+
+    settings = {"optim": "adamw_torch", "learning_rate": 0.01, "save_strategy": "steps"}
+    args = texts.arguments(folder, ranks or None, **settings)
+    if not ranks:
+        made = texts.trainer(transformers.Trainer, texts.language_model(), args)
+        made.train()
+    else:
+        made = texts.trainer(Trainer, texts.language_model(), args, callbacks=[Trouble()])
+        made.train(made.last_checkpoint())
+    assert made.state.log_history[0]["step"] == 1  # the log has been kept
+    return made.model
+
+
+def run(folder, ranks, cases):
+    for case in cases:
+        model = globals()[case](folder / case, ranks)
+        rank, sent = (dist.get_rank() if dist.is_initialized() else 0), None
+        if ranks:
+            sent = sys.modules["dpl"].stats()["bytes_sent"]  # starting it is left to the one line
+            assert not dist.is_initialized() or dist.get_backend() == "dpl"
+        torch.save({"weights": model.state_dict(), "sent": sent}, folder / f"{case}.{rank}.pt")
+
+
+def spawned(rank, folder, ranks, cases):
+    from dpl import DplError
+    from dpl.frameworks.job import join
+
+    for alone in join, lambda: dist.init_process_group("dpl"):
+        try:
+            alone()
+            sys.exit("a process that knows of no other has not been refused")
+        except DplError as error:
+            assert "would train alone" in str(error)
+    dist.init_process_group("dpl", f"file://{folder}/store", rank=rank, world_size=ranks)
+    run(folder, ranks, cases)
 
 
 if __name__ == "__main__":
-    for case in sys.argv[3:]:
-        run(case, Path(sys.argv[1]), int(sys.argv[2]))
+    folder, ranks, cases = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    if cases[0] == "spawn":
+        import texts  # noqa: F401 (the children of a fork need not import it again)
+
+        torch.multiprocessing.start_processes(
+            spawned, (folder, ranks, cases[1:]), ranks, start_method="fork"
+        )
+    elif cases[0] == "on_gloo":  # as on GPUs, where TrainingArguments always makes a group
+        os.environ["ACCELERATE_USE_CPU"] = "true"
+        run(folder, ranks, cases[1:])
+    else:
+        run(folder, ranks, cases)

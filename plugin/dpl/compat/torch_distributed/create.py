@@ -9,7 +9,7 @@ from dpl import start
 from dpl.comm import world
 from dpl.comm.job import join_job
 from dpl.comm.peers.joining import GivenStore
-from dpl.compat.torch_distributed.frameworks import announce_cpu_job
+from dpl.compat.torch_distributed.frameworks import announce_job
 from dpl.compat.torch_distributed.group import ProcessGroup
 from dpl.errors import DplError
 
@@ -31,7 +31,7 @@ def create(settings: Any, options: Any) -> ProcessGroup:
             "dpl.init() only after init_process_group."
         )
     if whole > 1 and not dist.is_initialized():  # the default group
-        announce_cpu_job()
+        announce_job(job)
     scheduler = world.engine().among(tuple(sorted(ranks)))
     return ProcessGroup(scheduler, settings.group_id, settings.store, ranks)
 

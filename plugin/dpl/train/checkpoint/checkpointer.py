@@ -224,6 +224,12 @@ class Checkpointer:
             self._last_step.forget()
             return restore(transfers, checkpoint, self._objects)
 
+    def _drop_note(self) -> None:
+        """Lets go of the step that `save_on_failure` has noted, once training has ended well."""
+        self._last_step.forget()
+        self._last_step.is_saved = True
+        ending.of_process().watch(self._run, self._last_step)
+
     def _check_for_saving(self, values: Mapping[str, Any]) -> None:
         if self._is_single:
             raise ValueError(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from operator import index
 from sys import is_finalizing
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 from torch.utils import data
@@ -171,6 +171,16 @@ class DataLoader(data.DataLoader[T_co]):
         self._unused_epoch = 1
         self._last: tuple[Share, str] | None = None
         self._idle: tuple[Cut, data.DataLoader[Any]] | None = None  # holds persistent workers
+
+    if not TYPE_CHECKING:  # or a checker would accept any misspelt name
+
+        def __getattr__(self, name):
+            if name == "_is_accelerate_prepared":  # the first thing that Accelerate asks a loader
+                raise DplError(
+                    "accelerator.prepare() would build another loader, in which batch_size is per "
+                    "rank. Give Accelerate a torch DataLoader, or leave this one out of prepare()."
+                )
+            return object.__getattribute__(self, name)  # which raises the usual error
 
     def __getstate__(self) -> dict[str, Any]:
         place, unused_epoch = self._progress()

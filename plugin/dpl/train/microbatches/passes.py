@@ -66,7 +66,7 @@ class Microbatches:
 
         Args:
             loss_fn: Takes a microbatch and returns its loss. A retry calls it again on the same
-                samples.
+                samples. If it calls `backward()` itself, it returns the loss detached.
             scaler: Scales each loss for its backward pass.
 
         Returns:
@@ -99,7 +99,7 @@ class Microbatches:
                 while True:
                     try:
                         for part in parts():
-                            loss.add(_backward(loss_fn, part, scaler), loop)
+                            loss.add(_backward(loss_fn, part, scaler, loop), loop)
                         break
                     except Exception as error:
                         if not retry.is_out_of_memory(error):
@@ -204,13 +204,18 @@ class Microbatches:
 
 
 def _backward(
-    loss_fn: Callable[[Any], Tensor], part: Any, scaler: torch.amp.GradScaler | None
+    loss_fn: Callable[[Any], Tensor],
+    part: Any,
+    scaler: torch.amp.GradScaler | None,
+    loop: MicrobatchLoop,
 ) -> Tensor:
+    calls = loop.calls
     loss = loss_fn(part)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         given = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise TypeError(f"loss_fn must return a loss, as a tensor of one element; got {given}")
-    torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
+    if loss.requires_grad or loop.calls == calls:  # or else `loss_fn` has called backward itself
+        torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
     return loss.detach()
 
 

@@ -1,0 +1,1 @@
+"""dpl inside Hugging Face's Trainer and Lightning. Each subpackage imports its own framework."""

@@ -1,0 +1,5 @@
+"""Lightning's Trainer on dpl. It needs the extra `dpl[lightning]`."""
+
+from dpl.frameworks.lightning.strategy import DplStrategy
+
+__all__ = ["DplStrategy"]
