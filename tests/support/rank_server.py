@@ -19,6 +19,8 @@ import pytest
 import torch
 
 import dpl
+from dpl.train.draws.seeds import LoaderCount
+from dpl.train.draws.switch import switch
 from support import double
 from support.engines import FreshEngines, KeptEngine
 
@@ -37,6 +39,7 @@ def _run_test(engines, path, name, backend, fresh, arguments):
     try:
         with engines.for_test(backend, fresh):
             torch.manual_seed(0)
+            switch.loader_count = LoaderCount()  # or earlier tests would change the loaders' orders
             getattr(_module_at(path), name)(**arguments)
     except pytest.skip.Exception as skip:
         return "skipped", str(skip)

@@ -1,6 +1,7 @@
 """Seeds, saves and restores the global generators of torch (on the CPU), Python and NumPy."""
 
 import random
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 
 T = TypeVar("T")
+lock = threading.RLock()  # held while the generators change hands
+_stand_in: torch.Generator | None = None
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -38,15 +41,34 @@ def restore(states: dict[str, Any]) -> None:
     np.random.set_state(states["numpy"])
 
 
+def scripts_generator() -> torch.Generator:
+    """Returns torch's global generator, or its stand-in while a prefetcher's thread has that."""
+    return _stand_in or torch.default_generator
+
+
 @contextmanager
-def private_randomness(seed: int) -> Iterator[None]:
-    """Runs a block under generators seeded with `seed`, and leaves the script's own untouched."""
-    before = capture()
-    seed_all(seed)
+def _borrowed() -> Iterator[None]:
+    """Gives the script its generators back after the block, with any switch that it has made."""
+    global _stand_in
+    with lock:
+        before = capture()
+        if lends := _stand_in is None and threading.current_thread() is not threading.main_thread():
+            _stand_in = torch.Generator("cpu").set_state(before["torch"])
     try:
         yield
     finally:
-        restore(before)
+        with lock:
+            if lends:
+                before["torch"], _stand_in = scripts_generator().get_state(), None
+            restore(before)
+
+
+@contextmanager
+def private_randomness(seed: int) -> Iterator[None]:
+    """Runs a block under generators seeded with `seed`, and leaves the script's own untouched."""
+    with _borrowed():
+        seed_all(seed)
+        yield
 
 
 def with_private_randomness(
@@ -57,25 +79,23 @@ def with_private_randomness(
     Any further `generators` are treated likewise, and their own seeds count too.
     """
 
-    def swap(states: tuple[dict[str, Any], list[torch.Tensor]] | None) -> Any:
-        before = capture(), [generator.get_state() for generator in generators]
-        if states is None:
-            for generator in generators:
-                generator.manual_seed(derive_seed(seed, generator.initial_seed()))
-            seed_all(seed)
-        else:
-            for generator, state in zip(generators, states[1], strict=True):
-                generator.set_state(state)
-            restore(states[0])
+    def swap(states: list[torch.Tensor]) -> list[torch.Tensor]:
+        before = [generator.get_state() for generator in generators]
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
         return before
 
+    seeds = [(each.device, derive_seed(seed, each.initial_seed())) for each in generators]
+    further = [torch.Generator(device).manual_seed(own).get_state() for device, own in seeds]
     private = None
     while True:
-        public = swap(private)
-        try:
-            item = next(items)
-        except StopIteration:
-            return
-        finally:
-            private = swap(public)
+        with _borrowed():
+            seed_all(seed) if private is None else restore(private)
+            public = swap(further)
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+            finally:
+                private, further = capture(), swap(public)
         yield item

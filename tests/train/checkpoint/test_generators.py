@@ -8,8 +8,6 @@ import pytest
 import torch
 
 from dpl.train.checkpoint import generators, nested
-from dpl.train.draws.seeds import LoaderCount
-from dpl.train.draws.switch import switch
 from support.ranks import on_ranks
 
 
@@ -24,7 +22,6 @@ def test_the_draws_go_on_where_they_were(kind):
     np.random.set_bit_generator(kind(1))
     try:
         draw()
-        switch.loader_count = LoaderCount()  # as before any loader has been read
         torch.save(generators.capture(), file := io.BytesIO())
         expected = draw(), draw()
         saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -14,7 +15,18 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.loader_datasets import Noise
-from support.loops import READERS, ahead, epochs, fit, learner, load, loss_of, pairs, strict
+from support.loops import (
+    READERS,
+    ahead,
+    epochs,
+    fit,
+    in_thread,
+    learner,
+    load,
+    loss_of,
+    pairs,
+    strict,
+)
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
 from support.told import refused
@@ -277,6 +289,38 @@ def test_each_stage_of_a_pipeline_has_its_own_draws():
     assert_shared(shared)
     assert dpl.allgather_object(of_batch, group=pipe.stage_group) == [of_batch] * pipe.stages
     assert len(set(map(tuple, dpl.allgather_object(of_batch)))) == dpl.size() // pipe.stages
+
+
+@on_ranks("3-shm")
+def test_functions_that_build_equal_stages_give_them_other_weights():
+    builders = [lambda: nn.Linear(3, 3), lambda: nn.Linear(3, 3), lambda: nn.Linear(3, 9)]
+    pipe = dpl.Pipeline(builders, nn.MSELoss(), microbatches=2)
+    assert_own(pipe.module.weight.flatten().tolist())
+    assert_shared([number()])
+
+
+@on_ranks("3-shm")
+def test_a_step_while_a_prefetchers_thread_reads_a_stream():
+    """The thread has seeded the global generators for the stream, as the script switches them."""
+    model, optimizer, plain = prepared(21)
+    reading, stepped = threading.Semaphore(0), threading.Semaphore(0)
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            for place, sample in enumerate([*plain.dataset, None]):
+                if place in (7, 14, 21):
+                    reading.release()
+                    assert stepped.acquire(timeout=100)
+                of_stream.append(torch.rand(()).item())
+                yield from [sample] if sample else []
+
+    of_stream = []
+    model.forward = functools.partial(nn.Linear.forward, model)
+    for batch in in_thread(dpl.DataLoader(Stream(), 7)):
+        assert reading.acquire(timeout=100)
+        fit(model, optimizer, [batch])
+        stepped.release()
+    assert_shared([*of_stream, number()])
 
 
 @on_ranks("3-shm", "2-gpu")

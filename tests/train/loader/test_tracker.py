@@ -176,6 +176,21 @@ def test_without_marks_the_first_batches_are_skipped_under_no_grad():
 
 
 @on_ranks("3-shm")
+def test_without_marks_the_rows_of_the_loss_tell_a_short_last_batch():
+    def script(run, count, depth):
+        arrays = lambda samples: [each.numpy() for each in data.default_collate(samples)]  # noqa: E731
+        loader = load(run, pairs(run, count), 9, collate_fn=arrays)
+        copies = ([torch.tensor(array) for array in batch] for batch in loader)
+        return fit(*learner(run), ahead(copies, depth))
+
+    strict()
+    for count, depth in (37, 1), (40, 1), (41, 2):
+        assert_trains_as_one(functools.partial(script, count=count, depth=depth))
+    with pytest.raises(dpl.DplError, match="cannot tell which batch"):
+        script(Together({}), 44, 1)  # on two ranks, the last share is as large as the others
+
+
+@on_ranks("3-shm")
 def test_stored_batches_without_marks_are_refused_if_uneven():
     def script(run, keep, size):
         loader = load(run, pairs(run, 2 * size), size)
@@ -536,10 +551,10 @@ def test_a_resume_goes_on_after_the_batch_last_trained_on():
 
 @on_ranks("3-shm")
 def test_batches_that_cannot_be_traced_are_named_and_the_remedies_work():
-    def script(run, read, remedy=None):
+    def script(run, read, remedy=None, count=19):
         model, optimizer = learner(run)
         by_hand = remedy == "by hand" and not run.alone
-        loader = load(run, pairs(run, 19), **{"auto_weight": False} if by_hand else {})
+        loader = load(run, pairs(run, count), **{"auto_weight": False} if by_hand else {})
 
         def moved():
             for batch in loader:
@@ -556,9 +571,10 @@ def test_batches_that_cannot_be_traced_are_named_and_the_remedies_work():
     for read in ahead, in_thread, in_fastest_thread:
         for remedy in "keep", "by hand":
             assert_trains_as_one(functools.partial(script, read=read, remedy=remedy))
-    for read in ahead, in_fastest_thread:
+    assert_trains_as_one(functools.partial(script, read=ahead))  # its last batch is short enough
+    for read, count in (ahead, 23), (in_fastest_thread, 19):
         with pytest.raises(dpl.DplError, match="read ahead, as by a prefetcher"):
-            script(Together({}), read)
+            script(Together({}), read, count=count)
     loader = dpl.DataLoader(pairs(Together({}), 24), 6)  # even, so only the position is in doubt
     fit(*learner(Together({})), itertools.islice(batches := ahead(copied(loader)), 2))
     with pytest.raises(dpl.DplError, match="the position"):

@@ -7,7 +7,6 @@ The shared states are as the script has seeded them. The rank's own are derived 
 epoch begins. Whichever states are not in use wait here. A group of one rank never switches.
 """
 
-import threading
 import weakref
 import zlib
 from collections.abc import Iterator
@@ -21,7 +20,7 @@ from dpl import _torch
 from dpl.comm import world
 from dpl.comm.no_compile import no_compile, no_compile_methods
 from dpl.train.draws.seeds import LoaderCount, remember
-from dpl.train.random_states import derive_seed
+from dpl.train.random_states import derive_seed, lock, scripts_generator
 
 States = list[Tensor]  # of the CPU's generator, then of this rank's GPU's if it has one
 Member = tuple[int, int]  # a rank in a loader's group, and that group's size
@@ -36,11 +35,10 @@ class LoaderLoop(Protocol):
         """Says whether the script is still inside this loop."""
 
 
-def _generators() -> list[torch.Generator]:
+def _gpu_generators() -> list[torch.Generator]:
     gpu = world.engine().gpu if world.is_initialized() else None
-    if gpu is None or gpu.device.type != "cuda":
-        return [torch.default_generator]
-    return [torch.default_generator, torch.cuda.default_generators[gpu.device.index]]
+    is_cuda = gpu is not None and gpu.device.type == "cuda"
+    return [torch.cuda.default_generators[gpu.device.index]] if gpu and is_cuda else []
 
 
 def _get(generators: list[torch.Generator]) -> States:
@@ -68,18 +66,17 @@ def draw(generator: torch.Generator | None = None) -> int:
 
 @no_compile_methods
 class GeneratorSwitch:
-    """There is one, `switch`. Its lock is for a prefetcher's thread, which may end a loop."""
+    """There is one, `switch`. It takes a lock, since a prefetcher's thread may end a loop."""
 
     def __init__(self) -> None:
         self.loader_count = LoaderCount()
-        self._lock = threading.RLock()
         self._is_own = False
         self.begin_session()
 
     def begin_session(self) -> None:
         if self._is_own:
             self._use(own=False)
-        self._generators = _generators()
+        self._of_gpu = _gpu_generators()
         self._loops: weakref.WeakSet[LoaderLoop] = weakref.WeakSet()
         self._member: Member | None = None  # None until a loader has several ranks
         self._waiting: States | None = None  # None while the own states are yet to be derived
@@ -95,13 +92,21 @@ class GeneratorSwitch:
 
     # The switch itself.
 
+    @property
+    def _generators(self) -> list[torch.Generator]:
+        return [scripts_generator(), *self._of_gpu]
+
+    def _states(self) -> States:
+        with lock:
+            return _get(self._generators)
+
     def _want(self, own: bool) -> None:
-        with self._lock:
+        with lock:
             self._wants_own = own
             self._use(own and not self._blocks)
 
     def _use(self, own: bool) -> None:
-        seed = torch.default_generator.initial_seed()
+        seed = scripts_generator().initial_seed()
         if seed != (self._own_seed if self._is_own else self._scripts_seed):
             self._follow_script(seed)
         if own == self._is_own or self._member is None:
@@ -126,7 +131,7 @@ class GeneratorSwitch:
 
     def settle(self) -> None:
         """Uses the rank's own states if the script is inside a loop, else the shared ones."""
-        with self._lock:
+        with lock:
             self._passes, self._after_pass = 0, None
             self._want(any(loop.goes_on for loop in list(self._loops)))
 
@@ -199,7 +204,7 @@ class GeneratorSwitch:
 
         Those were for the samples, so in later steps the rank keeps its own states up to here.
         """
-        if self._after_pass and _checksum(self._after_pass) != _checksum(_get(self._generators)):
+        if self._after_pass and _checksum(self._after_pass) != _checksum(self._states()):
             _set(self._generators, self._after_pass)  # the ranks may have drawn different amounts
             self.passes_with_draws = max(self.passes_with_draws, self._passes + 1)
         self._after_pass = None
@@ -213,7 +218,7 @@ class GeneratorSwitch:
 
     def _watch_for_draws(self) -> None:
         if self._passes and self._loops and not (self._wants_own or self._blocks):
-            self._after_pass = _get(self._generators)
+            self._after_pass = self._states()
 
     def begin_update(self) -> None:
         self._after_pass = None
@@ -259,7 +264,7 @@ class GeneratorSwitch:
             torch.set_rng_state(before)
         ticket = draw() if self._is_own else None
         self._add_blocks(1)
-        states = _get(self._generators)
+        states = self._states()
         if ticket is not None:
             remember(self._replays, ticket, states, _MOST_REPLAYS)
         if self.first_shared_block is None:
@@ -285,7 +290,7 @@ class GeneratorSwitch:
     def restore(self, saved: dict[str, Any] | None, is_this_ranks: bool) -> None:
         """Older checkpoints have nothing saved."""
         self._behind.clear()
-        self._follow_script(torch.default_generator.initial_seed())
+        self._follow_script(scripts_generator().initial_seed())
         if saved is None:
             return
         self.loader_count, self.passes_with_draws = LoaderCount(saved["loaders"]), saved["passes"]

@@ -17,10 +17,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dpl.comm.builders import even_split
 from dpl.train.group import Weight
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.marks import Traceable
+from dpl.train.loader.shares import proportions_of
 
 _MOST_WAITING = 256  # a loop that never calls dpl would otherwise keep a record of every batch
 
@@ -46,6 +48,13 @@ class Batch(Traceable):
     @property
     def even(self) -> bool:
         return self.proportions == 0
+
+    @property
+    def rows_on_ranks(self) -> set[int]:
+        """The sizes of the ranks' shares, or none where those are not just an even split."""
+        counts = even_split(self.share.total, self.iteration.member[1])
+        is_even_split = self.proportions == proportions_of(counts) and self.share.multiple_of == 1
+        return {max(rows, 1) for rows in counts} if is_even_split else set()
 
     @property
     def unsure(self) -> bool:

@@ -4,7 +4,8 @@ The evidence, in this order:
 
 1. marks (marks.py): in the graph of a backward pass, on a call's arguments, or on the batch that
    the model has last seen;
-2. the order of the batches, and which of them the script still holds (iteration.py).
+2. the order of the batches, and which of them the script still holds (iteration.py);
+3. the number of rows that the loss is over.
 
 Where that leaves several batches, and their shares differ, the search objects.
 
@@ -19,7 +20,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dpl.train.loader import advice
+from dpl import _torch
+from dpl.train.graphs import Root
+from dpl.train.loader import advice, stored
 from dpl.train.loader.iteration import Batch, Choice, Iteration
 
 
@@ -50,13 +53,14 @@ class Question(NamedTuple):
     trained: Batch | None = None  # of the last pass
     value: Any = None  # that the script has given to the call
     loss: Tensor | None = None  # of the last pass
+    roots: Sequence[Root] = ()  # of this one
 
 
 def search(call: Question, iterations: Sequence[Iteration]) -> Answer:
     """Answers one call, and changes nothing. The iteration last fetched from or used comes last."""
     use, marked = call.use, call.marked
     if marked and use.trains:
-        return _in_one_loss([*map(Choice, marked), *_unmarked(iterations, marked)])
+        return _in_one_loss(call, [*map(Choice, marked), *_unmarked(iterations, marked)])
     if marked:
         return _unless_over(call, Choice(marked[-1])) or Answer()
 
@@ -65,7 +69,7 @@ def search(call: Question, iterations: Sequence[Iteration]) -> Answer:
     new = [choice for each in iterations if (choice := _next_of(each, use))]
     unseen = [each for each in new if _leaves_no_marks(each.batch, use, last)]
     if unseen and use.trains:
-        return _in_one_loss(unseen)
+        return _in_one_loss(call, unseen)
     if unseen and (answer := _unless_over(call, unseen[-1])):
         return answer
 
@@ -75,7 +79,8 @@ def search(call: Question, iterations: Sequence[Iteration]) -> Answer:
     if again and not (again.objection and others):
         return again
     if others and use.trains:
-        return _in_one_loss([each for each in others if each.batch.iteration.open] or others[-1:])
+        running = [each for each in others if each.batch.iteration.open]
+        return _in_one_loss(call, running or others[-1:])
     if others and (answer := _unless_over(call, others[-1])):
         return answer
     stores = [each for each in iterations if use is Use.PASS and _may_be_trained_unseen(each)]
@@ -125,7 +130,7 @@ def _unmarked(iterations: Sequence[Iteration], marked: Sequence[Batch]) -> list[
     return [c for c in found if c and c.batch.for_training and not c.batch.iteration.has_marks]
 
 
-def _in_one_loss(choices: Sequence[Choice]) -> Answer:
+def _in_one_loss(call: Question, choices: Sequence[Choice]) -> Answer:
     choices = sorted(choices, key=lambda each: (each.batch.iteration.weighs, each.batch.serial))
     batch = choices[-1].batch
     for choice in choices:
@@ -134,7 +139,7 @@ def _in_one_loss(choices: Sequence[Choice]) -> Answer:
         is_earlier = other.trained and other.iteration is batch.iteration
         if other.iteration.weighs and not (is_earlier or other.is_like(batch)):
             return Answer(choices, advice.two_batches(batch, other))
-        if objection := _if_blind(Use.PASS, choice):
+        if objection := _if_blind(call, choice):
             return Answer(choices, objection)
     return Answer(choices)
 
@@ -142,7 +147,7 @@ def _in_one_loss(choices: Sequence[Choice]) -> Answer:
 def _unless_over(call: Question, choice: Choice) -> Answer | None:
     """Returns None if the call comes after the loop over that batch's loader."""
     use, batch, iteration = call.use, choice.batch, choice.batch.iteration
-    answer = Answer([choice], _if_blind(use, choice))
+    answer = Answer([choice], _if_blind(call, choice))
     if use in (Use.STEP, Use.GATHER) or not iteration.may_end_with(batch):
         return answer
     if not choice.is_certain:
@@ -162,16 +167,27 @@ def _unless_over(call: Question, choice: Choice) -> Answer | None:
     return answer._replace(objection=advice.end_of_loop(iteration) if _matters(batch) else None)
 
 
-def _if_blind(use: Use, choice: Choice) -> str | None:
+def _if_blind(call: Question, choice: Choice) -> str | None:
     """Objects unless all the batches that may be in use would give the same result."""
-    batch, iteration = choice.batch, choice.batch.iteration
+    use, batch, iteration = call.use, choice.batch, choice.batch.iteration
     if choice.is_certain or use is Use.WEIGHT or not (iteration.weighs or use is Use.GATHER):
         return None
     possible: list[Batch | None] = [iteration.recent or batch, *iteration.waiting]
     if use is not Use.GATHER and not iteration.open:
         possible.append(None)
     is_alike = batch.is_same_size if use is Use.MEAN else batch.is_like
-    return None if all(map(is_alike, possible)) else advice.untraced(iteration)
+    unlike = [each for each in possible if not is_alike(each)]
+    return advice.untraced(iteration) if unlike and not _rows_show(call, batch, unlike) else None
+
+
+def _rows_show(call: Question, batch: Batch, others: Sequence[Batch | None]) -> bool:
+    """Says whether the loss has this batch's rows, which no share of the others has on any rank."""
+    shapes = [_torch.output_shape(*edge) for edge in stored.reduced_by(call.roots)]
+    if batch.iteration.background or {shape[0] for shape in shapes} != {max(batch.share.own, 1)}:
+        return False
+    theirs = {rows for each in others if each for rows in each.rows_on_ranks}
+    is_split_evenly = all(each.rows_on_ranks for each in (batch, *others) if each)
+    return is_split_evenly and any(others) and theirs.isdisjoint(batch.rows_on_ranks)
 
 
 def _is_loss(value: Any, loss: Tensor | None) -> bool:

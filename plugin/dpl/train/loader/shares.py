@@ -124,17 +124,20 @@ class Cut(NamedTuple):
         """
         if self.deal is not None:  # which divides each batch in a way of its own
             return -1
-        counts = self._counts(drawn)
-        if min(counts) == max(counts):
-            return 0
-        divisor = math.gcd(*counts)
-        return 1 + checksum_of_indices([count // divisor for count in counts])
+        return proportions_of(self._counts(drawn))
 
     def _counts(self, drawn: list[Any]) -> list[int]:
         if self.batched and self.draw == self.size > 1:
             return [len(batch) for batch in drawn] + [0] * (self.size - len(drawn))
         samples = sum(map(len, drawn)) if self.batched else len(drawn)
         return divide(samples, self.size, self.multiple_of, self.pace)
+
+
+def proportions_of(counts: list[int]) -> int:
+    if min(counts) == max(counts):
+        return 0
+    divisor = math.gcd(*counts)
+    return 1 + checksum_of_indices([count // divisor for count in counts])
 
 
 def padded_sizes(sizes: Sequence[int], lengths: np.ndarray | None) -> list[int]:

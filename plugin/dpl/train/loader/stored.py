@@ -49,7 +49,7 @@ class StoredBatchCheck:
         """For a pass that has reached the model, and is on no batch that dpl knows of."""
         if not self._site:
             return
-        edges = _reduced_by(roots)
+        edges = reduced_by(roots)
         sizes = tuple(math.prod(_torch.output_shape(*edge)) for edge in edges)
         is_hidden = not edges and _torch.may_be_compiling()
         self._passes.add(_Pass(sizes, is_hidden or any(map(self._is_filler_sized, edges))))
@@ -77,7 +77,7 @@ class StoredBatchCheck:
             refuse(advice.stored(site), world.rank(self._group) == 0)
 
 
-def _reduced_by(roots: Sequence[Root]) -> list[tuple[Any, int]]:
+def reduced_by(roots: Sequence[Root]) -> list[tuple[Any, int]]:
     """Lists the graph's last results that are no scalars, as nodes with their outputs' numbers."""
     edges: list[Any] = [(r.grad_fn, r.output_nr) if isinstance(r, Tensor) else r[:2] for r in roots]
     found, seen = [], set(edges)

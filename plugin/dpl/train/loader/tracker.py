@@ -189,7 +189,7 @@ class BatchTracker:
         if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
             has_marks = marked or any(each.has_marks for each in iterations)
             marked = cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
-        self._train(Use.PASS, marked)
+        self._train(Use.PASS, marked, roots=roots)
         if self._trained is None and self._outside.own * self._size == self._outside.total:
             self._unknown_pass = roots
             after_call.callback(setattr, self, "_unknown_pass", None)
@@ -225,10 +225,12 @@ class BatchTracker:
         if all(each.state.syncing for each in reducer.sets.all()):
             after_pass.callback(switch.end_pass)
 
-    def _train(self, use: Use, marked: list[Batch], learns: bool = True) -> None:
+    def _train(
+        self, use: Use, marked: list[Batch], learns: bool = True, roots: Sequence[Root] = ()
+    ) -> None:
         self._add_user()
         with self._lock:
-            answer = self._search(use, marked)
+            answer = self._search(use, marked, roots=roots)
             for each in marked:
                 if each.trained and each.iteration.yielded == 1:  # it is the loop's only batch
                     each.iteration.calls.next_batch()
@@ -390,12 +392,14 @@ class BatchTracker:
 
     # Choosing a batch.
 
-    def _search(self, use: Use, marked: list[Batch], value: Any = None) -> Answer:
+    def _search(
+        self, use: Use, marked: list[Batch], value: Any = None, roots: Sequence[Root] = ()
+    ) -> Answer:
         iterations, current = self._iterations, self._current
         if current and not marked and iterations == [current.iteration] and current.is_plain:
             return Answer([Choice(current)])
         own = [batch for batch in marked if batch.iteration.on_touch == self._touch]
-        call = Question(use, own, current, self._trained, value, self._loss)
+        call = Question(use, own, current, self._trained, value, self._loss, roots)
         return search(call, iterations)
 
     def _accept(self, use: Use, answer: Answer) -> Batch | None:

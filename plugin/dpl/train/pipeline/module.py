@@ -92,7 +92,12 @@ class Pipeline(SplitModel):
         self.stage_group = [world.new_group(ranks) for ranks in grid][replica]
         channel = "pipeline", world.scheduler_of(self.stage_group).key
         self._route = Route(self.stage_group, self.stage, channel)
-        self.add_module(str(self.stage), _build(listed[self.stage], self.stage))
+        with contextlib.ExitStack() as draws:
+            # Functions that build equal stages would otherwise give them equal weights.
+            if self.stages > 1 and not all(isinstance(each, nn.Module) for each in listed):
+                draws.enter_context(switch.for_stage(self.stage))
+                draws.enter_context(switch.shared())
+            self.add_module(str(self.stage), _build(listed[self.stage], self.stage))
         self._ties = tied_weights.TiedWeights(shared, self, self.stage, grid)
 
     _loss_fn: Callable[[Any, Any], Tensor]
