@@ -109,6 +109,13 @@ def busy_process_beside(rank: int) -> Iterator[None]:
             process.kill()
 
 
+def processor_seconds() -> np.ndarray:
+    """Collective: the whole machine's, and those of the ranks with their children that ended."""
+    times = psutil.cpu_times()
+    own = sum(dpl.allgather_object(sum(os.times()[:4])))
+    return np.array([times.user + times.nice + times.system + times.steal, own])
+
+
 def straggler() -> dict[str, Any]:
     """One rank shares its core, and then the other. Steps 11 to 20 of each phase are timed."""
     cores = sorted(os.sched_getaffinity(0))
@@ -122,10 +129,13 @@ def straggler() -> dict[str, Any]:
     }
     phases = []
     for slow in range(2):
+        before = processor_seconds()
         with busy_process_beside(slow):
             for _ in range(2):
                 seconds = timing.in_turns(turns, dict.fromkeys(turns, 1), 10 // STEPS)
-        phases.append({name: each / STEPS for name, each in seconds.items()})
+        machine, job = processor_seconds() - before
+        # Other programs run on the fast rank's core, and so lower the gain.
+        phases.append({n: s / STEPS for n, s in seconds.items()} | {"others": 1 - job / machine})
     apart = difference(models["ddp"], models["balanced"])
     return {"phases": phases, "shares": shares, "difference": apart}
 
@@ -206,7 +216,7 @@ def muon() -> dict[str, float]:
     optimizers = {name: torch.optim.Muon(each.parameters()) for name, each in models.items()}
     dpl.DistributedOptimizer(optimizers["sharded"], models["sharded"], shard=True)
     seconds: dict[str, list[float]] = {name: [] for name in models}
-    for name in timing.turns(models, 7):
+    for name in timing.turns(models, 5):
         optimizers[name].zero_grad()
         torch.stack([each.sin().sum() for each in models[name].parameters()]).sum().backward()
         seconds[name] += timing.in_turns({name: optimizers[name].step}, {name: 1}, 1).values()
