@@ -171,7 +171,7 @@ def memory() -> dict[str, Any]:
     limits = resource.getrlimit(resource.RLIMIT_AS)
     cap = psutil.Process().memory_info().vms + (120 << 20)
     resource.setrlimit(resource.RLIMIT_AS, (cap, limits[1]))
-    tried = [tokens // 128 for tokens in turns["found"]()]
+    tried = dpl.allgather_object([tokens // 128 for tokens in turns["found"]()])
     fitting = min(dpl.allgather_object([n for n in (4, 8, 12, 16, 24, 48) if fits(n)]), key=len)
     resource.setrlimit(resource.RLIMIT_AS, limits)
     for size in fitting:

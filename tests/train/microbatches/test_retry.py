@@ -194,6 +194,44 @@ def test_any_source_is_cut_again(source):
     assert failures == sorted(set(failures), reverse=True)  # no size is tried twice
 
 
+@on_ranks("3-shm")
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_loss_with_a_count_of_its_own_needs_no_weight_fn(reduction):
+    def script(run):
+        def loss(model, part):
+            logits = model(part.clamp(min=0))[:, :-1].flatten(0, 1)
+            loss = nn.functional.cross_entropy(logits, part[:, 1:].flatten(), reduction=reduction)
+            if len(part) > 1 and dpl.rank() < 2 and not run.alone:
+                model[0].weight.register_post_accumulate_grad_hook(fail_once())
+            return loss
+
+        loader = microbatches(run, sentences(), 10, weight_fn=None, max_tokens=None)
+        return fit(run, *prepared(run, language_model), loader, loss)
+
+    def fail_once():
+        errors = [torch.OutOfMemoryError()]
+
+        def hook(_):
+            if errors:
+                raise errors.pop()
+
+        return hook
+
+    assert_trains_as_one(script, 1e-8)
+
+
+@on_ranks("3-shm")
+def test_synchronized_batch_norm_does_not_retry():
+    def loss(part):
+        model(part)
+        raise torch.OutOfMemoryError
+
+    model = nn.BatchNorm1d(1)
+    _optimizer = dpl.DistributedOptimizer(SGD(model.parameters()), model)
+    with pytest.raises(dpl.DplError, match=r"cannot retry: under synchronized batch norm"):
+        next(iter(dpl.MicrobatchLoader(torch.randn(12, 1), 12))).backward(loss)
+
+
 class Counting(nn.Linear):
     def __init__(self):
         super().__init__(1, 1)

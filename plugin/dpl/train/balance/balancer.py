@@ -85,14 +85,16 @@ class Balancer:
             self._switch(on=False)
 
     def _is_under_fsdp(self) -> bool:
-        if self._owner.fsdp_models and not self._has_warned:
+        steppers = list(self._owner.steppers.values())
+        is_sharded = self.scheduler.size > 1 and any(s.replica.inventory.sharded for s in steppers)
+        if is_sharded and not self._has_warned:
             self._has_warned = True
             warn(
                 "balance=True has no effect under fully_shard, where the ranks wait for each other "
                 "inside torch's collectives, and no rank's own time can be measured",
                 self.scheduler.rank == 0,
             )
-        return bool(self._owner.fsdp_models)
+        return is_sharded
 
     def _switch(self, on: bool) -> None:
         """A group has one stopwatch on at a time: that of the loader that was read last."""

@@ -129,7 +129,8 @@ class MicrobatchLoader(DataLoader[T_co]):
         return Microbatches(item, batch, self._group, self._planner, self._collate_again)
 
     def _collate_again(self, share: Share, samples: Any) -> Fetched:
-        return self._with_part_weights(Collator(self.collate_fn, ready=False)(share, samples, -1))
+        collator = Collator(self.collate_fn, ready=False)
+        return self._with_part_weights(collator(share, samples, -1, lambda: samples))
 
 
 def _limit(name: str, value: int | None) -> int | None:
