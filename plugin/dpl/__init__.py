@@ -34,7 +34,7 @@ from dpl.train.batch_norm import SyncBatchNorm, convert_sync_batchnorm
 from dpl.train.checkpoint.api import load, save, state_dict
 from dpl.train.checkpoint.checkpointer import Checkpointer
 from dpl.train.clip_grad_norm import clip_grad_norm_
-from dpl.train.draws.switch import shared_rng
+from dpl.train.draws.shared import shared_rng
 from dpl.train.join import join
 from dpl.train.lamb import Lamb
 from dpl.train.loader.data_loader import DataLoader

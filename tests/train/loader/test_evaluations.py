@@ -41,7 +41,16 @@ def in_one_loss(model, loader):
         sum(loss_of(model, batch) for batch in loader).backward()
 
 
+def training_a_local_model(_, loader):
+    own = dpl.local(nn.Linear(6, 3, dtype=torch.float64))
+    for batch in dpl.MicrobatchLoader(loader.dataset, 6, microbatch_size=1):
+        for part in batch:
+            with torch.enable_grad():
+                loss_of(own, part).backward()
+
+
 FINE = {
+    "a local model": training_a_local_model,
     "Mean": in_a_mean,
     "average": lambda model, loader: [dpl.average(loss_of(model, batch)) for batch in loader],
     "gather": lambda model, loader: [loader.gather(model(x)) for x, _ in loader],

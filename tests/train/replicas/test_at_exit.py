@@ -34,7 +34,12 @@ if sys.argv[2] == "replaced":
         (model.weight * dpl.rank()).sum().backward()
         plain.step()
 if sys.argv[1] == "evaluate" and dpl.rank() == 1:
-    list(dpl.DataLoader(range(8), 4))
+    [model(x) for x in dpl.DataLoader(torch.ones(8, 50), 4)]
+if sys.argv[2] == "dropped":
+    dpl.init()
+    [torch.nn.Linear(1, 1)(x) for x in dpl.DataLoader(torch.ones(8, 1), 4)]
+if sys.argv[1] == "export":
+    next(alive_at_exit := iter(dpl.DataLoader(range(8), 4, shuffle=True)))
 """
 
 
@@ -56,6 +61,7 @@ def test_drift_is_reported(tmp_path, options, end, status):
         in result.stderr
     )
     assert "train.py:6" in result.stderr
+    assert ("have not combined their results" in result.stderr) == (end == "dropped")
 
 
 @pytest.mark.slow

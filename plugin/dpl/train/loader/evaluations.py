@@ -73,7 +73,8 @@ class Evaluations:
         if self._ended:
             for iteration in list(self._ended):
                 # The pass may be on this loop's results, as where one loss adds up all batches.
-                if batch.iteration is iteration if batch else iteration.newest[-1].for_training:
+                has_graph = batch is None and iteration.newest[-1].for_training
+                if has_graph or (batch is not None and batch.iteration is iteration):
                     del self._ended[iteration]
             self.judge()
 

@@ -184,7 +184,7 @@ class BatchTracker:
     def before_backward(self, roots: Sequence[Root], after_call: ExitStack) -> None:
         """Gives the group the weight of the batch behind `roots`, before any gradient is made."""
         if self.is_pinned:
-            return
+            return self._audit.evaluations.trained(self._current)
         marked, iterations = list(self._in_graphs), self._iterations
         if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
             has_marks = marked or any(each.has_marks for each in iterations)
