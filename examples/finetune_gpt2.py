@@ -3,8 +3,8 @@
     dpl-run -np 2 examples/finetune_gpt2.py my_text.txt --output my_model
 
 Each line is a sample. dpl.MicrobatchLoader puts lines of like length together, so that little time
-goes to padding, and its weight_fn makes the loss the mean over all tokens of the batch. A rank
-that runs out of memory goes on with fewer lines in a pass.
+goes to padding, and the loss is the mean over all tokens of the batch. A rank that runs out of
+memory goes on with fewer lines in a pass.
 
 With --fully-shard, each rank holds only its part of the weights, gradients and optimizer state.
 """
@@ -65,10 +65,6 @@ def pad(samples: list[torch.Tensor]) -> torch.Tensor:
     return pad_sequence(samples, batch_first=True, padding_value=IGNORED)
 
 
-def count_targets(labels: torch.Tensor) -> int:
-    return int((labels[:, 1:] != IGNORED).sum())
-
-
 def shard_block_by_block(model: torch.nn.Module) -> None:
     """A block is whole only while it runs. The root keeps the embedding, which the head shares."""
     from torch.distributed.fsdp import fully_shard
@@ -108,7 +104,6 @@ def main() -> None:
         options.batch_size,
         lengths=[len(sample) for sample in samples],
         max_tokens=max(options.max_tokens, length + 1),
-        weight_fn=count_targets,
         shuffle=True,
         collate_fn=pad,
     )

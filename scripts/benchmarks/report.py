@@ -453,13 +453,11 @@ def fastest_split(options: argparse.Namespace) -> str:
     def job(kind: str, ranks: int = 2) -> Any:
         return launch("fastest_split.py", kind, ranks=ranks, options=["--cpu"])[kind]
 
-    phases, equal, muon = job("straggler")["phases"], job("equal"), job("muon")
+    phases = [phase for _ in range(options.runs) for phase in job("straggler")["phases"]]
+    equal, muon = job("equal"), job("muon")
     by_size, failures = job("memory")["seconds"], job("failures")
     found = by_size.pop("found") / min(by_size.values())
-    gains = (
-        ", ".join(f"{ratio:.2f}" for ratio in ratios(phases, peer, "balanced"))
-        for peer in ("ddp", "even")
-    )
+    gains = (spread(ratios(phases, peer, "balanced")) for peer in ("ddp", "even"))
     rows = {
         "One rank at half speed, then the other: the speed over DDP's": next(gains),
         "The same, over that of dpl's even split": next(gains),
