@@ -45,9 +45,10 @@ def explain(gaps: Gaps, ranks: Recording, one: Recording) -> tuple[str, str]:
     buffers, expected = (run.steps[gaps.moment]["buffers"] for run in (ranks, one))
     if gaps._replace(by_name=gaps_between(buffers, expected, False)).excessive:
         return (
-            "the buffers differ too, so a layer such as batch norm takes its statistics from one "
-            "rank's share, or from a microbatch.",
-            'Leave out batch_norm="local", or use a norm that needs no batch, such as GroupNorm.',
+            "the buffers differ too, so a layer such as batch norm takes its statistics from other "
+            "samples than in one process.",
+            'Give batch_norm="local" only if each rank runs its own tasks, as in meta-learning. '
+            "Or use a norm that needs no batch, such as GroupNorm.",
         )
     names, differing = list(gaps.by_name), gaps.excessive
     # Far below the others, so that it is not merely a small gradient that slips through.
@@ -65,7 +66,8 @@ def explain(gaps: Gaps, ranks: Recording, one: Recording) -> tuple[str, str]:
         "the loss is no mean of one term for each sample. A Dice or contrastive loss, mining of "
         "the hardest samples and statistics of the batch each see only one rank's share.",
         "Compute it on the whole batch, with loader.gather(output, grad=True). If the loss is a "
-        "mean over tokens, give the loader a weight_fn that counts them.",
+        "mean over tokens, give the loader a weight_fn that counts them. The table of limits in "
+        "the docs has the rarer causes.",
     )
 
 
