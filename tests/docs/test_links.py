@@ -48,3 +48,9 @@ def test_the_pages_that_the_code_names_exist():
     }
     assert named
     assert not [(path, page) for path, page in named if not (ROOT / page).exists()]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    listed = {index, *(path for path, _ in links_in(index))}
+    assert not set(ROOT.glob("docs/**/*.md")) - listed
