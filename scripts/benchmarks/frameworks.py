@@ -175,6 +175,8 @@ def on_paragraphs(lora: bool, backends: list[str], steps: int, store: dist.Store
 
     name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
+    if not tokenizer.encode("text"):  # as transformers makes it offline, without its files
+        raise RuntimeError(f"the tokenizer of {name} is empty; download it first")
     torch.manual_seed(0)
     texts = uneven_lengths.paragraphs(
         lambda text: [*tokenizer.encode(text), tokenizer.eos_token_id], steps * PARAGRAPHS_IN_BATCH

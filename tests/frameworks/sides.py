@@ -21,7 +21,7 @@ import dpl
 from dpl.train.checkpoint.on_failure import ending
 from support.ranks import on_ranks
 
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HUB_KERNELS": "NO"}
 _OF_A_RANK = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "ACCELERATE_USE_CPU"
 CPUS, GPUS = ("2-shm",), ("2-shm", "2-gpu")
 
