@@ -207,6 +207,14 @@ class TrainerOverrides(_Base):
         with replaced(self.optimizer, state_dict=lambda: whole):
             super()._save_optimizer_and_scheduler(output_dir)
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """Trainer reads the whole state onto its device, where a sharded one may not fit."""
+        device = self.args.device
+        if self._dpl_options.of_optimizer["shard"] or device.type == "cpu":
+            device = torch.device("cpu")  # torch.load refuses the "cpu:0" of Accelerate
+        with replaced(self.args, _setup_devices=device):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)  # for the stock class
         dpl.save(Path(output_dir, last_step.GENERATORS))
