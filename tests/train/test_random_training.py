@@ -251,9 +251,12 @@ def random_loop(seed):
     return script
 
 
-@on_ranks("3-shm", slow=["2-mpi"])
-def test_random_losses_layers_and_draws():
-    for seed in range(100 * dpl.size(), 100 * dpl.size() + 30):
+@on_ranks("3-shm")
+@pytest.mark.parametrize(
+    "seeds", [range(300, 306), pytest.param(range(306, 350), marks=pytest.mark.slow)], ids=str
+)
+def test_random_losses_layers_and_draws(seeds):
+    for seed in seeds:
         try:
             assert_trains_as_one(random_loop(seed), 1e-8)
         except Exception as error:

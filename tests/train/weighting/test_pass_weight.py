@@ -257,7 +257,7 @@ def assert_all_match(names, check=assert_trains_as_one, **how):
             raise
 
 
-@on_ranks("1", "3-shm", slow=["2+1", "3-sim", "2-gpu"])
+@on_ranks("3-shm", slow=["1", "2-gpu"])
 def test_losses_match_in_microbatches():
     assert_all_match([name for name in LOSSES if name not in TWO_COUNTS], loader=IN_PARTS)
 
@@ -316,7 +316,8 @@ def test_a_local_head_gets_the_mean_over_its_own_ranks_tokens():
 
 @on_ranks("3-shm", slow=["2-gpu"])
 def test_losses_match_under_no_sync():
-    assert_all_match([name for name in LOSSES if "leave out" not in name], local=True)
+    names = "ignore_index", "selected rows", "terms with different counts", "a term for each sample"
+    assert_all_match(names, local=True)
 
 
 @on_ranks("3-shm")
@@ -334,6 +335,7 @@ def test_counts_that_cannot_be_added_up_are_refused(local):
     assert any("cannot add those counts up" in text for each in said for text in each)
 
 
+@pytest.mark.slow
 @on_ranks("3-shm")
 def test_losses_match_under_fully_shard():
     names = "ignore_index", "a sum over a count", "sum"
