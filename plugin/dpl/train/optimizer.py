@@ -192,7 +192,7 @@ def DistributedOptimizer(
         original(*args, **kwargs)
         stepper.follow_parameters()
         if len(stepper.ranks) > 1:
-            stepper.copy_new_parameters(Header(stepper.channel, "add_param_group"))
+            stepper.round.copy_new_parameters(Header(stepper.channel, "add_param_group"))
 
     def zero_grad(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -229,7 +229,7 @@ def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ..
     copy_model(stepper, header, 0)
     copying.copy_shards(replica.inventory.sharded)
     replica.has_copied_all()
-    stepper.copy_new_parameters(header._replace(details=compared))
+    stepper.round.copy_new_parameters(header._replace(details=compared))
     copying.copy_optimizer(scheduler, header, stepper.optimizer, 0)
     stepper.drift.last_update.note(replica)
     outside_step.compare_at_exit(

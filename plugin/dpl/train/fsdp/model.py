@@ -19,6 +19,7 @@ from dpl.errors import MismatchError, disagreement, name_ranks
 from dpl.train import dtensors
 from dpl.train.fsdp.collectives import ModuleAllGather, ModuleReduceScatter
 from dpl.train.gradients.reducer import Reducer
+from dpl.train.group import TrainingGroup
 from dpl.train.replicas import inventory
 from dpl.train.weighting import pass_weight, weights
 
@@ -167,6 +168,11 @@ class FsdpModel:
             share = self._reducer.agree_on_share(_CHANGED_WITHOUT_SYNC if changed else None)
             self._weight = share * self._reducer.scheduler.size
         return self._weight
+
+
+def take_reductions(owner: TrainingGroup) -> tuple[Reduced, ...]:
+    models = sorted(owner.fsdp_models, key=lambda model: model.number)
+    return tuple(each for model in models for each in model.take_reductions())
 
 
 def reductions_differ(by_rank: Mapping[int, Sequence[Reduced]]) -> MismatchError:

@@ -109,7 +109,7 @@ class ShardedStep:
         stepper.is_stepping = True
         try:
             _torch.with_step_hooks(lambda _: self._update(gradients, factor))(optimizer)
-            stepper.copy_deferred_buffers()
+            stepper.round.copy_deferred_buffers()
         finally:
             stepper.end_update()
         return loss
