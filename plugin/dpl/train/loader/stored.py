@@ -68,7 +68,7 @@ class StoredBatchCheck:
         if not self._passes:
             return
         passes, self._passes = tuple(sorted(self._passes)), set()
-        operation = Operation(Header("loaders", "compare passes"), lambda _, all: list(all), passes)
+        operation = Operation(Header("stored", "compare passes"), lambda _, all: list(all), passes)
         operation.on_host = operation.optional = True
         found = None if joined else world.scheduler_of(self._group).run(operation)
         if found and (len(found) > 1 or any(each.may_be_filler for each in passes)):
