@@ -39,6 +39,19 @@ class Overrides:
             earlier = torch.library.get_kernel(f"aten::{name}", key).call_boxed
             self._register(name, key, earlier, replacement)
 
+    def casts(self, replacement: Kernel) -> None:
+        """As `above_autograd`, but a cast with no gradient releases the GIL, since it may wait."""
+        operator = getattr(torch.ops.aten, _torch.CAST).default
+
+        def earlier(key: Any, kernel: Any, keys: Any, tensor: Any, **kwargs: Any) -> Any:
+            if tensor.requires_grad and torch.is_grad_enabled():
+                return kernel.call_boxed(keys, tensor, **kwargs)
+            return operator.redispatch(keys.remove(key), tensor, **kwargs)
+
+        for key in torch.DispatchKey.AutogradCPU, torch.DispatchKey.AutogradCUDA:
+            kernel = torch.library.get_kernel(operator, key)
+            self._register(_torch.CAST, key.name, partial(earlier, key, kernel), replacement)
+
     def _register(self, name: str, key: str, earlier: Kernel, replacement: Kernel) -> None:
         @no_compile
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ class Rounding:
         for name in _PRODUCTS:
             overrides.below_autograd(name, self._product)
         if otherwise:
-            overrides.above_autograd(_torch.CAST, _cast)
+            overrides.casts(_cast)
 
     def _product(self, earlier: Kernel, *args: Any, **kwargs: Any) -> Tensor:
         """Another order of summation moves a value by some units in its last place.
