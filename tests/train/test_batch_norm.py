@@ -2,6 +2,7 @@ import contextlib
 import copy
 import functools
 import math
+import gc
 import os
 import pickle
 import warnings
@@ -443,3 +444,16 @@ def test_conversion_refuses_what_it_would_break():
         with pytest.raises(ValueError, match=f"cannot convert 1, .*{message}"):
             dpl.convert_sync_batchnorm(model)
         assert type(model[0]) is nn.BatchNorm1d
+
+
+@on_ranks("3-shm")
+def test_a_layer_outside_is_synchronized_whichever_ranks_have_collected_the_model():
+    model = nn.Linear(3, 3)
+    dpl.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+    if dpl.rank() == 1:
+        del model
+        gc.collect()
+    whole, layer = torch.randn(6, 3), nn.BatchNorm1d(3, momentum=1)
+    for share in dpl.local(dpl.DataLoader(whole, 6)):
+        layer(share)
+    assert_close(layer.running_mean, whole.mean(0))

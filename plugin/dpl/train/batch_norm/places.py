@@ -4,7 +4,7 @@
 |------------------------------|-----------------------------------------------------------------|
 | Plain, in a wrapped model    | While its group has an optimizer, or a loader's batch is in use |
 | Plain, elsewhere (a teacher) | While a loader's batch is in use                                |
-| torch's SyncBatchNorm        | While a wrapped model lives, unless torch has other ranks       |
+| torch's SyncBatchNorm        | Once a model is wrapped, unless torch has other ranks           |
 | dpl's SyncBatchNorm          | Always                                                          |
 
 `batch_norm="local"` switches off the first two rows, and `dpl.local` the first three.
@@ -47,9 +47,16 @@ def address_by_id(key: int) -> Address:
 
 
 def _model_at(recency: int) -> tuple[TrainingGroup, WrappedModel] | None:
-    """For a layer outside all models it gives the latest, since that layer may be a copy of it."""
-    alive = {m.recency: (group, m) for group in training_groups() for m in group.models.alive()}
-    return alive.get(recency or max(alive, default=0))
+    """For a layer outside all models it gives the latest, since that layer may be a copy of it.
+
+    That one need not be alive: each rank collects a dead model at a time of its own.
+    """
+    if recency:
+        found = [(g, m) for g in training_groups() for m in g.models.alive()]
+        return next((each for each in found if each[1].recency == recency), None)
+    usable = [g for g in training_groups() if not g.scheduler.broken]
+    latest = [(g, g.models.latest) for g in usable if g.models.latest]
+    return max(latest, key=lambda each: each[1].recency, default=None)
 
 
 def of_plain_layer(address: Address) -> LayerPlace | None:
@@ -71,13 +78,13 @@ def of_torchs_sync_layer(layer: nn.SyncBatchNorm) -> LayerPlace | None:
         return None
     torchs_size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
     recency, name = address_of(layer)
-    found = _model_at(recency) if recency or torchs_size == 1 else None
+    remedies = training_group(None).models.batch_norm_remedies
+    found = _model_at(recency) if recency or (torchs_size == 1 and not remedies) else None
     # torch's layer knows no weights, so dpl's is better even where both have the same ranks.
     if found is not None and torchs_size in (1, found[0].scheduler.size):
         return _checked(found[0], name)
-    remedies = training_group(None).models.batch_norm_remedies
     if torchs_size == 1 and (remedy := next(iter(remedies.values()), None)):
-        remedies.clear()
+        remedies.update(dict.fromkeys(list(remedies.keys()), ""))  # it warns once
         # No error, since Horovod's interface computes what Horovod does.
         warn(
             "torch.nn.SyncBatchNorm is plain batch norm without a torch.distributed process group, "

@@ -20,7 +20,7 @@ class GroupModels:
     """The models that a group has wrapped. They may outlast their optimizers."""
 
     def __init__(self) -> None:
-        self.recency = 0  # of its latest model
+        self.latest: WrappedModel | None = None  # alive or not
         # By an optimizer that is not wrapped: the `Steps` that it has made. See unwrapped.py.
         self.unwrapped = WeakIdKeyDictionary()
         # By another interface's optimizer: what to tell a script that uses torch's SyncBatchNorm.
@@ -29,13 +29,17 @@ class GroupModels:
         self._modules_at_wrapping = WeakIdKeyDictionary()
         self._found = WeakIdKeyDictionary()  # what `find` has answered
 
+    @property
+    def recency(self) -> int:
+        return self.latest.recency if self.latest else 0
+
     def alive(self) -> list[WrappedModel]:
         return [each for each in self._models if each.model() is not None]
 
     def add(self, model: nn.Module, recency: int, syncs: bool, microbatches: int) -> None:
-        number = self._models[-1].number + 1 if self._models else 1
+        number = self.latest.number + 1 if self.latest else 1
         new = WrappedModel(weakref.ref(model), number, recency, syncs, microbatches)
-        self._models, self.recency = [*self.alive(), new], recency
+        self._models, self.latest = [*self.alive(), new], new
         for module in model.modules():
             self._modules_at_wrapping[module] = True
         self._found.clear()

@@ -119,7 +119,7 @@ def _outside_wrapped_models(ran: list[nn.Module], owner: TrainingGroup) -> Named
     trained = {id(p) for each in optimizers for p in copying.parameters_of(each)}
     trained.update(id(p) for each in replicas for p in each.parameters)
     # Inside a loader's loop batch norm is synchronized, unless the script has declined that.
-    is_local = any(not each.syncs_batch_norm for each in owner.models.alive())
+    is_local = owner.models.latest is not None and not owner.models.latest.syncs_batch_norm
     skips_statistics = is_local or bool(owner.weight.batch)
     named: Named = []
     kinds: Counter[str] = Counter()
