@@ -4,7 +4,6 @@ The job runs first. Its rank 0 logs the weights after each step, and sketches of
 compared. A single process then logs the same sketches, and takes the job's weights after each step.
 """
 
-import pickle
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dpl import _torch, comparing
+from dpl import _torch, comparing, messages
 from dpl.comm import world
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.no_compile import no_compile
@@ -78,9 +77,9 @@ class StepRecorder:
         """Gives a single process the generators that rank 0 of the job had, seeded or not."""
         if (path := self.orders.follows) is not None:
             entry = next(each for each in log.entries(path) if each["kind"] == "random states")
-            random_states.restore(pickle.loads(log.data_of(path, entry)))
+            random_states.restore(messages.loads(log.data_of(path, entry)))
         torch.cuda.manual_seed_all(torch.initial_seed())  # this does not start CUDA
-        return pickle.dumps(random_states.capture())
+        return messages.dumps(random_states.capture())
 
     # What dpl reports.
 
