@@ -1,8 +1,8 @@
 import contextlib
 import copy
 import functools
-import math
 import gc
+import math
 import os
 import pickle
 import warnings
