@@ -33,6 +33,7 @@ def with_frameworks(*setups):
         @functools.wraps(test)
         def in_group(**arguments):
             os.environ.update(OFFLINE)
+            _forget_accelerators()  # the docs' samples run in the same job
             place = {"rank": dpl.rank(), "world_size": dpl.size()}
             handler = signal.getsignal(signal.SIGTERM)
             with mock.patch.object(ending, "of_process"), warnings.catch_warnings():

@@ -257,6 +257,7 @@ def test_a_job_that_meets_on_loopback_listens_nowhere_else(local):
         sockets = psutil.Process().net_connections()
         print(*{each.laddr.ip for each in sockets if each.status == "LISTEN"})
         torch.distributed.init_process_group("gloo")  # shares the store
+        dpl.barrier()  # or a rank could close its connections while the other still makes them
         torch.distributed.destroy_process_group()
     """
     for job in start_bare(local, 2, "-c", code):
@@ -275,8 +276,8 @@ def test_drift_in_the_last_step_is_noticed_at_exit(local):
         model.bias.data += dpl.rank()
     """
     first, second = start_bare(local, 2, "-c", code)
-    assert "the replicas have drifted apart: at the end" in first.finish().err
-    second.finish()
+    assert "the replicas have drifted apart: at the end" in first.finish(1).err
+    second.wait(60)
 
 
 @pytest.mark.slow

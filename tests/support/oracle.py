@@ -67,6 +67,11 @@ class Alone:
         return 0
 
     def wrap(self, optimizer, model, max_grad_norm=None, **_):
+        # dpl would synchronize these while the batch of an earlier run is still in use.
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                dpl.local(module)
+
         @torch.no_grad()
         def clip(optimizer, args, kwargs):
             parameters = [p for group in optimizer.param_groups for p in group["params"]]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils import data
 
 import dpl
+from dpl.train.loader.tracker import BatchTracker
 from support.loops import (
     READERS,
     ahead,
@@ -598,6 +600,22 @@ def test_reading_ahead_compiles_nothing_more():
     for read in READERS.values():
         fit(compiled, optimizer, read(loader))
     assert len(graphs) == 1
+
+
+@on_ranks("2-shm")
+@pytest.mark.slow
+def test_only_one_rank_can_tell_the_batch_of_a_compiled_model_behind_a_thread():
+    """Without marks, that depends on how far each rank's thread has come."""
+
+    def script(run):
+        model, optimizer = learner(run)
+        compiled = model if run.alone else torch.compile(model, backend="eager")
+        fit(compiled, optimizer, READERS["copies in a thread"](load(run, pairs(run, 24))))
+        return model
+
+    unaware = mock.patch.object(BatchTracker, "weighed_by_rows", None)
+    with unaware if dpl.rank() == 1 else contextlib.nullcontext():
+        assert_trains_as_one(script)
 
 
 @on_ranks("2-shm")

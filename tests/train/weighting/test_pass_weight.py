@@ -160,8 +160,8 @@ def test_counts_behind_a_prefetcher_and_through_batch_norm():
         return script(run, tokens, make=lambda: nn.Sequential(mlp(), kind(4).double()))
 
     strict()
-    assert_trains_as_one(normalized)
     assert_trains_as_one(functools.partial(script, loss=tokens, read=ahead))
+    assert_trains_as_one(normalized)
 
 
 @on_ranks("1", "3-shm")

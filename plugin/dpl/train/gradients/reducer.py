@@ -122,23 +122,27 @@ class Reducer:
                 return gradients
         return None
 
-    def open_pass(self, first: GradientSet, terms: tuple[str, ...], counts: Tensor | None) -> bool:
+    def open_pass(
+        self, first: GradientSet, terms: tuple[str, ...], counts: Tensor | None, optional: bool
+    ) -> bool:
         """Collective, before autograd starts: sums the loss's counts, and reserves the buckets.
 
-        It returns False, and sums nothing, unless all ranks that have terms have the same.
+        It returns False, and sums nothing, unless all ranks that have terms have the same. With
+        `optional` it also does so if another rank makes its pass without this round.
         """
         if self._launcher is None:  # otherwise the last pass has raised, and this one continues it
             self._launcher = PassLauncher(self.scheduler, first)
             self._launcher.expect(self.sets.all())
         sum_counts = partial(_sum_counts, counts)
-        return self._open(self._launcher, _OPENING, terms, sum_counts)
+        return self._open(self._launcher, _OPENING, terms, sum_counts, optional)
 
     def begin_launching(self, first: GradientSet) -> PassLauncher:
         """Opens the pass from its first hook, unless it is open already."""
         if self._launcher is None:
             self._launcher = PassLauncher(self.scheduler, first)
             if self._launcher.expect(self.sets.all()):
-                self._open(self._launcher, _RESERVATION, None, lambda *_: False)
+                # Another rank may come to a different call first. The pass then goes on.
+                self._open(self._launcher, _RESERVATION, None, lambda *_: False, optional=True)
         return self._launcher
 
     def _open(
@@ -147,11 +151,11 @@ class Reducer:
         header: Header,
         terms: tuple[str, ...] | None,
         also_run: Callable[[Communicator, AllMetadata], bool],
+        optional: bool,
     ) -> bool:
         operation = launcher.opening_round(header, terms, also_run)
-        operation.advice = SKIPPED_PASS
-        # From a hook, another rank may come to a different call first. The pass then goes on.
-        operation.optional = operation.on_host = operation.any_thread = header is _RESERVATION
+        operation.advice, operation.optional = SKIPPED_PASS, optional
+        operation.on_host = operation.any_thread = header is _RESERVATION
         try:
             return bool(self.scheduler.run(operation))
         finally:

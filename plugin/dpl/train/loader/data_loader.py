@@ -2,10 +2,10 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from operator import index
-from sys import is_finalizing
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
@@ -407,6 +407,7 @@ class DataLoader(data.DataLoader[T_co]):
         iteration.has_one_batch = length is not None and cut.count(length) == 1
         if tracker.is_user():  # only another thread's end of the epoch comes at no fixed time
             length = None
+        is_finalizing = sys.is_finalizing  # at exit, Python may have emptied this module
         try:
             for item, weight in self._weighed(inner, start, cut):
                 share = item.share

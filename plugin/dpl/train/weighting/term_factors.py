@@ -95,7 +95,8 @@ def _add_up(
     if first is not None:
         # The last count is of the samples that a collate_fn has dropped, which changes the shares.
         summed = counts.on_device([*own, batch.share.own - rows]) if has_counts else None
-        return summed if reducer.open_pass(first, terms, summed) else None
+        is_open = reducer.open_pass(first, terms, summed, optional=batch.unsure)
+        return summed if is_open else None
     name = owner.weight.batch if reducer.state.join is Join.OFF else ""
     said = counts.Counted(terms if has_counts else (), name, terms is _BY_SAMPLE)
     totals = counts.add_up(owner, said, [*own, rows]).counts
