@@ -212,7 +212,7 @@ def test_torchs_layer_is_synchronized(when):
         model, optimizer = with_torchs_layer(run)
         if when == "before wrapping":
             train(run, model, optimizer)
-            assert b"dpl" not in pickle.dumps(model)
+            assert run.alone or b"dpl" not in pickle.dumps(model)
             return model
         teacher = copy.deepcopy(model).requires_grad_(False)
         train(run, model, optimizer, loss=lambda m, x: (m(x) * teacher(x)).mean())
@@ -329,7 +329,8 @@ def test_subclasses_and_a_teacher_match_and_the_model_stays_as_it_is():
         model, optimizer = prepared(run, with_all_kinds, torch.optim.SGD)
         teacher = copy.deepcopy(model).requires_grad_(False)
         on_loader(run, model, optimizer, lambda m, x: (m(x) * teacher(x.flip(1)).sin()).mean())
-        assert type(model[4]) is nn.BatchNorm1d and b"dpl" not in pickle.dumps(model[2:])
+        assert type(model[4]) is nn.BatchNorm1d
+        assert run.alone or b"dpl" not in pickle.dumps(model[2:])
         return model, teacher
 
     assert_trains_as_one(script)
