@@ -1,5 +1,6 @@
 """The frameworks train as one process, whatever starts them, and go on after a failure."""
 
+import json
 import re
 import shlex
 import signal
@@ -78,6 +79,16 @@ def test_a_killed_and_then_preempted_trainer_goes_on_from_its_last_step(local, r
     assert sorted(path.name for path in (runs.folder / "troubled").iterdir()) == [
         f"checkpoint-{step}" for step in (2, saved, 6)
     ]
+
+
+def test_lightning_shows_in_the_status_and_goes_on_after_it_is_preempted(local, runs):
+    case = "lightning_preempted"
+    job = local.start("-np", 2, *runs.program(2, case)).wait_for("waits for SIGTERM", 2)
+    (status,) = json.loads(local.start("--status", job.pid, "--json").finish().out)
+    assert [rank["step"] for rank in status["ranks"]] == [7, 7]
+    job.send_signal(signal.SIGTERM)
+    runs.finish(job, status=128 + signal.SIGTERM)
+    runs.check(local.start("-np", 2, *runs.program(2, case)), 2, case)
 
 
 @pytest.mark.parametrize("case", ["trainer", pytest.param("lightning", marks=pytest.mark.release)])

@@ -9,6 +9,7 @@ framework, so a rank that trains alone goes wrong.
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -55,6 +56,28 @@ def lightning(folder, ranks, **settings):
 
 def lightning_starts_them(folder, ranks):
     return lightning(folder, ranks, devices=ranks)
+
+
+def lightning_preempted(folder, ranks):
+    """The first run waits for SIGTERM in its eighth step, which is in the middle of an epoch."""
+    import tasks
+    from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+
+    from dpl.frameworks.lightning import DplStrategy
+
+    def wait(trainer, *_):
+        if saved is None and trainer.global_step == 7:
+            print("waits for SIGTERM", flush=True)
+            while not trainer.received_sigterm:
+                time.sleep(0.02)
+
+    saved = next(folder.glob("*step=8*"), None)
+    saving = ModelCheckpoint(folder, save_on_exception=True)
+    callbacks = [saving, LambdaCallback(on_train_batch_start=wait)]
+    strategy = DplStrategy(shard=True)
+    made = tasks.trainer(folder, strategy, callbacks=callbacks, enable_checkpointing=True)
+    made.fit(task := tasks.Task(), *tasks.loaders(ranks), ckpt_path=saved)
+    return task
 
 
 def troubled(folder, ranks):
