@@ -17,7 +17,7 @@ from dpl.frameworks import job
 from dpl.frameworks.lightning import filler
 from dpl.frameworks.lightning.logged import COMBINED, CombinedLog
 from dpl.frameworks.lightning.loops import Loops
-from dpl.frameworks.replacing import replaced
+from dpl.replacing import replaced
 
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 

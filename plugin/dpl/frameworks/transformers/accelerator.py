@@ -12,7 +12,7 @@ from torch.utils import data
 
 import dpl
 from dpl.frameworks import loaders
-from dpl.frameworks.replacing import replaced
+from dpl.replacing import replaced
 from dpl.train.weighting.loss_terms import read_head
 
 _REMEDY = "Give Trainer the whole dataset, or an ordinary DataLoader of it."

@@ -17,11 +17,11 @@ from transformers.trainer_utils import has_length
 
 import dpl
 from dpl import comparing
-from dpl.frameworks.replacing import replaced
 from dpl.frameworks.transformers import last_step, refusals, trl
 from dpl.frameworks.transformers.accelerator import DplAccelerator, refuse_gather
 from dpl.frameworks.transformers.batches import TrainingBatches
 from dpl.frameworks.transformers.evaluation import EvaluationShares
+from dpl.replacing import replaced
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base

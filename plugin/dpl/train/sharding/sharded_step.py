@@ -14,10 +14,11 @@ from dpl.comm import heap
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
+from dpl.replacing import replaced
 from dpl.train import clipping
 from dpl.train.seams import StateSlice
 from dpl.train.sharding import optimizers, whole_state
-from dpl.train.sharding.shards import Shards, attributes_set, only_whole_tensors
+from dpl.train.sharding.shards import Shards, only_whole_tensors
 from dpl.train.sharding.slices import SCALAR_STATE
 from dpl.train.sharding.state_view import StateView
 from dpl.train.step import Stepper
@@ -78,7 +79,7 @@ class ShardedStep:
             return None
         self._holds_whole_state = True
         try:
-            with attributes_set(optimizer, state=whole):
+            with replaced(optimizer, state=whole):
                 return optimizer.state_dict()
         finally:
             self._holds_whole_state = False

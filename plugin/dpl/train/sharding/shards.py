@@ -17,6 +17,7 @@ from dpl.comm.backends.base import ranges_of
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import Header, Operation
 from dpl.errors import DplError
+from dpl.replacing import replaced
 from dpl.train import clipping, layout_cache
 from dpl.train.replicas.inventory import is_plain
 from dpl.train.replicas.local import is_local
@@ -142,7 +143,7 @@ class Shards:
             self._place([p for p in new if id(p) not in self._placed], lambda _: ())
             self.with_state.update(map(id, new))
             self._has_news = True
-        with attributes_set(optimizer, state=self.states):
+        with replaced(optimizer, state=self.states):
             active = [
                 each for c in self.cohorts for each in c.active_slices(self.states, self._groups)
             ]
@@ -227,7 +228,7 @@ def only_whole_tensors(optimizer: Optimizer, shards: Shards) -> Iterator[None]:
     try:
         for group in optimizer.param_groups:
             group["params"] = [p for p in group["params"] if shards.updates_whole(p)]
-        with attributes_set(optimizer, grad_scale=None):
+        with replaced(optimizer, grad_scale=None):
             yield
     finally:
         for group, parameters in zip(optimizer.param_groups, everything, strict=True):
@@ -291,7 +292,7 @@ def _update_slices(optimizer: Optimizer, loaded: Sequence[Slice], divisor: Tenso
     for each in loaded:
         each.load()
     try:
-        with attributes_set(optimizer, param_groups=groups, grad_scale=divisor):
+        with replaced(optimizer, param_groups=groups, grad_scale=divisor):
             _bare_step(optimizer)
     finally:
         for each in loaded:
@@ -316,16 +317,3 @@ def _misplaced(steps: list[Tensor | None], device: torch.device) -> list[int]:
 def _bare_step(optimizer: Optimizer) -> None:
     """Runs the optimizer's step without its hooks, which must see the script's own parameters."""
     _torch.without_step_hooks(type(optimizer).step)(optimizer)
-
-
-@contextmanager
-def attributes_set(optimizer: Optimizer, **values: Any) -> Iterator[None]:
-    own = vars(optimizer)
-    earlier = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(earlier)

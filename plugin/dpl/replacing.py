@@ -1,4 +1,4 @@
-"""Changes a framework's object for the length of a block."""
+"""Changes another library's object for the length of a block."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
