@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing import assert_close
+from torch.utils import data
 
 import dpl
 from dpl.train.checkpoint.on_failure import ending
@@ -92,6 +93,14 @@ def weights_of(model):
     if dist.is_initialized():
         assert_close(own, dpl.broadcast_object(own), rtol=0, atol=0)
     return own
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, samples):
+        self._samples = samples
+
+    def __iter__(self):
+        return iter(self._samples)
 
 
 def noise(*shape, seed=0):

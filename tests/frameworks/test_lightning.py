@@ -12,6 +12,7 @@ import dpl
 from frameworks.sides import (
     CPUS,
     GPUS,
+    Stream,
     assert_same,
     needs,
     on_gpu,
@@ -87,14 +88,6 @@ def test_the_ranks_draw_their_own_dropout(tmp_path):
     fit(tmp_path, strategy(), tasks.loaders(dpl.size())[:1], task, max_epochs=1)
     first, second = dpl.allgather_object(masks[0])[:2]
     assert first != second
-
-
-class Stream(data.IterableDataset):
-    def __init__(self, samples):
-        self._samples = samples
-
-    def __iter__(self):
-        return iter(self._samples)
 
 
 @with_frameworks(*CPUS)

@@ -18,6 +18,7 @@ import dpl
 from frameworks.sides import (
     CPUS,
     GPUS,
+    Stream,
     assert_same,
     needs,
     noise,
@@ -191,14 +192,6 @@ def test_batch_norm_matches_or_is_refused(tmp_path):
     *_, accumulating = both(tmp_path, **given)
     with refused('batch_norm="local"'):
         accumulating.train()
-
-
-class Stream(data.IterableDataset):
-    def __init__(self, samples):
-        self._samples = samples
-
-    def __iter__(self):
-        return iter(self._samples)
 
 
 @with_frameworks(*CPUS)

@@ -44,8 +44,8 @@ class SetReducer(ABC):
         self._rearranged = False  # since that plan
         self._by_rows: list[int] = []
         self._on_gpu: set[int] = set()
-        # By the parameter's id. Native code spares `_accumulated` the calls that would only count
-        # down one of these, and all calls for a parameter that has None here.
+        # Each parameter's tally, by the parameter's id. The native hook counts a tally down without
+        # calling `_accumulated`, and does nothing for a parameter whose tally is None.
         self._tallies: dict[int, _native.Tally | None] = {}
         # By the parameter's id. torch.utils.swap_tensors takes both its hooks and its dict away.
         self._hooks: dict[int, tuple[torch.utils.hooks.RemovableHandle, dict[str, Any]]] = {}
