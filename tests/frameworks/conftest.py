@@ -10,7 +10,7 @@ from launcher.plan.test_allocation import slurm  # noqa: F401
 
 MAIN = Path(__file__).with_name("programs") / "main.py"
 SECONDS = 300  # longer than the launcher's tests wait: these imports are slow
-CASES = "trainer", "backend", "lightning", "troubled"
+CASES = "trainer", "backend", "lightning", "troubled", "interrupted"
 
 
 class Runs:

@@ -209,6 +209,29 @@ def test_a_resumed_job_goes_on_in_the_same_order(tmp_path):
         torch.testing.assert_close(run(tmp_path / f"{name}.ckpt", 1), expected, rtol=0, atol=0)
 
 
+@with_frameworks(*GPUS)
+def test_a_failed_fit_leaves_its_last_step_where_it_is_to_be_saved(tmp_path):
+    tasks, strategy = modules()
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from dpl.frameworks.lightning import SaveOnFailure
+
+    def fail(trainer, *_):
+        if trainer.global_step == 2:
+            raise ZeroDivisionError
+
+    saving = SaveOnFailure(tmp_path)
+    settings = {"enable_checkpointing": True, "callbacks": [saving]}
+    with refused("needs the Trainer to have strategy=DplStrategy"):
+        tasks.trainer(tmp_path, **settings).fit(tasks.Task(), *tasks.loaders(1))
+    settings["callbacks"].append(LambdaCallback(on_train_batch_start=fail))
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, strategy(), tasks.loaders(dpl.size()), tasks.Counting(), "last", **settings)
+    with saving._run._last_step.held(lambda: False) as note:
+        assert (note.label, note.holds()) == ("step=2", True)
+    saving._run._drop_note()
+
+
 @with_frameworks(*CPUS)
 def test_early_stopping_decides_alike_on_a_metric_without_sync_dist(tmp_path):
     tasks = modules()[0]

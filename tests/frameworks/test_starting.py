@@ -81,6 +81,19 @@ def test_a_killed_and_then_preempted_trainer_goes_on_from_its_last_step(local, r
     ]
 
 
+def test_a_killed_and_then_preempted_lightning_job_goes_on_from_its_last_step(local, runs):
+    case = "interrupted"
+    job = local.start("-np", 2, "--max-restarts", 1, *runs.program(2, case))
+    job.wait_for("begins at step 3", 2).wait_for("waits for SIGTERM", 2)
+    assert "Saved step=3" in job.err
+    job.send_signal(signal.SIGTERM)
+    assert "Saved step=4" in runs.finish(job, status=128 + signal.SIGTERM).err
+
+    job = runs.check(local.start("-np", 1, *runs.program(1, case)), 1, case)
+    assert "begins at step 4" in job.out
+    assert not list((runs.folder / case).iterdir())
+
+
 def test_lightning_shows_in_the_status_and_goes_on_after_it_is_preempted(local, runs):
     case = "lightning_preempted"
     job = local.start("-np", 2, *runs.program(2, case)).wait_for("waits for SIGTERM", 2)

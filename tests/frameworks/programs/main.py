@@ -80,6 +80,38 @@ def lightning_preempted(folder, ranks):
     return task
 
 
+def interrupted(folder, ranks):
+    """In Lightning, rank 1 is killed as an epoch begins, and the job is pre-empted in mid-epoch."""
+    import tasks
+    from lightning.pytorch.callbacks import LambdaCallback
+
+    from dpl.frameworks.lightning import DplStrategy, SaveOnFailure
+
+    began = []
+
+    def trouble(trainer, *_):
+        if not began:
+            began.append(trainer.global_step)
+            print(f"begins at step {trainer.global_step}", flush=True)
+        if (began[0], trainer.global_step) == (0, 3):
+            dist.barrier()  # so the other rank has ended its step
+            if dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+        if (began[0], trainer.global_step) == (3, 4) and not trainer.received_sigterm:
+            print("waits for SIGTERM", flush=True)
+            while not trainer.received_sigterm:
+                time.sleep(0.02)
+
+    task, settings = tasks.Counting(), {"accumulate_grad_batches": 2}
+    if ranks:
+        callbacks = [SaveOnFailure(folder), LambdaCallback(on_train_batch_start=trouble)]
+        settings |= {"callbacks": callbacks, "enable_checkpointing": True}
+    made = tasks.trainer(folder, DplStrategy() if ranks else None, **settings)
+    made.fit(task, *tasks.loaders(ranks or 1), ckpt_path="last" if ranks else None)
+    assert task.batches == 15
+    return task
+
+
 def troubled(folder, ranks):
     """Rank 1 is killed in the third step, and the job is pre-empted after the fourth."""
     import texts

@@ -89,6 +89,31 @@ class Adversaries(Task):
         return [torch.optim.SGD(m.parameters(), 0.1, 0.9) for m in (self.network, self.critic)]
 
 
+class Counting(Task):
+    """Has state in an optimizer, a scheduler, a buffer, and its own part of the checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("steps", torch.zeros(()))
+        self.batches = 0
+
+    def training_step(self, batch):
+        self.batches += 1
+        self.steps += 1
+        return super().training_step(batch)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["batches"] = self.batches
+
+    def on_load_checkpoint(self, checkpoint):
+        self.batches = checkpoint["batches"]
+
+    def configure_optimizers(self):
+        (optimizer,), _ = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
 class Recorder(lightning.Callback):
     def __init__(self):
         self.metrics = []

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 import dpl
 from dpl import comparing
 from dpl.frameworks import job
-from dpl.frameworks.lightning import filler
+from dpl.frameworks.lightning import filler, last_step
 from dpl.frameworks.lightning.logged import COMBINED, CombinedLog
 from dpl.frameworks.lightning.loops import Loops
 from dpl.replacing import replaced
@@ -151,7 +151,12 @@ class DplStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._loops.close()
         self._undo.close()
-        super().teardown()
+        module = self.lightning_module
+        with ExitStack() as stack:
+            # Lightning would move all to the CPU, while the last step is being saved from the GPU.
+            if module is not None and module.trainer.interrupted:
+                stack.enter_context(replaced(self, _optimizers=[], _lightning_module=None))
+            super().teardown()
 
     # Batches.
 
@@ -203,6 +208,15 @@ class DplStrategy(DDPStrategy):
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if not comparing.recorder:  # a trial of dpl-run --compare must not replace a checkpoint
             super().save_checkpoint(*args, **kwargs)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if last_step.is_last_step(checkpoint_path):
+            return last_step.load(checkpoint_path, self.lightning_module)
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        if not last_step.load_optimizers(checkpoint, self.lightning_module, self.optimizers):
+            super().load_optimizer_state_dict(checkpoint)
 
     def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if not comparing.recorder:

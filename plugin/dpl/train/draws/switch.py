@@ -267,7 +267,8 @@ class GeneratorSwitch:
         states = self._states()
         if ticket is not None:
             remember(self._replays, ticket, states, _MOST_REPLAYS)
-        if self.first_shared_block is None:
+        # Only in a loop: before one, a rank that has resumed its own states alone comes here.
+        if self.first_shared_block is None and self._loops:
             self.first_shared_block = _checksum(states)
         return None
 
