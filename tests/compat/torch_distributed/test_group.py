@@ -322,6 +322,7 @@ def test_windows_and_reconfiguring_are_declined():
 
 
 @pytest.mark.parametrize("backend", ["dpl", "cpu:dpl", "cpu:gloo,cuda:dpl"])
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it records nothing for Gloo by default")
 @on_ranks("2-shm")
 def test_a_gloo_group_beside_dpls_keeps_its_flight_recorder(tmp_path, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

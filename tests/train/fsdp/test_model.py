@@ -299,12 +299,12 @@ def test_one_rank():
 @pytest.mark.parametrize("backend", ["dpl", "gloo"])
 @on_ranks("3-shm")
 def test_gradients_of_different_parameters_of_one_size_make_no_update(backend):
-    class Experts(nn.ModuleList):
+    class Experts(nn.Sequential):
         def forward(self, x):
             return self[dpl.rank() % 2](x)
 
     with process_group(backend):
-        model = Experts([mlp(6, 3), mlp(6, 3)])
+        model = Experts(mlp(6, 3), mlp(6, 3))
         fully_shard(model, mesh=mesh_of(dpl.size()))
         optimizer = dpl.DistributedOptimizer(SGD(model.parameters(), lr=0.1), model)
         before = [each.to_local().clone() for each in model.parameters()]

@@ -185,6 +185,7 @@ def test_any_source_is_cut_again(source):
             collate_fn=take_and_pad,
             weight_fn=lambda part: targets(part[0]),
             num_workers=int("workers" in source),
+            multiprocessing_context="fork" if "workers" in source else None,
             **options,
         )
         return fit(run, model, optimizer, loader, loss)

@@ -20,7 +20,8 @@ Constants = tuple[int, str, int, int]  # the layer's address, the global rank an
 
 @_torch.constant_for_compiler
 def constants_of(layer_id: int) -> Constants | None:
-    if not world.is_initialized() or world.size() == 1:
+    # This is asked here, since in code that torch 2.10 compiles is_exporting() is always true.
+    if torch.compiler.is_exporting() or not world.is_initialized() or world.size() == 1:
         return None
     return *places.address_by_id(layer_id), world.rank(), world.size()
 

@@ -52,7 +52,7 @@ def wrap_plain_layers(apart_from: type) -> None:
 
     def call(plain: Callable[..., Any], layer: nn.Module, args: Any, kwargs: Any) -> Any:
         is_plain = layer.training and not isinstance(layer, (apart_from, nn.SyncBatchNorm))
-        if not is_plain or is_local_layer(layer) or torch.compiler.is_exporting():
+        if not is_plain or is_local_layer(layer):
             return plain(*args, **kwargs)
         if not torch.compiler.is_compiling():
             return call_eagerly(plain, layer, args, kwargs)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 # after the note.
 PROGRAM = """if True:
     import multiprocessing, os, signal, sys, time, torch, dpl
+    multiprocessing.set_start_method('fork')
     dpl.init()
     model = torch.nn.Linear(4, 2)
     torch.nn.init.zeros_(model.bias)
