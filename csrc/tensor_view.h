@@ -64,6 +64,7 @@ struct ExchangeTable {
 class Form {
  public:
   void add_none() { mix(-1); }
+  void add_object(const void* address) { mix(reinterpret_cast<intptr_t>(address)); }
 
   void add(const TensorView& view) {
     mix(view.dims);

@@ -72,6 +72,7 @@ current_node: Callable[[], Any] = _required("torch._C:_current_autograd_node")
 at_end_of_task: Callable[[Callable[[], None]], None] = _required(
     "torch.autograd:Variable._execution_engine.queue_callback"
 )
+inference_mode = _optional("torch._C:_InferenceMode") or torch.inference_mode  # which is slower
 no_autocast = _required("torch._C:_DisableAutocast")
 version: Callable[[Tensor], int] = _attribute(_sample(), "_version")
 increment_versions: Callable[[Iterable[Tensor]], None] = (
@@ -172,6 +173,9 @@ dlpack_exchange_table = _optional("torch:Tensor.__dlpack_c_exchange_api__")
 raw_cuda_stream: Callable[[int], int] | None = (
     _optional("torch._C:_cuda_getCurrentRawStream") if torch.version.cuda else None
 )
+current_cuda_device: Callable[[], int] | None = (
+    _optional("torch._C:_cuda_getDevice") if torch.version.cuda else None
+)
 _use_count = _optional("torch._C:_storage_Use_Count")
 _storage_address = _optional("torch._C:_storage_address")
 _lazy_clone = _optional("torch:_lazy_clone")
@@ -195,9 +199,15 @@ def _users_of_unshared_memory() -> tuple[int, int] | None:
 _UNSHARED = _users_of_unshared_memory()
 
 
-def users_of_memory(tensor: Tensor) -> int | None:
-    """Returns a number that grows with each tensor that shares the memory, if torch can tell."""
-    return None if _UNSHARED is None else _count_users(tensor)
+def counter_of_users(tensor: Tensor) -> Callable[[], object]:
+    """Returns a call whose result changes with each tensor that comes to share the memory.
+
+    If torch cannot tell, it changes at every call. The caller must keep the tensor alive.
+    """
+    if _UNSHARED is None:
+        return object
+    tensor.untyped_storage()  # see `_count_users`
+    return partial(_use_count, _storage_address(tensor))
 
 
 def may_have_outside_alias(tensors: Sequence[Tensor]) -> bool:

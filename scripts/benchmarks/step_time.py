@@ -45,7 +45,9 @@ def build(name: str, workload: Workload) -> Callable[[], None]:
             optimizer, model, max_grad_norm=MAX_GRAD_NORM, **_DPL_OPTIONS[system]
         )
         clip = lambda: None  # noqa: E731
-    elif system.startswith("ddp"):
+    elif system in ("whole", "silent"):
+        dpl.local(model)
+    else:
         timing.start_torch_distributed()
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
         if system == "ddp-zero":

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -13,6 +14,7 @@ __all__ = ["DEVICE_TYPE", "api", "pinned_like", "relax_capture_mode"]
 
 DEVICE_TYPE = "cuda"
 _RELAXED_CAPTURE_MODE = 2  # as in cuda.h
+_UNCHANGED = nullcontext()
 _streams: dict[tuple[int, int], torch.cuda.Stream] = {}
 
 
@@ -34,6 +36,12 @@ def prepare_thread(device: torch.device) -> None:
     """Selects the GPU on one of dpl's own threads, since a new thread starts on GPU 0."""
     api.set_device(device)
     relax_capture_mode()
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Makes it this thread's current GPU for a block. It usually is, and torch's way is slow."""
+    current = _torch.current_cuda_device
+    return _UNCHANGED if current and current() == device.index else api.device(device.index)
 
 
 def current_stream(device: torch.device) -> torch.cuda.Stream:

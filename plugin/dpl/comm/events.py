@@ -28,7 +28,7 @@ class Mark:
     def precede(self, stream: torch.cuda.Stream) -> None:
         """Makes all later work of `stream` wait for this point."""
         if stream is not self.stream:
-            stream.wait_event(self._event)
+            self._event.wait(stream)
 
     def wait(self) -> None:
         """Makes the host wait for this point."""

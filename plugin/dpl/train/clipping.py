@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,21 +24,20 @@ def _on_cpu(number: float) -> Tensor:
     return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
 
 
-def _power_sum(gradients: list[Tensor], norm_type: float) -> Tensor:
-    """Sums |x|^p, or takes the extreme for an infinite p, in float64 on the same device."""
+def _norm_of_alike(gradients: list[Tensor], norm_type: float) -> Tensor:
     wide = torch.promote_types(gradients[0].dtype, torch.float32)
-    norms = torch.stack(_torch.foreach_norm(gradients, norm_type, dtype=wide)).double()
-    return _combine(norms if norm_type in (0, math.inf, -math.inf) else norms**norm_type, norm_type)
+    return _combine(torch.stack(_torch.foreach_norm(gradients, norm_type, dtype=wide)), norm_type)
 
 
-def _combine(parts: Tensor, norm_type: float) -> Tensor:
-    return (
-        parts.sum() if math.isfinite(norm_type) else parts.max() if norm_type > 0 else parts.min()
-    )
+def _combine(norms: Tensor, norm_type: float) -> Tensor:
+    """Returns the norm of a whole, in float64, from those of its parts."""
+    if norm_type == 0:  # each is a count
+        return norms.sum(dtype=torch.float64)
+    return cast(Tensor, torch.linalg.vector_norm(norms, norm_type, dtype=torch.float64))
 
 
-def _combine_all(parts: list[Tensor], norm_type: float) -> Tensor:
-    return parts[0] if len(parts) == 1 else _combine(torch.stack(parts), norm_type)
+def _combine_all(norms: list[Tensor], norm_type: float) -> Tensor:
+    return norms[0] if len(norms) == 1 else _combine(torch.stack(norms), norm_type)
 
 
 def _combine_over_ranks(part: Tensor, norm_type: float, group: Group) -> Tensor:
@@ -88,7 +87,7 @@ def total_norm(
 
     `known_squares` is the squared norm of further gradients, which are not listed.
     """
-    sums: dict[torch.device, list[Tensor]] = {}
+    norms: dict[torch.device, list[Tensor]] = {}
     for kind, alike in _by_kind(gradients):
         if kind.is_sparse:
             alike = [values for g in alike if (values := g.coalesce().values()).numel()]
@@ -96,23 +95,21 @@ def total_norm(
             dense = alike if kind.is_small else list(map(tensors.dense, alike))
             known_squares += sum(kernels.squared_norms(dense))
         elif alike:
-            sums.setdefault(kind.device, []).append(_power_sum(alike, norm_type))
-    if norm_type == 2 and not sums and group is None:
+            norms.setdefault(kind.device, []).append(_norm_of_alike(alike, norm_type))
+    if norm_type == 2 and not norms and group is None:
         return _on_cpu(math.sqrt(known_squares))
-    home = next((device for device in sums if device.type != "cpu"), torch.device("cpu"))
+    home = next((device for device in norms if device.type != "cpu"), torch.device("cpu"))
     if group is not None:
         home = world.device()  # of one type on all ranks, even on one that has no gradient
     parts = [
         _combine_all(on_device, norm_type).to(home, non_blocking=home.type != "cpu")
-        for on_device in sums.values()
+        for on_device in norms.values()
     ]
     if known_squares or not parts:
-        neutral = math.inf if norm_type == -math.inf else known_squares
+        neutral = math.inf if norm_type < 0 else math.sqrt(known_squares)
         parts.append(torch.full((), neutral, dtype=torch.float64, device=home))
     total = _combine_all(parts, norm_type)
-    if group is not None:
-        total = _combine_over_ranks(total, norm_type, group)
-    return total if norm_type in (0, math.inf, -math.inf) else total ** (1 / norm_type)
+    return total if group is None else _combine_over_ranks(total, norm_type, group)
 
 
 @torch.no_grad()
@@ -133,7 +130,7 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     if norm.is_cpu and norm.dtype == torch.float64:  # Python's arithmetic is quicker to start
         factor = max_norm / (norm.item() + _EPSILON)
         return _on_cpu(1.0 if factor > 1 else factor)
-    return (max_norm / (norm + _EPSILON)).clamp_(max=1.0)
+    return (norm + _EPSILON).reciprocal_().mul_(max_norm).clamp_(max=1.0)
 
 
 @tracing.traced(tracing.Kind.CLIPPING)

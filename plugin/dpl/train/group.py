@@ -8,7 +8,8 @@ To follow a step, read this file, gradients/reducer.py and step.py, in that orde
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from operator import call
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -25,6 +26,7 @@ from dpl.train.records.objections import Objections
 if TYPE_CHECKING:  # each of these parts imports its owner
     from dpl.train.balance.balancer import Balancer
     from dpl.train.fsdp.model import FsdpModel
+    from dpl.train.gradients.gradient_set import GradientSet
     from dpl.train.gradients.reducer import Reducer
     from dpl.train.loader.tracker import BatchTracker
     from dpl.train.step import Stepper
@@ -45,9 +47,7 @@ class TrainingGroup:
     def __init__(self, group: Group | None) -> None:
         self.group = group
         self.reducer: Reducer | None = None  # from the first wrapped optimizer on
-        # The wrapped optimizers, by the channel of their steps.
-        self.steppers: weakref.WeakValueDictionary[Hashable, Stepper]
-        self.steppers = weakref.WeakValueDictionary()
+        self._steppers: list[weakref.ref[Stepper]] = []
         self.fsdp_models: weakref.WeakSet[FsdpModel] = weakref.WeakSet()
         self.cut_graphs = CutGraphs()
         self.models = GroupModels()
@@ -72,6 +72,23 @@ class TrainingGroup:
     def scheduler(self) -> GroupScheduler:
         return world.scheduler_of(self.group)
 
+    @property
+    def steppers(self) -> list["Stepper"]:
+        """The wrapped optimizers that are alive, the oldest first."""
+        return list(filter(None, map(call, self._steppers)))
+
+    def add_stepper(self, stepper: "Stepper") -> None:
+        self._steppers = list(map(weakref.ref, [*self.steppers, stepper]))
+
+    @property
+    def gradient_sets(self) -> list["GradientSet"]:
+        return self.reducer.sets.all() if self.reducer else []
+
+    @property
+    def is_joined(self) -> bool:
+        """Says whether this rank is inside dpl.join()."""
+        return self.reducer is not None and self.reducer.state.is_joined
+
     def assign(self, weight: Weight) -> None:
         """Sets the weight with no communication. Every rank must give the same total."""
         self.weight = weight
@@ -95,6 +112,10 @@ def training_groups() -> list[TrainingGroup]:
     return list(_groups.values())
 
 
+def all_steppers() -> list["Stepper"]:
+    return [stepper for group in training_groups() for stepper in group.steppers]
+
+
 def begin_session() -> None:
     """Called by init()."""
     if None in _groups:
@@ -103,6 +124,5 @@ def begin_session() -> None:
 
 def _forget_ended_groups() -> None:
     for each in training_groups():
-        in_use = each.reducer is not None and each.reducer.sets.by_number
-        if each.group is not None and each.scheduler.broken and not in_use:
+        if each.group is not None and each.scheduler.broken and not each.gradient_sets:
             del _groups[each.group]

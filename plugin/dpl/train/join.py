@@ -10,7 +10,6 @@ from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train import seams
 from dpl.train.gradients.reducer import Reducer, reducer_for
-from dpl.train.gradients.state import Join
 from dpl.train.optimizer import copy_model
 from dpl.train.replicas import copying
 from dpl.train.step import Stepper
@@ -47,9 +46,9 @@ def join(*objects: Any, group: Group | None = None) -> Iterator[None]:
                 f"join() needs state_dict and load_state_dict of a {type(each).__name__}"
             )
     reducer = reducer_for(group)
-    if reducer.state.join is not Join.OFF:
+    if reducer.state.is_joined:
         raise DplError("join() cannot be nested")
-    for stepper in list(reducer.steppers.values()):
+    for stepper in reducer.owner.steppers:
         _check_can_join(stepper)
     reducer.state.enter_join()
     try:
@@ -80,7 +79,7 @@ def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
     def compare(comm: Communicator, all_metadata: AllMetadata) -> list[tuple[int, list[Any]]]:
         return comm.compare((reducer.state.shadowed_when_finished, list(steppers)))
 
-    steppers = dict(reducer.steppers)
+    steppers = {each.channel: each for each in reducer.owner.steppers}
     header = Header("join", "join", (("objects", tuple(type(o).__name__ for o in objects)),))
     operation = Operation(header, compare)
     operation.advice = (

@@ -16,6 +16,7 @@ Plan = TypeVar("Plan")
 Item = TypeVar("Item")
 More = ParamSpec("More")
 _MOST_LAYOUTS = 64
+_GRADIENT = attrgetter("grad")
 
 
 def by_layout(
@@ -41,7 +42,7 @@ def by_layout(
 
 def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
     """Lists each parameter's gradient, or None."""
-    return list(map(attrgetter("grad"), parameters))
+    return list(map(_GRADIENT, parameters))
 
 
 def pick(items: Sequence[Item], indices: Iterable[int]) -> list[Item]:

@@ -9,7 +9,7 @@ import functools
 from torch import nn
 
 from dpl.comm import world
-from dpl.train.group import training_groups
+from dpl.train.group import all_steppers
 
 
 @functools.cache
@@ -29,6 +29,5 @@ def wrap_train() -> None:
 def _is_watched(module: nn.Module) -> bool:
     return any(
         stepper.settings.reset_on_mode_change and id(module) in stepper.replica.inventory.modules
-        for group in training_groups()
-        for stepper in list(group.steppers.values())
+        for stepper in all_steppers()
     )

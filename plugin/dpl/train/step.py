@@ -21,7 +21,6 @@ from dpl.train.draws.switch import switch
 from dpl.train.gradients import embedding_rows, step_norm
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.gradients.registry import Claim
-from dpl.train.gradients.state import Join
 from dpl.train.gradients.step_norm import KnownNorm
 from dpl.train.group import training_group
 from dpl.train.layout_cache import gradients_of
@@ -100,7 +99,8 @@ class Stepper:
         """Hooks the parameters, and makes the stepper known to its group and its optimizer."""
         self._update_claim()
         switch.passes_with_draws = 0  # a new optimizer may have a loop of another kind
-        self.reducer.steppers[self.channel] = vars(self.optimizer)[_ATTRIBUTE] = self
+        vars(self.optimizer)[_ATTRIBUTE] = self
+        self.reducer.owner.add_stepper(self)
 
     # One step, from top to bottom.
 
@@ -140,7 +140,7 @@ class Stepper:
         """Collective: leaves the whole batch's gradients, and equal buffers, on every rank."""
         switch.begin_update()
         replica, is_alone = self.replica, len(self.ranks) == 1
-        joined = self.reducer.state.join is not Join.OFF
+        joined = self.reducer.state.is_joined
         if joined and self.settings.shard:
             raise self.cannot_join()
         if not is_alone:
@@ -178,7 +178,7 @@ class Stepper:
             reducer.give_warnings()
         if self.replica.inventory.sharded and is_due(self.drift.steps):
             self.drift.compare_shards()
-        self._sampled.after_round(self.drift.steps, reducer.state.join is not Join.OFF)
+        self._sampled.after_round(self.drift.steps, reducer.state.is_joined)
         return agreed
 
     def measure(self, known: KnownNorm) -> tuple[clipping.Gradients, Tensor | None]:

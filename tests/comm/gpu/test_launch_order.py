@@ -1,6 +1,5 @@
 """Groups that run on different threads still reach every GPU in one order."""
 
-import contextlib
 import random
 import threading
 from unittest import mock
@@ -89,6 +88,8 @@ def test_the_double_notices_launches_out_of_turn():
         for _ in range(8):  # there is no race if one call has ended before the other begins
             reduce_in_two_groups(groups, 0)
         assert "race: ncclAllReduce" in double.take_faults()[0]
-        with mock.patch.object(NcclLaunchOrder, "take", lambda *_: contextlib.nullcontext()):
+        with mock.patch.object(
+            NcclLaunchOrder, "in_turn", lambda _, __, ___, go, *given: go(*given)
+        ):
             reduce_in_two_groups(groups, 60)
     assert any("mismatched order" in fault for fault in double.take_faults())

@@ -53,6 +53,7 @@ def install(folder):
     cuda.api, cuda.DEVICE_TYPE = runtime, device.TYPE
     cuda.pinned_like, cuda.relax_capture_mode = runtime.pinned_like, runtime.relax_capture_mode
     _torch.raw_cuda_stream = lambda index: runtime.current_stream().cuda_stream
+    _torch.current_cuda_device = None
 
 
 def take_faults():

@@ -53,6 +53,9 @@ class Event:
         with _lock:
             self.clock = stream.clock.copy()
 
+    def wait(self, stream):
+        stream.wait_event(self)
+
     def __del__(self, destroy=process.destroy):
         destroy("an event")
 

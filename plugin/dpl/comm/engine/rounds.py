@@ -160,10 +160,9 @@ class Rounds:
         operation.site = operation.site or call_site()
         self.on_gpu = operation
         try:
-            with streams.running(operation):
-                return (
-                    operation.attempt(comm) if matched is None else operation.execute(comm, matched)
-                )
+            if matched is None:
+                return streams.run(operation, operation.attempt, comm)
+            return streams.run(operation, operation.execute, comm, matched)
         finally:
             self.on_gpu = None
 

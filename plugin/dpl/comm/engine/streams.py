@@ -13,8 +13,9 @@ submitter's stream has waited. A tensor that such a `run` makes must leave it as
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -65,18 +66,17 @@ class Streams:
             operation.ready = Mark(operation.stream)
             operation.stream = self.side
 
-    @contextmanager
-    def running(self, operation: Operation) -> Iterator[None]:
+    def run(self, operation: Operation, attempt: Callable[..., bool], *args: Any) -> bool:
+        """Calls `attempt` on the operation's stream."""
         current = cuda.current_stream(self.device)
         stream = operation.stream or current
         self._follow_submitter(operation, stream)
         self._follow_previous(stream)
         try:
             if stream is current:
-                yield
-            else:
-                with self.on(stream):
-                    yield
+                return attempt(*args)
+            with self.on(stream):
+                return attempt(*args)
         finally:
             self._latest = operation.finished = Mark(stream)
             self._keep(operation, self._latest)

@@ -16,14 +16,18 @@ LONGEST_BYTES = 256 << 20
 
 def flat(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns a dense tensor's own memory, read as `dtype`."""
-    is_ready = tensor.dtype == dtype and tensor.dim() == 1 and tensor.stride(0) == 1
-    return tensor.data if is_ready else elements_of(tensor).view(dtype)
+    is_ready = tensor.dim() == 1 and tensor.stride(0) == 1
+    elements = tensor.data if is_ready else elements_of(tensor)
+    return elements if elements.dtype == dtype else elements.view(dtype)
 
 
 def windows(
     tensors: Sequence[Tensor], dtype: torch.dtype, written: bool = True
 ) -> Iterator[Tensor]:
     """Yields a tensor's own memory, or a packed copy of several that is written back afterwards."""
+    if len(tensors) == 1 and 0 < tensors[0].nbytes <= LONGEST_BYTES:
+        yield flat(tensors[0], dtype)
+        return
     for parts in _runs(tensors, dtype):
         if len(parts) == 1:
             yield parts[0]

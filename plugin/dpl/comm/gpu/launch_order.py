@@ -15,8 +15,8 @@ one is open, the ranks compare their intervals before any other launch, and thos
 import random
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -37,9 +37,10 @@ class NcclLaunchOrder:
         self._chance = random.Random()  # the script's own random numbers stay as they are
         self._latest: Mark | None = None
 
-    @contextmanager
-    def take(self, host: HostBackend, scheduler: GroupScheduler) -> Iterator[None]:
-        """Waits, with the group's other ranks, until it may launch.
+    def in_turn(
+        self, host: HostBackend, scheduler: GroupScheduler, launch: Callable[..., None], *args: Any
+    ) -> None:
+        """Waits, with the group's other ranks, until it may launch, and does so.
 
         Groups that hold each other up let go, and try again at different times. The pauses
         grow longer, since on a busy host a thread may not run at all within a short pause.
@@ -49,15 +50,13 @@ class NcclLaunchOrder:
                 if self.reservation is not None and not host.agree(2 * self._interval + 1):
                     self._catch_up(host, held=True)
                 self._interval += 1
-                yield
-            return
+                return launch(*args)
         patience = _FIRST_PATIENCE_SECONDS
         while True:
             held = self.lock.acquire(timeout=patience * self._chance.random())
             try:
                 if host.agree(2 * self._interval + 1 if held else 2 * host.rank + 2):
-                    yield
-                    return
+                    return launch(*args)
                 self._catch_up(host, held)
             finally:
                 if held:
@@ -81,7 +80,7 @@ class NcclLaunchOrder:
             reservation.fill_in()
 
     def begin_on(self, stream: torch.cuda.Stream) -> None:
-        if self._latest is not None:
+        if self._latest is not None and self._latest.stream is not stream:
             self._latest.precede(stream)
 
     def end_on(self, stream: torch.cuda.Stream) -> Mark:

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dpl import _torch
 from dpl.comm import cuda
 from dpl.comm.backends.base import Backend, HostBackend, Range, Reduction
 from dpl.comm.engine.failure_detector import Transfer
@@ -97,27 +100,33 @@ class NcclBackend(Backend):
         self._launch_order, self._watchdog = launch_order, watchdog
         self._nccl = nccl_library.load()
         self._comm: Any = None
-        self._known_codes: dict[tuple[torch.dtype, str], tuple[int, int]] = {}
+        self._codes = {
+            (dtype, op): attrgetter(f"NCCL_{name}", f"NCCL_{op.upper()}")(self._nccl)
+            for dtype, name in _TYPE_NAMES.items()
+            for op in ("sum", "prod", "min", "max")
+        }
         # Other groups need a round before each launch anyway: see launch_order.py.
         self.can_reserve = scheduler.key == WORLD_KEY
         self._reserved_work: NcclWork | None = None
 
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
-        def launch(values: Tensor, out: Tensor, op: str, stream: int) -> None:
-            codes = self._codes(values, op)
-            self._comm.allReduce(values.data_ptr(), out.data_ptr(), values.numel(), *codes, stream)
-
-        with self._launching() as stream:
+        def queue(stream: int) -> None:
             for window in windows(tensors, tensors[0].dtype.to_real()):
-                _reduce(window, window, how, launch, stream)
+                _reduce(window, window, how, self._queue_allreduce, stream)
+
+        self._launch(queue)
+
+    def _queue_allreduce(self, values: Tensor, out: Tensor, op: str, stream: int) -> None:
+        codes = self._codes[values.dtype, op]
+        self._comm.allReduce(values.data_ptr(), out.data_ptr(), values.numel(), *codes, stream)
 
     def reduce_scatter(
         self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
     ) -> None:
         real = source.dtype.to_real()
 
-        def launch(values: Tensor, part: Tensor, op: str, stream: int) -> None:
-            codes = self._codes(values, op)
+        def scatter(values: Tensor, part: Tensor, op: str, stream: int) -> None:
+            codes = self._codes[values.dtype, op]
             if _are_even(owned):
                 self._comm.reduceScatter(
                     values.data_ptr(), part.data_ptr(), len(part), *codes, stream
@@ -129,17 +138,21 @@ class NcclBackend(Backend):
                     count = length // real.itemsize
                     self._comm.reduce(address, part.data_ptr(), count, *codes, root, stream)
 
+        def queue(stream: int) -> None:
+            _reduce(flat(source, real), flat(out, real), how, scatter, stream)
+
         if source.numel():
-            with self._launching() as stream:
-                _reduce(flat(source, real), flat(out, real), how, launch, stream)
+            self._launch(queue)
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
-        with self._launching() as stream:
+        def queue(stream: int) -> None:
             for window in windows(tensors, torch.uint8, written=self.rank != root):
                 self._spread(window.data_ptr(), len(window), root, stream)
 
+        self._launch(queue)
+
     def allgather(self, tensors: Sequence[Tensor], owned: Sequence[Range]) -> None:
-        with self._launching() as stream:
+        def queue(stream: int) -> None:
             for window, ranges in shared_windows(tensors, owned):
                 address, (begin, end) = window.data_ptr(), ranges[self.rank]
                 if _are_even(ranges):
@@ -150,48 +163,53 @@ class NcclBackend(Backend):
                     for root, start, length in _filled(ranges):
                         self._spread(address + start, length, root, stream)
 
+        self._launch(queue)
+
     def allgather_each(self, tensors: Sequence[Tensor]) -> None:
-        byte = self._nccl.NCCL_UINT8
-        with self._launching() as stream, self._grouped():
-            for tensor in tensors:
-                address, length = tensor.data_ptr(), tensor.nbytes // self.size
-                self._comm.allGather(address + self.rank * length, address, length, byte, stream)
+        def queue(stream: int) -> None:
+            gather, byte = self._comm.allGather, self._nccl.NCCL_UINT8
+            with self._grouped():
+                for tensor in tensors:
+                    address, length = tensor.data_ptr(), tensor.nbytes // self.size
+                    gather(address + self.rank * length, address, length, byte, stream)
+
+        self._launch(queue)
 
     def alltoall(
         self, source: Tensor, sent: Sequence[Range], out: Tensor, received: Sequence[Range]
     ) -> None:
-        byte = self._nccl.NCCL_UINT8
-        with self._launching() as stream, self._grouped():
-            for peer, start, length in _filled(sent):
-                self._comm.send(source.data_ptr() + start, length, byte, peer, stream)
-            for peer, start, length in _filled(received):
-                self._comm.recv(out.data_ptr() + start, length, byte, peer, stream)
+        def queue(stream: int) -> None:
+            byte = self._nccl.NCCL_UINT8
+            with self._grouped():
+                for peer, start, length in _filled(sent):
+                    self._comm.send(source.data_ptr() + start, length, byte, peer, stream)
+                for peer, start, length in _filled(received):
+                    self._comm.recv(out.data_ptr() + start, length, byte, peer, stream)
+
+        self._launch(queue)
 
     def reserve(self, tensors: list[Tensor], allocated: Mark, site: str) -> Reservation:
         self.end_reservation()
         if self._comm is None:
-            with self._launching():
-                pass
-        rounds, order, comm = self._scheduler.rounds, self._launch_order, self._comm
+            self._launch(lambda _: None)
+        rounds, order = self._scheduler.rounds, self._launch_order
         assert rounds.streams is not None
-        side, watching = rounds.streams.side, self._watchdog.watching
-        work = NcclWork(Transfer(self._scheduler, rounds.entered, _BUCKET, site), comm)
+        side = rounds.streams.side
+        work = NcclWork(Transfer(self._scheduler, rounds.entered, _BUCKET, site), self._comm)
         work.reserved = tensors
 
-        def launch(tensor: Tensor, ready: Mark) -> Mark:
-            codes = self._codes(tensor, "sum")
-            parts = [tensor] if tensor.nbytes <= LONGEST_BYTES else windows([tensor], tensor.dtype)
-            with watching(work):
-                ready.precede(side)
-                order.begin_on(side)
-                order.count_reserved_launch()
-                for part in parts:
-                    address = part.data_ptr()
-                    comm.allReduce(address, address, part.numel(), *codes, side.cuda_stream)
-                work.end = end = order.end_on(side)
+        def queue(tensor: Tensor, ready: Mark) -> Mark:
+            ready.precede(side)
+            order.begin_on(side)
+            order.count_reserved_launch()
+            is_short = tensor.nbytes <= LONGEST_BYTES
+            for part in [tensor] if is_short else windows([tensor], tensor.dtype):
+                self._queue_allreduce(part, part, "sum", side.cuda_stream)
+            work.end = end = order.end_on(side)
             return end
 
         self._reserved_work, work.peers_may_be_late = work, True
+        launch = partial(self._watchdog.watch, work, queue)
         order.reservation = Reservation(tensors, allocated, order.lock, launch)
         return order.reservation
 
@@ -210,12 +228,6 @@ class NcclBackend(Backend):
     def _spread(self, address: int, length: int, root: int, stream: int) -> None:
         self._comm.broadcast(address, address, length, self._nccl.NCCL_UINT8, root, stream)
 
-    def _codes(self, values: Tensor, op: str) -> tuple[int, int]:
-        if (key := (values.dtype, op)) not in self._known_codes:
-            names = f"NCCL_{_TYPE_NAMES[values.dtype]}", f"NCCL_{op.upper()}"
-            self._known_codes[key] = getattr(self._nccl, names[0]), getattr(self._nccl, names[1])
-        return self._known_codes[key]
-
     @contextmanager
     def _grouped(self) -> Iterator[None]:
         self._nccl.groupStart()
@@ -224,33 +236,38 @@ class NcclBackend(Backend):
         finally:
             self._nccl.groupEnd()
 
-    @contextmanager
-    def _launching(self) -> Iterator[int]:
-        """Gives the stream to launch on. Inference mode allows writing to inference tensors too."""
-        with (
-            self._launch_order.take(self._host, self._scheduler),
-            cuda.api.device(self._device.index),  # a number is quicker than a device
-            torch.inference_mode(),
-        ):
+    def _launch(self, queue: Callable[[int], None]) -> None:
+        """Calls `queue` with the stream to launch on, in this group's turn."""
+        self._launch_order.in_turn(self._host, self._scheduler, self._launch_now, queue)
+
+    def _launch_now(self, queue: Callable[[int], None]) -> None:
+        # Inference mode allows writing to inference tensors too.
+        with cuda.selected(self._device), _torch.inference_mode(True):
             if self._comm is None:
                 self._connect()
-            stream = cuda.current_stream(self._device)
-            with self._watchdog.calling(self._comm, self._scheduler) as work:
-                self._launch_order.begin_on(stream)
-                try:
-                    yield stream.cuda_stream
-                finally:
-                    work.end = self._launch_order.end_on(stream)
+            work = NcclWork(Transfer.under_way_on(self._scheduler), self._comm)
+            self._watchdog.watch(work, self._queue_in_order, work, queue)
+
+    def _queue_in_order(self, work: NcclWork, queue: Callable[[int], None]) -> None:
+        stream = cuda.current_stream(self._device)
+        self._launch_order.begin_on(stream)
+        try:
+            queue(stream.cuda_stream)
+        finally:
+            work.end = self._launch_order.end_on(stream)
 
     def _connect(self) -> None:
+        def make_id() -> Any:
+            # NCCL allocates past torch, whose cache may hold all the GPU's memory in mid-training.
+            cuda.api.empty_cache()
+            return self._nccl.get_unique_id() if self.rank == 0 else b""
+
+        def join() -> None:
+            self._comm = self._nccl.NcclCommunicator(self.size, unique_id, self.rank)
+            self._watchdog.adopt(self._comm, self._scheduler)
+
         if torch.are_deterministic_algorithms_enabled():
             # NVLink switches sum in an order that changes from call to call.
             os.environ.setdefault("NCCL_ALGO", "^NVLS,NVLSTree")
-        with self._watchdog.calling(None, self._scheduler):
-            # NCCL allocates past torch, whose cache may hold all the GPU's memory in mid-training.
-            cuda.api.empty_cache()
-            own_id = self._nccl.get_unique_id() if self.rank == 0 else b""
-        unique_id = self._host.exchange(own_id)[0]
-        with self._watchdog.calling(None, self._scheduler):
-            self._comm = self._nccl.NcclCommunicator(self.size, unique_id, self.rank)
-            self._watchdog.adopt(self._comm, self._scheduler)
+        unique_id = self._host.exchange(self._watchdog.watch_setup(self._scheduler, make_id))[0]
+        self._watchdog.watch_setup(self._scheduler, join)

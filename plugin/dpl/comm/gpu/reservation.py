@@ -31,15 +31,16 @@ class Reservation:
         self._launched = 0
         self._end = allocated
 
-    def launch(self, index: int, write: Callable[[], object]) -> None:
+    def launch(self, index: int, write: Callable[[torch.cuda.Stream], object]) -> None:
         """Has `write` put this rank's values into a tensor, and sums that over the ranks.
 
         Indices come in rising order. It does nothing if the rank has already filled in.
         """
         with self._lock:
             if index == self._launched:
-                self._allocated.precede(stream := cuda.current_stream(self._device))
-                write()
+                if (stream := cuda.current_stream(self._device)) is not self._allocated.stream:
+                    self._allocated.precede(stream)
+                write(stream)
                 self._launch_next(Mark(stream))
 
     def fill_in(self, count: float = math.inf) -> None:

@@ -14,8 +14,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,17 +80,15 @@ class NcclWatchdog:
         with self._lock:
             self._comms[comm] = scheduler
 
-    def calling(self, comm: Any, scheduler: GroupScheduler) -> AbstractContextManager[NcclWork]:
-        return self.watching(NcclWork(Transfer.under_way_on(scheduler), comm))
+    def watch_setup(self, scheduler: GroupScheduler, calls: Callable[[], Any]) -> Any:
+        """Watches calls into NCCL that queue no transfer."""
+        return self.watch(NcclWork(Transfer.under_way_on(scheduler), None), calls)
 
-    @contextmanager
-    def watching(self, work: NcclWork) -> Iterator[NcclWork]:
-        """Watches a block of calls into NCCL. The caller sets the work's `end` after them.
-
-        A reservation's calls share one piece of work.
-        """
+    def watch(self, work: NcclWork, calls: Callable[..., Any], *args: Any) -> Any:
+        """Makes calls into NCCL, which set the work's `end`. A reservation's share one `work`."""
         with self._lock:
-            self._raise_fault()
+            if self.fault is not None:
+                raise self.fault
             work.in_call = True
             if not self._work or self._work[-1] is not work:
                 self._work.append(work)
@@ -98,12 +96,14 @@ class NcclWatchdog:
             if not self._has_alarm:
                 self._set_alarm(work, waited=0)
         try:
-            yield work
+            result = calls(*args)
         except self._nccl_error as error:
             self._give_up(self._explain(error, work))
         finally:
             work.in_call = False
-        self._raise_fault()
+        if self.fault is not None:
+            raise self.fault
+        return result
 
     def await_transfers(self) -> int:
         """Waits for the work so far, and returns its count. It raises if there is a fault."""
@@ -113,7 +113,8 @@ class NcclWatchdog:
             with suppress(RuntimeError):  # a crashed kernel, which `_retire` reports
                 latest.wait()  # the transfers run one after another, so this is the end of all
         self._drain()
-        self._raise_fault()
+        if self.fault is not None:
+            raise self.fault
         return started
 
     def abort(self, fault: DplError) -> None:
@@ -123,12 +124,14 @@ class NcclWatchdog:
             self._thread.join()
 
     def destroy(self, comm: Any, scheduler: GroupScheduler) -> None:
-        self._drain(comm)
-        with self.calling(None, scheduler):
+        def release() -> None:
             with self._lock:
                 owned = self._comms.pop(comm, None)
             if owned:
                 _release(comm, comm.destroy)
+
+        self._drain(comm)
+        self.watch_setup(scheduler, release)
 
     def close(self) -> None:
         """Waits for the queued work. Destroying waits for the other ranks, so it has a limit."""
@@ -151,10 +154,6 @@ class NcclWatchdog:
                 self._work.popleft()
         except RuntimeError as error:  # once a kernel has crashed, every call of CUDA raises
             self._give_up(DplError(f"CUDA failed on {self._detector.own_name}: {error}"))
-
-    def _raise_fault(self) -> None:
-        if self.fault is not None:
-            raise self.fault
 
     def _set_alarm(self, work: NcclWork, waited: float) -> None:
         # Each step sets the same few alarms, and writing a report is slow.

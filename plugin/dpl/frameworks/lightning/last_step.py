@@ -94,7 +94,7 @@ def _outline(trainer: Any) -> dict[str, Any]:
     names = {id(each): name for name, each in state.items() if isinstance(each, Tensor)}
     given = partial(copy.copy, state)  # a hook may change it
     with replaced(strategy, lightning_module_state_dict=given, optimizer_state=lambda _: {}):
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)  # not weights only
     # These may be any objects, and a resumed fit() gets them from the script.
     for each in filter(None, (module, trainer.datamodule)):
         checkpoint.pop(each.CHECKPOINT_HYPER_PARAMS_KEY, None)

@@ -85,7 +85,7 @@ class Balancer:
             self._switch(on=False)
 
     def _is_under_fsdp(self) -> bool:
-        steppers = list(self._owner.steppers.values())
+        steppers = self._owner.steppers
         is_sharded = self.scheduler.size > 1 and any(s.replica.inventory.sharded for s in steppers)
         if is_sharded and not self._has_warned:
             self._has_warned = True

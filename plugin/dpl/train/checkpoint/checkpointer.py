@@ -25,7 +25,6 @@ from dpl.train.checkpoint.on_failure import ending
 from dpl.train.checkpoint.on_failure.last_step import LastStep
 from dpl.train.checkpoint.restore import restore
 from dpl.train.checkpoint.state import OWN_ENTRY, Snapshot
-from dpl.train.gradients.state import Join
 from dpl.train.group import training_groups
 
 # How long a file that another host has written may take to show. NFS caches listings for 60 s.
@@ -252,8 +251,7 @@ class Checkpointer:
 
 def _is_joined() -> bool:
     """Inside dpl.join(), the ranks make different numbers of steps."""
-    reducers = (each.reducer for each in training_groups())
-    return any(each is not None and each.state.join is not Join.OFF for each in reducers)
+    return any(each.is_joined for each in training_groups())
 
 
 def _check(path: str | os.PathLike[str], keep: int | None, objects: Mapping[str, Any]) -> None:

@@ -131,9 +131,10 @@ class GeneratorSwitch:
 
     def settle(self) -> None:
         """Uses the rank's own states if the script is inside a loop, else the shared ones."""
-        with lock:
-            self._passes, self._after_pass = 0, None
-            self._want(any(loop.goes_on for loop in list(self._loops)))
+        self._passes, self._after_pass = 0, None
+        if self._member is not None:
+            with lock:
+                self._want(any(loop.goes_on for loop in list(self._loops)))
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -222,7 +223,8 @@ class GeneratorSwitch:
 
     def begin_update(self) -> None:
         self._after_pass = None
-        self._want(False)
+        if self._member is not None:
+            self._want(False)
 
     @contextmanager
     def for_stage(self, stage: int) -> Iterator[None]:

@@ -6,9 +6,10 @@ gradient may change after it was copied (see edits.py). Whatever is left then is
 `p.grad`, so buckets affect speed and never correctness.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -54,10 +55,26 @@ def plan(kinds: Sequence[Hashable], sizes: Sequence[int], on_gpu: bool = False) 
     return buckets
 
 
+class _Memory:
+    """A flat tensor, and a view of it for each gradient."""
+
+    def __init__(self, flat: Tensor, views: list[Tensor]) -> None:
+        self.flat, self.views, self.places = flat, views, kernels.stream(views)
+        self.stream = None if flat.is_cpu else cuda.current_stream(flat.device)  # allocated on
+        self.count_users = _torch.counter_of_users(flat)
+        self.own_users = self.count_users()
+
+
 class Bucket:
     def __init__(
-        self, channel: Hashable, slots: list[int], parameters: list[Tensor], storages: list[Storage]
+        self,
+        channel: Hashable,
+        slots: list[int],
+        parameters: list[Tensor],
+        storages: list[Storage],
+        writers: dict[int, Any],
     ) -> None:
+        """`writers` has the streams that have made gradients in this pass. Buckets share it."""
         self.slots, self.parameters, self._storages = slots, parameters, storages
         self.can_reserve = False
         # After a wasted transfer it only watches, until a pass leaves its gradients alone.
@@ -69,27 +86,22 @@ class Bucket:
         padded = (shape.numel() + -shape.numel() % border for shape in self._shapes[:-1])
         self._starts = list(accumulate(padded, initial=0))
         self._length = self._starts[-1] + self._shapes[-1].numel()
+        self._is_padded = self._length != sum(shape.numel() for shape in self._shapes)
         self.header = Header(channel, "bucket", (("length", self._length), ("dtype", self._dtype)))
         self.nbytes = self._length * self._dtype.itemsize
         self.name = digest_of(self.header, None)  # the same on all ranks
         self.ids = frozenset(map(id, parameters))
         self._fitting_layout: int | None = None
-        self._memory: list[Tensor] = []  # a flat tensor, then a view of it for each gradient
-        self._allocated_on: torch.cuda.Stream | None = None
-        self._stream_number = cuda.stream_numbers(self.device) if self.on_gpu else lambda: 0
-        self._own_users = 0  # of that memory
+        self._memory: _Memory | None = None
+        self._writers = writers
+        self._stream_number = cuda.stream_numbers(self.device) if self.on_gpu else int
         # What follows holds for one pass.
         self.missing = set(self.ids)
-        self._writers: dict[int, Any] = {}  # the streams that made the gradients; None on a CPU
-        self.tally = self.missing, self._writers, self._stream_number
+        self.tally = self.missing, writers, self._stream_number
         self.share = 0.0  # as it was when the bucket became full
         self.operation: Operation | None = None
         self.reserved = False
         self._watch: edits.EditWatch | None = None
-
-    @property
-    def is_empty(self) -> bool:
-        return len(self.missing) == len(self.ids)
 
     def receive(self, parameter: Tensor) -> bool:
         """Counts a gradient in, and says whether it has filled the bucket."""
@@ -103,15 +115,15 @@ class Bucket:
 
     def flat(self) -> Tensor:
         """Returns memory for a new result. The last may live on in `p.grad`, or in the script."""
-        if not self._memory or _torch.users_of_memory(self._memory[0]) != self._own_users:
-            self._memory = self._allocate()
-            self._own_users = _torch.users_of_memory(self._memory[0]) or -1
-            self._allocated_on = cuda.current_stream(self.device) if self.on_gpu else None
-        return self._memory[0]
+        if (memory := self._memory) is None or memory.count_users() != memory.own_users:
+            memory = self._memory = self._allocate()
+        return memory.flat
 
-    def watch(self, newest: Tensor | None) -> bool:
+    def watch(self, newest: Tensor) -> None:
         """Watches the gradients for edits, if it can. `newest` got its gradient last."""
-        return self._copy_and_watch(newest, copy=False)
+        gradients = layout_cache.gradients_of(self.parameters)
+        if self._fit(gradients) and edits.can_watch(gradients, newest.grad):
+            self._watch = edits.EditWatch(gradients, newest.grad)
 
     def submit(
         self, scheduler: GroupScheduler, newest: Tensor, compression: torch.dtype | None
@@ -121,7 +133,7 @@ class Bucket:
             self.watch(newest)
             return
         flat, share = self.flat(), self.share
-        if self._copy_and_watch(newest, copy=True):
+        if self._copy_and_watch(newest, cuda.current_stream(self.device) if self.on_gpu else None):
             self.operation = scheduler.submit(
                 Operation(
                     self.header,
@@ -129,32 +141,32 @@ class Bucket:
                 )
             )
 
-    def write(self, newest: Tensor | None) -> None:
+    def write(self, newest: Tensor | None, stream: torch.cuda.Stream) -> None:
         """Puts the gradients, times the share, into the memory that has been reserved."""
-        if self.reserved and not self.missing and self._copy_and_watch(newest, copy=True):
-            self._memory[0].mul_(self.share) if self.share else self._memory[0].zero_()
+        if self.reserved and not self.missing and (memory := self._copy_and_watch(newest, stream)):
+            memory.flat.mul_(self.share) if self.share else memory.flat.zero_()
 
-    def _copy_and_watch(self, newest: Tensor | None, copy: bool) -> bool:
-        gradients = layout_cache.gradients_of(self.parameters)
+    def _copy_and_watch(
+        self, newest: Tensor | None, stream: torch.cuda.Stream | None
+    ) -> _Memory | None:
+        gradients, memory = layout_cache.gradients_of(self.parameters), self._memory
         last = None if newest is None else newest.grad
-        if not (self._fit(gradients) and edits.can_watch(gradients, last)):
-            return False
-        if copy:
-            if self.on_gpu:
-                self._follow_writers(gradients)
-            _torch.foreach_copy_(self._memory[1:], gradients)
+        if not (memory and self._fit(gradients) and edits.can_watch(gradients, last)):
+            return None
+        if stream is not None:
+            if stream is not memory.stream:
+                memory.flat.record_stream(stream)
+            if self._writers.keys() != {stream.cuda_stream}:
+                self._follow_writers(gradients, stream)
+        _torch.foreach_copy_(memory.views, gradients)
         self._watch = edits.EditWatch(gradients, last)
-        return True
+        return memory
 
-    def _follow_writers(self, gradients: list[Tensor]) -> None:
-        stream = cuda.current_stream(self.device)
-        if stream is not self._allocated_on:
-            self._memory[0].record_stream(stream)
-        if self._writers.keys() != {stream.cuda_stream}:
-            for writer in self._writers.values():
-                Mark(writer).precede(stream)
-            for gradient in gradients:
-                gradient.record_stream(stream)
+    def _follow_writers(self, gradients: list[Tensor], stream: torch.cuda.Stream) -> None:
+        for writer in self._writers.values():
+            Mark(writer).precede(stream)
+        for gradient in gradients:
+            gradient.record_stream(stream)
 
     def _fit(self, gradients: list[Tensor | None]) -> bool:
         """Says whether the gradients are all there, and laid out as planned."""
@@ -175,33 +187,28 @@ class Bucket:
         return fit
 
     @torch.inference_mode(False)
-    def _allocate(self) -> list[Tensor]:
+    def _allocate(self) -> _Memory:
         flat = torch.zeros(self._length, dtype=self._dtype, device=self.device)
-        views = (
+        views = [
             flat.as_strided(shape, fusion.strides_of(shape, storage), start).data
             for shape, storage, start in zip(
                 self._shapes, self._storages, self._starts, strict=True
             )
-        )
-        return [flat, *views]
+        ]
+        return _Memory(flat, views)
 
     def is_stale(self, share: float, by_slot: list[Tensor | None]) -> bool:
         """Says whether this rank's part of the result is not, or would not have been, valid."""
         if self._watch is None:
             return self.reserved or self.held_back
-        return self._watch.saw_edits(layout_cache.pick(by_slot, self.slots)) or share != self.share
-
-    @property
-    def has_result(self) -> bool:
-        operation = self.operation
-        return self.reserved or (operation is not None and operation.done and not operation.error)
+        return self._watch.saw_edits(map(by_slot.__getitem__, self.slots)) or share != self.share
 
     def deliver(self, scheduler: GroupScheduler) -> None:
         """Puts the result into the gradients. The caller has waited for a reserved all-reduce."""
-        assert self._watch is not None
+        assert self._watch is not None and self._memory is not None
         if self.operation is not None:
             scheduler.wait(self.operation)
-        gradients, views = self._watch.gradients, self._memory[1:]
+        gradients, views = self._watch.gradients, self._memory.views
         if self._watch.all_new:  # nothing has used their memory, so it can change with no copy
             for gradient, view in zip(gradients, views, strict=True):
                 gradient.data = view
@@ -209,8 +216,8 @@ class Bucket:
             _torch.foreach_copy_(gradients, views)
             if self.on_gpu:
                 fusion.align(self.parameters)
-        self.operation, self.reserved = None, False
-        self.clear()
+        self.operation, self._watch, self.reserved = None, None, False
+        self.missing |= self.ids
 
     def reduce_late(
         self, comm: Communicator, late: list[Tensor], share: float, compression: torch.dtype | None
@@ -225,10 +232,10 @@ class Bucket:
             fusion.reduce_dense(comm, late, share, compression)
             return
         with torch.inference_mode():
-            flat, *views = self._allocate()
-            _torch.foreach_copy_(views, late)
-            fusion.reduce_dense(comm, [flat], share, compression)
-            _torch.foreach_copy_([gradient.data for gradient in late], views)
+            memory = self._allocate()
+            _torch.foreach_copy_(memory.views, late)
+            fusion.reduce_dense(comm, [memory.flat], share, compression)
+            _torch.foreach_copy_([gradient.data for gradient in late], memory.views)
 
     def gradients_as_one(self) -> tuple[Tensor, bool] | None:
         """Returns the gradients laid out as in the bucket, and whether it can stand for them.
@@ -236,21 +243,23 @@ class Bucket:
         It can if it is their own memory and has no padding, which a factor of NaN would spoil.
         Returns None if one of them is missing, sparse, or of another kind than planned.
         """
-        gradients = layout_cache.gradients_of(self.parameters)
+        gradients, memory = layout_cache.gradients_of(self.parameters), self._memory
         if self._fit(gradients):
-            _, lengths = places = kernels.stream(gradients)
-            if self._memory and places == kernels.stream(self._memory[1:]):
-                return self._memory[0], sum(lengths) == self.nbytes
+            if memory and kernels.stream(gradients) == memory.places:
+                return memory.flat, not self._is_padded
         elif not all(
             g is not None and (g.is_sparse, g.shape, g.dtype) == (False, shape, self._dtype)
             for g, shape in zip(gradients, self._shapes, strict=True)
         ):
             return None
-        is_busy = self.reserved or self.operation is not None
-        flat, *views = self._allocate() if is_busy else [self.flat(), *self._memory[1:]]
+        if self.reserved or self.operation is not None:
+            memory = self._allocate()
+        else:
+            self.flat()
+            memory = cast(_Memory, self._memory)
         with torch.no_grad():
-            _torch.foreach_copy_(views, gradients)
-        return flat, False
+            _torch.foreach_copy_(memory.views, gradients)
+        return memory.flat, False
 
     def end_watch(self) -> None:
         if self._watch is not None:
@@ -258,15 +267,14 @@ class Bucket:
 
     def free_memory(self) -> None:
         if self.operation is None and not self.reserved:
-            self._memory = []
+            self._memory = None
 
     def clear(self) -> None:
         if self.operation is not None or self.reserved:  # a transfer may still write to the memory
-            self._memory = []
+            self._memory = None
         self.end_watch()
         self.operation = self._watch = None
         self.reserved = False
-        self._writers.clear()
         self.missing |= self.ids
 
 
@@ -278,6 +286,7 @@ class Buckets:
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
         self.tallies: dict[int, _native.Tally] = {}  # likewise
+        self._writers: dict[torch.device, dict[int, Any]] = defaultdict(dict)
 
     def end_watches(self) -> None:
         for bucket in self.all:
@@ -301,11 +310,14 @@ class Buckets:
 
         It runs inside a matched operation, so that all ranks see the same buckets as done.
         """
+        for writers in self._writers.values():
+            writers.clear()
         usable = []
         for index, bucket in enumerate(self.all):
             operation = bucket.operation
             bucket.held_back = stale is not None and index in stale
-            if bucket.has_result and stale is not None and not bucket.held_back:
+            has_result = bucket.reserved or (operation and operation.done and not operation.error)
+            if has_result and stale is not None and not bucket.held_back:
                 usable.append(bucket)
                 continue
             if operation is not None:
@@ -335,9 +347,10 @@ class Buckets:
         for index, members in enumerate(planned):
             own = [slots[member] for member in members]
             storages = [layout[slot] for slot in own]
-            bucket = Bucket((self.name, index), own, [parameters[s] for s in own], storages)
-            backend, dtype = comm.backend_for(bucket.device), kinds[members[0]][1]
-            bucket.can_reserve = backend.can_reserve and dtype in kernels.FLOATS
+            device, dtype = kinds[members[0]]
+            held = [parameters[slot] for slot in own]
+            bucket = Bucket((self.name, index), own, held, storages, self._writers[device])
+            bucket.can_reserve = comm.backend_for(device).can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}
         self.tallies = {key: bucket.tally for key, bucket in self.of.items()}

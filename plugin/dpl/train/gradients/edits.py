@@ -10,7 +10,7 @@ There are three ways to a gradient's values, and each is watched:
 A copy-on-write mark would not do, since CUDA's kernels for lists of tensors write past it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter, is_
 from typing import Any
 
@@ -49,14 +49,11 @@ class EditWatch:
         self.gradients = gradients
         self._unchecked = [] if newest is None else [newest]  # for aliases
         self._versions = list(map(_torch.version, gradients))
+        # Whether autograd made them all in this pass. It changes any others in place.
+        self.all_new = not any(self._versions)
         self._edited: bool | None = None
         for gradient in gradients:
             gradient.__class__ = _Unused
-
-    @property
-    def all_new(self) -> bool:
-        """Says whether autograd made them all in this pass. It changes any others in place."""
-        return not any(self._versions)
 
     def end(self) -> None:
         """Gives the gradients their class back. May be repeated."""
@@ -74,7 +71,7 @@ class EditWatch:
             )
         )
 
-    def saw_edits(self, present: list[Tensor | None]) -> bool:
+    def saw_edits(self, present: Iterable[Tensor | None]) -> bool:
         """Ends the watch, and says if it saw an edit. `present` is what the parameters hold now."""
         self.end()
         return self._edited or not all(map(is_, present, self.gradients))

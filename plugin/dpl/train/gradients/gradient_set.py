@@ -15,7 +15,7 @@ from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.set_reducer import SetReducer
-from dpl.train.gradients.state import Backward, Join, SetState
+from dpl.train.gradients.state import Backward, SetState
 
 if TYPE_CHECKING:
     from dpl.train.gradients.launching import PassLauncher
@@ -55,6 +55,7 @@ class GradientSet(SetReducer):
         # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
         self._filling: dict[int, Bucket] | None = None
         self._launcher: PassLauncher | None = None
+        self._share = 0.0  # as that call began
 
     @property
     def scheduler(self) -> GroupScheduler:
@@ -107,7 +108,7 @@ class GradientSet(SetReducer):
         filling = self._filling
         if filling and (bucket := filling.get(id(parameter))) and bucket.receive(parameter):
             assert self._launcher is not None
-            bucket.share = self.share()
+            bucket.share = self._share
             self._launcher.launch(bucket, parameter, self.compression)
 
     def _about_to_accumulate(self) -> None:
@@ -128,7 +129,7 @@ class GradientSet(SetReducer):
             self._owner.watch_task()
             if self.sends_early and self._owner.state.backward is not Backward.HELD:
                 self._launcher = self._owner.begin_launching(self)
-                self._filling = self.buckets.of
+                self._filling, self._share = self.buckets.of, self.share()
         self._tallies.update(dict.fromkeys(self.ids))
         if self._filling:
             self._tallies.update(self.buckets.tallies)
@@ -140,7 +141,7 @@ class GradientSet(SetReducer):
     @property
     def sends_early(self) -> bool:
         """Says whether buckets may leave during a pass that is under way."""
-        is_joined = self._owner.state.join is not Join.OFF
+        is_joined = self._owner.state.is_joined
         return bool(self.buckets.all) and not (self.state.no_sync_depth or is_joined)
 
     # Passes under no_sync().

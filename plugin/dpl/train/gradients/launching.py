@@ -7,7 +7,7 @@ ranks have submitted theirs.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -23,6 +23,8 @@ from dpl.comm.events import Mark
 from dpl.comm.gpu.reservation import Reservation
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
+
+_UNTRACED = nullcontext()
 
 
 class PassLauncher:
@@ -61,7 +63,7 @@ class PassLauncher:
                 # Mark first and check second, since autograd's thread for another device may be
                 # filling this bucket, and must not submit a reserved one.
                 bucket.reserved = True
-                bucket.reserved = bucket.is_empty
+                bucket.reserved = len(bucket.missing) == len(bucket.ids)
                 if bucket.reserved:
                     self._reserved.append(bucket)
         return bool(self._reserved)
@@ -120,11 +122,11 @@ class PassLauncher:
         assert self._reservation is not None and self._comm is not None
         index, self._next = self._next, self._next + 1
         bucket = self._reserved[index]
-        span = None
+        span: AbstractContextManager[None] = _UNTRACED
         if tracing.is_on():
             activity = tracing.activity(tracing.Kind.TRANSFER, bucket.header, tracing.now())
             span = tracing.span(activity, self._comm.bytes_sent)
-        with span or nullcontext():
+        with span:
             self._reservation.launch(index, partial(bucket.write, newest))
             self._comm.count(bucket.nbytes)
 

@@ -32,7 +32,7 @@ from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.launching import PassLauncher
 from dpl.train.gradients.registry import Claim, SetRegistry
 from dpl.train.gradients.state import Backward, GroupState, Join
-from dpl.train.group import TrainingGroup, training_group, training_groups
+from dpl.train.group import TrainingGroup, all_steppers, training_group, training_groups
 from dpl.train.records.history import SKIPPED_PASS
 from dpl.train.replicas.comparison import over
 from dpl.train.replicas.outside_step import PassCheck
@@ -66,7 +66,6 @@ class Reducer:
         self.sets = SetRegistry()
         self.pass_check = PassCheck()
         self.warnings: list[tuple[str, bool]] = []  # found inside operations; who speaks
-        self.steppers = owner.steppers
         self._launcher: PassLauncher | None = None  # of the pass under way
         self.scheduler.add_join_hook(self)
 
@@ -95,7 +94,7 @@ class Reducer:
 
     def rank_weight(self, absent: bool = False) -> RankWeight:
         weight = self.owner.weight
-        if self.state.join is not Join.OFF:  # the total is unknown, as some ranks may have finished
+        if self.state.is_joined:  # the total is unknown, as some ranks may have finished
             return RankWeight(weight.own, None, absent)
         return RankWeight(weight.own, weight.total, absent, weight.batch)
 
@@ -105,7 +104,7 @@ class Reducer:
             gradients.follow_weights()
 
     def follow_parameters(self) -> None:
-        for stepper in list(self.steppers.values()):
+        for stepper in self.owner.steppers:
             stepper.follow_parameters(in_pass=True)
 
     def give_warnings(self) -> None:
@@ -225,8 +224,9 @@ class Reducer:
             self.give_warnings()
 
     def _deliver(self, buckets: list[Bucket]) -> None:
+        scheduler = self.scheduler
         for bucket in buckets:
-            bucket.deliver(self.scheduler)
+            bucket.deliver(scheduler)
 
     def _agree_and_reduce(self, even_if_empty: bool, site: str) -> list[Bucket]:
         self.follow_parameters()
@@ -307,7 +307,7 @@ class Reducer:
             return
         reached = {number for number, _ in states}
         checked = None
-        for stepper in () if absent else list(self.steppers.values()):
+        for stepper in () if absent else self.owner.steppers:
             if not reached.isdisjoint(each.number for each in stepper.claim.sets):
                 checked = stepper
         warning = self.pass_check.run(over(comm, self.scheduler.ranks), checked)
@@ -363,7 +363,7 @@ class Reducer:
         if header.kind == "backward":
             return Operation(_PASS, self._shadow_pass)
         if header.kind == "step":
-            return self.steppers[header.channel].shadow()
+            return next(s for s in self.owner.steppers if s.channel == header.channel).shadow()
         if header.kind == confirmation.KIND:
             return confirmation.confirmation()
         if header.kind in self.owner.shadows:
@@ -408,14 +408,9 @@ def reducer_for(group: Group | None) -> Reducer:
     return owner.reducer
 
 
-def _reducers() -> list[Reducer]:
-    return [each.reducer for each in training_groups() if each.reducer is not None]
-
-
 def latest_wrapped_with(ids: set[int]) -> "Stepper | None":
     """Finds the wrapped optimizer, of any group, that last took on one of these parameters."""
-    alive = [each for reducer in _reducers() for each in reducer.steppers.values()]
-    for each in reversed(alive):
+    for each in reversed(all_steppers()):
         if not ids.isdisjoint(map(id, each.replica.parameters)):
             return each
     return None
@@ -426,9 +421,8 @@ def counted_here(parameters: Iterable[Tensor], ranks: Sequence[int]) -> list[Ten
     lower = {each for each in ranks if each < rank()}
     elsewhere = [
         gradients.ids
-        for reducer in _reducers()
-        if not lower.isdisjoint(reducer.scheduler.ranks)
-        for gradients in reducer.sets.all()
-        if gradients.reduces
+        for owner in training_groups()
+        for gradients in owner.gradient_sets
+        if gradients.reduces and not lower.isdisjoint(owner.scheduler.ranks)
     ]
     return [p for p in parameters if not any(id(p) in ids for ids in elsewhere)]

@@ -76,6 +76,10 @@ class GroupState:
         self.trainer = threading.current_thread()  # the last to step, join or take weight 0
         self._may_have_skipped = weight == 0
 
+    @property
+    def is_joined(self) -> bool:
+        return self.join is not Join.OFF
+
     def begin_pass(self) -> None:
         if self.backward is Backward.IDLE:
             self.backward = Backward.RUNNING

@@ -1,6 +1,7 @@
 """Measures the norm of a step's gradients for `max_grad_norm`, from what is known already."""
 
 import math
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -64,11 +65,12 @@ def _gradients_to_clip(
             scaled += [flat] if stands_for_them else gradients_of(bucket.parameters)
             in_buckets |= bucket.ids
     if in_buckets:
-        parameters = [p for p in parameters if id(p) not in in_buckets]
-    scaled += gradients_of(parameters)
+        parameters = [claim.own[key] for key in filterfalse(in_buckets.__contains__, claim.own)]
+    gradients = gradients_of(parameters)
+    scaled += gradients
     cached = set() if cache is None else set(map(id, cache.parameters))
     if cache is not None and counted >= cached and in_buckets.isdisjoint(cached):
         elsewhere, squares = elsewhere | cached, cache.squares
     if elsewhere:
-        parameters = [p for p in parameters if id(p) not in elsewhere]
-    return scaled, measured + gradients_of(parameters), squares
+        gradients = gradients_of([p for p in parameters if id(p) not in elsewhere])
+    return scaled, measured + gradients, squares

@@ -129,13 +129,13 @@ class MicrobatchLoop:
         return (gradient * self.fraction if self.fraction else torch.zeros_like(gradient),)
 
     def _optimized(self) -> Iterator[Tensor]:
-        for stepper in list(self._owner.steppers.values()):
+        for stepper in self._owner.steppers:
             replica = stepper.replica
             yield from chain(replica.optimized, replica.local)
 
     def _note_gradients(self) -> None:
         self._left = []
-        for stepper in list(self._owner.steppers.values()):
+        for stepper in self._owner.steppers:
             replica = stepper.replica
             trained = (p for p in chain(replica.optimized, replica.shards) if p.grad is not None)
             if (first := next(trained, None)) is not None:

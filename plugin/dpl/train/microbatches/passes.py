@@ -191,13 +191,13 @@ class Microbatches:
 
     def _fewest_parts(self, owner: TrainingGroup, loop: MicrobatchLoop, trains: bool) -> int:
         """Returns how many parts this rank must run, if need be on filler."""
-        if any(stepper.replica.inventory.sharded for stepper in list(owner.steppers.values())):
+        if any(stepper.replica.inventory.sharded for stepper in owner.steppers):
             # Under fully_shard every pass needs all ranks.
             loop.communicator = "fully_shard"
             most, scheduler = torch.tensor([len(self)], device="cpu"), owner.scheduler
             scheduler.run(Allreduce(scheduler, "fsdp", most, "max", "the loop over microbatches"))
             return int(most)
-        if any(stepper.syncs_batch_norm for stepper in list(owner.steppers.values())):
+        if any(stepper.syncs_batch_norm for stepper in owner.steppers):
             return int(trains)  # batch norm needs every rank
         # A GradScaler refuses to step until it has scaled a loss.
         return int(trains and len(owner.steppers) > 0 and not self._batch.iteration.has_had_pass)

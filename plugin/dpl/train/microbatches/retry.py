@@ -45,7 +45,7 @@ class Rollback:
         self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         modules: dict[int, nn.Module] = {}
         for group in training_groups():
-            for stepper in list(group.steppers.values()):
+            for stepper in group.steppers:
                 modules |= stepper.replica.inventory.modules
         self._places = [
             (module, name, buffer)

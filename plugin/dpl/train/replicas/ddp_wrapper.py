@@ -43,7 +43,7 @@ def wrap_forward() -> None:
 @no_compile
 def _is_trained_by_dpl(wrapper: DistributedDataParallel) -> bool:
     groups = training_groups() if world.is_initialized() else []
-    steppers = [each for group in groups for each in list(group.steppers.values())]
+    steppers = [each for group in groups for each in group.steppers]
     key = [(id(each), each.site, each.replica.revision) for each in steppers]
     if (verdict := _verdicts.get(wrapper)) is None or verdict[0] != key:
         verdict = _verdicts[wrapper] = key, _judge(wrapper, steppers)

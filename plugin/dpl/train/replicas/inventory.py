@@ -1,14 +1,12 @@
 """Lists a model's parameters and buffers, and notices cheaply when that list is out of date."""
 
-from collections.abc import Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dpl import _torch
-from dpl.comm import cuda, tensors
+from dpl.comm import _native, cuda, tensors
 from dpl.train.replicas import local
 
 Named = list[tuple[str, Tensor]]
@@ -72,21 +70,24 @@ class Inventory:
         self.modules: dict[int, nn.Module] = {}  # by id
         self.has_batch_norm = False
         self._walk(model)
-        members = [_torch.members_of(module) for module in self.modules.values()]
-        # Most of these dicts are empty, and it is quicker to see that they still are.
-        self._empty = [each for three in members for each in three if not each]
-        self._views = [
-            view
-            for children, parameters, buffers in members
-            for view in (children.values(), parameters.values(), buffers.keys())
-            if view
+        # A buffer counts by its name alone. TorchScript's modules have no dicts, and cannot change.
+        self._members = [
+            each
+            for children, parameters, buffers in map(_torch.members_of, self.modules.values())
+            if isinstance(parameters, dict)
+            for each in (children, parameters, buffers.keys() if buffers else buffers)
         ]
+        # torch.utils.swap_tensors leaves a parameter its identity, but not its attributes' dict.
         self._tensors = [parameter for _, parameter in self.parameters]
-        self._seen = list(self._identities())  # held, so that nothing else gets one of their ids
-        self._ids = list(map(id, self._seen))
+        self._identities = _native.identities_of(self._members, self._tensors)
+        # These are held, so that nothing else gets one of their addresses.
+        self._seen = [
+            [*each.values()] if isinstance(each, dict) else [*each] for each in self._members
+        ]
+        self._seen.append(list(map(vars, self._tensors)))
         self._lazy = [tensor for tensor in self._tensors if nn.parameter.is_lazy(tensor)]
         self._model = model
-        self._first = [(name, vars(p)) for name, p in self.parameters[:1]]
+        self._first = [(name.split("."), vars(p)) for name, p in self.parameters[:1]]
 
     def _walk(self, model: nn.Module) -> None:
         named: dict[int, tuple[str, Tensor]] = {}
@@ -120,20 +121,16 @@ class Inventory:
         # Again, since a tied weight may be local under a later name.
         self.parameters = [each for each in named.values() if not local.is_local(each[1])]
 
-    def _identities(self) -> Iterator[Any]:
-        # torch.utils.swap_tensors leaves a parameter its identity, but not its attributes' dict.
-        return chain(chain.from_iterable(self._views), map(vars, self._tensors))
-
     def is_outdated(self) -> bool:
-        if any(self._empty) or list(map(id, self._identities())) != self._ids:
+        if _native.identities_of(self._members, self._tensors) != self._identities:
             return True
         return bool(self._lazy) and not all(map(nn.parameter.is_lazy, self._lazy))
 
     def first_is_outdated(self) -> bool:
         """Looks at one parameter, which is enough to see that all of them have been replaced."""
-        for name, attributes in self._first:
+        for path, attributes in self._first:
             found: Any = self._model
-            for key in name.split("."):
+            for key in path:
                 found = getattr(found, key, None)
             return getattr(found, "__dict__", None) is not attributes
         return False

@@ -54,7 +54,7 @@ def local(thing: Thing, *, names: Iterable[str] | None = None) -> Thing:
 
 def _take_from_wrapped_optimizers() -> None:
     for group in training_groups():
-        for stepper in list(group.steppers.values()):
+        for stepper in group.steppers:
             stepper.replica.mark_outdated()
             stepper.follow_parameters()
             stepper.replica.mark_outdated()  # the tensor may enter the model only now

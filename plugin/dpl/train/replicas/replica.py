@@ -4,11 +4,12 @@ import weakref
 import zlib
 from collections.abc import Sequence
 from itertools import chain, zip_longest
+from operator import itemgetter
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dpl.comm import tensors
+from dpl.comm import _native, tensors
 from dpl.comm.backends.communicator import Communicator
 from dpl.errors import disagreement
 from dpl.train.dtensors import is_dtensor
@@ -16,6 +17,8 @@ from dpl.train.replicas import copying
 from dpl.train.replicas.comparison import compare_replicas, over
 from dpl.train.replicas.inventory import Inventory, Named, is_plain
 from dpl.train.replicas.local import is_local
+
+_PARAMETERS = itemgetter("params")
 
 
 class Replica:
@@ -37,16 +40,18 @@ class Replica:
 
     def follow(self, model_too: bool = True) -> bool:
         """Brings the lists up to date, and says whether they changed."""
-        if self._list_groups() == self._groups and not (model_too and self.inventory.is_outdated()):
+        is_same = self._identify_groups() == self._identities
+        if is_same and not (model_too and self.inventory.is_outdated()):
             return False
         self.list_again()
         return True
 
-    def _list_groups(self) -> list[list[int]]:
-        return [list(map(id, group["params"])) for group in self.optimizer.param_groups]
+    def _identify_groups(self) -> int:
+        return _native.identities_of(list(map(_PARAMETERS, self.optimizer.param_groups)), [])
 
     def list_again(self) -> None:
-        self.inventory, self._groups = Inventory(self.model), self._list_groups()
+        self.inventory, self._identities = Inventory(self.model), self._identify_groups()
+        self._groups = [list(map(id, group["params"])) for group in self.optimizer.param_groups]
         self._listed = {id(p): p for p in copying.parameters_of(self.optimizer)}
         self.local = [p for p in self._listed.values() if is_local(p)]
         inside = {id(p) for _, p in self.inventory.parameters}
@@ -69,7 +74,7 @@ class Replica:
         self.revision += 1
 
     def mark_outdated(self) -> None:
-        self._groups = [[0]]  # no tensor has this id
+        self._identities = -1
 
     def is_trained(self, parameter: Tensor) -> bool:
         return parameter.requires_grad or id(parameter) in self._listed

@@ -21,7 +21,7 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import warn
-from dpl.train.group import TrainingGroup, training_group, training_groups
+from dpl.train.group import TrainingGroup, all_steppers, training_group, training_groups
 from dpl.train.replicas import checksums, copying
 from dpl.train.replicas.comparison import Drift, compare_replicas, over
 from dpl.train.replicas.inventory import Inventory, Named, is_plain
@@ -111,7 +111,7 @@ def _adding_to(sums: dict[int, Tensor], number: int) -> Any:
 
 def _outside_wrapped_models(ran: list[nn.Module], owner: TrainingGroup) -> Named:
     """Names the tensors of these modules that the ranks should share, and nothing else compares."""
-    replicas = [s.replica for group in training_groups() for s in list(group.steppers.values())]
+    replicas = [stepper.replica for stepper in all_steppers()]
     ran = [each for each in ran if not any(id(each) in r.inventory.modules for r in replicas)]
     if not ran:
         return []

@@ -29,7 +29,7 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import refuse
 from dpl.train import seams
-from dpl.train.group import training_group, training_groups
+from dpl.train.group import all_steppers, training_group, training_groups
 from dpl.train.replicas import copying
 from dpl.train.replicas.comparison import Gather, compare_replicas, over
 from dpl.train.replicas.drift import is_due
@@ -99,8 +99,7 @@ def _has_process_group() -> bool:
 
 
 def _wrapped_steps() -> int:
-    steppers = [each for group in training_groups() for each in list(group.steppers.values())]
-    return sum(stepper.drift.steps for stepper in steppers if len(stepper.ranks) > 1)
+    return sum(stepper.drift.steps for stepper in all_steppers() if len(stepper.ranks) > 1)
 
 
 def _compare_now(key: Key) -> None:
@@ -141,8 +140,8 @@ def _unreduced(parameters: list[Tensor]) -> list[Tensor]:
 
 def _sets_with(parameter: Tensor) -> list[Any]:
     """Lists the gradient sets, of any group, that hold this parameter."""
-    reducers = [group.reducer for group in training_groups() if group.reducer is not None]
-    return [each for r in reducers for each in r.sets.all() if id(parameter) in each.ids]
+    sets = (each for group in training_groups() for each in group.gradient_sets)
+    return [each for each in sets if id(parameter) in each.ids]
 
 
 def _numbered(parameters: list[Tensor]) -> Named:

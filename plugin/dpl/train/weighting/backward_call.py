@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,18 +39,23 @@ class BackwardCall(NamedTuple):
 
         That is for a division: by a count of 0 it makes NaN, which no earlier factor would remove.
         """
-
-        @no_compile
-        def scale(gradients: Sequence[Tensor | None], *_: Any) -> Any:
-            gradient, *others = gradients
-            if gradient is None:
-                return None
-            scaled = (gradient * factor).to(gradient)
-            if zero_where is not None:
-                scaled = torch.where(torch.as_tensor(zero_where), 0, scaled)
-            return scaled, *others
-
         is_needed = isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-14)
         if is_needed or isinstance(zero_where, Tensor):
             register = node.register_prehook if zero_where is None else node.register_hook
-            self.hooks.enter_context(register(scale))
+            self.hooks.enter_context(register(partial(_scale, factor, zero_where)))
+
+
+@no_compile
+def _scale(
+    factor: Tensor | float,
+    zero_where: Tensor | bool | None,
+    gradients: Sequence[Tensor | None],
+    *_: Any,
+) -> Any:
+    gradient, *others = gradients
+    if gradient is None:
+        return None
+    scaled = (gradient * factor).to(gradient)
+    if zero_where is not None:
+        scaled = torch.where(torch.as_tensor(zero_where), 0, scaled)
+    return scaled, *others

@@ -87,7 +87,7 @@ class MicrobatchCounts:
             self._note_terms(head, call, skipped=0)
 
     def _prepare(self) -> None:
-        sets = self._owner.reducer.sets.all() if self._owner.reducer else []
+        sets = self._owner.gradient_sets
         self._is_early = (
             self._owner.scheduler.size == 1
             or any(each.state.is_local or not each.state.syncing for each in sets)
@@ -199,12 +199,12 @@ class MicrobatchCounts:
             gradient.add_(earlier)
 
     def _shards(self) -> list[Tensor]:
-        steppers = list(self._owner.steppers.values())
+        steppers = self._owner.steppers
         return [p for each in steppers for _, p in each.replica.inventory.sharded]
 
     def _shared(self) -> dict[int, Tensor]:
         """Finds the parameters whose gradients the ranks add up, by their ids."""
-        sets = self._owner.reducer.sets.all() if self._owner.reducer else []
+        sets = self._owner.gradient_sets
         reduced = [p for each in sets if each.reduces for p in each.parameters]
         return {id(p): p for p in (*reduced, *self._shards())}
 

@@ -12,7 +12,6 @@ from dpl import _torch
 from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train.gradients.state import Join
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.weighting import loss_terms, negatives, term_factors, weights
@@ -78,7 +77,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
         loop = None
     if tracker:
         tracker.before_backward(call.roots, call.hooks)  # which sets the script's weight, or rows
-    steppers = list(owner.steppers.values())
+    steppers = owner.steppers
     # A pipeline has its own weights.
     is_pinned = tracker is not None and tracker.is_pinned and loop is None
     declared = "mean" if is_pinned else _declared_reduction(steppers, call)
@@ -116,7 +115,7 @@ def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
 def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
     """For a pipeline, whose first backward pass begins before all the counts are known."""
     owner = training_group(group)
-    if loss.grad_fn is None or any(s.loss_reduction == "mean" for s in owner.steppers.values()):
+    if loss.grad_fn is None or any(s.loss_reduction == "mean" for s in owner.steppers):
         return
     head = loss_terms.read_head(loss)
     owner.objections.refuse_if(bool(head.sums), _IN_A_PIPELINE)
@@ -153,7 +152,7 @@ def _make_sums(
     if not nodes:
         return
     weights.begin_pass(owner.group, accumulating=True)  # which completes the total
-    if owner.reducer is not None and owner.reducer.state.join is not Join.OFF:
+    if owner.is_joined:
         raise DplError(
             "a summed loss cannot be used inside dpl.join(), where no rank knows beforehand how "
             "many take part in a pass. Take the mean, or use dpl.DataLoader(split=False)."

@@ -74,7 +74,7 @@ def _needs_own_round(owner: TrainingGroup, head: Head, call: BackwardCall) -> bo
     if any(model.is_reached_by(call.leaves()) for model in list(owner.fsdp_models)):
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
-    is_joined, rows = reducer.state.join is not Join.OFF, owner.weight.own
+    is_joined, rows = reducer.state.is_joined, owner.weight.own
     if not is_joined and not (head.means and loss_terms.spans_share(head, rows)):
         return False
     sets = [each for each in reducer.sets.all() if each.reduces]

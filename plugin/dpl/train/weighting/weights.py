@@ -74,8 +74,8 @@ def pass_over(inputs: Any, group: Group | None) -> Iterator[None]:
 @no_compile
 def begin_step(group: Group | None, joined: bool) -> None:
     """Collective: catches up after a skipped pass, and now and then compares the ranks' loaders."""
-    refuse_in_inner_loop("step()", "Call it once that loop has run to its end.")
     for loop in _microbatch_loops():
+        refuse_in_inner_loop("step()", "Call it once that loop has run to its end.")
         loop.check_finished()
     if tracker := training_group(group).tracker:
         tracker.begin_step(joined)
@@ -85,7 +85,7 @@ def begin_step(group: Group | None, joined: bool) -> None:
 def closure_loss(loss: Any, group: Group | None) -> Any:
     """Collective: averages a closure's loss, under the weights of the batches that it ran over."""
     owner = training_group(group)
-    stepping = [each for each in owner.steppers.values() if each.is_stepping]
+    stepping = [each for each in owner.steppers if each.is_stepping]
     head = _head_of_result(loss, group)
     is_summed = head is not None and head.sums and not (head.means or head.has_others)
     if is_summed or any(each.loss_reduction == "sum" for each in stepping):
@@ -111,7 +111,7 @@ def _head_of_result(value: Any, group: Group | None) -> Head | None:
     owner = training_group(group)
     if owner.tracker is None or not owner.tracker.goes_by_rows or owner.scheduler.size == 1:
         return None
-    is_declared = any(each.loss_reduction != "auto" for each in owner.steppers.values())
+    is_declared = any(each.loss_reduction != "auto" for each in owner.steppers)
     return None if is_declared else loss_terms.read_head(value)
 
 
