@@ -42,7 +42,7 @@ def _meet(by_variables: Any, url: str, **options: Any) -> Any:
     """Stands in for torch's handler of env://, which would raise where nothing names a rank."""
     if "RANK" in os.environ or "rank=" in url:  # torch puts the argument `rank` into the URL
         return by_variables(url, **options)
-    from dpl.compat.torch_distributed.meeting import meet
+    from dpl.compat.torch_distributed.rendezvous import meet
 
     return iter([meet()])
 

@@ -326,11 +326,15 @@ with_step_hooks = _required("torch.optim:Optimizer.profile_hook_step")
 _loader_iterator = _optional("torch.utils.data.dataloader:_BaseDataLoaderIter")
 
 
-def may_have_step_pre_hooks(optimizer: Optimizer, apart_from: list[Any]) -> bool:
+def may_have_step_pre_hooks(optimizer: Optimizer) -> bool:
+    """dpl's own global hooks do not count, since they read no gradient and no buffer."""
     own = getattr(optimizer, "_optimizer_step_pre_hooks", True)
     if own or _global_pre_hooks is None:
         return True
-    return any(hook not in apart_from for hook in _global_pre_hooks.values())
+    return any(
+        not str(getattr(hook, "__module__", "")).startswith("dpl.")
+        for hook in _global_pre_hooks.values()
+    )
 
 
 def loader_methods() -> list[tuple[type, str]]:
@@ -353,9 +357,9 @@ def clipping_cells() -> list[Any]:
     ]
 
 
-def may_have_step_hooks(optimizer: Optimizer, apart_from: list[Any]) -> bool:
+def may_have_step_hooks(optimizer: Optimizer) -> bool:
     after = getattr(optimizer, "_optimizer_step_post_hooks", True)
-    return bool(after) or may_have_step_pre_hooks(optimizer, apart_from)
+    return bool(after) or may_have_step_pre_hooks(optimizer)
 
 
 def run_first_after_step(optimizer: Optimizer, handle: torch.utils.hooks.RemovableHandle) -> None:

@@ -2,7 +2,7 @@
 
 import os
 
-from dpl.comm import last_words, world
+from dpl.comm import exit_reports, world
 from dpl.profiling import switches
 from dpl.train import group
 from dpl.train.draws.switch import switch
@@ -38,7 +38,7 @@ def init(backend: str = "auto") -> None:
         group.begin_session()
         switch.begin_session()
         unwrapped.watch()
-        last_words.listen()
+        exit_reports.listen()
     except BaseException:
         world.shutdown()
         raise

@@ -74,7 +74,6 @@ log: Callable[[Entry], None] | None = None  # the recorder's
 times_updates = False  # a summary or a timeline is wanted
 is_profiling = _torch.is_profiling
 self_tracing: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers whose update is dpl's own span
-observers: list[Any] = []  # dpl's own optimizer hooks, which read no gradient
 
 
 def set_log(recorders: Callable[[Entry], None] | None) -> None:

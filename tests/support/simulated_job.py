@@ -62,7 +62,7 @@ def simulate(size, ending="exit", culprit=None):
     def leave(rank):
         clock.sleep(delays.uniform(0, SPREAD_SECONDS))
         job = engines[rank].job
-        job.last_words["rank"], job.on_last_words = rank, heard.update
+        job.exit_report["rank"], job.on_exit_reports = rank, heard.update
         engines[rank].close()
         job.say_farewell()
         assert len(job.exited) == size - 1

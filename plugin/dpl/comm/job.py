@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Farewell(NamedTuple):
-    last_words: dict[Any, Any] | None = None  # only in the one that is sent to rank 0
+    exit_report: dict[Any, Any] | None = None  # only in the one that is sent to rank 0
 
 
 class OfferedValue(NamedTuple):
@@ -46,8 +46,8 @@ class JobInfo:
         self.cut_short = False  # a shutdown() has left some round unfinished
         self.blamed: set[int] = set()  # the ranks whose loss has broken a group here
         self.exited: dict[int, dict[Any, Any]] = {}  # on rank 0, with each one's last words
-        self.last_words: dict[Any, Any] = {}  # go to rank 0 when this process ends
-        self.on_last_words: Callable[[dict[int, Any]], None] | None = None  # gets all, by rank
+        self.exit_report: dict[Any, Any] = {}  # go to rank 0 when this process ends
+        self.on_exit_reports: Callable[[dict[int, Any]], None] | None = None  # gets all, by rank
         # By session, then rank. A quick rank's may come before this one has begun that session.
         self.notices: dict[int, dict[int, Any]] = {}
         self.offers: dict[Hashable, int] = {}
@@ -83,8 +83,8 @@ class JobInfo:
                 self.offers[message.key] = message.value
             elif not isinstance(message, _Farewell):
                 messages.append((peer, message))
-            elif self.rank != 0 or message.last_words is not None:
-                self.exited[peer] = message.last_words or {}
+            elif self.rank != 0 or message.exit_report is not None:
+                self.exited[peer] = message.exit_report or {}
         return messages
 
     def dead_ranks(self) -> list[int]:
@@ -98,7 +98,7 @@ class JobInfo:
         # In this order, since rank 0 stops relaying posts once it has everybody's last words.
         self.tell_all(_Farewell())
         if self.rank != 0:
-            self.peers.send([0], _Farewell(self.last_words))
+            self.peers.send([0], _Farewell(self.exit_report))
         failed = reporting.has_failed()  # then the launcher ends the others
         try:
             if not failed:
@@ -114,9 +114,9 @@ class JobInfo:
         if failed and not reporting.supervised():
             # torchrun and mp.spawn show the error of the first process to end.
             self.peers.await_death(self.blamed, _SECONDS_FOR_CULPRIT)
-        if not failed and self.rank == 0 and self.on_last_words is not None:
+        if not failed and self.rank == 0 and self.on_exit_reports is not None:
             self.take_messages()
-            self.on_last_words({0: self.last_words, **self.exited})
+            self.on_exit_reports({0: self.exit_report, **self.exited})
 
     def _read_mail_while(self, condition: Callable[[Peers], bool], seconds: float) -> None:
         assert self.peers is not None

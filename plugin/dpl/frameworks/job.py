@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import dpl
 from dpl.comm.peers.gloo_groups import c10d
-from dpl.compat.torch_distributed.meeting import refuse_lone_child
+from dpl.compat.torch_distributed.rendezvous import refuse_lone_child
 from dpl_launcher.runtime.mpi.rank_variables import read_launch
 
 

@@ -44,8 +44,6 @@ def watch_backward_and_updates() -> ExitStack:
 def _hook_optimizers(hooks: "_StepCounter | _UpdateTimer", undo: ExitStack) -> None:
     undo.enter_context(optimizers.register_optimizer_step_pre_hook(hooks.before))
     undo.enter_context(optimizers.register_optimizer_step_post_hook(hooks.after))
-    tracing.observers.append(hooks.before)
-    undo.callback(tracing.observers.remove, hooks.before)
 
 
 def _as_loading(method: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -48,7 +48,7 @@ class TrainingGroup:
         self.group = group
         self.reducer: Reducer | None = None  # from the first wrapped optimizer on
         self._steppers: list[weakref.ref[Stepper]] = []
-        self.fsdp_models: weakref.WeakSet[FsdpModel] = weakref.WeakSet()
+        self._fsdp_models: list[weakref.ref[FsdpModel]] = []
         self.cut_graphs = CutGraphs()
         self.models = GroupModels()
         # By kind of operation: builds the part of a rank that did not call it, if not just zeros.
@@ -79,6 +79,14 @@ class TrainingGroup:
 
     def add_stepper(self, stepper: "Stepper") -> None:
         self._steppers = list(map(weakref.ref, [*self.steppers, stepper]))
+
+    @property
+    def fsdp_models(self) -> list["FsdpModel"]:
+        """Likewise, the models under fully_shard."""
+        return list(filter(None, map(call, self._fsdp_models)))
+
+    def add_fsdp_model(self, model: "FsdpModel") -> None:
+        self._fsdp_models = list(map(weakref.ref, [*self.fsdp_models, model]))
 
     @property
     def gradient_sets(self) -> list["GradientSet"]:

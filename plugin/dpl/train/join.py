@@ -60,16 +60,16 @@ def join(*objects: Any, group: Group | None = None) -> Iterator[None]:
 
 
 def _check_can_join(stepper: Stepper) -> None:
-    claim = stepper.claim
+    ownership = stepper.ownership
     if stepper.replica.inventory.sharded:
         raise DplError(
             "join() cannot be used with fully_shard, as every rank must make every pass. Use "
             "dpl.DataLoader(split=False), which gives filler to a rank that has run out."
         )
     # If a later optimizer has taken its parameters over, a sharded one is refused only in step().
-    if stepper.settings.shard and claim.gradients is claim.own_set:
+    if stepper.settings.shard and ownership.gradients is ownership.own_set:
         raise stepper.cannot_join()
-    if any(gradients.state.is_local for gradients in claim.sets):
+    if any(gradients.state.is_local for gradients in ownership.sets):
         raise DplError("join() cannot begin between passes under no_sync() and their step")
 
 
@@ -110,7 +110,7 @@ def _copy_from(stepper: Stepper, root: int) -> None:
     """Collective: gives all ranks the root's model, optimizer state and gradients."""
 
     def copy_gradients(comm: Communicator, _: object) -> None:
-        for gradients in stepper.claim.sets:
+        for gradients in stepper.ownership.sets:
             gradients.broadcast_from(comm, root)
 
     scheduler, header = stepper.scheduler, Header(stepper.channel, "join")

@@ -159,7 +159,7 @@ def DistributedOptimizer(
     if fsdp.sharded_modules(model):
         _check_with_fsdp(model, shard, compression)
         fsdp.adopt(model, reducer)
-    claim = reducer.new_claim(COMPRESSIONS[compression])
+    ownership = reducer.new_ownership(COMPRESSIONS[compression])
     try:
         settings = StepSettings(
             max_grad_norm,
@@ -169,7 +169,7 @@ def DistributedOptimizer(
             reset_on_mode_change,
             loss_reduction,
         )
-        stepper = Stepper(optimizer, model, reducer, claim, settings)
+        stepper = Stepper(optimizer, model, reducer, ownership, settings)
         compared = (
             ("optimizer", type(optimizer).__name__),
             ("group sizes", stepper.replica.group_sizes()),
@@ -181,10 +181,10 @@ def DistributedOptimizer(
         stepper.attach()
         _register_model(stepper)
     except BaseException:
-        reducer.sets.release(claim, model_too=True)
+        reducer.sets.release(ownership, model_too=True)
         raise
-    weakref.finalize(optimizer, reducer.sets.release, claim).atexit = False
-    weakref.finalize(model, reducer.sets.release, claim, True).atexit = False
+    weakref.finalize(optimizer, reducer.sets.release, ownership).atexit = False
+    weakref.finalize(model, reducer.sets.release, ownership, True).atexit = False
     if reset_on_mode_change:
         mode_changes.wrap_train()
 
@@ -211,7 +211,7 @@ def DistributedOptimizer(
     replace_method(optimizer, "zero_grad", zero_grad)
     for inner in _optimizers_inside(optimizer).values():
         replace_method(inner, "step", partial(_step_inner, weakref.ref(stepper), bool(shard)))
-    vars(optimizer).update(no_sync=claim.no_sync, grad_norm=None)
+    vars(optimizer).update(no_sync=ownership.no_sync, grad_norm=None)
     seams.set_hooks(optimizer, hooks)
     if isinstance(model, SplitModel):
         model._adopt(optimizer, stepper.rounds_by_stage)

@@ -20,7 +20,7 @@ from dpl.train import clipping
 from dpl.train.draws.switch import switch
 from dpl.train.gradients import embedding_rows, step_norm
 from dpl.train.gradients.reducer import Reducer
-from dpl.train.gradients.registry import Claim
+from dpl.train.gradients.registry import Ownership
 from dpl.train.gradients.step_norm import KnownNorm
 from dpl.train.group import training_group
 from dpl.train.layout_cache import gradients_of
@@ -61,12 +61,12 @@ class Stepper:
         optimizer: Optimizer,
         model: nn.Module,
         reducer: Reducer,
-        claim: Claim,
+        ownership: Ownership,
         settings: StepSettings,
     ) -> None:
-        self.reducer, self.claim, self.settings = reducer, claim, settings
+        self.reducer, self.ownership, self.settings = reducer, ownership, settings
         self.site, self.ranks = call_site(), self.scheduler.ranks
-        self.channel = "step", claim.own_set.number
+        self.channel = "step", ownership.own_set.number
         self.replica = Replica(optimizer, model)
         self.drift = DriftCheck(self.replica, self.scheduler.rank == 0, settings.shard)
         self.loss_reduction = settings.loss_reduction
@@ -76,11 +76,11 @@ class Stepper:
         buffers = None
         if settings.shares_buffers:
             buffers = SharedBuffers(self.replica, settings.syncs_batch_norm)
-        self.round = StepRound(reducer, claim, self.drift, buffers, self.channel)
+        self.round = StepRound(reducer, ownership, self.drift, buffers, self.channel)
         self._sampled = SampledSteps(self.replica, reducer.owner, self.channel)
-        self._claimed_revision = 0
+        self._hooked_revision = 0
         self._model_scanned = False  # backward has rescanned the model, so step() need not
-        claim.own_set.wants_norm = settings.max_grad_norm is not None
+        ownership.own_set.wants_norm = settings.max_grad_norm is not None
 
     @property
     def optimizer(self) -> Optimizer:
@@ -97,7 +97,7 @@ class Stepper:
 
     def attach(self) -> None:
         """Hooks the parameters, and makes the stepper known to its group and its optimizer."""
-        self._update_claim()
+        self._update_ownership()
         switch.passes_with_draws = 0  # a new optimizer may have a loop of another kind
         vars(self.optimizer)[_ATTRIBUTE] = self
         self.reducer.owner.add_stepper(self)
@@ -146,10 +146,10 @@ class Stepper:
         if not is_alone:
             self.scheduler.refuse_capture("step")
         replica.follow(model_too=not (self._model_scanned or is_alone))
-        self._update_claim()
+        self._update_ownership()
         weights.begin_step(self.reducer.group, joined)
         training_group(None).cut_graphs.check(replica.optimized)
-        known = KnownNorm(self.claim.gradients.norm_cache)
+        known = KnownNorm(self.ownership.gradients.norm_cache)
         if replica.local and self.settings.max_grad_norm is not None:
             squares = clipping.total_norm(gradients_of(replica.local)) ** 2
             known = known._replace(local_squares=squares)
@@ -185,7 +185,7 @@ class Stepper:
         """Sets `grad_norm`. Returns the gradients and the factor that clips them."""
         if (limit := self.settings.max_grad_norm) is None:
             return [], None
-        return step_norm.measure(self.replica, self.claim, known, limit)
+        return step_norm.measure(self.replica, self.ownership, known, limit)
 
     def whole_batch_loss(self, loss: Any) -> Any:
         return loss if loss is None else weights.closure_loss(loss, self.reducer.group)
@@ -220,7 +220,7 @@ class Stepper:
     def follow_parameters(self, in_pass: bool = False) -> None:
         """Hooks what is new in the model or the optimizer. It does not communicate."""
         self.replica.follow()
-        self._update_claim()
+        self._update_ownership()
         self._model_scanned = in_pass
 
     @no_compile
@@ -229,12 +229,14 @@ class Stepper:
         if self.replica.inventory.first_is_outdated():
             self.follow_parameters()
 
-    def _update_claim(self) -> None:
+    def _update_ownership(self) -> None:
         replica = self.replica
-        if self._claimed_revision != replica.revision and len(self.ranks) > 1:
+        if self._hooked_revision != replica.revision and len(self.ranks) > 1:
             embeddings = embedding_rows.ids_in(replica.model)
-            self.reducer.sets.update(self.claim, replica.optimized, replica.parameters, embeddings)
-            self._claimed_revision = replica.revision
+            self.reducer.sets.update(
+                self.ownership, replica.optimized, replica.parameters, embeddings
+            )
+            self._hooked_revision = replica.revision
 
     def verify(self) -> None:
         """Collective: raises MismatchError if the replicas have drifted apart."""
@@ -242,4 +244,6 @@ class Stepper:
 
     def rounds_by_stage(self) -> bool:
         """Says if the stages of a pipeline may round the coming update differently."""
-        return self.settings.shard or (len(self.ranks) > 1 and self.claim.gradients.state.is_local)
+        return self.settings.shard or (
+            len(self.ranks) > 1 and self.ownership.gradients.state.is_local
+        )

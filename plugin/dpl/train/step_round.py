@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dpl import _torch, tracing
+from dpl import _torch
 from dpl.comm import world
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
@@ -23,7 +23,7 @@ from dpl.comm.no_compile import no_compile
 from dpl.train.fsdp.model import Reduced, reductions_differ, take_reductions
 from dpl.train.gradients import late
 from dpl.train.gradients.reducer import Reducer
-from dpl.train.gradients.registry import Claim
+from dpl.train.gradients.registry import Ownership
 from dpl.train.gradients.state import LastPass
 from dpl.train.gradients.step_norm import KnownNorm
 from dpl.train.replicas import unwrapped
@@ -60,12 +60,17 @@ class StepRound:
     def __init__(
         self,
         reducer: Reducer,
-        claim: Claim,
+        ownership: Ownership,
         drift: DriftCheck,
         buffers: SharedBuffers | None,
         channel: Hashable,
     ) -> None:
-        self.reducer, self.claim, self.drift, self.replica = reducer, claim, drift, drift.replica
+        self.reducer, self.ownership, self.drift, self.replica = (
+            reducer,
+            ownership,
+            drift,
+            drift.replica,
+        )
         self.ranks, self.channel, self._buffers = reducer.scheduler.ranks, channel, buffers
         self.header = Header(channel, "step")
         self._buffers_header = Header(channel, "step", (("part", "copying the buffers"),))
@@ -87,9 +92,7 @@ class StepRound:
         norm_known = known.cache is not None and known.cache.release()
         owed, evidence = self._owed(), self.drift.evidence()
         buffers = self._summarize_buffers(evidence.thorough)
-        defers = bool(buffers.form) and _torch.may_have_step_hooks(
-            self.replica.optimizer, tracing.observers
-        )
+        defers = bool(buffers.form) and _torch.may_have_step_hooks(self.replica.optimizer)
         return Announcement(
             evidence,
             _NO_BUFFERS if defers else buffers,
@@ -105,12 +108,12 @@ class StepRound:
 
     def _owed(self) -> late.Owed:
         """Lists the gradient sets that backward has left unreduced on this rank."""
-        own = self.claim.gradients
+        own = self.ownership.gradients
         # In a hook, the gradient may be newer than the state: dpl's own hook may not have run yet.
         no_pass = not own.state.reduced_since_step or _torch.current_task() != -1
         assigned = no_pass and late.has_gradients(own)
         owed: late.Owed = ()
-        for gradients in self.claim.sets:
+        for gradients in self.ownership.sets:
             state = gradients.state
             if state.is_local:
                 owed += ((gradients.number, late.kind_of_local(gradients)),)
@@ -145,7 +148,7 @@ class StepRound:
             squares = _sum_over_ranks(comm, known.local_squares) if has_local_norm else None
             return KnownNorm(known.cache if norm_known else None, squares)
         finally:
-            self.claim.gradients.end_step()
+            self.ownership.gradients.end_step()
 
     @no_compile
     def copy_deferred_buffers(self) -> None:
@@ -255,7 +258,7 @@ class _StepOperation(Operation):
         announcement = self._announcement
         shadowed = {
             gradients.number: late.SHADOWED
-            for gradients in self._step.claim.sets
+            for gradients in self._step.ownership.sets
             if gradients.state.last_pass is LastPass.SHADOWED
         }
         if announcement.joined or not shadowed:

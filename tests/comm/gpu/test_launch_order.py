@@ -80,6 +80,10 @@ def test_overlapping_groups_in_any_order_with_resets_in_between():
             assert scheduler.wait(operation).tolist() == [number] * scheduler.size
 
 
+def at_once(order, host, scheduler, launch, *arguments):
+    launch(*arguments)
+
+
 @on_ranks("3-sim")
 def test_the_double_notices_launches_out_of_turn():
     groups = None, dpl.new_group(range(dpl.size()))
@@ -88,8 +92,6 @@ def test_the_double_notices_launches_out_of_turn():
         for _ in range(8):  # there is no race if one call has ended before the other begins
             reduce_in_two_groups(groups, 0)
         assert "race: ncclAllReduce" in double.take_faults()[0]
-        with mock.patch.object(
-            NcclLaunchOrder, "in_turn", lambda _, __, ___, go, *given: go(*given)
-        ):
+        with mock.patch.object(NcclLaunchOrder, "in_turn", at_once):
             reduce_in_two_groups(groups, 60)
     assert any("mismatched order" in fault for fault in double.take_faults())

@@ -1,5 +1,6 @@
 """Builds a group's host backend. Only the group's members take part."""
 
+import os
 import warnings
 
 from dpl.comm.backends import shm
@@ -7,7 +8,8 @@ from dpl.comm.backends.base import HostBackend, Waiter
 from dpl.comm.backends.hierarchical import HierarchicalBackend
 from dpl.comm.backends.network import Network, NetworkBackend
 from dpl.comm.job import JobInfo
-from dpl.errors import DplError, disagreement, group_by_value
+from dpl.errors import DplError, DplWarning, disagreement, group_by_value
+from dpl_launcher.runtime import env_vars
 
 NETWORKS = {"mpi": "MPI", "gloo": "Gloo"}
 
@@ -31,9 +33,9 @@ class Connector:
             return self._with_shared_memory(flat, ranks, waiter)
         except shm.SharedMemoryUnavailable as problem:
             text = f"the ranks of one host cannot share memory ({problem})"
-            if self.choice == "shm":
+            if self.choice == "shm" or env_vars.is_on(os.environ, env_vars.STRICT):
                 raise DplError(f"{text}. Use the backend {network!r}.") from None
-            warnings.warn(f"dpl: {text}; using {NETWORKS[network]}, which is slower", stacklevel=1)
+            warnings.warn(f"dpl: {text}; using {NETWORKS[network]}, which is slower", DplWarning, 1)
             self.choice = network if len(ranks) == self._job.size else self.choice
             return flat
 

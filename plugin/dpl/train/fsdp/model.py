@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import count, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -14,11 +14,14 @@ from torch import Tensor, nn
 
 from dpl import _torch
 from dpl.comm import world
+from dpl.comm.backends.communicator import Communicator
+from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.no_compile import no_compile
 from dpl.errors import MismatchError, disagreement, name_ranks
 from dpl.train import dtensors
 from dpl.train.fsdp.collectives import ModuleAllGather, ModuleReduceScatter
-from dpl.train.gradients.reducer import Reducer
+from dpl.train.gradients import agreement
+from dpl.train.gradients.reducer import Reducer, common_share
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas import inventory
 from dpl.train.weighting import pass_weight, weights
@@ -27,7 +30,7 @@ from dpl.train.weighting import pass_weight, weights
 Reduced = tuple[str, tuple[str, ...]]
 _OURS = ModuleAllGather, ModuleReduceScatter
 _RESHARDS = "_dpl_reshards"
-_numbers = count()
+_PASS = Header("fsdp", "FSDP's backward")
 _CHANGED_WITHOUT_SYNC = (
     "a rank's share of the batch changed while set_requires_gradient_sync(False) held FSDP's "
     "gradients back, so they cannot be weighted. Leave that on: it gives the same gradients."
@@ -55,7 +58,7 @@ def adopt(model: nn.Module, reducer: Reducer) -> None:
     if reducer.scheduler.size > 1:
         pass_weight.watch_backward_calls()
         labelled = [(name or type(model).__name__, unit) for name, unit in units]
-        reducer.owner.fsdp_models.add(FsdpModel(reducer, labelled))
+        reducer.owner.add_fsdp_model(FsdpModel(reducer, labelled))
 
 
 @no_compile
@@ -101,7 +104,7 @@ class FsdpModel:
 
     def __init__(self, reducer: Reducer, units: list[tuple[str, Any]]) -> None:
         """The units keep this object alive, and it holds them weakly."""
-        self._reducer, self.number = reducer, next(_numbers)  # in the order of wrapping
+        self._reducer = reducer
         self._units = [(label, weakref.ref(unit)) for label, unit in units]
         self._task, self._weight = -1, 1.0
         self._held_back: set[float] = set()  # the shares of passes that FSDP has not reduced yet
@@ -165,14 +168,30 @@ class FsdpModel:
             self._task = task
             weights.begin_pass(self._reducer.group, accumulating=False)
             changed, self._held_back = bool(self._held_back - {self._share()}), set()
-            share = self._reducer.agree_on_share(_CHANGED_WITHOUT_SYNC if changed else None)
-            self._weight = share * self._reducer.scheduler.size
+            self._weight = self._agree_on_share(changed) * self._reducer.scheduler.size
         return self._weight
+
+    def _agree_on_share(self, has_changed: bool) -> float:
+        """Collective. All ranks raise if the share of one has changed since it held back."""
+        own, ranks = self._reducer.rank_weight(), self._reducer.scheduler.ranks
+        even = own.total == own.weight * len(ranks)
+
+        def run(comm: Communicator, all_metadata: AllMetadata) -> float:
+            for (*_, changed), members in all_metadata.items():
+                if changed:
+                    raise MismatchError(_CHANGED_WITHOUT_SYNC, [ranks[index] for index in members])
+            if len(all_metadata) == 1 and (share := common_share(comm, own, even)) is not None:
+                return share
+            return agreement.shares(comm.compare(own), ranks)[comm.rank]
+
+        operation = Operation(_PASS, run, (own.total, own.batch, even, has_changed))
+        operation.advice = "Under fully_shard, every rank makes every pass, even at weight 0."
+        share: float = self._reducer.scheduler.run(operation)
+        return share
 
 
 def take_reductions(owner: TrainingGroup) -> tuple[Reduced, ...]:
-    models = sorted(owner.fsdp_models, key=lambda model: model.number)
-    return tuple(each for model in models for each in model.take_reductions())
+    return tuple(each for model in owner.fsdp_models for each in model.take_reductions())
 
 
 def reductions_differ(by_rank: Mapping[int, Sequence[Reduced]]) -> MismatchError:

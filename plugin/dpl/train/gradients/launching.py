@@ -6,7 +6,7 @@ Otherwise a full bucket becomes an operation of the engine, which the progress t
 ranks have submitted theirs.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from dpl import tracing
-from dpl.comm import cuda
+from dpl.comm import cuda, world
+from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
@@ -23,7 +24,10 @@ from dpl.comm.events import Mark
 from dpl.comm.gpu.reservation import Reservation
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
+from dpl.train.records.history import SKIPPED_PASS
 
+OPENING = Header("opening", "backward")
+_RESERVATION = Header("reservation", "start of backward")
 _UNTRACED = nullcontext()
 
 
@@ -68,33 +72,41 @@ class PassLauncher:
                     self._reserved.append(bucket)
         return bool(self._reserved)
 
-    def opening_round(
-        self, header: Header, more: Hashable, also_run: Callable[[Communicator, AllMetadata], bool]
-    ) -> Operation:
-        """Builds the round that reserves the chosen buckets, if all ranks expect the same ones.
+    def open_with_counts(
+        self, terms: tuple[str, ...], counts: Tensor | None, optional: bool
+    ) -> bool:
+        """Collective: also sums `counts`, if the ranks' terms are alike, and says if they were."""
+        return self._open(OPENING, terms, counts, optional)
 
-        The round's metadata is `more` and the buckets' names. Its result is that of `also_run`.
-        """
+    def open_without_counts(self) -> None:
+        """Collective. If another rank comes to a different call first, it reserves nothing."""
+        self._open(_RESERVATION, (), None, optional=True)
+
+    def _open(
+        self, header: Header, terms: tuple[str, ...], counts: Tensor | None, optional: bool
+    ) -> bool:
+        """Reserves the chosen buckets, if all ranks expect the same ones."""
         buckets = self._reserved if self._reservation is None else []
         flats = [bucket.flat() for bucket in buckets]
         allocated = Mark(cuda.current_stream(flats[0].device)) if flats else None
 
         def run(comm: Communicator, all_metadata: AllMetadata) -> bool:
-            result = also_run(comm, all_metadata)
+            is_summed = _sum_counts(counts, comm, all_metadata)
             if allocated and len({names for _, names in all_metadata}) == 1:
                 backend = comm.backend_for(flats[0].device)
                 self._comm, self._reservation = comm, backend.reserve(flats, allocated, self.site)
-            return result
+            return is_summed
 
-        operation = Operation(header, run, (more, tuple([bucket.name for bucket in buckets])))
-        operation.site = self.site
-        return operation
-
-    def after_opening(self) -> None:
-        if self._reservation is None:
-            for bucket in self._reserved:
-                bucket.reserved = False
-            self._reserved = []
+        operation = Operation(header, run, (terms, tuple([bucket.name for bucket in buckets])))
+        operation.site, operation.advice, operation.optional = self.site, SKIPPED_PASS, optional
+        operation.on_host = operation.any_thread = header is _RESERVATION
+        try:
+            return bool(self._scheduler.run(operation))
+        finally:
+            if self._reservation is None:
+                for bucket in self._reserved:
+                    bucket.reserved = False
+                self._reserved = []
 
     def launch(self, bucket: Bucket, newest: Tensor, compression: torch.dtype | None) -> None:
         """Sends a full bucket. `newest` is the parameter that has filled it."""
@@ -140,3 +152,16 @@ class PassLauncher:
         for bucket in self._reserved:
             if bucket.reserved:
                 bucket.clear()
+
+
+def shadow_opening() -> Operation:
+    return Operation(OPENING, partial(_sum_counts, None), ((), ()))
+
+
+def _sum_counts(counts: Tensor | None, comm: Communicator, all_metadata: AllMetadata) -> bool:
+    if len(given := {terms for terms, _ in all_metadata if terms}) != 1:
+        return False
+    if counts is None:
+        counts = torch.zeros(len(*given), dtype=torch.float64, device=world.device())
+    comm.allreduce([counts], Reduction())
+    return True

@@ -4,7 +4,6 @@ There is one reducer per group, not per optimizer, because on some ranks a pass 
 an optimizer's parameters. state.py has the states, and a diagram.
 """
 
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,23 +13,21 @@ import torch
 from torch import Tensor
 
 from dpl import _torch
-from dpl.comm import confirmation
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.engine.callers import is_foreign
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import refuse
-from dpl.comm.world import Group, device, is_initialized, rank, scheduler_of
+from dpl.comm.world import Group, is_initialized, rank, scheduler_of
 from dpl.errors import MismatchError
-from dpl.train import sums
 from dpl.train.gradients import agreement
 from dpl.train.gradients.agreement import Decision, GradState, RankWeight
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.launching import PassLauncher
-from dpl.train.gradients.registry import Claim, SetRegistry
+from dpl.train.gradients.registry import Ownership, SetRegistry
+from dpl.train.gradients.shadows import Shadows
 from dpl.train.gradients.state import Backward, GroupState, Join
 from dpl.train.group import TrainingGroup, all_steppers, training_group, training_groups
 from dpl.train.records.history import SKIPPED_PASS
@@ -41,9 +38,6 @@ if TYPE_CHECKING:
     from dpl.train.step import Stepper
 
 _PASS = Header("backward", "backward")
-_RESERVATION = Header("reservation", "start of backward")
-_OPENING = Header("opening", "backward")
-_FSDP_PASS = Header("fsdp", "FSDP's backward")
 
 
 class PassMetadata(NamedTuple):
@@ -58,7 +52,7 @@ class PassMetadata(NamedTuple):
 
 
 class Reducer:
-    """Ends the passes of one group. It is also the group's `JoinHook`."""
+    """Opens and ends the passes of one group."""
 
     def __init__(self, owner: TrainingGroup) -> None:
         self.owner, self.group = owner, owner.group
@@ -67,7 +61,8 @@ class Reducer:
         self.pass_check = PassCheck()
         self.warnings: list[tuple[str, bool]] = []  # found inside operations; who speaks
         self._launcher: PassLauncher | None = None  # of the pass under way
-        self.scheduler.add_join_hook(self)
+        self._shadows = Shadows(self)
+        self.scheduler.add_join_hook(self._shadows)
 
     @property
     def scheduler(self) -> GroupScheduler:
@@ -75,14 +70,14 @@ class Reducer:
 
     def begin_session(self) -> None:
         """Moves to a new engine, and forgets what was planned for the one before shutdown()."""
-        self.scheduler.add_join_hook(self)
+        self.scheduler.add_join_hook(self._shadows)
         self._launcher = None
         for gradients in self.sets.all():
             gradients.forget_plan()
 
-    def new_claim(self, compression: torch.dtype | None) -> Claim:
+    def new_ownership(self, compression: torch.dtype | None) -> Ownership:
         self.pass_check = PassCheck()  # a new optimizer may accumulate differently
-        return self.sets.new_claim(lambda number: GradientSet(number, self, compression))
+        return self.sets.new_ownership(lambda number: GradientSet(number, self, compression))
 
     def share(self) -> float:
         weight = self.owner.weight
@@ -132,33 +127,15 @@ class Reducer:
         if self._launcher is None:  # otherwise the last pass has raised, and this one continues it
             self._launcher = PassLauncher(self.scheduler, first)
             self._launcher.expect(self.sets.all())
-        sum_counts = partial(_sum_counts, counts)
-        return self._open(self._launcher, _OPENING, terms, sum_counts, optional)
+        return self._launcher.open_with_counts(terms, counts, optional)
 
     def begin_launching(self, first: GradientSet) -> PassLauncher:
         """Opens the pass from its first hook, unless it is open already."""
         if self._launcher is None:
             self._launcher = PassLauncher(self.scheduler, first)
             if self._launcher.expect(self.sets.all()):
-                # Another rank may come to a different call first. The pass then goes on.
-                self._open(self._launcher, _RESERVATION, None, lambda *_: False, optional=True)
+                self._launcher.open_without_counts()
         return self._launcher
-
-    def _open(
-        self,
-        launcher: PassLauncher,
-        header: Header,
-        terms: tuple[str, ...] | None,
-        also_run: Callable[[Communicator, AllMetadata], bool],
-        optional: bool,
-    ) -> bool:
-        operation = launcher.opening_round(header, terms, also_run)
-        operation.advice, operation.optional = SKIPPED_PASS, optional
-        operation.on_host = operation.any_thread = header is _RESERVATION
-        try:
-            return bool(self.scheduler.run(operation))
-        finally:
-            launcher.after_opening()
 
     # Finding the end of a pass.
 
@@ -249,27 +226,6 @@ class Reducer:
         buckets: list[Bucket] = scheduler.run(operation)
         return buckets
 
-    def agree_on_share(self, objection: str | None) -> float:
-        """Collective: returns this rank's share, for a pass whose gradients FSDP reduces.
-
-        If a rank has an `objection`, all raise it.
-        """
-        own, scheduler = self.rank_weight(), self.scheduler
-        even = own.total == own.weight * scheduler.size
-
-        def run(comm: Communicator, all_metadata: AllMetadata) -> float:
-            for (_, _, _, text), members in all_metadata.items():
-                if text is not None:
-                    raise MismatchError(text, [scheduler.ranks[index] for index in members])
-            if len(all_metadata) == 1 and (share := _common_share(comm, own, even)) is not None:
-                return share
-            return agreement.shares(comm.compare(own), scheduler.ranks)[comm.rank]
-
-        operation = Operation(_FSDP_PASS, run, (own.total, own.batch, even, objection))
-        operation.advice = "Under fully_shard, every rank makes every pass, even at weight 0."
-        share: float = scheduler.run(operation)
-        return share
-
     # Reducing, inside a matched operation. Each returns the buckets that are still to be delivered.
 
     def _reduce_pass(
@@ -288,7 +244,7 @@ class Reducer:
         if self.pass_check.count_pass():
             self._check_drift(comm, all_metadata, own.absent)
         metadata: PassMetadata = next(iter(all_metadata))
-        share = _common_share(comm, own, metadata.even) if len(all_metadata) == 1 else None
+        share = common_share(comm, own, metadata.even) if len(all_metadata) == 1 else None
         if share is None:
             reached = {number for each in all_metadata if each for number, _ in each.grad_states}
             return self.reduce_uneven(comm, own, sorted(reached))
@@ -308,7 +264,7 @@ class Reducer:
         reached = {number for number, _ in states}
         checked = None
         for stepper in () if absent else self.owner.steppers:
-            if not reached.isdisjoint(each.number for each in stepper.claim.sets):
+            if not reached.isdisjoint(each.number for each in stepper.ownership.sets):
                 checked = stepper
         warning = self.pass_check.run(over(comm, self.scheduler.ranks), checked)
         if warning and not absent:
@@ -348,49 +304,23 @@ class Reducer:
             self.state.caught_up(self.owner.weight.own)
         return gradients.end_reduced_pass(comm, held, decision, shadowed=own.absent)
 
-    # Shadowing the other ranks' operations: see `JoinHook` in comm/engine/rounds.py.
+    def shadow_pass(self) -> Operation:
+        """Builds the part of a rank that has not made the others' pass."""
 
-    def kinds(self, waiting: threading.Thread) -> frozenset[str]:
-        # While only a prefetcher or a logging thread waits, the rank may yet make its own pass.
-        if not (waiting is self.state.trainer or is_foreign(waiting)):
-            return frozenset()
-        return self.state.kinds_to_shadow(has_optimizer=bool(self.sets.by_number))
+        def run(comm: Communicator, all_metadata: AllMetadata) -> None:
+            self.follow_parameters()
+            try:
+                self._reduce_pass(self.rank_weight(absent=True), (), comm, all_metadata)
+            except MismatchError as error:
+                # Nobody waits for this operation, so the call that the rank is in must raise.
+                if awaited := self.scheduler.awaited():
+                    self.scheduler.withdraw(awaited[0], error)
+                raise
 
-    def shadow(self, header: Header) -> Operation:
-        self.state.count_shadowed()
-        if header == _OPENING:
-            return Operation(header, partial(_sum_counts, None), ((), ()))
-        if header.kind == "backward":
-            return Operation(_PASS, self._shadow_pass)
-        if header.kind == "step":
-            return next(s for s in self.owner.steppers if s.channel == header.channel).shadow()
-        if header.kind == confirmation.KIND:
-            return confirmation.confirmation()
-        if header.kind in self.owner.shadows:
-            return self.owner.shadows[header.kind](header)
-        return sums.add_zeros(self.scheduler, header)
-
-    def _shadow_pass(self, comm: Communicator, all_metadata: AllMetadata) -> None:
-        self.follow_parameters()
-        try:
-            self._reduce_pass(self.rank_weight(absent=True), (), comm, all_metadata)
-        except MismatchError as error:
-            # Nobody waits for a shadowed pass, so the call that this rank is in must raise instead.
-            if awaited := self.scheduler.awaited():
-                self.scheduler.withdraw(awaited[0], error)
-            raise
+        return Operation(_PASS, run)
 
 
-def _sum_counts(counts: Tensor | None, comm: Communicator, all_metadata: AllMetadata) -> bool:
-    if len(given := {terms for terms, _ in all_metadata if terms}) != 1:
-        return False
-    if counts is None:
-        counts = torch.zeros(len(*given), dtype=torch.float64, device=device())
-    comm.allreduce([counts], Reduction())
-    return True
-
-
-def _common_share(comm: Communicator, own: RankWeight, even: bool) -> float | None:
+def common_share(comm: Communicator, own: RankWeight, even: bool) -> float | None:
     """Returns this rank's share, or None on all ranks if their weights do not add up."""
     total = own.total
     if total is None or not even:

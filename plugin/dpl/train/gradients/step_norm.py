@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dpl.train import clipping, dtensors
 from dpl.train.gradients.norm_cache import NormCache
-from dpl.train.gradients.registry import Claim
+from dpl.train.gradients.registry import Ownership
 from dpl.train.layout_cache import gradients_of
 from dpl.train.replicas.replica import Replica
 from dpl.train.seams import SplitModel
@@ -22,13 +22,13 @@ class KnownNorm(NamedTuple):
 
 
 def measure(
-    replica: Replica, claim: Claim, known: KnownNorm, limit: float
+    replica: Replica, ownership: Ownership, known: KnownNorm, limit: float
 ) -> tuple[clipping.Gradients, Tensor | None]:
     """Sets `grad_norm`. Returns the gradients and the factor that clips them."""
     optimizer = replica.optimizer
     split = replica.model if isinstance(replica.model, SplitModel) else None
     elsewhere = set(map(id, split._counted_elsewhere())) if split is not None else set()
-    gradients, rest, squares = _gradients_to_clip(replica, claim, known.cache, elsewhere)
+    gradients, rest, squares = _gradients_to_clip(replica, ownership, known.cache, elsewhere)
     if known.local_squares is not None:
         rest = [*rest, known.local_squares.sqrt()]
         gradients = gradients + gradients_of(replica.local)
@@ -45,7 +45,7 @@ def measure(
 
 
 def _gradients_to_clip(
-    replica: Replica, claim: Claim, cache: NormCache | None, elsewhere: set[int]
+    replica: Replica, ownership: Ownership, cache: NormCache | None, elsewhere: set[int]
 ) -> tuple[list[Any], list[Any], float]:
     """Returns the tensors to scale, those to measure, and the squared norm of all others.
 
@@ -53,19 +53,21 @@ def _gradients_to_clip(
     """
     scaled: list[Any] = []
     measured, squares = [], 0.0
-    counted = claim.own.keys() - elsewhere if elsewhere else claim.own.keys()
+    counted = ownership.own.keys() - elsewhere if elsewhere else ownership.own.keys()
     parameters = replica.optimized
     # On a GPU each tensor costs the host time, so a bucket is measured as one. That is so even
     # where its gradients lie elsewhere, since all ranks must round alike.
     in_buckets: set[int] = set()
-    for bucket in claim.gradients.buckets.all:
+    for bucket in ownership.gradients.buckets.all:
         if bucket.on_gpu and counted >= bucket.ids and (found := bucket.gradients_as_one()):
             flat, stands_for_them = found
             measured.append(flat)
             scaled += [flat] if stands_for_them else gradients_of(bucket.parameters)
             in_buckets |= bucket.ids
     if in_buckets:
-        parameters = [claim.own[key] for key in filterfalse(in_buckets.__contains__, claim.own)]
+        parameters = [
+            ownership.own[key] for key in filterfalse(in_buckets.__contains__, ownership.own)
+        ]
     gradients = gradients_of(parameters)
     scaled += gradients
     cached = set() if cache is None else set(map(id, cache.parameters))

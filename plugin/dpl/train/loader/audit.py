@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dpl.comm import last_words, world
+from dpl.comm import exit_reports, world
 from dpl.comm.builders import by_rank
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.job import at_exit
@@ -159,7 +159,7 @@ _latest: dict[tuple[int, ...], Audit] = {}  # by the group's ranks
 def _report_at_exit() -> None:
     for ranks, audit in _latest.items():
         audit.evaluations.judge()
-        last_words.on("readings").setdefault(ranks, audit.take_readings())
+        exit_reports.on("readings").setdefault(ranks, audit.take_readings())
 
 
 def _compare_at_exit(held: Mapping[int, Mapping[tuple[int, ...], Readings]]) -> None:
@@ -170,4 +170,4 @@ def _compare_at_exit(held: Mapping[int, Mapping[tuple[int, ...], Readings]]) -> 
             refuse(fault[0], site=fault[1])
 
 
-last_words.readers["readings"] = _compare_at_exit
+exit_reports.readers["readings"] = _compare_at_exit

@@ -20,6 +20,7 @@ class Planner:
     """The `Cut.deal` of a loader. It pickles, since a stream's batches are dealt in workers."""
 
     found_limit = math.inf  # the largest of `padded_sizes` that this rank still tries
+    has_announced_limit = False
     learns_pass_cost = False
 
     def __init__(

@@ -7,7 +7,6 @@ that their gradients have changed since, and reduces those again.
 import math
 import sys
 from collections import Counter
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +27,6 @@ _TRIES = 3
 _MOST_BUFFER_BYTES = 256 << 20
 # torch's allocator for CPUs and CUDA's libraries raise a plain RuntimeError.
 _TEXTS = ("can't allocate memory", "std::bad_alloc", "out of memory", "_STATUS_ALLOC_FAILED")
-_announced: WeakSet[Planner] = WeakSet()
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -123,8 +121,8 @@ class LimitSearch:
 
     def announce(self, has_lengths: bool) -> None:
         """Says once for each loader what limit has worked. A right script gets no DplWarning."""
-        if self._planner.found_limit < math.inf and self._planner not in _announced:
-            _announced.add(self._planner)
+        if self._planner.found_limit < math.inf and not self._planner.has_announced_limit:
+            self._planner.has_announced_limit = True
             option = "max_tokens" if has_lengths else "microbatch_size"
             sys.stderr.write(
                 f"dpl: rank {world.rank()} ran out of memory, and goes on in smaller microbatches, "

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from dpl.comm import cuda, last_words, world
+from dpl.comm import cuda, exit_reports, world
 from dpl.comm.job import at_exit, this_job
 from dpl.comm.warn import refuse
 from dpl.errors import group_by_value, name_ranks, outvoted
@@ -123,7 +123,7 @@ def _record(key: Hashable, trained: Callable[[], Trained | None], site: str, adv
     if (found := trained()) is None or not _can_read(found.weights):
         return
     weights = [each for each in found.weights if each[1].requires_grad and is_plain(each[1])]
-    records = last_words.on("replicas")
+    records = exit_reports.on("replicas")
     records[key] = _Record(site, advice, found.steps, checksums.by_name(weights))
     if len(records) > _MOST_RECORDS:
         del records[next(iter(records))]
@@ -158,4 +158,4 @@ def _compare_records(by_rank: dict[int, dict[Any, _Record]]) -> None:
             )
 
 
-last_words.readers["replicas"] = _compare_records
+exit_reports.readers["replicas"] = _compare_records

@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from dpl import tracing
 from dpl.comm import world
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
@@ -71,7 +70,6 @@ def watch() -> None:
 @cache
 def _register_hook() -> None:
     register_optimizer_step_pre_hook(_before_step)
-    tracing.observers.append(_before_step)
 
 
 @no_compile

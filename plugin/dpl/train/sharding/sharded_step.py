@@ -102,7 +102,7 @@ class ShardedStep:
         gradients, factor = stepper.measure(stepper.agree())
         if closure is not None:
             loss = stepper.whole_batch_loss(loss)
-        if factor is not None and _torch.may_have_step_pre_hooks(optimizer, tracing.observers):
+        if factor is not None and _torch.may_have_step_pre_hooks(optimizer):
             clipping.scale_gradients(gradients, factor)
             gradients, factor = [], None
         factor = _unscaling(optimizer, factor)

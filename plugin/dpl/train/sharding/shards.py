@@ -23,7 +23,7 @@ from dpl.train.replicas.inventory import is_plain
 from dpl.train.replicas.local import is_local
 from dpl.train.replicas.replica import Replica
 from dpl.train.sharding import optimizers, plan, slices
-from dpl.train.sharding.slices import Cohort, ParamState, Slice
+from dpl.train.sharding.slices import ParamState, ShardedSet, Slice
 
 
 class Shards:
@@ -38,7 +38,7 @@ class Shards:
         self._replica, self._revision = replica, -1
         # Keyed by slices' proxies and by whole parameters. Wrappers may add to any parameter's.
         self.states: dict[Any, ParamState] = defaultdict(dict)
-        self.cohorts: list[Cohort] = []
+        self.sharded_sets: list[ShardedSet] = []
         self.owners: dict[Tensor, int] = {}  # of the parameters that are kept whole
         self.keys: set[Any] = set()  # of the entries that step() keeps, on any rank
         self.with_state: set[int] = set()  # the ids of the parameters that have those
@@ -79,7 +79,7 @@ class Shards:
                 alike[self._groups[id(parameter)], *kind].append(parameter)
             else:
                 whole[id(parameter)].append(parameter)
-        self.cohorts += [Cohort(each, self._rank, self._size) for each in alike.values()]
+        self.sharded_sets += [ShardedSet(each, self._rank, self._size) for each in alike.values()]
         costs = [sum(map(self._cost_of, each)) for each in whole.values()]
         taken = {self._aliases.get(id(p)): owner for p, owner in self.owners.items()}
         for each, owner in zip(whole.values(), plan.assign_owners(costs, self._loads), strict=True):
@@ -106,8 +106,8 @@ class Shards:
                 self.keys.update(own)
         self._place(list(whole), lambda parameter: _age(whole[parameter]))
         self.with_state.update(map(id, whole))
-        for cohort in self.cohorts:
-            cohort.take_state(whole, states)
+        for sharded_set in self.sharded_sets:
+            sharded_set.take_state(whole, states)
         for parameter, own in whole.items():
             if self.holds_whole(parameter):
                 continue
@@ -124,9 +124,9 @@ class Shards:
         """Drops all that this rank has of a parameter's state."""
         self.states.pop(parameter, None)
         self.with_state.discard(id(parameter))
-        for cohort in self.cohorts:
-            if any(each is parameter for each in cohort.parameters):
-                cohort.forget(parameter, self.states)
+        for sharded_set in self.sharded_sets:
+            if any(each is parameter for each in sharded_set.parameters):
+                sharded_set.forget(parameter, self.states)
 
     def update(self, optimizer: Optimizer, factor: Tensor | None) -> None:
         """Multiplies all gradients by `factor`, and updates this rank's part."""
@@ -145,7 +145,9 @@ class Shards:
             self._has_news = True
         with replaced(optimizer, state=self.states):
             active = [
-                each for c in self.cohorts for each in c.active_slices(self.states, self._groups)
+                each
+                for c in self.sharded_sets
+                for each in c.active_slices(self.states, self._groups)
             ]
             if factor is not None and not (factor.is_cpu and factor.item() == 1):
                 # A fused kernel scales the gradient that it reads anyway, and writes it back.
@@ -166,8 +168,8 @@ class Shards:
             try:
                 yield
             finally:
-                for cohort in self.cohorts:
-                    cohort.restore_gradients()
+                for sharded_set in self.sharded_sets:
+                    sharded_set.restore_gradients()
 
     def _getting_state(self) -> list[Tensor]:
         """Lists the parameters that have a gradient, and no state yet."""
@@ -179,21 +181,21 @@ class Shards:
     def gathering(self, channel: Hashable) -> Operation:
         """Gives every rank the weights that the others have just updated."""
         groups = self._groups
-        cohorts = [
-            cohort
-            for cohort in self.cohorts
-            if any(p.grad is not None and id(p) in groups for p in cohort.parameters)
+        sharded_sets = [
+            sharded_set
+            for sharded_set in self.sharded_sets
+            if any(p.grad is not None and id(p) in groups for p in sharded_set.parameters)
         ]
         updated = (p for p in self.owners if p.grad is not None and id(p) in groups)
         whole = sorted(updated, key=self.owners.__getitem__)
-        outline = [[c.geometry for c in cohorts], [p.nbytes for p in whole]]
+        outline = [[each.geometry for each in sharded_sets], [p.nbytes for p in whole]]
 
         def run(comm: Communicator, all_metadata: Any) -> None:
-            for cohort in cohorts:
-                cohort.ownership.gather(comm)
+            for sharded_set in sharded_sets:
+                sharded_set.ownership.gather(comm)
             for alike in tensors.by_device_and_dtype(whole).values():
                 self._gather_whole(comm, alike)
-            _torch.increment_versions([p for c in cohorts for p in c.parameters] + whole)
+            _torch.increment_versions([p for one in sharded_sets for p in one.parameters] + whole)
             if self._has_news:
                 self.keys.update(*comm.compare(self._own_keys()))
                 self._has_news = False
@@ -203,7 +205,7 @@ class Shards:
 
     def _own_keys(self) -> set[Any]:
         optimizer = self._replica.optimizer
-        held = [each.proxy for cohort in self.cohorts for each in cohort.slices]
+        held = [each.proxy for sharded_set in self.sharded_sets for each in sharded_set.slices]
         held += [parameter for parameter, owner in self.owners.items() if owner == self._rank]
         keys = {key for each in held for key in self.states.get(each, ())}
         # What a wrapper keeps is on every rank, so also for the parameters that others own.

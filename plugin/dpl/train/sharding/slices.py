@@ -131,10 +131,10 @@ def joined_state(pieces: Sequence[Piece], states: Sequence[ParamState]) -> Param
     }
 
 
-class Cohort:
+class ShardedSet:
     """Parameters of one device and dtype whose state began together, in one parameter group.
 
-    They are split evenly among the ranks. Frozen and unused parameters belong to no cohort, so
+    They are split evenly among the ranks. Frozen and unused parameters belong to none, so
     they do not upset the balance.
     """
 

@@ -22,8 +22,8 @@ def own_slices(shards: Shards) -> list[StateSlice]:
     states = shards.states
     return [
         StateSlice(*piece, state)
-        for cohort in shards.cohorts
-        for each in cohort.slices
+        for sharded_set in shards.sharded_sets
+        for each in sharded_set.slices
         if each.proxy in states
         for piece, state in zip(each.pieces, each.state_by_piece(states[each.proxy]), strict=True)
         if state

@@ -212,7 +212,7 @@ class MicrobatchCounts:
         return self._reached.keys() - self._shared().keys()
 
     def _fsdp_holds_back(self) -> bool:
-        return any(model.holds_gradients_back for model in list(self._owner.fsdp_models))
+        return any(model.holds_gradients_back for model in self._owner.fsdp_models)
 
 
 def _gradient_of(parameter: Tensor) -> Tensor | None:

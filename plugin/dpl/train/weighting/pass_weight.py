@@ -91,7 +91,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
 
     if loop:
         loop.weigh_call(call, head, is_sum=bool(sums))
-    for model in list(owner.fsdp_models):
+    for model in owner.fsdp_models:
         model.before_backward()
     if batch is not None and head is not None:
         # A loss is of one kind throughout, and a single batch could look like any by chance.

@@ -71,7 +71,7 @@ def _needs_own_round(owner: TrainingGroup, head: Head, call: BackwardCall) -> bo
     """For a pass that the reducer does not open: under fully_shard, join() or no_sync()."""
     reducer = owner.reducer
     assert reducer is not None
-    if any(model.is_reached_by(call.leaves()) for model in list(owner.fsdp_models)):
+    if any(model.is_reached_by(call.leaves()) for model in owner.fsdp_models):
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
     is_joined, rows = reducer.state.is_joined, owner.weight.own
