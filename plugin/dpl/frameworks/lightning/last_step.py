@@ -111,7 +111,7 @@ def _outline(trainer: Any) -> dict[str, Any]:
 
 
 def is_last_step(path: Any) -> bool:
-    return folders.is_checkpoint(Path(path))
+    return os.path.isdir(path) and folders.is_checkpoint(Path(path))
 
 
 def load(path: Any, module: Any) -> dict[str, Any]:
