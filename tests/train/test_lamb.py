@@ -74,6 +74,7 @@ def test_same_bits_for_any_thread_count_neighbours_and_place_in_memory(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.filterwarnings("error")
 def test_resumes_bit_for_bit(dtype):
     first = dpl.Lamb([torch.randn(500).to(dtype).requires_grad_()], lr=0.1)
     second = dpl.Lamb(copy.deepcopy(train(first, range(3))))

@@ -46,10 +46,11 @@ def test_mypy_refuses_only_the_wrong_lines(tmp_path, pytestconfig):
     (tmp_path / "script.py").write_text(SCRIPT)
     cache = pytestconfig.cache.mkdir("mypy")  # reading torch takes most of the time
     options = "--strict", "--follow-imports=silent", f"--cache-dir={cache}"
+    root = Path(dpl.__file__).parents[1]  # mypy finds it by itself, unless it is editable
     result = subprocess.run(
         [sys.executable, "-m", "mypy", *options, "script.py"],
         cwd=tmp_path,
-        env=os.environ | {"MYPYPATH": str(Path(dpl.__file__).parents[1])},
+        env=os.environ | {"MYPYPATH": "" if root.name == "site-packages" else str(root)},
         capture_output=True,
         text=True,
         timeout=380,

@@ -1,6 +1,7 @@
 """Implements LAMB (You et al., 2019, algorithm 2), with norms summed in a fixed order."""
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, overload
@@ -194,8 +195,10 @@ class Lamb(Optimizer):
 
 def load_without_copying(optimizer: Lamb, state_dict: dict[str, Any]) -> None:
     """Loads a Lamb's state, which shares the given moments if their device and dtype are right."""
-    super(Lamb, optimizer).load_state_dict(state_dict)
-    # That has rounded the moments to their parameter's precision.
+    # torch rounds the moments to their parameter's precision, which the loop below undoes.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Optimizer.load_state_dict currently casts")
+        super(Lamb, optimizer).load_state_dict(state_dict)
     keys = chain.from_iterable(group["params"] for group in state_dict["param_groups"])
     parameters = chain.from_iterable(group["params"] for group in optimizer.param_groups)
     for key, parameter in zip(keys, parameters, strict=True):
