@@ -39,7 +39,7 @@ def prepare_thread(device: torch.device) -> None:
 
 
 def selected(device: torch.device) -> AbstractContextManager[object]:
-    """Makes it this thread's current GPU for a block. It usually is, and torch's way is slow."""
+    """Makes `device` current for a block. Usually it already is, and torch's way is slow."""
     current = _torch.current_cuda_device
     return _UNCHANGED if current and current() == device.index else api.device(device.index)
 

@@ -46,7 +46,7 @@ class JobInfo:
         self.cut_short = False  # a shutdown() has left some round unfinished
         self.blamed: set[int] = set()  # the ranks whose loss has broken a group here
         self.exited: dict[int, dict[Any, Any]] = {}  # on rank 0, with each one's last words
-        self.exit_report: dict[Any, Any] = {}  # go to rank 0 when this process ends
+        self.exit_report: dict[Any, Any] = {}  # goes to rank 0 when this process ends
         self.on_exit_reports: Callable[[dict[int, Any]], None] | None = None  # gets all, by rank
         # By session, then rank. A quick rank's may come before this one has begun that session.
         self.notices: dict[int, dict[int, Any]] = {}

@@ -65,12 +65,8 @@ class StepRound:
         buffers: SharedBuffers | None,
         channel: Hashable,
     ) -> None:
-        self.reducer, self.ownership, self.drift, self.replica = (
-            reducer,
-            ownership,
-            drift,
-            drift.replica,
-        )
+        self.reducer, self.ownership = reducer, ownership
+        self.drift, self.replica = drift, drift.replica
         self.ranks, self.channel, self._buffers = reducer.scheduler.ranks, channel, buffers
         self.header = Header(channel, "step")
         self._buffers_header = Header(channel, "step", (("part", "copying the buffers"),))

@@ -80,7 +80,7 @@ class NcclLaunchOrder:
             reservation.fill_in()
 
     def begin_on(self, stream: torch.cuda.Stream) -> None:
-        if self._latest is not None and self._latest.stream is not stream:
+        if self._latest is not None:
             self._latest.precede(stream)
 
     def end_on(self, stream: torch.cuda.Stream) -> Mark:

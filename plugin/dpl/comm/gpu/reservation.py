@@ -38,8 +38,7 @@ class Reservation:
         """
         with self._lock:
             if index == self._launched:
-                if (stream := cuda.current_stream(self._device)) is not self._allocated.stream:
-                    self._allocated.precede(stream)
+                self._allocated.precede(stream := cuda.current_stream(self._device))
                 write(stream)
                 self._launch_next(Mark(stream))
 

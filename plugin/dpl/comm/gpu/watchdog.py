@@ -85,10 +85,9 @@ class NcclWatchdog:
         return self.watch(NcclWork(Transfer.under_way_on(scheduler), None), calls)
 
     def watch(self, work: NcclWork, calls: Callable[..., Any], *args: Any) -> Any:
-        """Makes calls into NCCL, which set the work's `end`. A reservation's share one `work`."""
+        """Makes calls into NCCL, which set `work.end`. A reservation has one work for all."""
         with self._lock:
-            if self.fault is not None:
-                raise self.fault
+            self._raise_fault()
             work.in_call = True
             if not self._work or self._work[-1] is not work:
                 self._work.append(work)
@@ -101,8 +100,7 @@ class NcclWatchdog:
             self._give_up(self._explain(error, work))
         finally:
             work.in_call = False
-        if self.fault is not None:
-            raise self.fault
+        self._raise_fault()
         return result
 
     def await_transfers(self) -> int:
@@ -113,8 +111,7 @@ class NcclWatchdog:
             with suppress(RuntimeError):  # a crashed kernel, which `_retire` reports
                 latest.wait()  # the transfers run one after another, so this is the end of all
         self._drain()
-        if self.fault is not None:
-            raise self.fault
+        self._raise_fault()
         return started
 
     def abort(self, fault: DplError) -> None:
@@ -154,6 +151,10 @@ class NcclWatchdog:
                 self._work.popleft()
         except RuntimeError as error:  # once a kernel has crashed, every call of CUDA raises
             self._give_up(DplError(f"CUDA failed on {self._detector.own_name}: {error}"))
+
+    def _raise_fault(self) -> None:
+        if self.fault is not None:
+            raise self.fault
 
     def _set_alarm(self, work: NcclWork, waited: float) -> None:
         # Each step sets the same few alarms, and writing a report is slow.

@@ -269,7 +269,8 @@ class GeneratorSwitch:
         states = self._states()
         if ticket is not None:
             remember(self._replays, ticket, states, _MOST_REPLAYS)
-        # Only in a loop: before one, a rank that has resumed its own states alone comes here.
+        # Only blocks inside a loop are compared. Before the first loop, a rank that has resumed
+        # its own states gets this far, while one that has lost them returns above.
         if self.first_shared_block is None and self._loops:
             self.first_shared_block = _checksum(states)
         return None

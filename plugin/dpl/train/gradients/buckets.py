@@ -9,7 +9,7 @@ gradient may change after it was copied (see edits.py). Whatever is left then is
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,11 +113,11 @@ class Bucket:
             self._writers[number] = cuda.current_stream(self.device) if self.on_gpu else None
         return not missing
 
-    def flat(self) -> Tensor:
+    def fresh_memory(self) -> _Memory:
         """Returns memory for a new result. The last may live on in `p.grad`, or in the script."""
         if (memory := self._memory) is None or memory.count_users() != memory.own_users:
             memory = self._memory = self._allocate()
-        return memory.flat
+        return memory
 
     def watch(self, newest: Tensor) -> None:
         """Watches the gradients for edits, if it can. `newest` got its gradient last."""
@@ -132,7 +132,7 @@ class Bucket:
         if self.held_back:
             self.watch(newest)
             return
-        flat, share = self.flat(), self.share
+        flat, share = self.fresh_memory().flat, self.share
         if self._copy_and_watch(newest, cuda.current_stream(self.device) if self.on_gpu else None):
             self.operation = scheduler.submit(
                 Operation(
@@ -252,11 +252,8 @@ class Bucket:
             for g, shape in zip(gradients, self._shapes, strict=True)
         ):
             return None
-        if self.reserved or self.operation is not None:
-            memory = self._allocate()
-        else:
-            self.flat()
-            memory = cast(_Memory, self._memory)
+        is_busy = self.reserved or self.operation is not None
+        memory = self._allocate() if is_busy else self.fresh_memory()
         with torch.no_grad():
             _torch.foreach_copy_(memory.views, gradients)
         return memory.flat, False

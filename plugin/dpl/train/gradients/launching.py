@@ -87,7 +87,7 @@ class PassLauncher:
     ) -> bool:
         """Reserves the chosen buckets, if all ranks expect the same ones."""
         buckets = self._reserved if self._reservation is None else []
-        flats = [bucket.flat() for bucket in buckets]
+        flats = [bucket.fresh_memory().flat for bucket in buckets]
         allocated = Mark(cuda.current_stream(flats[0].device)) if flats else None
 
         def run(comm: Communicator, all_metadata: AllMetadata) -> bool:

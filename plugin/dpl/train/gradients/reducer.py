@@ -28,7 +28,7 @@ from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.launching import PassLauncher
 from dpl.train.gradients.registry import Ownership, SetRegistry
 from dpl.train.gradients.shadows import Shadows
-from dpl.train.gradients.state import Backward, GroupState, Join
+from dpl.train.gradients.state import Backward, GroupState
 from dpl.train.group import TrainingGroup, all_steppers, training_group, training_groups
 from dpl.train.records.history import SKIPPED_PASS
 from dpl.train.replicas.comparison import over
@@ -111,7 +111,7 @@ class Reducer:
 
     def set_that_reduces(self, parameter: Tensor) -> GradientSet | None:
         """Returns the parameter's set, if a pass that began now would reduce it, with no join()."""
-        for gradients in self.sets.all() if self.state.join is Join.OFF else ():
+        for gradients in () if self.state.is_joined else self.sets.all():
             if id(parameter) in gradients.ids and gradients.state.syncing and gradients.reduces:
                 return gradients
         return None

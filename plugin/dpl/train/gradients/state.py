@@ -119,7 +119,7 @@ class GroupState:
 
     def end_wait(self) -> None:
         """The other ranks have come to the same step, or to the end of their join() block."""
-        if self.join is not Join.OFF:
+        if self.is_joined:
             self.join = Join.INSIDE
 
     def leave_join(self) -> None:
@@ -159,7 +159,7 @@ class SetState:
     def syncing(self) -> bool:
         """Says whether a pass that ended now would be reduced."""
         # Under join() only a round can tell how many ranks share a pass, so none stays local.
-        return self.no_sync_depth == 0 or self._group.join is not Join.OFF
+        return self.no_sync_depth == 0 or self._group.is_joined
 
     def enter_no_sync(self) -> None:
         self.no_sync_depth += 1

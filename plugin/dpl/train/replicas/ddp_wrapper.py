@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train.group import training_groups
+from dpl.train.group import all_steppers
 
 _verdicts = (
     WeakIdKeyDictionary()
@@ -42,8 +42,7 @@ def wrap_forward() -> None:
 
 @no_compile
 def _is_trained_by_dpl(wrapper: DistributedDataParallel) -> bool:
-    groups = training_groups() if world.is_initialized() else []
-    steppers = [each for group in groups for each in group.steppers]
+    steppers = all_steppers() if world.is_initialized() else []
     key = [(id(each), each.site, each.replica.revision) for each in steppers]
     if (verdict := _verdicts.get(wrapper)) is None or verdict[0] != key:
         verdict = _verdicts[wrapper] = key, _judge(wrapper, steppers)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from dpl.train.gradients.gradient_set import GradientSet
-from dpl.train.gradients.state import Join
 from dpl.train.group import TrainingGroup
 from dpl.train.weighting import counts, loss_terms, weights
 from dpl.train.weighting.backward_call import BackwardCall
@@ -97,7 +96,7 @@ def _add_up(
         summed = counts.on_device([*own, batch.share.own - rows]) if has_counts else None
         is_open = reducer.open_pass(first, terms, summed, optional=batch.unsure)
         return summed if is_open else None
-    name = owner.weight.batch if reducer.state.join is Join.OFF else ""
+    name = "" if owner.is_joined else owner.weight.batch
     said = counts.Counted(terms if has_counts else (), name, terms is _BY_SAMPLE)
     totals = counts.add_up(owner, said, [*own, rows]).counts
     return totals if has_counts else None
