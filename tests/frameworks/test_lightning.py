@@ -233,6 +233,19 @@ def test_a_failed_fit_leaves_its_last_step_where_it_is_to_be_saved(tmp_path):
 
 
 @with_frameworks(*CPUS)
+def test_a_finished_fit_leaves_the_scripts_files_in_the_last_steps_folder(tmp_path):
+    tasks, strategy = modules()
+    from dpl.frameworks.lightning import SaveOnFailure
+
+    (own := tmp_path / "last_step" / f"notes-{dpl.rank()}.txt").parent.mkdir(exist_ok=True)
+    own.write_text("mine")
+    settings = {"enable_checkpointing": True, "callbacks": [SaveOnFailure(tmp_path)]}
+    fit(tmp_path, strategy(), tasks.loaders(dpl.size()), checkpoint="last", **settings)
+    dpl.barrier()
+    assert own.read_text() == "mine"
+
+
+@with_frameworks(*CPUS)
 def test_early_stopping_decides_alike_on_a_metric_without_sync_dist(tmp_path):
     tasks = modules()[0]
     from lightning.pytorch.callbacks import EarlyStopping

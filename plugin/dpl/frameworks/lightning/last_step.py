@@ -4,6 +4,7 @@ The Checkpointer holds the module and the optimizers themselves, and copies noth
 rest of Lightning's checkpoint is a plain value, in which names stand for the module's tensors.
 """
 
+import contextlib
 import copy
 import os
 import shutil
@@ -72,8 +73,11 @@ class SaveOnFailure(OnExceptionCheckpoint):
             self._run._drop_note()
         self._run = None
         dpl.barrier()  # a rank may still fail before it gets here
-        if dpl.rank() == 0 and not comparing.recorder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if dpl.rank() == 0 and not comparing.recorder and self._folder.is_dir():
+            for checkpoint, _manifest in list(folders.usable(self._folder)):
+                shutil.rmtree(checkpoint)
+            with contextlib.suppress(OSError):  # the script has files of its own there
+                self._folder.rmdir()
 
     def on_exception(self, *_: Any, **__: Any) -> None:
         """Lightning's own checkpoint would need all ranks, and would come in mid-step."""
