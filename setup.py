@@ -49,7 +49,7 @@ native = Extension(
     # A fused multiply-add rounds once where two instructions round twice, and not every processor
     # has one: contraction would make results depend on the host.
     extra_compile_args=["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden"],
-    extra_link_args=["-pthread"],  # a library of its own before glibc 2.34
+    extra_link_args=["-pthread", "-ldl"],  # libraries of their own before glibc 2.34
 )
 
 setup(

@@ -3,6 +3,7 @@
 #include "python_calls.h"
 
 #include "alarm.h"
+#include "crash_hold.h"
 
 namespace dpl {
 namespace {
@@ -127,6 +128,14 @@ PyObject* set_alarm(Arguments& args) {
   return none();
 }
 
+PyObject* hold_crashes_in(Arguments& args) {
+  const char* code = args.address();
+  dpl::hold_crashes_in(code, static_cast<unsigned>(args.number()));
+  return none();
+}
+
+PyObject* holds_crash(Arguments&) { return PyBool_FromLong(dpl::holds_crash()); }
+
 PyObject* agree(Arguments& args) {
   Segment& segment = args.segment();
   const uint64_t digest = args.number();
@@ -193,6 +202,7 @@ PyMethodDef methods[] = {
     CALL(segment_bytes), CALL(attach), CALL(mark_background_thread),
     CALL(agree), CALL(agree_and_allreduce), CALL(allreduce), CALL(reduce_scatter), CALL(allgather),
     CALL(news_count), CALL(announce_news), CALL(await_news), CALL(set_alarm),
+    CALL(hold_crashes_in), CALL(holds_crash),
     {nullptr, nullptr, 0, nullptr},
 };
 

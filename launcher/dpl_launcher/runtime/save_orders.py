@@ -7,14 +7,13 @@ The rank's main thread may be waiting for a lost host by then, so it cannot be t
 
 import json
 import os
-import select
 import threading
 from collections.abc import Callable, Sequence
 
 from dpl_launcher.runtime import env_vars, reporting
 
 SECONDS_TO_TELL = 1.0  # past the limit, for a rescue that has run out of time to say so itself
-_is_taken = _is_saving = False
+is_saving = False
 
 
 def encode(missing: Sequence[int], seconds: float) -> bytes:
@@ -31,37 +30,24 @@ def too_late(seconds: float, save_timeout: float | None = None) -> str:
     return f"The last step was not saved within {name_limit(seconds, save_timeout)}."
 
 
-def is_given() -> bool:
-    """Tells whether the order has come, even if the thread that listens has yet to wake."""
-    return _is_in_pipe(milliseconds=0) or _is_taken
-
-
 def stand_still_if_saving() -> None:
-    """Keeps a thread out of MPI for good. A transfer to a lost rank can crash the process."""
-    if _is_saving:
+    """Keeps a thread out of MPI for good, since MPI may abort when it finds that a rank is lost."""
+    if is_saving:
         threading.Event().wait()
-
-
-def _is_in_pipe(milliseconds: int | None) -> bool:
-    if not reporting.supervised():
-        return False
-    poll = select.poll()
-    poll.register(reporting.orders_descriptor(), select.POLLIN)
-    return any(events & select.POLLIN for _, events in poll.poll(milliseconds))
 
 
 def listen(obey: Callable[[Sequence[int], float], None]) -> None:
     """Only for a rank that is supervised. `obey` must answer with a report of the kind "saved"."""
 
     def wait(descriptor: int) -> None:
-        global _is_taken, _is_saving
-        _is_taken, order = _is_in_pipe(milliseconds=None), b""
+        global is_saving
+        order = b""
         while b"\n" not in order:
             if not (more := os.read(descriptor, 1 << 16)):
                 return
             order += more
         missing, seconds = json.loads(order.partition(b"\n")[0])
-        _is_saving = seconds > 0
+        is_saving = seconds > 0
         obey(missing, seconds)
 
     arguments = (reporting.orders_descriptor(),)

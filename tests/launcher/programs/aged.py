@@ -56,6 +56,7 @@ threading.Thread(target=close_idle_connections, daemon=True).start()
 communicate()
 time.sleep(gloo_groups.NEVER.total_seconds() + 1)
 communicate()
-assert closed.is_set()  # such as the one on which Gloo found its peers
+# Such as the one on which Gloo found its peers. Either end may be the first to close it.
+assert dpl.allreduce(torch.tensor(int(closed.is_set())))
 dpl.reset()
 joined.train()

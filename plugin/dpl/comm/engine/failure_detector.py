@@ -180,8 +180,9 @@ class FailureDetector:
 
     def check_transfer(self, transfer: Transfer, seconds: float, hint: str) -> None:
         """Raises if work that has held up the GPU for so long must be given up."""
-        with self._lock:
-            self._check_peers(transfer.scheduler, transfer.round, f"waited in {transfer.text}")
+        if not self._job.finalized:  # a thread that has crashed in MPI may keep the lock
+            with self._lock:
+                self._check_peers(transfer.scheduler, transfer.round, f"waited in {transfer.text}")
         if seconds > self._give_up_after:
             raise self._stall(transfer.text + hint, [])
 
@@ -349,6 +350,8 @@ class FailureDetector:
         self._tell(None)
 
     def _tell(self, wait: Wait | None) -> Notice:
+        if self._job.finalized:
+            return self._notice(wait)
         with self._lock:  # or an older notice could overtake a newer one
             notice = self._notice(wait)
             if notice != self._told and self._job.size > 1:

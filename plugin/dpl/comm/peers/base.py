@@ -55,8 +55,11 @@ class Peers(ABC):
 
     @property
     def finalized(self) -> bool:
-        """Has the script itself ended the library underneath?"""
+        """True if the script has ended the library underneath, or a thread has crashed in it."""
         return False
+
+    def outlast_lost_ranks(self, seconds: float) -> None:  # noqa: B027
+        """Keeps the library underneath from ending this process soon after another has died."""
 
     def dead(self) -> list[int]:
         """Lists the ranks whose process is known to have ended."""

@@ -1,5 +1,7 @@
 """The ranks of a job that an MPI launcher started. That launcher watches the other hosts."""
 
+import ctypes
+import math
 import socket
 import threading
 from array import array
@@ -11,8 +13,14 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 
 from dpl import messages
+from dpl.comm import _native
 from dpl.comm.peers.base import Peers, Process
-from dpl_launcher.runtime import save_orders
+from dpl_launcher.runtime import reporting, save_orders
+
+# Enough for dpl-run to learn of a rank's death, and to end this rank or tell it to save.
+_SECONDS_TO_HOLD_A_CRASH = 20
+_DAY = 24 * 60 * 60
+_library = ctypes.CDLL(MPI.__file__)  # which also finds the names of the MPI that mpi4py has loaded
 
 
 class _Tally(NamedTuple):
@@ -32,6 +40,13 @@ def allgather(comm: MPI.Comm, value: Any) -> list[Any]:
     comm.Allgatherv(own, [joined := bytearray(sum(lengths)), lengths])
     ends = accumulate(lengths, initial=0)
     return [messages.loads(joined[begin:end]) for begin, end in pairwise(ends)]
+
+
+def _hold_crashes(seconds: int) -> None:
+    """MPICH crashes when it sends to a rank that it knows to be dead. See csrc/crash_hold.h."""
+    code = ctypes.cast(_library.MPI_Isend, ctypes.c_void_p).value
+    assert code is not None
+    _native.hold_crashes_in(code, seconds)
 
 
 class MpiPeers(Peers):
@@ -55,22 +70,35 @@ class MpiPeers(Peers):
         # MPI_Finalize first deletes these. A script may call it while a hub's thread reads mail.
         self._guard = MPI.Comm.Create_keyval(delete_fn=self._stop)
         MPI.COMM_SELF.Set_attr(self._guard, True)
+        if reporting.supervised():
+            _hold_crashes(_SECONDS_TO_HOLD_A_CRASH)
+
+    def outlast_lost_ranks(self, seconds: float) -> None:
+        delay = _SECONDS_TO_HOLD_A_CRASH + math.ceil(min(seconds, _DAY))
+        _hold_crashes(delay)
+        # Open MPI aborts as soon as a TCP connection closes. This delays MPI_Abort too, so it is
+        # set only for a rank that has something to save.
+        if hasattr(_library, "opal_abort_delay"):
+            ctypes.c_int.in_dll(_library, "opal_abort_delay").value = delay
 
     def _stop(self, *_: object) -> None:
         with self._lock:
             self._finalizing = True
 
     def send(self, peers: Iterable[int], message: Any) -> None:
-        # MPICH crashes on a message to a rank that it knows to be lost. A job that is told to save
-        # has failed, so its mail no longer matters.
+        # A job that is told to save has failed, so its mail no longer matters.
+        if self.finalized or save_orders.is_saving:
+            return
         letter = messages.dumps(message)
         with self._lock:
-            if not (self._finalizing or save_orders.is_given()):
+            if not self._finalizing:
                 for peer in peers:
                     self._sending.append(self._mail.Isend(letter, peer))
                     self._sent[peer] += 1
 
     def receive(self) -> list[tuple[int, Any]]:
+        if self.finalized:
+            return []
         letters, status = [], MPI.Status()
         with self._lock:
             if self._finalizing:
@@ -119,7 +147,7 @@ class MpiPeers(Peers):
 
     @property
     def finalized(self) -> bool:
-        return self._finalizing
+        return self._finalizing or _native.holds_crash()
 
     def close(self, failed: bool) -> None:
         MPI.COMM_SELF.Delete_attr(self._guard)  # whoever started MPI finalises it

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from dpl.comm import world
 from dpl.comm.gpu.exits import end_process
-from dpl.comm.job import at_exit
+from dpl.comm.job import at_exit, this_job
 from dpl.errors import DplError
 from dpl.train.checkpoint.folder_store.run import Run
 from dpl.train.checkpoint.on_failure.last_step import LastStep
@@ -43,6 +43,8 @@ class Ending:
         at_exit(self._at_exit)
         if reporting.supervised():
             save_orders.listen(self._rescue)
+            if peers := this_job().peers:
+                peers.outlast_lost_ranks(self._seconds)
         else:
             self._stops.listen()
 
