@@ -20,7 +20,6 @@ from dpl_launcher.runtime import reporting, save_orders
 # Enough for dpl-run to learn of a rank's death, and to end this rank or tell it to save.
 _SECONDS_TO_HOLD_A_CRASH = 20
 _DAY = 24 * 60 * 60
-_library = ctypes.CDLL(MPI.__file__)  # which also finds the names of the MPI that mpi4py has loaded
 
 
 class _Tally(NamedTuple):
@@ -42,9 +41,14 @@ def allgather(comm: MPI.Comm, value: Any) -> list[Any]:
     return [messages.loads(joined[begin:end]) for begin, end in pairwise(ends)]
 
 
+def _library() -> ctypes.CDLL:
+    """Opens mpi4py's extension, through which the names of its MPI library are found too."""
+    return ctypes.CDLL(MPI.__file__)
+
+
 def _hold_crashes(seconds: int) -> None:
     """MPICH crashes when it sends to a rank that it knows to be dead. See csrc/crash_hold.h."""
-    code = ctypes.cast(_library.MPI_Isend, ctypes.c_void_p).value
+    code = ctypes.cast(_library().MPI_Isend, ctypes.c_void_p).value
     assert code is not None
     _native.hold_crashes_in(code, seconds)
 
@@ -78,8 +82,8 @@ class MpiPeers(Peers):
         _hold_crashes(delay)
         # Open MPI aborts as soon as a TCP connection closes. This delays MPI_Abort too, so it is
         # set only for a rank that has something to save.
-        if hasattr(_library, "opal_abort_delay"):
-            ctypes.c_int.in_dll(_library, "opal_abort_delay").value = delay
+        if hasattr(library := _library(), "opal_abort_delay"):
+            ctypes.c_int.in_dll(library, "opal_abort_delay").value = delay
 
     def _stop(self, *_: object) -> None:
         with self._lock:
