@@ -232,6 +232,23 @@ def test_calls_on_some_batches_only_and_the_end_of_a_prefetched_loop():
 
 
 @on_ranks("3-shm")
+def test_a_result_of_the_last_prefetched_batch_alone_has_its_weights():
+    def script(run, read):
+        model, optimizer = learner(run)
+        total = torch.zeros(())
+        for number, (x, y) in enumerate(read(load(run, pairs(run, 20)))):
+            fit(model, optimizer, [(x, y)])
+            total = total + 0 * y.sum()
+            if number == 3:
+                of_last = run.average(y.mean())
+        # This comes from all batches, so the ranks count alike.
+        return [model, of_last, total + 1 if run.alone else dpl.average(total + dpl.rank())]
+
+    strict()
+    for_each_reader(script, ("ahead", "three ahead", "slowest thread", "fastest thread"))
+
+
+@on_ranks("3-shm")
 def test_the_next_batch_is_fetched_between_forward_and_backward():
     def script(run):
         model, optimizer = learner(run)

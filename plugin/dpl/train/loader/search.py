@@ -10,7 +10,8 @@ The evidence, in this order:
 Where that leaves several batches, and their shares differ, the search objects.
 
 A prefetcher ends the iteration before the script's loop ends, and nothing announces that end. The
-last batch then gets as many calls as the earlier batches did, and further calls are after the loop.
+last batch then gets as many calls as the earlier batches did. Further calls are after the loop,
+unless their value comes from that batch alone.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.train.graphs import Root
-from dpl.train.loader import advice, stored
+from dpl.train.loader import advice, marks, stored
 from dpl.train.loader.iteration import Batch, Choice, Iteration
 
 
@@ -159,7 +160,7 @@ def _unless_over(call: Question, choice: Choice) -> Answer | None:
         calls = calls.with_next_batch()
     if calls.fewest is None:  # the script has only ever used this batch
         return None if iteration.is_released or (use.trains and not batch.trained) else answer
-    if calls.now[use] < calls.fewest[use] or (batch.trained and _is_loss(call.value, call.loss)):
+    if calls.now[use] < calls.fewest[use] or _is_result_of(batch, call):
         return answer
     is_released = is_recent and iteration.is_released
     if calls.now[use] >= calls.most[use] or is_released or use is Use.WEIGHT:
@@ -188,6 +189,12 @@ def _rows_show(call: Question, batch: Batch, others: Sequence[Batch | None]) -> 
     theirs = {rows for each in others if each for rows in each.rows_on_ranks}
     is_split_evenly = all(each.rows_on_ranks for each in (batch, *others) if each)
     return is_split_evenly and any(others) and theirs.isdisjoint(batch.rows_on_ranks)
+
+
+def _is_result_of(batch: Batch, call: Question) -> bool:
+    """True if the call's value comes from this batch and no other, or is the loss of its pass."""
+    is_marked = marks.sources_of(call.value) == (batch,)
+    return is_marked or (batch.trained and _is_loss(call.value, call.loss))
 
 
 def _is_loss(value: Any, loss: Tensor | None) -> bool:
