@@ -2,7 +2,9 @@
 
 import os
 
-from dpl.comm import exit_reports, world
+from dpl import end
+from dpl.comm import world
+from dpl.comm.job import ExitCheck, this_job
 from dpl.profiling import switches
 from dpl.train import group
 from dpl.train.draws.switch import switch
@@ -38,7 +40,7 @@ def init(backend: str = "auto") -> None:
         group.begin_session()
         switch.begin_session()
         unwrapped.watch()
-        exit_reports.listen()
+        this_job().exit_check = ExitCheck(end.report, end.compare)
     except BaseException:
         world.shutdown()
         raise

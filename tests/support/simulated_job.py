@@ -18,7 +18,7 @@ import torch
 
 import dpl
 from dpl.comm import builders
-from dpl.comm.job import JobInfo
+from dpl.comm.job import ExitCheck, JobInfo
 from dpl.comm.peers import bulletin
 from dpl.comm.world import USER, Engine
 from support import simulated_mpi
@@ -62,7 +62,7 @@ def simulate(size, ending="exit", culprit=None):
     def leave(rank):
         clock.sleep(delays.uniform(0, SPREAD_SECONDS))
         job = engines[rank].job
-        job.exit_report["rank"], job.on_exit_reports = rank, heard.update
+        job.exit_check = ExitCheck(lambda: {"rank": rank}, heard.update)
         engines[rank].close()
         job.say_farewell()
         assert len(job.exited) == size - 1

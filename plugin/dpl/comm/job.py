@@ -24,7 +24,15 @@ _log = logging.getLogger(__name__)
 
 
 class _Farewell(NamedTuple):
-    exit_report: dict[Any, Any] | None = None  # only in the one that is sent to rank 0
+    has_report: bool = False  # only the one that is sent to rank 0 alone
+    report: Any = None
+
+
+class ExitCheck(NamedTuple):
+    """Each rank calls `report` as it ends. Rank 0 then calls `compare` on all, by rank."""
+
+    report: Callable[[], Any] = lambda: None
+    compare: Callable[[dict[int, Any]], object] = lambda _: None
 
 
 class OfferedValue(NamedTuple):
@@ -45,9 +53,8 @@ class JobInfo:
         self.oversubscribed = False  # more ranks than cores on this host
         self.cut_short = False  # a shutdown() has left some round unfinished
         self.blamed: set[int] = set()  # the ranks whose loss has broken a group here
-        self.exited: dict[int, dict[Any, Any]] = {}  # on rank 0, with each one's last words
-        self.exit_report: dict[Any, Any] = {}  # goes to rank 0 when this process ends
-        self.on_exit_reports: Callable[[dict[int, Any]], None] | None = None  # gets all, by rank
+        self.exited: dict[int, Any] = {}  # on rank 0, with each one's exit report
+        self.exit_check = ExitCheck()
         # By session, then rank. A quick rank's may come before this one has begun that session.
         self.notices: dict[int, dict[int, Any]] = {}
         self.offers: dict[Hashable, int] = {}
@@ -83,8 +90,8 @@ class JobInfo:
                 self.offers[message.key] = message.value
             elif not isinstance(message, _Farewell):
                 messages.append((peer, message))
-            elif self.rank != 0 or message.exit_report is not None:
-                self.exited[peer] = message.exit_report or {}
+            elif self.rank != 0 or message.has_report:
+                self.exited[peer] = message.report
         return messages
 
     def dead_ranks(self) -> list[int]:
@@ -94,11 +101,11 @@ class JobInfo:
         """Stays until all ranks end, as MPI's finalisation would, but asleep and reading mail."""
         if self.peers is None or os.getpid() != self.pid or self.finalized:
             return
-        self._ended = True
-        # In this order, since rank 0 stops relaying posts once it has everybody's last words.
+        self._ended, report = True, self.exit_check.report()
+        # In this order, since rank 0 stops relaying posts once it has everybody's report.
         self.tell_all(_Farewell())
         if self.rank != 0:
-            self.peers.send([0], _Farewell(self.exit_report))
+            self.peers.send([0], _Farewell(True, report))
         failed = reporting.has_failed()  # then the launcher ends the others
         try:
             if not failed:
@@ -114,9 +121,10 @@ class JobInfo:
         if failed and not reporting.supervised():
             # torchrun and mp.spawn show the error of the first process to end.
             self.peers.await_death(self.blamed, _SECONDS_FOR_CULPRIT)
-        if not failed and self.rank == 0 and self.on_exit_reports is not None:
+        if not failed and self.rank == 0:
             self.take_messages()
-            self.on_exit_reports({0: self.exit_report, **self.exited})
+            reports = sorted({0: report, **self.exited}.items())
+            self.exit_check.compare({rank: each for rank, each in reports if each is not None})
 
     def _read_mail_while(self, condition: Callable[[Peers], bool], seconds: float) -> None:
         assert self.peers is not None

@@ -9,10 +9,9 @@ import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dpl.comm import exit_reports, world
+from dpl.comm import world
 from dpl.comm.builders import by_rank
 from dpl.comm.engine.operation import Header, Operation
-from dpl.comm.job import at_exit
 from dpl.comm.warn import refuse
 from dpl.errors import disagreement, name_ranks
 from dpl.train.draws.switch import switch
@@ -66,13 +65,9 @@ class Audit:
         self.evaluations = Evaluations()
         self._group = group
         self._calls: weakref.WeakKeyDictionary[Iteration, int] = weakref.WeakKeyDictionary()
-        self._ranks = world.scheduler_of(group).ranks
+        self.ranks = world.scheduler_of(group).ranks
         self._said: set[str] = set()  # under --no-strict, each thing is said once
         self._readings = Readings()
-        if len(self._ranks) > 1:
-            if not _latest:
-                at_exit(_report_at_exit)
-            _latest[self._ranks] = self
 
     def note(self, iteration: Iteration) -> None:
         """Counts an iteration that has ended, if it was more than a peek and dpl had no part."""
@@ -91,10 +86,15 @@ class Audit:
         readings = readings._replace(uncombined=self.evaluations.take_uncombined())
         return Readings() if "readings" in self._said else readings
 
+    def last_readings(self) -> Readings:
+        """For the end of the job, after which nothing can be combined any more."""
+        self.evaluations.judge()
+        return self.take_readings()
+
     def is_due(self, iteration: Iteration) -> bool:
         """Counts a step or a gather on one of its batches."""
         calls = self._calls[iteration] = self._calls.get(iteration, 0) + 1
-        return calls % _PERIOD == 1 and len(self._ranks) > 1
+        return calls % _PERIOD == 1 and len(self.ranks) > 1
 
     def run(self, iterations: list[Iteration]) -> None:
         """Collective. All ranks use the first iteration. The others are open, as under zip()."""
@@ -119,7 +119,7 @@ class Audit:
         if len(draws) > 1 and "draws" not in self._said:
             self._said.add("draws")
             refuse(_NOT_SHARED, world.rank(self._group) == 0)
-        by_reader = {r: report.readings for r, report in zip(self._ranks, reports, strict=True)}
+        by_reader = {r: report.readings for r, report in zip(self.ranks, reports, strict=True)}
         if fault := _fault_in(by_reader):
             self._said.add("readings")
             refuse(fault[0], world.rank(self._group) == 0, fault[1])
@@ -130,7 +130,7 @@ class Audit:
             sides = {
                 rank: f"{each.length} samples"
                 + (f", a Subset with checksum {each.subsets:08x}" if each.subsets else "")
-                for rank, each in zip(self._ranks, fingerprints, strict=True)
+                for rank, each in zip(self.ranks, fingerprints, strict=True)
             }
             raise disagreement(topic, sides, _ONE_DATASET)
         iteration.owner.verified = True
@@ -153,21 +153,9 @@ def _fault_in(readings: Mapping[int, Readings]) -> tuple[str, str] | None:
     return (_UNCOMBINED, site) if site else None
 
 
-_latest: dict[tuple[int, ...], Audit] = {}  # by the group's ranks
-
-
-def _report_at_exit() -> None:
-    for ranks, audit in _latest.items():
-        audit.evaluations.judge()
-        exit_reports.on("readings").setdefault(ranks, audit.take_readings())
-
-
-def _compare_at_exit(held: Mapping[int, Mapping[tuple[int, ...], Readings]]) -> None:
+def compare_last_readings(held: Mapping[int, Mapping[tuple[int, ...], Readings]]) -> None:
     """`held` is by global rank, then by group."""
     for ranks in {ranks for own in held.values() for ranks in own}:
         readings = {rank: held[rank].get(ranks, Readings()) for rank in ranks if rank in held}
         if fault := _fault_in(readings):
             refuse(fault[0], site=fault[1])
-
-
-exit_reports.readers["readings"] = _compare_at_exit

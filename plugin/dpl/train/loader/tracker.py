@@ -47,7 +47,7 @@ class BatchTracker:
     def __init__(self, owner: TrainingGroup) -> None:
         self._owner, self._group, self._scheduler = owner, owner.group, owner.scheduler
         self._size = owner.scheduler.size
-        self._audit, self._stored = Audit(owner.group), StoredBatchCheck(owner.group)
+        self.audit, self._stored = Audit(owner.group), StoredBatchCheck(owner.group)
         self._lock = threading.RLock()  # the garbage collector may end an iteration at any time
         self._users = weakref.WeakSet([threading.main_thread()])  # the threads that use batches
         self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
@@ -101,7 +101,7 @@ class BatchTracker:
                 return
             self._put_last(iteration)
             switch.enter(iteration)
-            self._audit.evaluations.fetched(batch)
+            self.audit.evaluations.fetched(batch)
             if not batch.marked:
                 self._forget_touches()
             if self._declared and (self._declared[0] or batch).iteration is iteration:
@@ -131,7 +131,7 @@ class BatchTracker:
             switch.leave(iteration)
             if iteration.background:
                 return
-            self._audit.note(iteration)
+            self.audit.note(iteration)
             if self._declared and self._declared[0] and self._declared[0].iteration is iteration:
                 self._declared = None
             has_seen_all = self._touched is not None and self._touched is iteration.latest
@@ -184,7 +184,7 @@ class BatchTracker:
     def before_backward(self, roots: Sequence[Root], after_call: ExitStack) -> None:
         """Gives the group the weight of the batch behind `roots`, before any gradient is made."""
         if self.is_pinned:
-            return self._audit.evaluations.trained(self._current)
+            return self.audit.evaluations.trained(self._current)
         marked, iterations = list(self._in_graphs), self._iterations
         if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
             has_marks = marked or any(each.has_marks for each in iterations)
@@ -238,7 +238,7 @@ class BatchTracker:
             batch = self._trained = self._accept(use, answer)
             self._forget_touches()
             if learns:
-                self._audit.evaluations.trained(batch)
+                self.audit.evaluations.trained(batch)
             for choice in answer.choices:
                 choice.batch.trained = True
             for iteration in self._iterations:
@@ -283,9 +283,9 @@ class BatchTracker:
 
     def compare_loaders(self, batch: Batch) -> None:
         """Collective, given the batch that all ranks are using."""
-        if not batch.unsure and self._audit.is_due(batch.iteration):
+        if not batch.unsure and self.audit.is_due(batch.iteration):
             beside = [each for each in self._iterations if each.open and not each.background]
-            self._audit.run(list(dict.fromkeys([batch.iteration, *beside])))
+            self.audit.run(list(dict.fromkeys([batch.iteration, *beside])))
 
     @property
     def in_use(self) -> Batch | None:
@@ -324,7 +324,7 @@ class BatchTracker:
 
     def weight_of(self, value: Any, for_many_batches: bool) -> Weight:
         """Returns the weight of the batch that `value` is a result of."""
-        self._audit.evaluations.means += for_many_batches
+        self.audit.evaluations.means += for_many_batches
         self._find(Use.MEAN if for_many_batches else Use.AVERAGE, value)
         batch = self._current
         if batch is None or not batch.iteration.weighs:

@@ -1,7 +1,7 @@
 """Remembers what one group has trained, for as long as the script keeps it."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -16,6 +16,15 @@ class WrappedModel(NamedTuple):
     microbatches: int  # that a pipeline cuts each share into
 
 
+class FinalWeights(NamedTuple):
+    """What an optimizer had trained when it was dropped, or its process ended."""
+
+    site: str
+    advice: str  # for a script whose ranks differ in these
+    steps: int
+    sums: dict[str, tuple[str, int]]  # see replicas/checksums.py
+
+
 class GroupModels:
     """The models that a group has wrapped. They may outlast their optimizers."""
 
@@ -25,6 +34,7 @@ class GroupModels:
         self.unwrapped = WeakIdKeyDictionary()
         # By another interface's optimizer: what to tell a script that uses torch's SyncBatchNorm.
         self.batch_norm_remedies = WeakIdKeyDictionary()
+        self.final_weights: dict[Hashable, FinalWeights] = {}  # see replicas/outside_step.py
         self._models: list[WrappedModel] = []
         self._modules_at_wrapping = WeakIdKeyDictionary()
         self._found = WeakIdKeyDictionary()  # what `find` has answered

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from dpl.comm import cuda, exit_reports, world
+from dpl.comm import cuda, world
 from dpl.comm.job import at_exit, this_job
 from dpl.comm.warn import refuse
 from dpl.errors import group_by_value, name_ranks, outvoted
+from dpl.train.group import training_group
+from dpl.train.records.models import FinalWeights
 from dpl.train.replicas import checksums
 from dpl.train.replicas.comparison import Gather, compare_replicas, differences, first_given
 from dpl.train.replicas.drift import LastUpdate, is_due
@@ -86,13 +88,6 @@ class Trained(NamedTuple):
     weights: Named
 
 
-class _Record(NamedTuple):
-    site: str
-    advice: str
-    steps: int
-    sums: checksums.Checksums
-
-
 def compare_at_exit(
     optimizer: Optimizer,
     ranks: tuple[int, ...],
@@ -102,7 +97,8 @@ def compare_at_exit(
     advice: str,
 ) -> None:
     """`key` names the optimizer alike on all `ranks`. `trained` must not hold the optimizer."""
-    finalizer = weakref.finalize(optimizer, _record, (ranks, key), trained, site, advice)
+    records = training_group(None).models.final_weights  # the whole job's outlast shutdown()
+    finalizer = weakref.finalize(optimizer, _record, records, (ranks, key), trained, site, advice)
     finalizer.atexit = False  # it must run before the job's own exit hook, which sends the records
     at_exit(finalizer)
 
@@ -117,14 +113,19 @@ def trained_by(update: LastUpdate) -> Trained | None:
     return Trained(update.steps, update.named)
 
 
-def _record(key: Hashable, trained: Callable[[], Trained | None], site: str, advice: str) -> None:
+def _record(
+    records: dict[Hashable, FinalWeights],
+    key: Hashable,
+    trained: Callable[[], Trained | None],
+    site: str,
+    advice: str,
+) -> None:
     if this_job().pid != os.getpid() or reporting.has_failed():
         return
     if (found := trained()) is None or not _can_read(found.weights):
         return
     weights = [each for each in found.weights if each[1].requires_grad and is_plain(each[1])]
-    records = exit_reports.on("replicas")
-    records[key] = _Record(site, advice, found.steps, checksums.by_name(weights))
+    records[key] = FinalWeights(site, advice, found.steps, checksums.by_name(weights))
     if len(records) > _MOST_RECORDS:
         del records[next(iter(records))]
 
@@ -140,8 +141,8 @@ def _can_read(weights: Named) -> bool:
     return not (stuck or cuda.api.is_current_stream_capturing())
 
 
-def _compare_records(by_rank: dict[int, dict[Any, _Record]]) -> None:
-    by_optimizer: dict[Any, dict[int, _Record]] = defaultdict(dict)
+def compare_final_weights(by_rank: dict[int, dict[Hashable, FinalWeights]]) -> None:
+    by_optimizer: dict[Any, dict[int, FinalWeights]] = defaultdict(dict)
     for rank, records in by_rank.items():
         for key, record in records.items():
             by_optimizer[key][rank] = record
@@ -156,6 +157,3 @@ def _compare_records(by_rank: dict[int, dict[Any, _Record]]) -> None:
                 f"of the optimizer at this line, parameter {name} differs on {odd}. {first.advice}",
                 site=first.site,
             )
-
-
-exit_reports.readers["replicas"] = _compare_records
