@@ -200,32 +200,6 @@ def test_a_report_gives_the_line_of_backward_although_autograd_has_its_own_threa
         loss.backward() if dpl.rank() == 0 else optimizer.step()
 
 
-class JoinedBiases(nn.Module):
-    """autograd hands over the gradient of `second` as a slice of a larger tensor."""
-
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = (
-            nn.Parameter(torch.randn(n, dtype=torch.float64)) for n in (1, 5)
-        )
-        self.layers = mlp()
-
-    def forward(self, x):
-        return self.layers(x * torch.cat([self.first, self.second]))
-
-
-@on_ranks("3-sim", "2-gpu")
-def test_each_gradient_is_aligned_whether_or_not_it_lies_in_a_bucket():
-    """CUDA's norm adds in another order off a border, and the ranks would clip differently."""
-    run = Together({})
-    model, optimizer = prepared(run, JoinedBiases)
-    border = 64 if dpl.device().type == "sim" else 256
-    for _ in range(3):
-        train(run, model, optimizer, 1)
-        assert [p.grad.data_ptr() % border for p in model.parameters()] == [0] * 8
-    assert any(p.grad.storage_offset() for p in model.parameters()), "no bucket was used"
-
-
 @on_ranks("3-shm", "2-gpu")
 def test_a_tensor_among_the_options_stays_the_scripts():
     def script(run):

@@ -69,7 +69,7 @@ def test_a_storage_is_kept_only_if_all_that_have_one_agree(storages, common):
 
 def test_gradients_of_a_rank_without_a_share_do_not_count():
     states = [state(Sparse(1), None), state(CONTIGUOUS, CONTIGUOUS), state(Sparse(1), None)]
-    assert decide(states, [0.5, 0, 0.5], RANKS, 1) == ((Sparse(1), None), 0, frozenset(), 0)
+    assert decide(states, [0.5, 0, 0.5], RANKS, 1) == ((Sparse(1), None), 0, frozenset(), 0, True)
 
 
 def test_a_bucket_that_is_stale_anywhere_is_stale_everywhere():

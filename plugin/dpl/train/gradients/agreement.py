@@ -51,6 +51,7 @@ class Decision(NamedTuple):
     stale: frozenset[int] | None  # None: all
     # How much of the earlier passes' gradient this rank takes off first; see `decide`.
     correction: float = 0.0
+    layouts_differ: bool = False  # between the ranks
 
 
 def share_of(weight: float, total: float, ranks: int) -> float:
@@ -115,6 +116,7 @@ def decide(
     ]
     layouts = {each.layout for each, share in zip(grad_states, final, strict=True) if share}
     layout = tuple(map(common_storage, zip(*layouts, strict=True)))
+    layouts_differ = any(each.layout != layout for each in grad_states)
 
     # If only some ranks made passes under no_sync(), the shares need not add up to 1. The earlier
     # passes' gradient would then count too much or too little, and those ranks make up for it.
@@ -122,9 +124,9 @@ def decide(
     excess = math.fsum(final) - 1
     if local_ranks and abs(excess) > 1e-12:
         correction = excess * size / local_ranks if grad_states[me].local else 0.0
-        return Decision(layout, final[me], None, correction)
+        return Decision(layout, final[me], None, correction, layouts_differ)
     stale = frozenset(bucket for each in grad_states for bucket in each.stale)
-    return Decision(layout, final[me], stale)
+    return Decision(layout, final[me], stale, layouts_differ=layouts_differ)
 
 
 def common_storage(storages: tuple[Storage, ...]) -> Storage:

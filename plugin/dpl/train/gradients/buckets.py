@@ -70,19 +70,20 @@ class Bucket:
         self,
         channel: Hashable,
         slots: list[int],
-        parameters: list[Tensor],
+        of_set: list[Tensor],
         storages: list[Storage],
         writers: dict[int, Any],
     ) -> None:
         """`writers` has the streams that have made gradients in this pass. Buckets share it."""
-        self.slots, self.parameters, self._storages = slots, parameters, storages
+        self.slots, self._of_set, self._storages = slots, of_set, storages
+        self.parameters = parameters = layout_cache.pick(of_set, slots)
         self.can_reserve = False
         # After a wasted transfer it only watches, until a pass leaves its gradients alone.
         self.held_back = False
         self._dtype, self.device = fusion.gradient_dtype(parameters[0]), parameters[0].device
         self.on_gpu = not parameters[0].is_cpu
         self._shapes = [parameter.shape for parameter in parameters]
-        border = fusion.ALIGNMENT_BYTES // self._dtype.itemsize if self.on_gpu else 1
+        border = fusion.ALIGNMENT_BYTES // self._dtype.itemsize
         padded = (shape.numel() + -shape.numel() % border for shape in self._shapes[:-1])
         self._starts = list(accumulate(padded, initial=0))
         self._length = self._starts[-1] + self._shapes[-1].numel()
@@ -214,8 +215,7 @@ class Bucket:
                 gradient.data = view
         else:
             _torch.foreach_copy_(gradients, views)
-            if self.on_gpu:
-                fusion.align(self.parameters)
+            fusion.align(self.parameters, self._of_set)
         self.operation, self._watch, self.reserved = None, None, False
         self.missing |= self.ids
 
@@ -228,7 +228,7 @@ class Bucket:
         after resuming has the bits that it would have had.
         """
         # After a new plan, some of them may have come in a bucket of the old one.
-        if not self.on_gpu or len(late) == 1 or len(late) < len(self.slots):
+        if len(late) == 1 or len(late) < len(self.slots):
             fusion.reduce_dense(comm, late, share, compression)
             return
         with torch.inference_mode():
@@ -345,8 +345,7 @@ class Buckets:
             own = [slots[member] for member in members]
             storages = [layout[slot] for slot in own]
             device, dtype = kinds[members[0]]
-            held = [parameters[slot] for slot in own]
-            bucket = Bucket((self.name, index), own, held, storages, self._writers[device])
+            bucket = Bucket((self.name, index), own, parameters, storages, self._writers[device])
             bucket.can_reserve = comm.backend_for(device).can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}

@@ -15,8 +15,8 @@ from dpl.train.gradients.agreement import CONTIGUOUS, Sparse, Storage
 
 COMPRESSIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 Replaced = list[tuple[Tensor, Tensor]]  # parameters, with the gradients that `conform` took away
-# CUDA's kernels add in another order when a tensor starts off such a border. A gradient may lie in
-# a bucket on one rank and in memory of its own on another, and both must give the same bits.
+# CUDA's and MKL's kernels add in another order when a tensor starts off such a border. A gradient
+# may lie in a bucket on one rank and in memory of its own on another, and must give the same bits.
 ALIGNMENT_BYTES = 256
 _COMPRESSED_RUN_BYTES = 16 << 20
 # float16 ends at 2^16. This leaves room for shares that add up to a little more than 1.
@@ -61,23 +61,28 @@ def conform(parameter: Tensor, storage: Storage) -> Tensor:
     return gradient
 
 
-def align(parameters: Iterable[Tensor]) -> None:
-    """Gives a gradient on a GPU memory of its own, if it is a slice that starts off a border.
+def align(parameters: Iterable[Tensor], among: Iterable[Tensor]) -> None:
+    """Gives a gradient memory of its own, if it is a slice that starts off a border.
 
-    autograd hands over such slices after `cat`. Kernels round by alignment, and on another rank the
-    same gradient may lie in a bucket. Views of a script's own buffer stay where they are.
+    autograd hands over such slices after `cat`. A slice stays where it is if anything but the
+    gradients of `among` uses its memory, since that may be the script's own buffer.
     """
-    held = [(p, g) for p in parameters if (g := p.grad) is not None and not g.is_sparse]
-    if not (off := [(p, g) for p, g in held if g.storage_offset() * g.itemsize % ALIGNMENT_BYTES]):
+    off = [
+        (p, g) for p, g in _dense(parameters) if g.storage_offset() * g.itemsize % ALIGNMENT_BYTES
+    ]
+    if not off:
         return
     by_memory = defaultdict(list)
-    for _, gradient in held:
+    for _, gradient in _dense(among):
         by_memory[gradient.untyped_storage().data_ptr()].append(gradient)
     private = {key for key, views in by_memory.items() if not _torch.may_have_outside_alias(views)}
     for parameter, gradient in off:
-        # autograd has added to any gradient that was there before, which raises its version.
-        if not _torch.version(gradient) or gradient.untyped_storage().data_ptr() in private:
+        if gradient.untyped_storage().data_ptr() in private:
             parameter.grad = gradient.clone()
+
+
+def _dense(parameters: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    return [(p, g) for p in parameters if (g := p.grad) is not None and not g.is_sparse]
 
 
 def put_back(replaced: Replaced) -> None:

@@ -43,7 +43,6 @@ class SetReducer(ABC):
         self._planned_for: tuple[Layout, int] | None = None
         self._rearranged = False  # since that plan
         self._by_rows: list[int] = []
-        self._on_gpu: set[int] = set()
         # Each parameter's tally, by the parameter's id. The native hook counts a tally down without
         # calling `_accumulated`, and does nothing for a parameter whose tally is None.
         self._tallies: dict[int, _native.Tally | None] = {}
@@ -105,8 +104,9 @@ class SetReducer(ABC):
             self._plan(comm, decision.layout)
             self._planned_for, self._rearranged = (decision.layout, held.fingerprint), False
         done = set().union(*[bucket.slots for bucket in usable])
-        if self._on_gpu:
-            fusion.align(layout_cache.pick(self.parameters, self._on_gpu - done))
+        if self.buckets.all or decision.layouts_differ:  # or all ranks' gradients lie alike
+            left = set(range(len(self.parameters))) - done
+            fusion.align(layout_cache.pick(self.parameters, left), self.parameters)
         gradients, replaced = self._dense_as_agreed(comm, held.layout, decision, done)
         for bucket in self.buckets.all:
             if bucket not in usable and (late := _take(gradients, bucket.slots)):
@@ -125,7 +125,6 @@ class SetReducer(ABC):
             for slot in self._embedding_slots
             if embedding_rows.goes_by_rows(comm, self.parameters[slot], layout[slot])
         ]
-        self._on_gpu = {slot for slot, each in enumerate(self.parameters) if not each.is_cpu}
         self.buckets.plan(comm, self.parameters, layout, self._by_rows)
 
     def forget_plan(self) -> None:
