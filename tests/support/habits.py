@@ -152,6 +152,19 @@ def a_skipped_local_pass_between_two_reduced_ones(run):
 
 
 @habit
+def a_skipped_local_pass_on_gradients_that_outlast_the_step(run):
+    model, optimizer = prepared(run, kind=SGD)
+    for first, last in ([1, 1, 1], 6), ([0, 2, 1], [2, 5, 1]), ([3, 0, 0], None):
+        if len(x := run.batch(first)):
+            with run.no_sync(optimizer):
+                mean_loss(model, x).backward()
+        if last:
+            mean_loss(model, run.batch(last)).backward()
+        optimizer.step()
+    return model
+
+
+@habit
 def torchs_own_clipping(run):
     model, optimizer = prepared(run, kind=SGD)
     norms = []

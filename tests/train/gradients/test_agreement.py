@@ -11,7 +11,7 @@ RANKS = [4, 7, 9]
 
 
 def state(*layout, fingerprint=1, local=False, stale=()):
-    return GradState(layout, fingerprint, local, stale)
+    return GradState(layout, fingerprint, local, stale, has_earlier=local)
 
 
 def weighing(*weights, total=None):

@@ -84,6 +84,10 @@ class Accumulation:
         held = ((id(parameter), parameter.grad) for parameter in self._parameters)
         self._earlier = {key: g.detach().clone() for key, g in held if g is not None}
 
+    @property
+    def has_earlier(self) -> bool:
+        return bool(self._earlier)
+
     def drop_earlier_if_changed(self) -> None:
         if self.changed_by_script():
             self._earlier = {}

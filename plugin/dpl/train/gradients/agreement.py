@@ -32,6 +32,7 @@ class GradState(NamedTuple):
     fingerprint: int  # of the parameters' sizes and dtypes, and which are embeddings
     local: bool  # from passes under no_sync(), already scaled for a share of 1/N
     stale: tuple[int, ...] = ()  # buckets sent early whose gradients have changed since
+    has_earlier: bool = False  # a copy of the gradients to which its local passes have added
 
 
 class RankWeight(NamedTuple):
@@ -119,11 +120,12 @@ def decide(
     layouts_differ = any(each.layout != layout for each in grad_states)
 
     # If only some ranks made passes under no_sync(), the shares need not add up to 1. The earlier
-    # passes' gradient would then count too much or too little, and those ranks make up for it.
-    local_ranks = sum(each.local for each in grad_states)
+    # passes' gradient would then count too much or too little, and those that have kept a copy of
+    # it make up for that.
+    keepers = [each.local and each.has_earlier for each in grad_states]
     excess = math.fsum(final) - 1
-    if local_ranks and abs(excess) > 1e-12:
-        correction = excess * size / local_ranks if grad_states[me].local else 0.0
+    if any(each.local for each in grad_states) and abs(excess) > 1e-12:
+        correction = excess * size / sum(keepers) if keepers[me] else 0.0
         return Decision(layout, final[me], None, correction, layouts_differ)
     stale = frozenset(bucket for each in grad_states for bucket in each.stale)
     return Decision(layout, final[me], stale, layouts_differ=layouts_differ)

@@ -114,12 +114,19 @@ class GradientSet(SetReducer):
     def _about_to_accumulate(self) -> None:
         if self._filling is not None:
             return
-        if not (state := self.state).in_pass:
-            if state.is_local:
-                self.accumulation.drop_earlier_if_changed()
-            elif state.reduced_since_step and not state.syncing:
-                self.accumulation.keep_earlier()
-        self._enter_task()
+        state, begins = self.state, not self.state.in_pass
+        self._enter_task()  # which completes the weight
+        if begins and state.is_local:
+            self.accumulation.drop_earlier_if_changed()
+        elif begins and not state.syncing and (state.reduced_since_step or self._covers_others()):
+            self.accumulation.keep_earlier()
+
+    def _covers_others(self) -> bool:
+        """True on some rank whenever another has weight 0, and so may skip this pass.
+
+        Only then is it worth copying gradients from before the last step, which are mostly zeros.
+        """
+        return self._owner.share() * (self.scheduler.size - 1) > 1 - 1e-9
 
     def _enter_task(self) -> None:
         self._filling = {}
@@ -176,7 +183,7 @@ class GradientSet(SetReducer):
     # Reducing. All but `describe` run inside a matched operation.
 
     def describe(self) -> GradState:
-        return self.grad_state(self.state.is_local)
+        return self.grad_state(self.state.is_local, self.accumulation.has_earlier)
 
     def end_reduced_pass(
         self, comm: Communicator, held: GradState, decision: Decision, shadowed: bool

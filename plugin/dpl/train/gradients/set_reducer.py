@@ -83,7 +83,7 @@ class SetReducer(ABC):
             self.norm_cache = None
         return changed
 
-    def grad_state(self, local: bool = False) -> GradState:
+    def grad_state(self, local: bool = False, has_earlier: bool = False) -> GradState:
         """Describes this rank's gradients for the other ranks."""
         gradients = layout_cache.gradients_of(self.parameters)
         # This comes before the layout, since looking at a watched gradient counts as an edit.
@@ -93,7 +93,8 @@ class SetReducer(ABC):
         else:
             stale = self.buckets.stale(self.share(), gradients) if self.buckets.all else ()
         layout = _layout(gradients)
-        return GradState(layout, _fingerprint(self.parameters, self._embedding_slots), local, stale)
+        fingerprint = _fingerprint(self.parameters, self._embedding_slots)
+        return GradState(layout, fingerprint, local, stale, has_earlier)
 
     # These run inside a matched operation.
 
