@@ -14,7 +14,7 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import dpl
-from support.loops import ahead, strict
+from support.loops import ahead, fit, strict
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
@@ -473,3 +473,34 @@ def test_in_batch_negatives_on_a_share_are_refused():
     script(Together({}), on_share, loss_reduction="mean")
     for loss in gathered, classifier:
         assert_trains_as_one(functools.partial(script, loss=loss))
+
+
+@on_ranks("3-shm")
+def test_filler_of_several_samples_takes_part_in_the_counts_of_a_local_pass():
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        kind = data.DataLoader if run.alone else functools.partial(dpl.DataLoader, multiple_of=2)
+        with run.no_sync(optimizer):
+            for x, y in kind(samples(run), batch_sampler=[[0, 1, 2], [5, 6, 7, 8, 9, 10]]):
+                tokens(model(x), y).backward()
+        optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_counts_where_an_epochs_only_batch_is_read_ahead_and_divides_evenly():
+    def script(run, read):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        dataset = data.Subset(samples(run), range(6, 12))
+        loader = (data.DataLoader if run.alone else dpl.DataLoader)(dataset, 6)
+        for _ in range(2):
+            fit(model, optimizer, read(loader), lambda model, b: tokens(model(b[0]), b[1]))
+        return model
+
+    strict()
+    for read in ahead, list:
+        assert_trains_as_one(functools.partial(script, read=read))

@@ -205,9 +205,10 @@ class Iteration:
         if len(self.newest) > 1 and self._is_stored(self.newest[-2]):  # as by cycle(loader)
             self.trace()
         elif self.yielded == 1 or (first is not self.latest and first.intact):
-            # As by next(iter(loader)) or list(loader). Even shares need no weights.
+            # As by next(iter(loader)) or list(loader). The first is often only a sample input, as
+            # for an export, so it stays plain where its rows need no weights.
             self.may_be_stored = True
-            if self.uneven or self.yielded > 1:
+            if self.uneven or self.yielded > 1 or (self.exhausted and self.used is None):
                 self.trace()
 
     def _is_stored(self, batch: Batch) -> bool:

@@ -106,10 +106,10 @@ def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
     return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels
 
 
-def spans_share(head: Head, rows: float) -> bool:
+def spans_share(head: Head, rows: float, filler_rows: int) -> bool:
     """Says whether the loss is over the whole share, rather than a part that the script has cut."""
-    # A rank with filler holds one sample, at weight 0.
-    return not head.is_by_sample(rows) and any(_spans(m.node, rows or 1) for m in head.means)
+    held = rows or filler_rows
+    return not head.is_by_sample(rows) and any(_spans(mean.node, held) for mean in head.means)
 
 
 def _spans(term: Any, rows: float) -> bool:

@@ -41,7 +41,7 @@ def weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: Back
     first = None
     if any(each.parameters and each.state.syncing for each in reducer.sets.all()):
         first = next(filter(None, map(reducer.set_that_reduces, call.leaves())), None)
-    if first is None and not _needs_own_round(owner, head, call):
+    if first is None and not _needs_own_round(owner, batch, head, call):
         batch.had_local_pass = True
         return False
     weights.begin_pass(owner.group, accumulating=False)
@@ -66,7 +66,7 @@ def weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: Back
     return True
 
 
-def _needs_own_round(owner: TrainingGroup, head: Head, call: BackwardCall) -> bool:
+def _needs_own_round(owner: TrainingGroup, batch: "Batch", head: Head, call: BackwardCall) -> bool:
     """For a pass that the reducer does not open: under fully_shard, join() or no_sync()."""
     reducer = owner.reducer
     assert reducer is not None
@@ -74,7 +74,8 @@ def _needs_own_round(owner: TrainingGroup, head: Head, call: BackwardCall) -> bo
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
     is_joined, rows = reducer.state.is_joined, owner.weight.own
-    if not is_joined and not (head.means and loss_terms.spans_share(head, rows)):
+    filler_rows = min(batch.share.multiple_of, batch.share.total) or 1
+    if not is_joined and not (head.means and loss_terms.spans_share(head, rows, filler_rows)):
         return False
     sets = [each for each in reducer.sets.all() if each.reduces]
     return any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
