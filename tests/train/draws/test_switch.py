@@ -350,3 +350,21 @@ def test_a_resume_is_bit_for_bit(loop, tmp_path):
     expected = run()
     for step in 2, 3, 4:
         assert torch.equal(run(step), expected), step
+
+
+@on_ranks("3-shm")
+def test_epochs_draw_anew_though_the_loader_has_a_generator_and_is_read_ahead():
+    for name in "plain", "ahead", "three ahead", "thread", "list":
+        model, optimizer, loader = prepared(21, generator=torch.Generator())
+        for _ in range(3):
+            fit(model, optimizer, READERS[name](iter(loader)))
+        assert len(set(model.drawn)) == len(model.drawn), name
+        assert_shared([number()])
+
+
+@on_ranks("3-shm")
+def test_an_epochs_only_batch_has_own_draws_though_it_is_read_ahead():
+    model, optimizer, loader = prepared(7)
+    fit(model, optimizer, ahead(loader))
+    assert_own(model.drawn)
+    assert_shared([number()])

@@ -157,11 +157,11 @@ class GeneratorSwitch:
 
     def begin_epoch(self, generator: torch.Generator | None, is_split: bool) -> int:
         """Draws as torch's loader does, and has the rank's own states derived anew."""
-        in_loop = self._wants_own
+        if is_split and generator is not None:
+            self.pass_on_progress()
         with self.shared():
             drawn = draw(generator)
-            # If the script's generator has not moved, an outer loop's draws would come again.
-            if is_split and (generator is None or not in_loop):
+            if is_split and generator is None:
                 self._waiting = None
         return drawn
 
@@ -191,12 +191,14 @@ class GeneratorSwitch:
         """Moves the shared states on if the own ones have moved, as one generator would have.
 
         This is for a loader with a generator of its own, whose next epoch would else repeat them.
+        Inside an outer loop it does nothing, and the own states go on.
         """
         with self.shared():
             if self._waiting is not None and not self._wants_own:
                 unused = [torch.Generator(each.device) for each in self._generators]
                 if _checksum(_get(_seed(unused, self._own_seed))) != _checksum(self._waiting):
                     draw()
+                self._waiting = None
 
     # Passes and steps.
 

@@ -431,7 +431,9 @@ class DataLoader(data.DataLoader[T_co]):
         finally:
             if not is_finalizing():
                 tracker.end(iteration)
-                if self.generator is not None and cut.size > 1 and not iteration.background:
+                # Where the script reads ahead, its loop is not over yet. The next epoch does this.
+                is_over = iteration.used is iteration.latest and not iteration.background
+                if self.generator is not None and cut.size > 1 and is_over:
                     switch.pass_on_progress()
             if self.persistent_workers:
                 self._idle = cut, inner

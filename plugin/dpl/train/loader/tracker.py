@@ -170,7 +170,8 @@ class BatchTracker:
                 self._iterations.insert(0, batch.iteration)
             if node is not None and batch not in self._in_graphs:
                 self._in_graphs.append(batch)
-                if batch.trained or batch.iteration.yielded > 1 or batch.iteration.background:
+                is_peek = batch.iteration.yielded == 1 and not batch.iteration.exhausted
+                if batch.trained or batch.iteration.background or not is_peek:
                     switch.enter(batch.iteration)  # no fetch on this thread may have announced it
                 if batch.iteration.weighs:  # batch norm needs the weight in the forward pass
                     self._activate(batch)
