@@ -88,6 +88,7 @@ class StepRound:
         norm_known = known.cache is not None and known.cache.release()
         owed, evidence = self._owed(), self.drift.evidence()
         buffers = self._summarize_buffers(evidence.thorough)
+        inventory = self.replica.inventory
         defers = bool(buffers.form) and _torch.may_have_step_hooks(self.replica.optimizer)
         return Announcement(
             evidence,
@@ -99,7 +100,7 @@ class StepRound:
             norm_known,
             known.local_squares is not None,
             defers,
-            take_reductions(self.reducer.owner) if self.replica.inventory.sharded else (),
+            take_reductions(self.reducer.owner, inventory.modules) if inventory.sharded else (),
         )
 
     def _owed(self) -> late.Owed:

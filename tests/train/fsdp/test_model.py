@@ -1,6 +1,7 @@
 """A model under fully_shard gives the weights of the plain model in one process."""
 
 import contextlib
+import gc
 from functools import partial
 
 import pytest
@@ -338,3 +339,15 @@ def test_edits_after_an_evaluation_and_a_later_collective_of_the_scripts_own():
 
     with process_group():
         assert_shards_train_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_the_last_pass_of_a_model_that_only_some_ranks_have_collected_is_not_compared():
+    with process_group():
+        run = Sharded()
+        earlier = prepared(run)
+        mean_loss(earlier[0], run.batch()).backward()
+        if dpl.rank() == 0:
+            del earlier
+            gc.collect()
+        assert_shards_train_as_one(lambda run: train(run, *prepared(run)))

@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -58,7 +58,7 @@ def adopt(model: nn.Module, reducer: Reducer) -> None:
     if reducer.scheduler.size > 1:
         pass_weight.watch_backward_calls()
         labelled = [(name or type(model).__name__, unit) for name, unit in units]
-        reducer.owner.add_fsdp_model(FsdpModel(reducer, labelled))
+        reducer.owner.add_fsdp_model(FsdpModel(reducer, labelled, {id(m) for _, m in modules}))
 
 
 @no_compile
@@ -102,9 +102,11 @@ def _check(model: nn.Module, units: Sequence[Any], ranks: tuple[int, ...]) -> No
 class FsdpModel:
     """The ranks agree on their weights when a pass comes to its first reduce-scatter."""
 
-    def __init__(self, reducer: Reducer, units: list[tuple[str, Any]]) -> None:
+    def __init__(
+        self, reducer: Reducer, units: list[tuple[str, Any]], module_ids: set[int]
+    ) -> None:
         """The units keep this object alive, and it holds them weakly."""
-        self._reducer = reducer
+        self._reducer, self.module_ids = reducer, module_ids
         self._units = [(label, weakref.ref(unit)) for label, unit in units]
         self._task, self._weight = -1, 1.0
         self._held_back: set[float] = set()  # the shares of passes that FSDP has not reduced yet
@@ -190,8 +192,10 @@ class FsdpModel:
         return share
 
 
-def take_reductions(owner: TrainingGroup) -> tuple[Reduced, ...]:
-    return tuple(each for model in owner.fsdp_models for each in model.take_reductions())
+def take_reductions(owner: TrainingGroup, module_ids: Collection[int]) -> tuple[Reduced, ...]:
+    """Takes those of one model. Any other may be garbage that some rank has collected already."""
+    own = [model for model in owner.fsdp_models if not model.module_ids.isdisjoint(module_ids)]
+    return tuple(each for model in own for each in model.take_reductions())
 
 
 def reductions_differ(by_rank: Mapping[int, Sequence[Reduced]]) -> MismatchError:
