@@ -22,6 +22,7 @@ from dpl.profiling.timeline import Events
 from dpl.tracing import Kind
 from dpl.train.sharding.shards import Shards
 from dpl_launcher.runtime.accounting.ledger import ledger
+from support.oracle import without_gaps
 from support.process_groups import on_dpl_backend
 from support.ranks import on_ranks
 
@@ -56,6 +57,7 @@ def train(model, shard):
 
 @pytest.mark.parametrize("shard", [False, True])
 @on_ranks("2-shm", "2-mpi", "2+1")
+@without_gaps()
 def test_each_part_of_a_step_shows_and_the_weights_are_those_of_an_unrecorded_run(shard):
     model = nn.Sequential(nn.Linear(400, 400), nn.Linear(400, 400))
     unrecorded = copy.deepcopy(model)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import dpl
-from dpl.train.gradients import buckets, embedding_rows, norm_cache
+from dpl.train.gradients import buckets, embedding_rows, fusion, norm_cache
 from dpl.train.sharding import ownership, slices
 
 _WIDTHS = (6, 9, 7, 3)
@@ -170,6 +170,11 @@ def small_thresholds():
         mock.patch.object(slices, "_SMALL_ELEMENTS", 25),
     ):
         yield
+
+
+def without_gaps():
+    """Leaves no padding between the gradients of a bucket, so that their bytes can be counted."""
+    return mock.patch.object(fusion, "ALIGNMENT_BYTES", 8)
 
 
 def wide_models():

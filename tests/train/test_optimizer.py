@@ -12,7 +12,15 @@ from torch import nn
 from torch.optim import SGD, AdamW
 
 import dpl
-from support.oracle import Together, assert_trains_as_one, mean_loss, mlp, small_thresholds, train
+from support.oracle import (
+    Together,
+    assert_trains_as_one,
+    mean_loss,
+    mlp,
+    small_thresholds,
+    train,
+    without_gaps,
+)
 from support.ranks import on_ranks
 
 both_backends = on_ranks("2-shm", "3-mpi")
@@ -144,6 +152,7 @@ def test_the_first_pass_is_cut_like_the_later_ones():
 
 
 @on_ranks("2-mpi", "2+1")
+@without_gaps()
 def test_buckets_are_reduced_while_backward_still_runs():
     with small_thresholds():
         model, optimizer = wrapped()

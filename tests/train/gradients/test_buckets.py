@@ -8,13 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dpl
-from dpl.train.gradients import fusion
 from dpl.train.gradients.buckets import Bucket, plan
-from support.oracle import Together, mean_loss, prepared, small_thresholds, train
+from support.oracle import Together, mean_loss, prepared, small_thresholds, train, without_gaps
 from support.ranks import on_ranks
 
 MIB = 1 << 20
-without_gaps = mock.patch.object(fusion, "ALIGNMENT_BYTES", 8)  # so that bytes can be counted
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -48,7 +46,7 @@ def traffic_of_a_pass(run, model):
 @on_ranks("2-mpi", "2-sim")
 @pytest.mark.parametrize("zeroing", ["to None", "in place", "never"])
 @small_thresholds()
-@without_gaps
+@without_gaps()
 def test_all_go_early_however_the_gradients_are_zeroed(zeroing):
     run = Together({})
     model, optimizer = prepared(run)
@@ -61,7 +59,7 @@ def test_all_go_early_however_the_gradients_are_zeroed(zeroing):
 
 @on_ranks("2-mpi", "2-sim")
 @small_thresholds()
-@without_gaps
+@without_gaps()
 def test_one_that_a_hook_edits_is_sent_twice_only_once_and_recovers():
     run = Together({})
     model, optimizer = prepared(run)

@@ -14,7 +14,14 @@ from torch.utils.checkpoint import checkpoint
 import dpl
 from dpl.train.gradients import buckets
 from support import loops
-from support.oracle import Together, assert_trains_as_one, mlp, prepared, small_thresholds
+from support.oracle import (
+    Together,
+    assert_trains_as_one,
+    mlp,
+    prepared,
+    small_thresholds,
+    without_gaps,
+)
 from support.ranks import on_ranks
 from support.text import fit, language_model, microbatches, pad, sentences, token_loss
 
@@ -224,6 +231,7 @@ def test_a_local_parameter_gets_the_mean_over_its_ranks_microbatches():
 
 
 @on_ranks("2+1")
+@without_gaps()
 def test_gradients_are_sent_once_and_during_the_last_pass():
     launches, launch = [], buckets.Bucket.submit
 
