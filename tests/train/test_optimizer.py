@@ -128,6 +128,24 @@ def test_an_optimizer_outlasts_shutdown_and_init():
 
 
 @on_ranks("2-shm")
+def test_a_pass_that_raised_before_shutdown_keeps_no_rank_from_skipping_one_after_init():
+    model, _optimizer = wrapped()
+    hidden = model[0](own_batch())
+    hidden.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model[1:](hidden).mean().backward()
+    dpl.shutdown()
+    dpl.init("shm")
+    model.zero_grad()
+    dpl.set_weight(dpl.rank())
+    if dpl.rank():
+        model(own_batch()).mean().backward()
+    dpl.set_weight(1)
+    own, theirs = dpl.allgather(model[0].bias.grad[None])
+    assert own.any() and torch.equal(own, theirs)
+
+
+@on_ranks("2-shm")
 def test_gradients_are_fused_and_no_sync_sends_nothing():
     model, optimizer = wrapped(mlp(*[6] * 30))
     before = dpl.stats()

@@ -72,6 +72,7 @@ class Reducer:
         """Moves to a new engine, and forgets what was planned for the one before shutdown()."""
         self.scheduler.add_join_hook(self._shadows)
         self._launcher = None
+        self.state.end_pass()  # one that has raised would count as under way
         for gradients in self.sets.all():
             gradients.forget_plan()
 
