@@ -27,7 +27,7 @@ from dpl.train.seams import SplitModel, StateHooks
 from dpl.train.sharding.optimizers import can_use_slices
 from dpl.train.sharding.sharded_step import ShardedStep
 from dpl.train.step import Stepper, StepSettings
-from dpl.train.weighting import counts
+from dpl.train.weighting import counts, pass_weight
 
 if TYPE_CHECKING:
     # Python's types cannot say "the argument's class, and more". With Any as a base, the result can
@@ -153,6 +153,8 @@ def DistributedOptimizer(
     }
     _check_choices(choices)
     use_slices = bool(shard) and can_use_slices(optimizer, shard)
+    if isinstance(model, SplitModel) and loss_reduction == "sum":
+        raise ValueError('a dpl.Pipeline needs a loss that is a mean, not loss_reduction="sum"')
     if isinstance(model, SplitModel) and group is None:
         group = model.data_group
     reducer = reducer_for(group)
@@ -187,6 +189,8 @@ def DistributedOptimizer(
     weakref.finalize(model, reducer.sets.release, ownership, True).atexit = False
     if reset_on_mode_change:
         mode_changes.wrap_train()
+    if loss_reduction == "sum":
+        pass_weight.watch_backward_calls()
 
     def add_param_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import os
-import warnings
-from unittest import mock
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,62 +13,13 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import dpl
+from support.hosts import DPL_RUN
 from support.loops import ahead, fit, strict
+from support.losses import LOSSES, masked_mean, one_by_one, samples, summed, tokens
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
-from support.told import refused
-
-CLASSES = torch.tensor([0.5, 1, 3], dtype=torch.float64)
-
-
-def samples(run):
-    """In sevens, 16 give uneven shares and then filler. One whole share has no label."""
-    labels = run.whole(16, 4, 3).cpu().argmax(-1)
-    labels[:, 1:][run.whole(16, 3).cpu() > 0] = -100
-    labels[3:5] = -100
-    return data.TensorDataset(run.whole(16, 4, 6).cpu(), labels)
-
-
-def tokens(out, y, **options):
-    return F.cross_entropy(out.flatten(0, 1), y.flatten(), **options)
-
-
-def masked_mean(out, y):
-    return (out.square().sum(-1) * (y >= 0)).sum() / (y >= 0).sum()
-
-
-def summed(out, y):
-    return F.mse_loss(out, torch.ones_like(out), reduction="sum")
-
-
-def one_by_one(out, y):
-    return sum(tokens(a[None], b[None].clamp(min=0)) for a, b in zip(out, y, strict=True)) / len(y)
-
-
-LOSSES = {
-    "ignore_index": tokens,
-    "over a sequence": lambda out, y: F.cross_entropy(out.mT, y),
-    "class weights": lambda out, y: tokens(out, y, weight=CLASSES.to(out.device)),
-    "label smoothing": functools.partial(tokens, label_smoothing=0.1),
-    "a sum over a count": masked_mean,
-    "a summed loss over a count": lambda out, y: tokens(out, y, reduction="sum") / (y >= 0).sum(),
-    "selected rows": lambda out, y: F.mse_loss(out[y >= 0], torch.ones_like(out[y >= 0])),
-    "terms with different counts": lambda out, y: (
-        (tokens(out, y) - 0.3 * masked_mean(out[:, :2], y[:, :2]) + out.square().mean()) / 2
-    ),
-    "scaled as by a GradScaler": lambda out, y: tokens(out, y) * out.new_tensor(2.0),
-    "a term that some ranks leave out": lambda out, y: (
-        out.square().mean() + (tokens(out, y) if (y >= 0).cpu().any() else 0)
-    ),
-    "divided by 1, as frameworks do": lambda out, y: tokens(out, y) / 1,
-    "sum": summed,
-    "two sums": lambda out, y: summed(out, y) + tokens(out, y, reduction="sum"),
-    "a sum over the rows": lambda out, y: summed(out, y) / len(y),
-    "a sum over two numbers": lambda out, y: out.square().sum() / 4 / len(y),
-    "a sum times one over the rows": lambda out, y: summed(out, y) * (1 / len(y)),
-    "a term for each sample": one_by_one,
-}
+from support.told import refused, warned_on_some_rank
 
 
 def script(run, loss, read=iter, local=False, make=mlp, size=7, loader=None, **options):
@@ -327,12 +277,8 @@ def test_counts_that_cannot_be_added_up_are_refused(local):
         return tokens(out, y) + (masked_mean(out, y) if dpl.rank() else 0)
 
     how = {"loss": LOSSES[TWO_COUNTS[1]], "local": True} if local else {"loss": other_terms}
-    # Only the ranks that can tell raise, so the warning lets all go on.
-    with mock.patch.dict(os.environ, DPL_STRICT="0"), warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    with warned_on_some_rank("cannot add those counts up"):
         script(Together({}), **how)
-    said = dpl.allgather_object([str(each.message) for each in seen])
-    assert any("cannot add those counts up" in text for each in said for text in each)
 
 
 @pytest.mark.slow
@@ -425,6 +371,9 @@ def test_a_pipeline_refuses_a_loss_that_is_no_mean_over_rows():
         dpl.Pipeline([mlp()], loss, microbatches=1).train_step(x, y)
     for loss in tokens, masked_mean, LOSSES["label smoothing"]:
         dpl.Pipeline([mlp()], loss, microbatches=3).train_step(x, y.clamp(min=0))
+    pipeline = dpl.Pipeline([mlp()], summed, microbatches=2)
+    with pytest.raises(ValueError, match="needs a loss that is a mean"):
+        Together({}).wrap(torch.optim.SGD(pipeline.parameters()), pipeline, loss_reduction="sum")
 
 
 def contrast(a, b):
@@ -504,3 +453,55 @@ def test_counts_where_an_epochs_only_batch_is_read_ahead_and_divides_evenly():
     strict()
     for read in ahead, list:
         assert_trains_as_one(functools.partial(script, read=read))
+
+
+def declared_sum(run, backward):
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model, loss_reduction="sum")
+    for x, _ in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+        optimizer.zero_grad()
+        backward(model, x)
+        optimizer.step()
+    return model
+
+
+def in_stages(model, x, cut):
+    hidden = model[:cut](x)
+    model[cut:](leaf := hidden.detach().requires_grad_()).square().sum().backward()
+    hidden.backward(leaf.grad)
+
+
+@on_ranks("3-shm")
+def test_a_declared_sum_in_stages():
+    assert_trains_as_one(lambda run: declared_sum(run, functools.partial(in_stages, cut=2)))
+
+
+@on_ranks("3-shm")
+def test_a_declared_sum_is_refused_where_no_scalar_has_reached_the_model():
+    def two_losses(model, x):
+        torch.autograd.backward([model(x).sum(), model(x).square().sum()])
+
+    def from_rows(model, x):
+        (out := model(x)).backward(torch.ones_like(out))
+
+    for backward in from_rows, two_losses, functools.partial(in_stages, cut=5):
+        with refused("begins at a tensor that is no scalar"):
+            declared_sum(Together({}), backward)
+
+
+WITHOUT_LOADER = """
+import torch, dpl
+dpl.init()
+model = torch.nn.Linear(1, 1, bias=False)
+plain = torch.optim.SGD(model.parameters())
+optimizer = dpl.DistributedOptimizer(plain, model, loss_reduction="sum")
+model(torch.tensor([[1.0 + dpl.rank()]])).sum().backward()
+assert model.weight.grad.item() == 3, model.weight.grad
+"""
+
+
+@pytest.mark.slow
+def test_a_declared_sum_needs_no_loader():
+    """In a job of its own, since any earlier loader would have had dpl watch backward()."""
+    command = [DPL_RUN, "--cpu", "--timeout", "120", "-np", "2", sys.executable, "-c"]
+    subprocess.run([*command, WITHOUT_LOADER], check=True, timeout=150)

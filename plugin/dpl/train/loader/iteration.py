@@ -23,12 +23,15 @@ from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.marks import Traceable
 from dpl.train.loader.shares import proportions_of
+from dpl.train.weighting.loss_terms import Head
 
 _MOST_WAITING = 256  # a loop that never calls dpl would otherwise keep a record of every batch
 
 
 class Batch(Traceable):
     """What is known of one rank's share, once the loader has yielded it."""
+
+    is_known = True
 
     def __init__(
         self, iteration: "Iteration", item: Fetched, weight: Weight, state: Any, is_last: bool
@@ -72,6 +75,10 @@ class Batch(Traceable):
     def lacks_total(self) -> bool:
         """Says whether all ranks must add up their weights before they train on it."""
         return self.proportions is None and math.isnan(self.weight.total)
+
+    def rows_in(self, head: Head) -> float:
+        """Returns the number of samples that a loss on this batch is over."""
+        return self.weight.own
 
     def is_like(self, other: "Batch | None") -> bool:
         """Says, alike on all ranks, whether the two have the same shares. None has even ones."""

@@ -1,12 +1,13 @@
-"""Keeps batches that were stored without a trace from training at equal weights.
+"""Keeps batches that were stored without a trace from training at the wrong weights.
 
 Copies that a plain loop stores have no marks, and under torch.compile no batch has. A pass on one
-looks like a pass on the script's own data, where equal weights are right if the ranks have equally
-much. So once a loader has had uneven shares, the ranks compare the sizes of such passes.
+looks like a pass on the script's own data. Both are weighted as a batch with even shares is, by the
+loss's own counts. Once a loader has had uneven shares, the ranks also compare such passes' sizes.
 """
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,8 +17,12 @@ from dpl.comm import world
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.warn import refuse
 from dpl.train.graphs import Root
+from dpl.train.group import Weight
 from dpl.train.loader import advice
 from dpl.train.loader.iteration import Batch
+from dpl.train.loader.shares import Share
+from dpl.train.weighting import loss_terms
+from dpl.train.weighting.loss_terms import Head
 
 _VIEWS = 4  # that may lie between a batch's rows and the flat tensor that a loss takes
 
@@ -27,22 +32,47 @@ class _Pass(NamedTuple):
     may_be_filler: bool  # or its size cannot be told
 
 
+class UnknownBatch:
+    """Stands in for the `Batch` of a pass that comes after a loader's loop, and is on no marks."""
+
+    is_known, even, unsure = False, True, True
+
+    def __init__(self, ranks: int) -> None:
+        self.share, self.weight = Share(1, ranks, 0, 0), Weight(1, ranks)
+        self.sizes: set[int] = set()  # of the even shares of the loaders' batches
+        self.had_local_pass = False
+        self.opening: Any = None
+
+    def rows_in(self, head: Head) -> float:
+        """Returns the number of samples that the loss is over, as far as its graph shows that."""
+        sizes = sorted(self.sizes, reverse=True)
+        of_loader = (rows for rows in sizes if loss_terms.spans_share(head, rows, 0))
+        one_by_one = filter(head.is_by_sample, sorted(head.divisors, reverse=True))
+        return next(chain(of_loader, one_by_one, sizes))
+
+
 class StoredBatchCheck:
     def __init__(self, group: world.Group | None) -> None:
         self._group = group
+        # From the first batch that a loader has yielded for training, until set_weight.
+        self.unknown_batch: UnknownBatch | None = None
         self._site = ""  # of a loader with uneven shares, unless set_weight has come since
         self._filler_rows = 0  # if some batch had filler, and no share larger than that
         self._passes: set[_Pass] = set()
 
     def note(self, batch: Batch) -> None:
+        share, ranks = batch.share, batch.iteration.member[1]
+        if batch.iteration.weighs and batch.for_training:
+            self.unknown_batch = self.unknown_batch or UnknownBatch(ranks)
+            self.unknown_batch.sizes.add(max(share.total // ranks, 1))
         if batch.iteration.weighs and not batch.even:
-            self._site, share = batch.iteration.site, batch.share
-            if not share.fills(batch.iteration.member[1]):
+            self._site = batch.iteration.site
+            if not share.fills(ranks):
                 self._filler_rows = share.multiple_of
 
     def forget(self) -> None:
         """The script has set the weights of what it does outside the loops."""
-        self._site, self._filler_rows = "", 0
+        self._site, self._filler_rows, self.unknown_batch = "", 0, None
         self._passes.clear()
 
     def note_pass(self, roots: Sequence[Root]) -> None:
@@ -65,6 +95,8 @@ class StoredBatchCheck:
 
     def compare(self, joined: bool) -> None:
         """Called by step(). It is a round of its own if the other ranks have such passes too."""
+        if self.unknown_batch:
+            self.unknown_batch.had_local_pass = False
         if not self._passes:
             return
         passes, self._passes = tuple(sorted(self._passes)), set()

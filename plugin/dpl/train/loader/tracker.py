@@ -26,7 +26,7 @@ from dpl.train.loader import advice, marks
 from dpl.train.loader.audit import Audit
 from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
 from dpl.train.loader.search import Answer, Question, Use, search
-from dpl.train.loader.stored import StoredBatchCheck
+from dpl.train.loader.stored import StoredBatchCheck, UnknownBatch
 from dpl.train.weighting import pass_weight, weights
 
 if TYPE_CHECKING:
@@ -191,7 +191,7 @@ class BatchTracker:
             has_marks = marked or any(each.has_marks for each in iterations)
             marked = cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
         self._train(Use.PASS, marked, roots=roots)
-        if self._trained is None and self._outside.own * self._size == self._outside.total:
+        if self._trained is None and self._is_even_outside:
             self._unknown_pass = roots
             after_call.callback(setattr, self, "_unknown_pass", None)
         self._share_draws_after(after_call)
@@ -294,17 +294,21 @@ class BatchTracker:
         return self._current
 
     @property
-    def weighed_by_rows(self) -> Batch | None:
+    def weighed_by_rows(self) -> Batch | UnknownBatch | None:
         """The batch of the last pass, unless the script has said how much that counts."""
-        return self._trained if self._trained is self._current and self.goes_by_rows else None
+        return self.in_use_by_rows if self._trained is self._current else None
 
     @property
-    def goes_by_rows(self) -> bool:
-        """Says whether the weight is the rows of the batch in use, rather than the script's."""
-        batch = self._current
-        if batch is None or batch.declared or batch.iteration.owner.has_weight_fn:
-            return False
-        return batch.iteration.weighs
+    def in_use_by_rows(self) -> Batch | UnknownBatch | None:
+        """The batch in use, if the weight is its rows rather than the script's."""
+        if (batch := self._current) is None:
+            return self._stored.unknown_batch if self._is_even_outside else None
+        is_scripts = batch.declared or batch.iteration.owner.has_weight_fn
+        return batch if batch.iteration.weighs and not is_scripts else None
+
+    @property
+    def _is_even_outside(self) -> bool:
+        return self._outside.own * self._size == self._outside.total
 
     def closure_loss(self, loss: Any) -> Any:
         batches = self._of_last_step

@@ -225,7 +225,7 @@ class Pipeline(SplitModel):
     def _loss_by_rows(self, sizes: list[int]) -> Callable[[Any, Any], Tensor]:
         """Checks that the loss is a mean over rows, wherever the weights rest on that."""
         tracker, rows = training_group(self.data_group).tracker, iter(sizes)
-        has_replicas = len(self.data_group.ranks) > 1 and tracker and tracker.goes_by_rows
+        has_replicas = len(self.data_group.ranks) > 1 and tracker and tracker.in_use_by_rows
 
         def checked(output: Any, y: Any) -> Tensor:
             loss, size = self._loss_fn(output, y), next(rows)

@@ -47,6 +47,7 @@ class Head(NamedTuple):
     sums: list[Any]  # the nodes of torch's losses with reduction="sum", which nothing scales
     has_others: bool  # terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
+    scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
 
     def is_by_sample(self, rows: float) -> bool:
         """Says whether the loss adds up terms for each sample, and divides by their number."""
@@ -54,10 +55,19 @@ class Head(NamedTuple):
             return False
         return rows == 1 or not any(_spans(mean.node, rows) for mean in self.means)
 
+    def factors(self) -> tuple[float, ...] | None:
+        """Returns the numbers that scale the terms, or None if one of them is a tensor."""
+        found = [
+            _torch.saved(node, "other" if node.next_functions[0][0] else "self")
+            for node in self.scalings
+        ]
+        return tuple(map(float, found)) if all(map(_is_number, found)) else None
+
 
 def read_head(loss: Tensor) -> Head:
     means: list[MeanTerm] = []
     sums: list[Any] = []
+    scalings: list[Any] = []
     divisors: set[float] = set()
     has_others = False
     found: list[tuple[Any, bool]] = [(loss.grad_fn, False)]
@@ -73,7 +83,9 @@ def read_head(loss: Tensor) -> Head:
             below = [(each, is_scaled) for each in inputs]
         elif _is_scaling(node, inputs):
             # A constant may be one over this rank's samples, which would make a sum a mean.
-            below = [(inputs[0], is_scaled or _LOSS_SCALE not in node.metadata)]
+            is_scripts = _LOSS_SCALE not in node.metadata
+            below = [(inputs[0], is_scaled or is_scripts)]
+            scalings += [node] if is_scripts else []
             if kind in _DIVIDING and _is_number(divisor := _kept(node, "other")):
                 # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
                 # sample's term differs from that: it adds the term to 0.
@@ -83,7 +95,7 @@ def read_head(loss: Tensor) -> Head:
             has_others = True
         found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
         seen.update(each for each, _ in below)
-    return Head(means, sums, has_others, divisors)
+    return Head(means, sums, has_others, divisors, scalings)
 
 
 def note_loss_scale(scaled: Tensor) -> None:

@@ -21,12 +21,23 @@ from dpl.train.weighting.loss_terms import Head
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
 
-_NO_HEAD = Head([], [], False, set())
+_NO_HEAD = Head([], [], False, set(), [])
 _MIXED = (
     'this loss adds a torch loss with reduction="sum" to other terms, and dpl cannot tell whether '
     "those are sums over the samples too. If all are, give DistributedOptimizer loss_reduction="
     '"sum". Otherwise divide each sum over the samples by their number, and give loss_reduction='
     '"mean" if a sum over something else remains.'
+)
+_SUM_OUTSIDE_LOOP = (
+    'this pass is outside the loop over a dpl loader, and its loss has reduction="sum". dpl cannot '
+    "tell whether the ranks' sums are to be added up, as for shares of one batch. If so, give "
+    'DistributedOptimizer loss_reduction="sum". To average them, call dpl.set_weight(1) before '
+    "the pass."
+)
+_NO_SCALAR = (
+    'loss_reduction="sum" scales the loss, but this backward call begins at a tensor that is no '
+    "scalar, or at several. Add the losses up, and call backward() on that. In a pass with stages, "
+    "the first must reach a parameter of the model."
 )
 _IN_A_PIPELINE = (
     "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
@@ -81,13 +92,14 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     # A pipeline has its own weights.
     is_pinned = tracker is not None and tracker.is_pinned and loop is None
     declared = "mean" if is_pinned else _declared_reduction(steppers, call)
-    batch = tracker.weighed_by_rows if tracker and declared == "auto" else None
-    if owner.scheduler.size == 1 and (loop is None or loop.parts == 1):
-        batch = None  # this pass is over the whole batch
+    is_whole = owner.scheduler.size == 1 and (loop is None or loop.parts == 1)  # the batch
+    batch = tracker.weighed_by_rows if tracker and declared == "auto" and not is_whole else None
     head = None if batch is None else _head_of(call, steppers)
     sums = [] if head is None else head.sums
-    if declared == "sum" and call.loss is not None:
-        sums = [call.loss.grad_fn]
+    if declared == "sum" and not is_whole:
+        sums = _declared_sum(owner, call)
+    elif sums and batch is not None and not batch.is_known:
+        owner.objections.refuse(_SUM_OUTSIDE_LOOP)
 
     if loop:
         loop.weigh_call(call, head, is_sum=bool(sums))
@@ -96,8 +108,9 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     if batch is not None and head is not None:
         # A loss is of one kind throughout, and a single batch could look like any by chance.
         if not all(stepper.drift.steps for stepper in steppers):
-            rows = loop.weight if loop else owner.weight.own
-            negatives.refuse_in_batch_negatives(owner, head, int(rows or 0), batch.share.total)
+            rows = int((loop.weight if loop else batch.rows_in(head)) or 0)
+            all_rows = batch.share.total * (1 if batch.is_known else rows)
+            negatives.refuse_in_batch_negatives(owner, head, rows, all_rows)
         if loop is None and term_factors.weigh_by_counts(owner, batch, head, call):
             return
     _make_sums(owner, sums, loop.weight if loop else None, call)
@@ -110,6 +123,16 @@ def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
     if head.sums and (head.means or head.has_others):
         raise DplError(_MIXED)
     return head
+
+
+def _declared_sum(owner: TrainingGroup, call: BackwardCall) -> list[Any]:
+    """Returns the node to scale. A later stage has none: the first hands it a scaled gradient."""
+    if call.loss is not None:
+        owner.has_summed_loss = True
+        return [call.loss.grad_fn]
+    if not owner.has_summed_loss:
+        owner.objections.refuse(_NO_SCALAR)
+    return []
 
 
 def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:

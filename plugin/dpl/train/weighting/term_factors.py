@@ -17,6 +17,9 @@ from dpl.train.weighting.loss_terms import Head
 
 if TYPE_CHECKING:
     from dpl.train.loader.iteration import Batch
+    from dpl.train.loader.stored import UnknownBatch
+
+    AnyBatch = Batch | UnknownBatch
 
 _BY_SAMPLE: tuple[str, ...] = ("a term for each sample",)
 _NOT_ADDED_UP = (
@@ -26,14 +29,28 @@ _NOT_ADDED_UP = (
     "is over nothing, or give the loader a weight_fn that returns the count. To weight the ranks "
     'by their samples, give DistributedOptimizer loss_reduction="mean".'
 )
+_OUTSIDE_LOOP = (
+    "this pass is outside the loop over a dpl loader, and its loss is a mean over a count that "
+    "differs between the ranks, as with ignore_index or a mask. dpl cannot add those counts up, "
+    "since the ranks' losses have different terms or factors, or a factor is a tensor. Call "
+    "dpl.set_weight(count) before the pass. If the script weights the ranks itself, give "
+    'DistributedOptimizer loss_reduction="mean".'
+)
 
 
 class _Opening(NamedTuple):
     terms: tuple[str, ...]
-    totals: Tensor | None  # all ranks' counts for those; None if their terms differ
+    own: list[Tensor | int]  # this rank's counts for those
+    totals: Tensor | None  # all ranks'; None if their terms differ
+
+    def has_counts(self, own: list[Tensor | int]) -> bool:
+        """On a GPU this waits for the counts."""
+        return list(map(float, own)) == list(map(float, self.own))
 
 
-def weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: BackwardCall) -> bool:
+def weigh_by_counts(
+    owner: TrainingGroup, batch: "AnyBatch", head: Head, call: BackwardCall
+) -> bool:
     """Collective if the pass reaches the group's model. Says if the terms have their factors."""
     reducer = owner.reducer
     if reducer is None:
@@ -45,35 +62,43 @@ def weigh_by_counts(owner: TrainingGroup, batch: "Batch", head: Head, call: Back
         batch.had_local_pass = True
         return False
     weights.begin_pass(owner.group, accumulating=False)
-    rows = owner.weight.own
+    rows = batch.rows_in(head) if owner.weight.own else 0
     terms = _terms_of(head, batch, rows, first is not None and first.state.is_local)
     own = [mean.denominator if rows else 0 for mean in head.means]
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
-    if (opening := batch.opening) is None:
-        opening = _Opening(terms, _add_up(owner, first, batch, terms, own))
+    # Where the batch is unknown, only the counts tell a repetition from the next batch.
+    opening = batch.opening
+    if opening is None or not (batch.is_known or opening.has_counts(own)):
+        opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own))
     call.hooks.push(lambda error, *_: setattr(batch, "opening", opening if error else None))
     if opening.totals is None or opening.terms != terms:
         if rows and terms is not _BY_SAMPLE and rows not in head.divisors:
+            message = _NOT_ADDED_UP if batch.is_known else _OUTSIDE_LOOP
             for mean in head.means:
-                owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), _NOT_ADDED_UP)
+                owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), message)
         return False
     if rows:
         on_cpu = opening.totals.is_cpu  # where plain numbers cost less
         *totals, last = opening.totals.tolist() if on_cpu else opening.totals.unbind()
-        all_rows = last if first is None else batch.share.total - last
-        _scale_terms(head, totals, all_rows / rows, on_cpu, call)
+        if first is None:
+            inverse_share = last / owner.weight.own
+        else:
+            inverse_share = (batch.share.total - last) / batch.weight.own
+        _scale_terms(head, totals, inverse_share, on_cpu, call)
     return True
 
 
-def _needs_own_round(owner: TrainingGroup, batch: "Batch", head: Head, call: BackwardCall) -> bool:
+def _needs_own_round(
+    owner: TrainingGroup, batch: "AnyBatch", head: Head, call: BackwardCall
+) -> bool:
     """For a pass that the reducer does not open: under fully_shard, join() or no_sync()."""
     reducer = owner.reducer
     assert reducer is not None
     if any(model.is_reached_by(call.leaves()) for model in owner.fsdp_models):
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
-    is_joined, rows = reducer.state.is_joined, owner.weight.own
+    is_joined, rows = reducer.state.is_joined, batch.rows_in(head)
     filler_rows = min(batch.share.multiple_of, batch.share.total) or 1
     if not is_joined and not (head.means and loss_terms.spans_share(head, rows, filler_rows)):
         return False
@@ -84,7 +109,7 @@ def _needs_own_round(owner: TrainingGroup, batch: "Batch", head: Head, call: Bac
 def _add_up(
     owner: TrainingGroup,
     first: GradientSet | None,
-    batch: "Batch",
+    batch: "AnyBatch",
     terms: tuple[str, ...],
     own: list[Tensor | int],
 ) -> Tensor | None:
@@ -94,7 +119,8 @@ def _add_up(
     has_counts = bool(terms) and terms is not _BY_SAMPLE
     if first is not None:
         # The last count is of the samples that a collate_fn has dropped, which changes the shares.
-        summed = counts.on_device([*own, batch.share.own - rows]) if has_counts else None
+        dropped = batch.share.own - batch.weight.own
+        summed = counts.on_device([*own, dropped]) if has_counts else None
         is_open = reducer.open_pass(first, terms, summed, optional=batch.unsure)
         return summed if is_open else None
     name = "" if owner.is_joined else owner.weight.batch
@@ -119,7 +145,9 @@ def _scale_terms(
         call.scale(node, inverse_share)
 
 
-def _terms_of(head: Head, batch: "Batch", rows: float, after_local_pass: bool) -> tuple[str, ...]:
+def _terms_of(
+    head: Head, batch: "AnyBatch", rows: float, after_local_pass: bool
+) -> tuple[str, ...]:
     """Describes the head for the other ranks. Counts are used only if all that have some agree."""
     # A script that takes its samples one by one means a mean over them, whatever each term is over.
     in_turn = batch.had_local_pass and after_local_pass
@@ -128,4 +156,9 @@ def _terms_of(head: Head, batch: "Batch", rows: float, after_local_pass: bool) -
     if head.means and (in_turn or in_one_sum):
         return _BY_SAMPLE
     kinds = [type(mean.node).__name__ for mean in head.means]
-    return (*kinds, "rows") if head.means or head.sums else ()
+    # With no batch of a loader, a factor that is not the same on all ranks may be the script's own
+    # way of weighting them, which must not be applied twice.
+    factors = () if batch.is_known else head.factors()
+    if factors is None or not (head.means or head.sums):
+        return ()
+    return (*kinds, f"rows {factors}" if factors else "rows")

@@ -77,8 +77,10 @@ def begin_step(group: Group | None, joined: bool) -> None:
     for loop in _microbatch_loops():
         refuse_in_inner_loop("step()", "Call it once that loop has run to its end.")
         loop.check_finished()
-    if tracker := training_group(group).tracker:
-        tracker.begin_step(joined)
+    owner = training_group(group)
+    owner.has_summed_loss = False
+    if owner.tracker:
+        owner.tracker.begin_step(joined)
 
 
 @no_compile
@@ -86,33 +88,37 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
     """Collective: averages a closure's loss, under the weights of the batches that it ran over."""
     owner = training_group(group)
     stepping = [each for each in owner.steppers if each.is_stepping]
-    head = _head_of_result(loss, group)
+    head, rows = _head_of_result(loss, group)
     is_summed = head is not None and head.sums and not (head.means or head.has_others)
     if is_summed or any(each.loss_reduction == "sum" for each in stepping):
         counts = float(owner.weight.own > 0)
         return weighted_mean(loss, counts, group) * total_of(counts, group)
     if head and any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping):
-        _require_exact_loss(owner, head)
+        _require_exact_loss(owner, head, rows)
     return owner.tracker.closure_loss(loss) if owner.tracker else average(loss, group=group)
 
 
-def _require_exact_loss(owner: TrainingGroup, head: Head) -> None:
+def _require_exact_loss(owner: TrainingGroup, head: Head, rows: float) -> None:
     """A line search needs the loss to fit its gradient. It waits for the GPU anyway."""
-    rows, count = owner.weight.own, _one_count(head)
+    count = _one_count(head)
     if rows and not head.is_by_sample(rows) and (count is None or not count[1]):
         is_masked = any(loss_terms.leaves_out(mean, rows) for mean in head.means)
         owner.objections.refuse_if(is_masked, _INEXACT_LOSS)
 
 
-def _head_of_result(value: Any, group: Group | None) -> Head | None:
-    """Reads a loss that still has its graph, unless the script has said how much that counts."""
+def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float]:
+    """Reads a loss that still has its graph, unless the script has said how much that counts.
+
+    It also returns the number of samples that the loss is over.
+    """
     if not isinstance(value, Tensor) or value.grad_fn is None or value.numel() != 1:
-        return None
+        return None, 0
     owner = training_group(group)
-    if owner.tracker is None or not owner.tracker.goes_by_rows or owner.scheduler.size == 1:
-        return None
-    is_declared = any(each.loss_reduction != "auto" for each in owner.steppers)
-    return None if is_declared else loss_terms.read_head(value)
+    batch = owner.tracker.in_use_by_rows if owner.tracker and owner.scheduler.size > 1 else None
+    if batch is None or any(each.loss_reduction != "auto" for each in owner.steppers):
+        return None, 0
+    head = loss_terms.read_head(value)
+    return head, batch.rows_in(head)
 
 
 def _one_count(head: Head) -> tuple[Tensor | int, Tensor | bool] | None:
@@ -224,8 +230,8 @@ def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -
     size = value.numel()
     # A single value may be a loss, and has room for its mean by the loss's own count as well.
     terms = torch.zeros(5 if size == 1 else size + 1, dtype=wide, device=value.device)
-    head = _head_of_result(value, group) if own > 0 else None
-    count = _one_count(head) if head and not head.is_by_sample(own) else None
+    head, rows = _head_of_result(value, group) if own > 0 else (None, 0)
+    count = _one_count(head) if head and not head.is_by_sample(rows) else None
     if own > 0:
         terms[:size] = value.detach().reshape(-1)
         terms[size : size + 1].fill_(1)

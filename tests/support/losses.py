@@ -1,0 +1,58 @@
+"""Losses of each kind that dpl reads from autograd, and samples on which their counts differ."""
+
+import functools
+
+import torch
+from torch.nn import functional as F
+from torch.utils import data
+
+CLASSES = torch.tensor([0.5, 1, 3], dtype=torch.float64)
+
+
+def samples(run):
+    """In sevens, 16 give uneven shares and then filler. One whole share has no label."""
+    labels = run.whole(16, 4, 3).cpu().argmax(-1)
+    labels[:, 1:][run.whole(16, 3).cpu() > 0] = -100
+    labels[3:5] = -100
+    return data.TensorDataset(run.whole(16, 4, 6).cpu(), labels)
+
+
+def tokens(out, y, **options):
+    return F.cross_entropy(out.flatten(0, 1), y.flatten(), **options)
+
+
+def masked_mean(out, y):
+    return (out.square().sum(-1) * (y >= 0)).sum() / (y >= 0).sum()
+
+
+def summed(out, y):
+    return F.mse_loss(out, torch.ones_like(out), reduction="sum")
+
+
+def one_by_one(out, y):
+    return sum(tokens(a[None], b[None].clamp(min=0)) for a, b in zip(out, y, strict=True)) / len(y)
+
+
+LOSSES = {
+    "ignore_index": tokens,
+    "over a sequence": lambda out, y: F.cross_entropy(out.mT, y),
+    "class weights": lambda out, y: tokens(out, y, weight=CLASSES.to(out.device)),
+    "label smoothing": functools.partial(tokens, label_smoothing=0.1),
+    "a sum over a count": masked_mean,
+    "a summed loss over a count": lambda out, y: tokens(out, y, reduction="sum") / (y >= 0).sum(),
+    "selected rows": lambda out, y: F.mse_loss(out[y >= 0], torch.ones_like(out[y >= 0])),
+    "terms with different counts": lambda out, y: (
+        (tokens(out, y) - 0.3 * masked_mean(out[:, :2], y[:, :2]) + out.square().mean()) / 2
+    ),
+    "scaled as by a GradScaler": lambda out, y: tokens(out, y) * out.new_tensor(2.0),
+    "a term that some ranks leave out": lambda out, y: (
+        out.square().mean() + (tokens(out, y) if (y >= 0).cpu().any() else 0)
+    ),
+    "divided by 1, as frameworks do": lambda out, y: tokens(out, y) / 1,
+    "sum": summed,
+    "two sums": lambda out, y: summed(out, y) + tokens(out, y, reduction="sum"),
+    "a sum over the rows": lambda out, y: summed(out, y) / len(y),
+    "a sum over two numbers": lambda out, y: out.square().sum() / 4 / len(y),
+    "a sum times one over the rows": lambda out, y: summed(out, y) * (1 / len(y)),
+    "a term for each sample": one_by_one,
+}

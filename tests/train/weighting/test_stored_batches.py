@@ -1,0 +1,177 @@
+"""The loss's own counts also weight a batch that the script has kept beyond the loader's loop."""
+
+import contextlib
+import functools
+import itertools
+
+import pytest
+import torch
+from torch.utils import data
+
+import dpl
+from support.loops import strict
+from support.losses import LOSSES, samples, summed, tokens
+from support.oracle import Together, assert_trains_as_one, mlp
+from support.ranks import on_ranks
+from support.sharded import assert_shards_train_as_one, process_group
+from support.told import refused, warned_on_some_rank
+
+REFUSED = "sum", "two sums", "scaled as by a GradScaler"
+
+
+def copies(loader):
+    return [[each.clone() for each in batch] for batch in loader] * 2
+
+
+def first(loader):
+    return [next(iter(loader))] * 2
+
+
+KEPT = {
+    "the first": first,
+    "the first, anew": lambda loader: (next(iter(loader)) for _ in range(2)),
+    "copies": copies,
+    "a cycle": lambda loader: itertools.islice(itertools.cycle(loader), 5),
+    "a list": list,
+}
+
+
+def even_loader(run):
+    """On three ranks its shares have 2, 2 and 1 samples."""
+    dataset = data.Subset(samples(run), range(5 * run.ranks))
+    return (data.DataLoader if run.alone else dpl.DataLoader)(dataset, 2 * run.ranks)
+
+
+def script(run, loss, keep=first, local=False, **options):
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model, **options)
+    for x, y in keep(even_loader(run)):
+        optimizer.zero_grad()
+        with run.no_sync(optimizer) if local else contextlib.nullcontext():
+            loss(model(x.to(run.device)), y.to(run.device)).backward()
+        optimizer.step()
+    return model
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+@pytest.mark.parametrize("compiling", [False, True])
+def test_however_the_batches_are_kept(compiling):
+    strict(compiling)
+    for keep in KEPT.values():
+        assert_trains_as_one(functools.partial(script, loss=tokens, keep=keep))
+
+
+@on_ranks("3-shm")
+def test_means_match():
+    strict()
+    for name in sorted(LOSSES.keys() - REFUSED):
+        try:
+            assert_trains_as_one(functools.partial(script, loss=LOSSES[name]))
+        except Exception as error:
+            error.add_note(f"The loss was {name!r}.")
+            raise
+    assert_trains_as_one(functools.partial(script, loss=tokens, local=True))
+
+
+@pytest.mark.slow
+@on_ranks("3-shm")
+def test_under_fully_shard():
+    with process_group():
+        assert_shards_train_as_one(functools.partial(script, loss=tokens))
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("rows", [2, 5])
+def test_a_term_for_each_sample_stays_a_mean_over_the_samples(rows):
+    """The script's own data may have another number of rows than the loader's shares."""
+
+    def own_data(run, loader):
+        next(iter(loader))
+        x, y = samples(run)[: 3 * rows]
+        y[:, 0] = y[:, 0].clamp(min=0)
+        return [(x, y) if run.alone else (x[dpl.rank() :: 3], y[dpl.rank() :: 3])]
+
+    def loss(out, y):
+        return sum(tokens(a[None], b[None]) for a, b in zip(out, y, strict=True)) / len(y)
+
+    assert_trains_as_one(lambda run: script(run, loss, functools.partial(own_data, run)))
+
+
+@on_ranks("3-shm")
+def test_a_summed_loss_must_be_declared():
+    """Nothing shows that the pass is on a share, rather than on data that every rank has."""
+    with refused('outside the loop over.*loss_reduction="sum"'):
+        script(Together({}), summed)
+    assert_trains_as_one(functools.partial(script, loss=summed, loss_reduction="sum"))
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("kind", [float, torch.as_tensor])
+def test_a_loss_that_the_script_weights_itself_is_not_weighted_twice(kind):
+    def loss(run, out, y):
+        y = y.clone()
+        y[:, 0] = y[:, 0].clamp(min=0)
+        count = (y >= 0).sum().double()
+        return tokens(out, y) * kind(count / run.average(count))
+
+    def weighted(run, **options):
+        return script(run, functools.partial(loss, run), **options)
+
+    assert_trains_as_one(functools.partial(weighted, loss_reduction="mean"))
+    with warned_on_some_rank("cannot add those counts up"):
+        weighted(Together({}))
+
+
+@on_ranks("3-shm")
+def test_set_weight_and_loaders_for_evaluation_leave_the_loss_unread():
+    def declared(loader):
+        batches = first(loader)
+        dpl.set_weight(1)
+        return batches
+
+    by_rank = script(Together({}), tokens, loss_reduction="mean").state_dict()
+    for keep in declared, torch.no_grad()(first):
+        dpl.set_weight(1)
+        torch.testing.assert_close(script(Together({}), tokens, keep).state_dict(), by_rank)
+
+
+@on_ranks("3-shm")
+def test_the_average_and_a_line_search_go_by_the_count_too():
+    def searched(run):
+        model = run.build(mlp)
+        search = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+        optimizer = run.wrap(search, model)
+        x, y = next(iter(even_loader(run)))
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := tokens(model(x), y)).backward()
+            return loss
+
+        return model, optimizer.step(closure), run.average(tokens(model(x), y))
+
+    assert_trains_as_one(searched, 1e-8)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_after_a_pass_that_has_raised(goes_on):
+    """One rank repeats the pass, or all go on to another batch, which has other counts."""
+
+    def fail(_):
+        raise MemoryError
+
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        x, y = next(iter(even_loader(run)))
+        if goes_on or run.is_first:
+            (hidden := model[0](x)).register_hook(fail)
+            with contextlib.suppress(MemoryError):
+                tokens(model[1:](hidden), y.clamp(min=0) if goes_on else y).backward()
+        optimizer.zero_grad()
+        tokens(model(x), y).backward()
+        optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
