@@ -505,3 +505,22 @@ def test_a_declared_sum_needs_no_loader():
     """In a job of its own, since any earlier loader would have had dpl watch backward()."""
     command = [DPL_RUN, "--cpu", "--timeout", "120", "-np", "2", sys.executable, "-c"]
     subprocess.run([*command, WITHOUT_LOADER], check=True, timeout=150)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_several_losses_in_one_call_have_their_counts(in_parts):
+    loader = IN_PARTS if in_parts else dpl.DataLoader
+
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model)
+        for batch in (data.DataLoader if run.alone else loader)(samples(run), 7):
+            optimizer.zero_grad()
+            for x, y in batch if in_parts and not run.alone else [batch]:
+                first = tokens(out := model(x), y)
+                torch.autograd.backward([first, masked_mean(out, y) + first])
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 import dpl
-from support.loops import strict
+from support.loops import load, strict
 from support.losses import LOSSES, samples, summed, tokens
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
@@ -175,3 +175,20 @@ def test_after_a_pass_that_has_raised(goes_on):
         return model
 
     assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_copies_with_a_weight_fn_match_by_the_count_or_are_refused():
+    def with_weight_fn(run, loss):
+        def keep(loader):
+            loader = load(run, loader.dataset, 15, weight_fn=lambda batch: (batch[1] >= 0).sum())
+            return [[each.numpy().copy() for each in batch] for batch in loader]
+
+        return script(run, loss, lambda loader: [map(torch.tensor, each) for each in keep(loader)])
+
+    def fused(out, y):
+        return (out.square().sum(-1) * (y >= 0)).sum() / max((y >= 0).sum().item(), 1)
+
+    assert_trains_as_one(functools.partial(with_weight_fn, loss=tokens))
+    with refused("stored or read ahead"):
+        with_weight_fn(Together({}), fused)

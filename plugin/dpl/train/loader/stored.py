@@ -22,6 +22,7 @@ from dpl.train.loader import advice
 from dpl.train.loader.iteration import Batch
 from dpl.train.loader.shares import Share
 from dpl.train.weighting import loss_terms
+from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
 _VIEWS = 4  # that may lie between a batch's rows and the flat tensor that a loss takes
@@ -29,7 +30,7 @@ _VIEWS = 4  # that may lie between a batch's rows and the flat tensor that a los
 
 class _Pass(NamedTuple):
     sizes: tuple[int, ...]  # of the tensors that the loss reduces
-    may_be_filler: bool  # or its size cannot be told
+    is_in_doubt: bool  # it may be filler, or its size or its count cannot be told
 
 
 class UnknownBatch:
@@ -58,6 +59,7 @@ class StoredBatchCheck:
         self.unknown_batch: UnknownBatch | None = None
         self._site = ""  # of a loader with uneven shares, unless set_weight has come since
         self._filler_rows = 0  # if some batch had filler, and no share larger than that
+        self._needs_count = False  # a loader for training has a weight_fn
         self._passes: set[_Pass] = set()
 
     def note(self, batch: Batch) -> None:
@@ -65,6 +67,7 @@ class StoredBatchCheck:
         if batch.iteration.weighs and batch.for_training:
             self.unknown_batch = self.unknown_batch or UnknownBatch(ranks)
             self.unknown_batch.sizes.add(max(share.total // ranks, 1))
+            self._needs_count |= batch.iteration.owner.has_weight_fn
         if batch.iteration.weighs and not batch.even:
             self._site = batch.iteration.site
             if not share.fills(ranks):
@@ -72,16 +75,18 @@ class StoredBatchCheck:
 
     def forget(self) -> None:
         """The script has set the weights of what it does outside the loops."""
-        self._site, self._filler_rows, self.unknown_batch = "", 0, None
+        self._site, self._filler_rows, self._needs_count = "", 0, False
+        self.unknown_batch = None
         self._passes.clear()
 
-    def note_pass(self, roots: Sequence[Root]) -> None:
+    def note_pass(self, call: BackwardCall) -> None:
         """For a pass that has reached the model, and is on no batch that dpl knows of."""
         if not self._site:
             return
-        edges = reduced_by(roots)
+        edges = reduced_by(call.roots)
         sizes = tuple(math.prod(_torch.output_shape(*edge)) for edge in edges)
         is_hidden = not edges and _torch.may_be_compiling()
+        is_hidden |= self._needs_count and not loss_terms.read_head(*call.losses).means
         self._passes.add(_Pass(sizes, is_hidden or any(map(self._is_filler_sized, edges))))
 
     def _is_filler_sized(self, edge: tuple[Any, int]) -> bool:
@@ -103,7 +108,7 @@ class StoredBatchCheck:
         operation = Operation(Header("stored", "compare passes"), lambda _, all: list(all), passes)
         operation.on_host = operation.optional = True
         found = None if joined else world.scheduler_of(self._group).run(operation)
-        if found and (len(found) > 1 or any(each.may_be_filler for each in passes)):
+        if found and (len(found) > 1 or any(each.is_in_doubt for each in passes)):
             site = self._site
             self.forget()
             refuse(advice.stored(site), world.rank(self._group) == 0)

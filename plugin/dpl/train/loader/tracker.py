@@ -28,6 +28,7 @@ from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
 from dpl.train.loader.search import Answer, Question, Use, search
 from dpl.train.loader.stored import StoredBatchCheck, UnknownBatch
 from dpl.train.weighting import pass_weight, weights
+from dpl.train.weighting.backward_call import BackwardCall
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.loop import MicrobatchLoop
@@ -63,7 +64,7 @@ class BatchTracker:
         self._trained: Batch | None = None
         self._objection: str | None = None
         self._loss: Tensor | None = None
-        self._unknown_pass: Sequence[Root] | None = None  # under way, on no known batch
+        self._unknown_pass: BackwardCall | None = None  # under way, on no known batch
         self._of_step: deque[Batch | None] = deque(maxlen=256)  # a script may never call step()
         self._of_last_step: list[Batch] = []
 
@@ -182,21 +183,20 @@ class BatchTracker:
 
     # Passes and steps.
 
-    def before_backward(self, roots: Sequence[Root], after_call: ExitStack) -> None:
-        """Gives the group the weight of the batch behind `roots`, before any gradient is made."""
+    def before_backward(self, call: BackwardCall) -> None:
+        """Gives the group the weight of the batch behind the loss, before any gradient is made."""
         if self.is_pinned:
             return self.audit.evaluations.trained(self._current)
         marked, iterations = list(self._in_graphs), self._iterations
         if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
             has_marks = marked or any(each.has_marks for each in iterations)
-            marked = cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
-        self._train(Use.PASS, marked, roots=roots)
+            marked = cast(list[Batch], marks.sources_in_graph(call.roots)) if has_marks else []
+        self._train(Use.PASS, marked, roots=call.roots)
         if self._trained is None and self._is_even_outside:
-            self._unknown_pass = roots
-            after_call.callback(setattr, self, "_unknown_pass", None)
-        self._share_draws_after(after_call)
-        is_loss = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
-        self._loss = cast(Tensor, roots[0]).detach() if is_loss else None
+            self._unknown_pass = call
+            call.hooks.callback(setattr, self, "_unknown_pass", None)
+        self._share_draws_after(call.hooks)
+        self._loss = losses[0].detach() if len(losses := call.losses) == 1 else None
 
     @contextmanager
     def pinning(self, source: Any, trains: bool = True) -> Iterator[None]:

@@ -22,9 +22,10 @@ class BackwardCall(NamedTuple):
     hooks: ExitStack  # closed when the call returns
 
     @property
-    def loss(self) -> Tensor | None:
-        root = self.roots[0] if len(self.roots) == 1 else None
-        return root if isinstance(root, Tensor) and root.numel() == 1 and root.grad_fn else None
+    def losses(self) -> list[Tensor]:
+        """The roots, if all of them are scalars that an operation has made."""
+        found = [r for r in self.roots if isinstance(r, Tensor) and r.numel() == 1 and r.grad_fn]
+        return found if len(found) == len(self.roots) else []
 
     def leaves(self) -> Iterator[Any]:
         """Yields the tensors that get a gradient, those nearest to the loss first."""

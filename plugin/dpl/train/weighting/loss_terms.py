@@ -64,14 +64,15 @@ class Head(NamedTuple):
         return tuple(map(float, found)) if all(map(_is_number, found)) else None
 
 
-def read_head(loss: Tensor) -> Head:
+def read_head(*losses: Tensor) -> Head:
+    """Several losses are read as their sum."""
     means: list[MeanTerm] = []
     sums: list[Any] = []
     scalings: list[Any] = []
     divisors: set[float] = set()
     has_others = False
-    found: list[tuple[Any, bool]] = [(loss.grad_fn, False)]
-    seen = {loss.grad_fn}
+    found: list[tuple[Any, bool]] = list(dict.fromkeys((loss.grad_fn, False) for loss in losses))
+    seen = {node for node, _ in found}
     for node, is_scaled in found:
         kind, inputs = type(node).__name__, inputs_of(node)
         below = []

@@ -21,7 +21,6 @@ from dpl.train.weighting.loss_terms import Head
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
 
-_NO_HEAD = Head([], [], False, set(), [])
 _MIXED = (
     'this loss adds a torch loss with reduction="sum" to other terms, and dpl cannot tell whether '
     "those are sums over the samples too. If all are, give DistributedOptimizer loss_reduction="
@@ -87,7 +86,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     if loop and not loop.begin_call(call):
         loop = None
     if tracker:
-        tracker.before_backward(call.roots, call.hooks)  # which sets the script's weight, or rows
+        tracker.before_backward(call)  # which sets the script's weight, or rows
     steppers = owner.steppers
     # A pipeline has its own weights.
     is_pinned = tracker is not None and tracker.is_pinned and loop is None
@@ -117,9 +116,9 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
 
 
 def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
-    head = _NO_HEAD if call.loss is None else loss_terms.read_head(call.loss)
+    head = loss_terms.read_head(*call.losses)
     if head.sums and not _trained_by(steppers, call):
-        return _NO_HEAD
+        return loss_terms.read_head()
     if head.sums and (head.means or head.has_others):
         raise DplError(_MIXED)
     return head
@@ -127,9 +126,9 @@ def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
 
 def _declared_sum(owner: TrainingGroup, call: BackwardCall) -> list[Any]:
     """Returns the node to scale. A later stage has none: the first hands it a scaled gradient."""
-    if call.loss is not None:
+    if len(losses := call.losses) == 1:
         owner.has_summed_loss = True
-        return [call.loss.grad_fn]
+        return [losses[0].grad_fn]
     if not owner.has_summed_loss:
         owner.objections.refuse(_NO_SCALAR)
     return []
