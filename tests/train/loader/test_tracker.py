@@ -648,7 +648,8 @@ def test_a_plain_loop_gets_plain_tensors():
         kinds.add(type(batch[0]))
         with torch.no_grad():
             kinds |= {type(x) for x, _ in loader if dpl.average(1.0)}
-            kinds |= {type(x) for x, _ in load(run, pairs(run, 24))}
+            kinds |= {type(x) for x, _ in load(run, pairs(run, 24)) if model(x).any()}
+            dpl.average(1.0)
     assert kinds == {torch.Tensor}
 
 

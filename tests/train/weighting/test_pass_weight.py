@@ -524,3 +524,17 @@ def test_several_losses_in_one_call_have_their_counts(in_parts):
         return model
 
     assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_declaration_for_another_model_leaves_the_average_of_a_loss_alone():
+    def script(run):
+        model, other = run.build(mlp), run.build(mlp)
+        _kept = [
+            run.wrap(torch.optim.SGD(model.parameters()), model),
+            run.wrap(torch.optim.SGD(other.parameters()), other, loss_reduction="mean"),
+        ]
+        loader = (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7)
+        return [run.average(tokens(model(x), y)) for x, y in loader]
+
+    assert_trains_as_one(script)

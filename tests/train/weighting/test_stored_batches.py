@@ -1,4 +1,4 @@
-"""The loss's own counts also weight a batch that the script has kept beyond the loader's loop."""
+"""A batch that is kept beyond the loader's loop counts as it would inside, or is refused."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 import dpl
-from support.loops import load, strict
+from support.loops import learner, load, loss_of, pairs, strict
 from support.losses import LOSSES, samples, summed, tokens
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
@@ -192,3 +192,51 @@ def test_copies_with_a_weight_fn_match_by_the_count_or_are_refused():
     assert_trains_as_one(functools.partial(with_weight_fn, loss=tokens))
     with refused("stored or read ahead"):
         with_weight_fn(Together({}), fused)
+
+
+def cached_evaluation(run, count, size, mode=torch.no_grad, gives_weight=False):
+    """As a script does that moves its validation set to the GPU once."""
+    model, _optimizer = learner(run)
+    loader, found = load(run, pairs(run, count), size), []
+    with mode():
+        cache = [
+            ([x.clone(), y.clone()], len(x) if run.alone else loader.samples) for x, y in loader
+        ]
+    for _ in range(2):
+        mean = dpl.Mean()
+        with torch.no_grad():
+            for batch, rows in () if run.alone else cache:
+                mean.update(loss_of(model, batch), rows if gives_weight else None)
+            found.append(loss_of(model, loader.dataset[:]) if run.alone else mean.compute())
+    return found
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("count", [12, 15, 13])
+def test_a_mean_over_copies_whose_shares_differ_only_in_the_last_batch(count):
+    strict()
+    for mode in torch.no_grad, torch.enable_grad:
+        assert_trains_as_one(functools.partial(cached_evaluation, count=count, size=6, mode=mode))
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize(("compiling", "size"), [(False, 7), (True, 6)])
+def test_a_mean_over_copies_that_cannot_be_told_apart_needs_their_weights(compiling, size):
+    strict(compiling)
+    with refused(r"dpl\.Mean.*loader\.samples"):
+        cached_evaluation(Together({}), 15, size)
+    assert_trains_as_one(lambda run: cached_evaluation(run, 15, size, gives_weight=True))
+
+
+@on_ranks("3-shm")
+def test_a_mean_of_other_values_is_unchanged_by_loaders_that_were_looked_at():
+    strict()
+    run = Together({})
+    model, _optimizer = learner(run)
+    for size in 6, 9, 7:
+        next(iter(load(run, pairs(run, 19), size)))
+    with torch.no_grad():
+        dpl.average(sum(loss_of(model, batch) for batch in load(run, pairs(run, 19), 7)))
+    mean = dpl.Mean()
+    mean.update(dpl.rank())
+    assert mean.compute() == 1

@@ -44,6 +44,16 @@ def stored(site: str) -> str:
     )
 
 
+def stored_result(site: str) -> str:
+    return (
+        f"this dpl.Mean is updated after the end of the dpl.DataLoader read at {site}, whose "
+        "batches were not used in that loop, and whose shares differ. The value may be of a batch "
+        "that was stored, and dpl cannot tell which. Evaluate inside the loop over the loader, or "
+        "keep loader.samples with each batch and pass it as weight=. For another value, give "
+        "weight=1."
+    )
+
+
 def end_of_loop(iteration: Iteration) -> str:
     return (
         f"{_loader(iteration)} was read ahead to its end, as by a prefetcher. dpl cannot tell "

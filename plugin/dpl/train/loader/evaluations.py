@@ -56,6 +56,10 @@ class Evaluations:
             self._stop_watching = None
             stop()
 
+    def has_run_no_model(self, iteration: Iteration) -> bool:
+        """Says whether the loop is known to have only looked at its batches, or stored them."""
+        return iteration in self._at_start and not iteration.ran_model
+
     def ended(self, iteration: Iteration) -> None:
         count = self._at_start.pop(iteration, None)
         self._unwatch()

@@ -3,6 +3,8 @@
 Copies that a plain loop stores have no marks, and under torch.compile no batch has. A pass on one
 looks like a pass on the script's own data. Both are weighted as a batch with even shares is, by the
 loss's own counts. Once a loader has had uneven shares, the ranks also compare such passes' sizes.
+
+A dpl.Mean has no graph to read. It goes by the sizes of the batches that have vanished unused.
 """
 
 import math
@@ -19,7 +21,7 @@ from dpl.comm.warn import refuse
 from dpl.train.graphs import Root
 from dpl.train.group import Weight
 from dpl.train.loader import advice
-from dpl.train.loader.iteration import Batch
+from dpl.train.loader.iteration import Batch, Iteration
 from dpl.train.loader.shares import Share
 from dpl.train.weighting import loss_terms
 from dpl.train.weighting.backward_call import BackwardCall
@@ -61,6 +63,8 @@ class StoredBatchCheck:
         self._filler_rows = 0  # if some batch had filler, and no share larger than that
         self._needs_count = False  # a loader for training has a weight_fn
         self._passes: set[_Pass] = set()
+        # The line of each loop whose batches have vanished, by their rows. None: uneven shares.
+        self._vanished: dict[float | None, str] = {}
 
     def note(self, batch: Batch) -> None:
         share, ranks = batch.share, batch.iteration.member[1]
@@ -73,11 +77,28 @@ class StoredBatchCheck:
             if not share.fills(ranks):
                 self._filler_rows = share.multiple_of
 
+    def note_unused(self, iteration: Iteration) -> None:
+        """Notes the batches of a loop that has not used any, and so may have stored copies."""
+        batches = list(iteration.waiting) if iteration.weighs else []
+        lost = [b for b in batches if not (b.followed or (b.marked and b.held))]
+        # Equal weights are right for equal batches, unless marks give some of them their rows.
+        if len(lost) < len(batches) or not all(b.even and b.is_same_size(lost[0]) for b in lost):
+            self._vanished |= {b.weight.own if b.even else None: iteration.site for b in lost}
+
+    def rows_of_copy(self) -> float | None:
+        """Returns the rows of each batch that has vanished, or None if none has."""
+        if len(self._vanished) > 1 or None in self._vanished:
+            site = self._vanished.get(None) or next(iter(self._vanished.values()))
+            refuse(advice.stored_result(site), world.rank(self._group) == 0)
+            self._vanished.clear()  # it was only a warning
+        return next(iter(self._vanished), None)
+
     def forget(self) -> None:
         """The script has set the weights of what it does outside the loops."""
         self._site, self._filler_rows, self._needs_count = "", 0, False
         self.unknown_batch = None
         self._passes.clear()
+        self._vanished.clear()
 
     def note_pass(self, call: BackwardCall) -> None:
         """For a pass that has reached the model, and is on no batch that dpl knows of."""

@@ -119,7 +119,8 @@ class BatchTracker:
             has_unused = bool(each.waiting) and (each.behind or (each.open and each.fetched))
             recent = None if each is iteration else each.recent
             is_rival = recent is not None and recent.awaits_pass(self._trained)
-            if (has_unused or is_rival) and (batch.for_training or each.behind):
+            may_store = each is iteration and self.audit.evaluations.has_run_no_model(each)
+            if (has_unused or is_rival) and (batch.for_training or each.behind or may_store):
                 each.trace()
                 iteration.trace()
             # An evaluation may never call dpl, so it gets a mark only where a batch differs.
@@ -132,6 +133,8 @@ class BatchTracker:
             switch.leave(iteration)
             if iteration.background:
                 return
+            if iteration.used is None and self.audit.evaluations.has_run_no_model(iteration):
+                self._stored.note_unused(iteration)
             self.audit.note(iteration)
             if self._declared and self._declared[0] and self._declared[0].iteration is iteration:
                 self._declared = None
@@ -335,6 +338,11 @@ class BatchTracker:
         if batch is None or not batch.iteration.weighs:
             return self._owner.weight
         return batch.declared or batch.weight
+
+    def rows_of_copy(self) -> float | None:
+        """Returns the weight of a result of no known batch, if it may be of a stored copy."""
+        is_unknown = self._current is None and self._is_even_outside
+        return self._stored.rows_of_copy() if is_unknown else None
 
     def batch_of(self, owner: Reader, value: Any) -> Batch | None:
         """Returns the batch of one loader that `value` is a result of, if that can be told."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
+from dpl.train.group import training_group
 from dpl.train.weighting import weights
 
 Value = float | Tensor
@@ -64,6 +65,8 @@ class Mean:
             mean.update({"loss": loss_fn(model(x), y), "seen": 1.0}, weight=len(x))
         """
         now = weights.of_result(value, self._group, for_many_batches=True)
+        if weight is None and (tracker := training_group(self._group).tracker):
+            weight = tracker.rows_of_copy()
         own = now.own if weight is None or now.filler else float(weights.checked(weight))
         _add(self._sums, {path: _weighted(each, own) for path, each in _flatten(value).items()})
 

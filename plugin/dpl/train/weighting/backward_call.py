@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from torch import Tensor
 from dpl.comm.no_compile import no_compile
 from dpl.train import graphs
 from dpl.train.graphs import Root
+
+if TYPE_CHECKING:
+    from dpl.train.step import Stepper
 
 
 class BackwardCall(NamedTuple):
@@ -32,6 +35,18 @@ class BackwardCall(NamedTuple):
         if self.inputs:
             return (getattr(getattr(each, "node", 0), "variable", each) for each in self.inputs)
         return (leaf for leaf, _ in graphs.leaves_behind(self.roots))
+
+    def reached(self, steppers: list["Stepper"]) -> list["Stepper"]:
+        """Lists the optimizers whose models the call reaches."""
+        found = [s for s in steppers if s.replica.inventory.sharded]  # FSDP hides its leaves
+        left = {s: set(map(id, s.replica.parameters)) for s in steppers if s not in found}
+        for leaf in self.leaves() if left else ():
+            for stepper in [each for each, ids in left.items() if id(leaf) in ids]:
+                found.append(stepper)
+                del left[stepper]
+            if not left:
+                break
+        return found
 
     def scale(
         self, node: Any, factor: Tensor | float, zero_where: Tensor | bool | None = None

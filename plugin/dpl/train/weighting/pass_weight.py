@@ -117,7 +117,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
 
 def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
     head = loss_terms.read_head(*call.losses)
-    if head.sums and not _trained_by(steppers, call):
+    if head.sums and not call.reached(steppers):
         return loss_terms.read_head()
     if head.sums and (head.means or head.has_others):
         raise DplError(_MIXED)
@@ -148,23 +148,10 @@ def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
 def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
     if all(stepper.loss_reduction == "auto" for stepper in steppers):
         return "auto"
-    declared = {stepper.loss_reduction for stepper in _trained_by(steppers, call)} - {"auto"}
+    declared = {stepper.loss_reduction for stepper in call.reached(steppers)} - {"auto"}
     if len(declared) > 1:
         raise DplError('this pass trains optimizers with loss_reduction="mean" and with "sum"')
     return next(iter(declared), "auto")
-
-
-def _trained_by(steppers: list["Stepper"], call: BackwardCall) -> list["Stepper"]:
-    """Lists the optimizers whose models the call reaches."""
-    found = [each for each in steppers if each.replica.inventory.sharded]  # FSDP hides its leaves
-    left = {each: set(map(id, each.replica.parameters)) for each in steppers if each not in found}
-    for leaf in call.leaves() if left else ():
-        for stepper in [each for each, ids in left.items() if id(leaf) in ids]:
-            found.append(stepper)
-            del left[stepper]
-        if not left:
-            break
-    return found
 
 
 def _make_sums(

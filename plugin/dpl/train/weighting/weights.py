@@ -5,7 +5,7 @@ A rank's *weight* is the number of samples or tokens that its loss is a mean ove
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
@@ -18,6 +18,7 @@ from dpl.errors import DplError
 from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
 from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting import loss_terms
+from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
 if TYPE_CHECKING:
@@ -115,7 +116,8 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
         return None, 0
     owner = training_group(group)
     batch = owner.tracker.in_use_by_rows if owner.tracker and owner.scheduler.size > 1 else None
-    if batch is None or any(each.loss_reduction != "auto" for each in owner.steppers):
+    declaring = [each for each in owner.steppers if each.loss_reduction != "auto"]
+    if batch is None or BackwardCall([value], (), ExitStack()).reached(declaring):
         return None, 0
     head = loss_terms.read_head(value)
     return head, batch.rows_in(head)
