@@ -211,7 +211,7 @@ def cached_evaluation(run, count, size, mode=torch.no_grad, gives_weight=False):
     return found
 
 
-@on_ranks("3-shm")
+@on_ranks("1", "3-shm")
 @pytest.mark.parametrize("count", [12, 15, 13])
 def test_a_mean_over_copies_whose_shares_differ_only_in_the_last_batch(count):
     strict()

@@ -30,7 +30,7 @@ class Evaluations:
 
     def fetched(self, batch: Batch) -> None:
         iteration = batch.iteration
-        if iteration.yielded == 1 and not iteration.owner.is_local and iteration.member[1] > 1:
+        if iteration.yielded == 1:
             self._at_start[iteration] = self._combinations()
         if iteration not in self._at_start or iteration.ran_model or self._stop_watching:
             return
@@ -66,7 +66,8 @@ class Evaluations:
         is_peek = iteration.yielded == 1 and not iteration.exhausted
         # dpl does not see the collectives of torch's own backends.
         is_visible = not (dist.is_available() and dist.is_initialized())
-        if count is not None and iteration.ran_model and is_visible and not is_peek:
+        is_shared = iteration.member[1] > 1 and not iteration.owner.is_local
+        if count is not None and iteration.ran_model and is_shared and is_visible and not is_peek:
             self._ended[iteration] = count
 
     def trained(self, batch: Batch | None) -> None:

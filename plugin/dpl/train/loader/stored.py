@@ -36,7 +36,7 @@ class _Pass(NamedTuple):
 
 
 class UnknownBatch:
-    """Stands in for the `Batch` of a pass that comes after a loader's loop, and is on no marks."""
+    """Stands in for the `Batch` of a pass outside the loops, where no marks show one."""
 
     is_known, even, unsure = False, True, True
 
