@@ -1,10 +1,12 @@
 """Wrapping, and what step() does besides updating. test_habits.py checks the arithmetic."""
 
 import copy
+import gc
 import io
 import pickle
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -143,6 +145,35 @@ def test_a_pass_that_raised_before_shutdown_keeps_no_rank_from_skipping_one_afte
     dpl.set_weight(1)
     own, theirs = dpl.allgather(model[0].bias.grad[None])
     assert own.any() and torch.equal(own, theirs)
+
+
+@on_ranks("2-shm")
+def test_a_pass_that_raised_on_one_rank_before_shutdown_is_no_part_of_a_pass_after_init():
+    earlier, its_optimizer = wrapped()
+    if dpl.rank():
+        (hidden := earlier[0](own_batch())).register_hook(lambda _: 1 / 0)
+        with its_optimizer.no_sync(), pytest.raises(ZeroDivisionError):
+            earlier[1:](hidden).mean().backward()
+    dpl.shutdown()
+    dpl.init("shm")
+    model, optimizer = wrapped()
+    with optimizer.no_sync():
+        model(own_batch()).mean().backward()
+    own, theirs = dpl.allgather(model[0].bias.grad[None])
+    assert not torch.equal(own, theirs)
+
+
+@on_ranks("2-shm")
+def test_a_model_with_a_local_pass_may_be_dropped_after_shutdown():
+    model, optimizer = wrapped()
+    with optimizer.no_sync():
+        model(own_batch()).mean().backward()
+    dpl.shutdown()
+    with mock.patch("sys.unraisablehook") as ignored:
+        model.optimizer, model.itself = optimizer, [model]  # so they are collected together
+        del model, optimizer
+        gc.collect()
+    assert not ignored.called, ignored.call_args.args[0].exc_value
 
 
 @on_ranks("2-shm")

@@ -166,7 +166,8 @@ class GradientSet(SetReducer):
     @no_compile
     def follow_weights(self) -> None:
         """Sets the factor for local passes. Called whenever it may have changed."""
-        if (self.state.syncing and not self.state.is_local) or self.dormant:
+        # A set is emptied when its model is collected, which may be after shutdown().
+        if (self.state.syncing and not self.state.is_local) or self.dormant or not self.parameters:
             self.accumulation.clear()
             return
         size, share = self.scheduler.size, self._owner.share()

@@ -72,8 +72,10 @@ class Reducer:
         """Moves to a new engine, and forgets what was planned for the one before shutdown()."""
         self.scheduler.add_join_hook(self._shadows)
         self._launcher = None
-        self.state.end_pass()  # one that has raised would count as under way
+        # A pass that has raised, perhaps on this rank alone, would count as under way.
+        self.state.end_pass()
         for gradients in self.sets.all():
+            gradients.state.abandon_pass()
             gradients.forget_plan()
 
     def new_ownership(self, compression: torch.dtype | None) -> Ownership:
