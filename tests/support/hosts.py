@@ -151,8 +151,10 @@ class TwoHosts:
     def power_off(self, host):
         """Kill everything on a host, for good."""
         while host in self._namespaces and (pids := self.processes(host)):
-            for number in (signal.SIGSTOP, signal.SIGKILL):  # none may see another one die
-                for pid in pids:
+            # None may see another one die. Children go first, since its parent's death would wake
+            # a stopped agent.
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for pid in sorted(pids, key=_ancestors, reverse=True):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, number)
             time.sleep(0.01)
@@ -215,6 +217,14 @@ class ManyHosts(TwoHosts):
         for host in self.addresses:
             cable = f"ip link add {host} type veth peer name eth0 netns {self._daemons[host].pid}"
             self.shell("n1", f"{cable}; ip link set {host} master switch up")
+
+
+def _ancestors(pid):
+    """Counts them. A process that has ended has none."""
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{pid}/stat").read_bytes()
+        return 1 + _ancestors(int(status.rpartition(b")")[2].split()[1]))
+    return 0
 
 
 def _serve(state, host):
