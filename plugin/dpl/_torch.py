@@ -82,8 +82,8 @@ _RUN_BACKWARD = "_engine_run_backward"
 _run_backward = _required(f"torch.autograd:{_RUN_BACKWARD}")
 
 
-def wrap_backward(wrapper: Callable[[Callable[[], Any], Any, Any], Any]) -> None:
-    """Has each backward() go through `wrapper(run, its roots, its inputs=)`, but no grad()."""
+def wrap_backward(wrapper: Callable[[Callable[[], Any], Any, Any, Any], Any]) -> None:
+    """Has each backward() go through `wrapper(run, roots, gradients, inputs)`, but no grad()."""
     if f"torch.autograd.{_RUN_BACKWARD}" in missing:
         _run_backward()
     earlier = getattr(torch.autograd, _RUN_BACKWARD)  # which another library may have wrapped
@@ -91,8 +91,9 @@ def wrap_backward(wrapper: Callable[[Callable[[], Any], Any, Any], Any]) -> None
     def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):
             return earlier(roots, *args, **kwargs)
+        gradients = args[0] if args else kwargs["grad_tensors"]
         inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
-        return wrapper(partial(earlier, roots, *args, **kwargs), roots, inputs)
+        return wrapper(partial(earlier, roots, *args, **kwargs), roots, gradients, inputs)
 
     setattr(torch.autograd, _RUN_BACKWARD, disable_compiler(run))
 

@@ -59,7 +59,6 @@ class TrainingGroup:
         """Starts afresh what lasts only from init() to shutdown()."""
         self.weight = Weight(1, self.scheduler.size)
         self.tracker: BatchTracker | None = None  # from the first loader on
-        self.has_summed_loss = False  # a pass since the last step had loss_reduction="sum"
         self.balancer: Balancer | None = None  # in the loop over a loader with balance=True
         # Small sums that travel in the round that ends a pass, if all ranks have the same names.
         # Each is given a function that adds a tensor up over the ranks, in place.

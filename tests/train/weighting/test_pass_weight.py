@@ -471,22 +471,66 @@ def in_stages(model, x, cut):
     hidden.backward(leaf.grad)
 
 
-@on_ranks("3-shm")
-def test_a_declared_sum_in_stages():
-    assert_trains_as_one(lambda run: declared_sum(run, functools.partial(in_stages, cut=2)))
+def in_three_stages(model, x):
+    first = model[:1](x)
+    second = model[1:3](first_cut := first.detach().requires_grad_())
+    model[3:](second_cut := second.detach().requires_grad_()).square().sum().backward()
+    second.backward(second_cut.grad)
+    first.backward(first_cut.grad)
+
+
+def cut_at_a_scalar(model, x):
+    term = model(x).square().sum()
+    (model(x).sum() + 2 * (leaf := term.detach().requires_grad_())).backward()
+    term.backward(leaf.grad)
+
+
+IN_STAGES = {
+    "two": functools.partial(in_stages, cut=2),
+    "three": in_three_stages,
+    "scalar": cut_at_a_scalar,
+}
 
 
 @on_ranks("3-shm")
-def test_a_declared_sum_is_refused_where_no_scalar_has_reached_the_model():
-    def two_losses(model, x):
-        torch.autograd.backward([model(x).sum(), model(x).square().sum()])
+@pytest.mark.parametrize("name", IN_STAGES)
+def test_a_declared_sum_in_stages(name):
+    assert_trains_as_one(lambda run: declared_sum(run, IN_STAGES[name]))
 
-    def from_rows(model, x):
-        (out := model(x)).backward(torch.ones_like(out))
 
-    for backward in from_rows, two_losses, functools.partial(in_stages, cut=5):
-        with refused("begins at a tensor that is no scalar"):
-            declared_sum(Together({}), backward)
+def two_losses(model, x):
+    torch.autograd.backward([model(x).sum(), model(x).square().sum()])
+
+
+def from_rows(model, x):
+    (out := model(x)).backward(torch.ones_like(out))
+
+
+def a_stage_and_a_new_loss(model, x):
+    hidden = model[:2](x)
+    model[2:](leaf := hidden.detach().requires_grad_()).square().sum().backward()
+    torch.autograd.backward([hidden, hidden.square().sum()], [leaf.grad, None])
+
+
+NOT_FROM_A_SCALAR = {
+    "rows": from_rows,
+    "two": two_losses,
+    "stage and loss": a_stage_and_a_new_loss,
+    "no parameter": functools.partial(in_stages, cut=5),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("after_a_scalar", [False, True])
+@pytest.mark.parametrize("name", NOT_FROM_A_SCALAR)
+def test_a_declared_sum_is_refused_where_no_scalar_is_behind_the_call(name, after_a_scalar):
+    def passes(model, x):
+        if after_a_scalar:
+            model(x).sum().backward()
+        NOT_FROM_A_SCALAR[name](model, x)
+
+    with refused("begins at a tensor that is no scalar"):
+        declared_sum(Together({}), passes)
 
 
 WITHOUT_LOADER = """

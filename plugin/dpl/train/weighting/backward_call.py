@@ -21,6 +21,7 @@ class BackwardCall(NamedTuple):
     """One call of backward()."""
 
     roots: Sequence[Root]
+    gradients: Sequence[Tensor | None]  # of the roots
     inputs: Sequence[Root]  # if there are any, only these get gradients
     hooks: ExitStack  # closed when the call returns
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from dpl import _torch
@@ -21,6 +21,7 @@ from dpl.train.weighting.loss_terms import Head
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
 
+_IS_SCALED = "_dpl_is_scaled"  # an attribute of the gradients that a summed loss leaves at a cut
 _MIXED = (
     'this loss adds a torch loss with reduction="sum" to other terms, and dpl cannot tell whether '
     "those are sums over the samples too. If all are, give DistributedOptimizer loss_reduction="
@@ -36,7 +37,8 @@ _SUM_OUTSIDE_LOOP = (
 _NO_SCALAR = (
     'loss_reduction="sum" scales the loss, but this backward call begins at a tensor that is no '
     "scalar, or at several. Add the losses up, and call backward() on that. In a pass with stages, "
-    "the first must reach a parameter of the model."
+    "the first must reach a parameter of the model, and each later one must be given the .grad "
+    "that an earlier one has left, not a copy of it."
 )
 _IN_A_PIPELINE = (
     "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
@@ -63,10 +65,15 @@ def watch_backward_calls() -> None:
 
 
 @no_compile
-def _backward(run: Callable[[], Any], roots: Sequence[Root], inputs: Sequence[Root]) -> Any:
+def _backward(
+    run: Callable[[], Any],
+    roots: Sequence[Root],
+    gradients: Sequence[Tensor | None],
+    inputs: Sequence[Root],
+) -> Any:
     with ExitStack() as hooks:
         for owner in training_groups() if world.is_initialized() else ():
-            weigh_pass(owner, BackwardCall(roots, inputs, hooks))
+            weigh_pass(owner, BackwardCall(roots, gradients, inputs, hooks))
         return run()
 
 
@@ -126,12 +133,20 @@ def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
 
 def _declared_sum(owner: TrainingGroup, call: BackwardCall) -> list[Any]:
     """Returns the node to scale. A later stage has none: the first hands it a scaled gradient."""
-    if len(losses := call.losses) == 1:
-        owner.has_summed_loss = True
-        return [losses[0].grad_fn]
-    if not owner.has_summed_loss:
+    is_later_stage = all(hasattr(gradient, _IS_SCALED) for gradient in call.gradients)
+    if not is_later_stage and len(call.losses) != 1:
         owner.objections.refuse(_NO_SCALAR)
-    return []
+        return []
+    call.hooks.callback(_mark_gradients_at_cuts, call)
+    return [] if is_later_stage else [call.losses[0].grad_fn]
+
+
+def _mark_gradients_at_cuts(call: BackwardCall) -> None:
+    """A leaf that is no parameter may be where the script has cut its graph into stages."""
+    for leaf in call.leaves():
+        is_cut = isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
+        if is_cut and leaf.grad is not None:
+            setattr(leaf.grad, _IS_SCALED, True)
 
 
 def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:

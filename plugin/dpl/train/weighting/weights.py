@@ -79,7 +79,6 @@ def begin_step(group: Group | None, joined: bool) -> None:
         refuse_in_inner_loop("step()", "Call it once that loop has run to its end.")
         loop.check_finished()
     owner = training_group(group)
-    owner.has_summed_loss = False
     if owner.tracker:
         owner.tracker.begin_step(joined)
 
@@ -117,7 +116,7 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
     owner = training_group(group)
     batch = owner.tracker.in_use_by_rows if owner.tracker and owner.scheduler.size > 1 else None
     declaring = [each for each in owner.steppers if each.loss_reduction != "auto"]
-    if batch is None or BackwardCall([value], (), ExitStack()).reached(declaring):
+    if batch is None or BackwardCall([value], (), (), ExitStack()).reached(declaring):
         return None, 0
     head = loss_terms.read_head(value)
     return head, batch.rows_in(head)
