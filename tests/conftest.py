@@ -1,6 +1,7 @@
 """Sends the tests marked by `ranks.on_ranks` to the ranks of shared jobs, one job at a time."""
 
 import inspect
+import signal
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,9 @@ _LAST_USER_OF = pytest.StashKey[set]()
 def pytest_configure(config):
     for line in _MARKS:
         config.addinivalue_line("markers", line)
+    # A run that a shell has put in the background ignores SIGINT, and its jobs would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

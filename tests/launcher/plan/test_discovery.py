@@ -1,5 +1,4 @@
 import signal
-from functools import partial
 
 import pytest
 
@@ -41,9 +40,7 @@ def test_a_script_that_gives_no_hosts(local, script, text):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["INT", "KILL"])
 def test_a_script_that_hangs_ends_with_dpl_run(local, number):
     script = "sleep 600 & echo asking >&2; wait"
-    # A test run that a shell has put in the background passes on an ignored SIGINT.
-    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    job = local.start("--host-discovery-script", script, "true", preexec_fn=as_in_a_terminal)
+    job = local.start("--host-discovery-script", script, "true")
     job.wait_for("asking").send_signal(number)
     job.finish(-9 if number == signal.SIGKILL else 130)
     assert local.until(lambda: not local.leftovers()), local.leftovers()
