@@ -37,8 +37,8 @@ _SUM_OUTSIDE_LOOP = (
 _NO_SCALAR = (
     'loss_reduction="sum" scales the loss, but this backward call begins at a tensor that is no '
     "scalar, or at several. Add the losses up, and call backward() on that. In a pass with stages, "
-    "the first must reach a parameter of the model, and each later one must be given the .grad "
-    "that an earlier one has left, not a copy of it."
+    "the first stage must reach a parameter of the model. Give each later stage the .grad of the "
+    "tensor at which the graph was cut, not a copy."
 )
 _IN_A_PIPELINE = (
     "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
@@ -132,7 +132,7 @@ def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
 
 
 def _declared_sum(owner: TrainingGroup, call: BackwardCall) -> list[Any]:
-    """Returns the node to scale. A later stage has none: the first hands it a scaled gradient."""
+    """Returns the node to scale. A later stage has none, since its gradient is scaled already."""
     is_later_stage = all(hasattr(gradient, _IS_SCALED) for gradient in call.gradients)
     if not is_later_stage and len(call.losses) != 1:
         owner.objections.refuse(_NO_SCALAR)
