@@ -106,7 +106,8 @@ def test_kernels_transfers_and_waits_of_the_host_are_counted():
 @pytest.mark.parametrize(("count", "op"), [(2, "SUM"), (3, "SUM"), (2, "MAX")])
 def test_nccl_calls_that_do_not_match_are_noticed(count, op):
     command = [sys.executable, "-c", TWO_ALL_REDUCES, str(count), op]
-    job = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    both_gpus = os.environ | {"CUDA_VISIBLE_DEVICES": "0,1"}  # gpu-check's rehearsal shows only one
+    job = subprocess.run(command, capture_output=True, text=True, timeout=120, env=both_gpus)
     if (count, op) == (2, "SUM"):
         assert (job.stdout, job.stderr) == ("[3.0, 3.0]\n", "")
     else:
