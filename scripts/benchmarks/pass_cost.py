@@ -7,6 +7,7 @@ ever more. The line through the first time and the last gives the cost of a pass
 """
 
 import argparse
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -64,6 +65,9 @@ def main() -> None:
 
     costs = {name: pass_cost(partial(seconds_for, half), growth) for name, half in halves.items()}
     timing.publish({"costs": costs, "parameters": sum(p.numel() for p in model.parameters())})
+    # Autograd's GPU thread takes the GIL once more after backward() has returned. If Python is
+    # already exiting by then, torch aborts the process.
+    time.sleep(0.1)
 
 
 if __name__ == "__main__":
