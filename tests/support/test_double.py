@@ -69,6 +69,21 @@ def test_misuse_is_a_fault():
 
 
 @on_the_double
+@pytest.mark.parametrize("aborted", [False, True])
+def test_memory_is_in_use_until_an_abort_has_returned(aborted):
+    (nccl, comm), side = raw_communicator(), runtime.Stream()
+    tensor = torch.ones(2, device=dpl.device())
+    side.wait_stream(runtime.current_stream())
+    add_up(nccl, comm, tensor, side)
+    if aborted:
+        comm.abort()
+    del tensor
+    faults = double.take_faults()
+    comm.abort()
+    assert ["freed too early" in fault for fault in faults] == ([] if aborted else [True])
+
+
+@on_the_double
 def test_the_device_takes_numbers_but_no_tensors_of_the_cpu():
     values = torch.arange(3, device=dpl.device())
     assert (values % 2 + 1).tolist() == [1, 2, 1]

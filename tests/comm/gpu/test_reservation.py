@@ -13,7 +13,7 @@ import dpl
 from dpl.comm import cuda
 from dpl.comm.engine import scheduler
 from dpl.comm.gpu.reservation import Reservation
-from dpl.comm.world import scheduler_of
+from dpl.comm.world import engine, scheduler_of
 from support.oracle import (
     Together,
     assert_trains_as_one,
@@ -42,16 +42,16 @@ def launches():
 @on_ranks("3-sim", "2-gpu")
 @small_thresholds()
 def test_a_steady_step_takes_three_rounds_and_submits_nothing():
-    run, engine = Together({}), scheduler_of(None)
+    run, world = Together({}), scheduler_of(None)
     model, optimizer = prepared(run)
     train(run, model, optimizer, 4)
     x = run.batch()
     optimizer.zero_grad()
-    before = engine.rounds.entered
-    with launches() as seen, mock.patch.object(engine, "submit", side_effect=AssertionError):
+    before = world.rounds.entered
+    with launches() as seen, mock.patch.object(world, "submit", side_effect=AssertionError):
         mean_loss(model, x).backward()
         optimizer.step()
-    assert (engine.rounds.entered - before, seen) == (3, ["own"] * 3)
+    assert (world.rounds.entered - before, seen) == (3, ["own"] * 3)
 
 
 class Branches(nn.Module):
@@ -188,8 +188,9 @@ def third_pass_with(middle):
 
 
 @on_ranks("3-sim")
+@pytest.mark.parametrize("until_the_abort", [False, True])
 @small_thresholds()
-def test_a_rank_that_stalls_inside_backward_is_named(tmp_path):
+def test_a_rank_that_stalls_inside_backward_is_named(tmp_path, until_the_abort):
     def middle(_):
         if dpl.rank() == 1:
             wait_for(tmp_path / "0")
@@ -202,6 +203,8 @@ def test_a_rank_that_stalls_inside_backward_is_named(tmp_path):
         with pytest.raises(MemoryError if dpl.rank() == 1 else dpl.StallError) as raised:
             third_pass_with(middle)
         assert dpl.rank() == 1 or re.search(r"rank 1 .*did not come", str(raised.value))
+        if until_the_abort and dpl.rank() != 1:
+            engine().gpu.watchdog._thread.join()
     finally:
         (tmp_path / str(dpl.rank())).touch()
         with contextlib.suppress(dpl.DplError):  # rank 1 may only now hear of the abort

@@ -201,6 +201,7 @@ def _end(name, handle):
         if not (comm.aborted or ordering.is_over(work.stream, work.time)):
             ordering.faults.append(f"destroyed with {work.call.name} still queued")
         work.complete()
+        ordering.note_over(work.stream, work.time)  # both calls wait for the kernels to end
     del comms[handle]
     if not comms:
         _links.accesses.clear()

@@ -44,6 +44,11 @@ def is_over(stream, time):
     return time <= max(_synchronized[stream], _polled[stream])
 
 
+def note_over(stream, time):
+    with _lock:
+        _polled[stream] = max(_polled[stream], time)
+
+
 class Event:
     def __init__(self):
         self.clock = Counter()
