@@ -78,11 +78,11 @@ PyObject* sample_of(Arguments& args) {
 
 // Autograd's hook for each parameter. It calls Python only where there is more to do than to count.
 PyObject* count_gradient(Arguments& args) {
-  PyObject *tallies = args.object(), *hook = args.object(), *parameter = args.object();
-  const Reference key = owned(PyLong_FromVoidPtr(parameter));
-  const Reference tally(Py_XNewRef(PyDict_GetItem(tallies, key.get())));
-  if (tally.get() == Py_None) return none();
-  if (tally) {
+  PyObject *of_pass = args.object(), *hook = args.object(), *parameter = args.object();
+  if (checked(PyList_Size(of_pass)) > 0) {
+    const Reference key = owned(PyLong_FromVoidPtr(parameter));
+    const Reference tally(Py_XNewRef(PyDict_GetItem(PyList_GetItem(of_pass, 0), key.get())));
+    if (!tally) return none();
     PyObject *missing, *streams, *current_stream;
     if (!PyArg_UnpackTuple(tally.get(), "tally", 3, 3, &missing, &streams, &current_stream)) {
       throw PythonError{};
@@ -113,6 +113,12 @@ PyObject* can_overwrite(Arguments& args) {
 // For each of `owners` it also takes in which dict holds that object's attributes.
 PyObject* identities_of(Arguments& args) {
   PyObject *containers = args.object(), *owners = args.object();
+  // Hundreds of objects, and none in the cache: this way their misses overlap.
+  for (PyObject* list : {containers, owners}) {
+    for (Py_ssize_t i = 0, count = checked(PyList_Size(list)); i < count; ++i) {
+      __builtin_prefetch(PyList_GetItem(list, i));
+    }
+  }
   Form form;
   for (Py_ssize_t i = 0, count = checked(PyList_Size(containers)); i < count; ++i) {
     PyObject *container = PyList_GetItem(containers, i), *value;

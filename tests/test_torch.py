@@ -109,6 +109,18 @@ def test_a_tasks_callback_runs_once_after_its_last_hook():
     assert (seen, _torch.current_task(), _torch.current_node()) == ([True, 2], -1, None)
 
 
+@pytest.mark.parametrize("inside_the_hook", [False, True])
+def test_removing_a_gradient_hook_leaves_the_scripts_own(inside_the_hook):
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    remove = _torch.hook_gradient(leaf, lambda _: remove() if inside_the_hook else None)
+    leaf.backward()
+    remove()
+    leaf.register_hook(lambda _: seen.append("script"))
+    _torch.hook_gradient(leaf, lambda _: seen.append("dpl"))()
+    leaf.backward()
+    assert seen == ["script"]
+
+
 def test_an_error_gives_the_missing_name_and_the_version():
     probed = probed_without("torch:_foreach_lerp_")
     assert probed.missing == ["torch._foreach_lerp_"]

@@ -132,15 +132,21 @@ def hook_after_accumulating(
     return handle
 
 
-def hook_gradient(
-    parameter: Tensor, hook: Callable[[Tensor], None]
-) -> torch.utils.hooks.RemovableHandle:
-    """As `register_hook`, which has the same trouble after swap_tensors."""
+def hook_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], None]:
+    """As `register_hook`, which has the same trouble. Returns the call that removes the hook."""
     handle: torch.utils.hooks.RemovableHandle = parameter.register_hook(
         torch.utils.hooks.unserializable_hook(hook)  # or torch.save would warn of it
     )
     parameter._backward_hooks = parameter._backward_hooks
-    return handle
+
+    def remove() -> None:
+        handle.remove()
+        # autograd would go on entering Python for the empty dict, in every pass. But a node that is
+        # running may be in the middle of calling that dict.
+        if not parameter._backward_hooks and current_node() is None:
+            parameter._backward_hooks = None
+
+    return remove
 
 
 # Arithmetic on lists of tensors.

@@ -63,5 +63,7 @@ def test_ranks_that_all_compute_the_same_gradient_are_told():
             optimizer.zero_grad()
             mean_loss(model, run.whole(4, 6)).backward()
             optimizer.step()
+    # Even an empty dict of hooks would cost each later pass a call into Python.
+    assert all(p._backward_hooks is None for p in model.parameters())
     # The last layer's bias gets the same gradient from any samples.
     train(run, *prepared(run), steps=33, loss=lambda model, x: model(x).mean(), rows=12)

@@ -11,7 +11,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
@@ -36,8 +35,9 @@ class Accumulation:
         self._earlier: dict[int, Tensor] = {}  # by the parameter's id: the gradient they add to
         self._parameters = parameters
         self._left: list[tuple[Tensor, Tensor, int]] = []
-        self._hooks: dict[int, RemovableHandle] = {}  # on the parameters, by their ids
-        self._node_hooks: dict[int, RemovableHandle] = {}
+        # By the parameter's id: the calls that remove its own hook, and that of its node.
+        self._hooks: dict[int, Callable[[], None]] = {}
+        self._node_hooks: dict[int, Callable[[], None]] = {}
 
     def set_factor(self, factor: float) -> None:
         self._factor = factor
@@ -58,8 +58,8 @@ class Accumulation:
         @no_compile
         def hook_node(key: int, gradient: Tensor) -> None:
             if key in self._node_hooks:
-                self._node_hooks[key].remove()
-            self._node_hooks[key] = _torch.current_node().register_prehook(scale)
+                self._node_hooks[key]()
+            self._node_hooks[key] = _torch.current_node().register_prehook(scale).remove
 
         for parameter in self._parameters if len(self._hooks) < len(self._parameters) else ():
             if (key := id(parameter)) not in self._hooks:
@@ -77,7 +77,7 @@ class Accumulation:
         """Lets go of the parameter with this id."""
         for hooks in self._hooks, self._node_hooks:
             if key in hooks:
-                hooks.pop(key).remove()
+                hooks.pop(key)()
         self._earlier.pop(key, None)
 
     def keep_earlier(self) -> None:

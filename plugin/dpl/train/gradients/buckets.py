@@ -283,6 +283,7 @@ class Buckets:
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
         self.tallies: dict[int, _native.Tally] = {}  # likewise
+        self._planned, self._unbucketed = 0, list[int]()  # a number of slots, and some of those
         self._writers: dict[torch.device, dict[int, Any]] = defaultdict(dict)
 
     def end_watches(self) -> None:
@@ -322,6 +323,13 @@ class Buckets:
             bucket.clear()
         return usable
 
+    def slots_outside(self, delivering: list[Bucket], count: int) -> Sequence[int]:
+        """Lists, in order, those of `count` slots that are in none of these buckets."""
+        if not delivering:
+            return range(count)
+        late = [slot for bucket in self.all if bucket not in delivering for slot in bucket.slots]
+        return sorted([*late, *self._unbucketed, *range(self._planned, count)])
+
     def plan(
         self, comm: Communicator, parameters: list[Tensor], layout: Layout, left_out: list[int]
     ) -> None:
@@ -349,4 +357,6 @@ class Buckets:
             bucket.can_reserve = comm.backend_for(device).can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}
+        self._planned = len(parameters)
+        self._unbucketed = [slot for slot, p in enumerate(parameters) if id(p) not in self.of]
         self.tallies = {key: bucket.tally for key, bucket in self.of.items()}

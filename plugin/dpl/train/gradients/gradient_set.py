@@ -137,9 +137,7 @@ class GradientSet(SetReducer):
             if self.sends_early and self._owner.state.backward is not Backward.HELD:
                 self._launcher = self._owner.begin_launching(self)
                 self._filling, self._share = self.buckets.of, self.share()
-        self._tallies.update(dict.fromkeys(self.ids))
-        if self._filling:
-            self._tallies.update(self.buckets.tallies)
+        self._tallies[:] = [self.buckets.tallies if self._filling else {}]
 
     def _leave_task(self) -> None:
         self._tallies.clear()

@@ -11,7 +11,7 @@ import math
 import zlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,9 +43,9 @@ class SetReducer(ABC):
         self._planned_for: tuple[Layout, int] | None = None
         self._rearranged = False  # since that plan
         self._by_rows: list[int] = []
-        # Each parameter's tally, by the parameter's id. The native hook counts a tally down without
-        # calling `_accumulated`, and does nothing for a parameter whose tally is None.
-        self._tallies: dict[int, _native.Tally | None] = {}
+        # While this list holds the buckets' tallies, the native hook counts those down. It then
+        # calls `_accumulated` only to end one, and never for a parameter that is in no bucket.
+        self._tallies: list[dict[int, _native.Tally]] = []
         # By the parameter's id. torch.utils.swap_tensors takes both its hooks and its dict away.
         self._hooks: dict[int, tuple[torch.utils.hooks.RemovableHandle, dict[str, Any]]] = {}
 
@@ -101,14 +101,13 @@ class SetReducer(ABC):
     def reduce(self, comm: Communicator, held: GradState, decision: Decision) -> list[Bucket]:
         """Reduces what no bucket has. Returns the buckets that the caller must still deliver."""
         usable = self.buckets.settle(self.scheduler, decision.stale)
+        left = self.buckets.slots_outside(usable, len(self.parameters))
         if self._planned_for != (decision.layout, held.fingerprint) or self._rearranged:
             self._plan(comm, decision.layout)
             self._planned_for, self._rearranged = (decision.layout, held.fingerprint), False
-        done = set().union(*[bucket.slots for bucket in usable])
         if self.buckets.all or decision.layouts_differ:  # or all ranks' gradients lie alike
-            left = set(range(len(self.parameters))) - done
             fusion.align(layout_cache.pick(self.parameters, left), self.parameters)
-        gradients, replaced = self._dense_as_agreed(comm, held.layout, decision, done)
+        gradients, replaced = self._dense_as_agreed(comm, held.layout, decision, left)
         for bucket in self.buckets.all:
             if bucket not in usable and (late := _take(gradients, bucket.slots)):
                 bucket.reduce_late(comm, late, decision.share, self.compression)
@@ -140,7 +139,7 @@ class SetReducer(ABC):
         """Gives all ranks the root's gradients."""
         held = self.grad_state().layout
         decision = Decision(comm.compare(held)[root], float(comm.rank == root), None)
-        gradients, replaced = self._dense_as_agreed(comm, held, decision, set())
+        gradients, replaced = self._dense_as_agreed(comm, held, decision, range(len(held)))
         self._reduce_fused(comm, gradients, decision.share)
         fusion.put_back(replaced)
 
@@ -162,23 +161,25 @@ class SetReducer(ABC):
                 self.norm_cache.add(layout_cache.pick(self.parameters, slots), squares)
 
     def _dense_as_agreed(
-        self, comm: Communicator, held: Layout, decision: Decision, done: set[int]
+        self, comm: Communicator, held: Layout, decision: Decision, slots: Sequence[int]
     ) -> tuple[list[Any], fusion.Replaced]:
-        """Returns the dense gradients still to be reduced, by slot. Reduces the sparse ones."""
-        if done:
-            gradients = [None if s in done else p.grad for s, p in enumerate(self.parameters)]
-        else:
+        """Reduces the sparse gradients in `slots`. Returns the dense ones, each at its slot."""
+        if len(slots) == len(self.parameters):
             gradients = layout_cache.gradients_of(self.parameters)
+        else:
+            gradients = [None] * len(self.parameters)
+            for slot in slots:
+                gradients[slot] = self.parameters[slot].grad
         if held == decision.layout and layout_cache.can_overwrite(gradients):
             return gradients, []
         left: list[Tensor | None] = [None] * len(self.parameters)
-        for slot, agreed in enumerate(decision.layout):
-            parameter = self.parameters[slot]
+        for slot in slots:
+            parameter, agreed = self.parameters[slot], decision.layout[slot]
             if agreed is None:
                 parameter.grad = None
             elif isinstance(agreed, Sparse):
                 fusion.reduce_sparse(comm, parameter, agreed, decision.share)
-            elif slot not in done:
+            else:
                 fits = held[slot] == agreed
                 left[slot] = parameter.grad if fits else fusion.conform(parameter, agreed)
         if layout_cache.can_overwrite(left):

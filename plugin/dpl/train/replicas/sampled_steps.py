@@ -67,7 +67,7 @@ class SampledSteps:
         for number, parameter in enumerate(self._replica.optimized):
             if parameter.requires_grad:
                 hook = _adding_to(self._sums, number)
-                self._hooks.enter_context(_torch.hook_gradient(parameter, hook))
+                self._hooks.callback(_torch.hook_gradient(parameter, hook))
 
     def _compare(self) -> None:
         scheduler = self._owner.scheduler
