@@ -11,6 +11,7 @@ import argparse
 import os
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ from dpl.train.sharding.ownership import EvenBlocks
 
 BATCH = 1, 16  # no kernel computes, so its size changes only the memory
 WARM_UP = 10  # steps, of which the last has no check for drift
+COLD = "all threads, cold"
 Step = Callable[[], None]
 Sample = dict[str, float]
 
@@ -98,14 +100,20 @@ def warmed_up(system: System) -> tuple[Step, int]:
     """The system's step, and the most bytes that it holds on the device during one."""
     others = torch.cuda.memory_allocated()
     step = build(system)
-    for _ in range(WARM_UP):
+    for number in range(WARM_UP):
+        if number == WARM_UP // 2:
+            time.sleep(0.5)  # DDP's first buckets live until its watchdog has polled their work
         torch.cuda.reset_peak_memory_stats()
         step()
     return step, torch.cuda.max_memory_allocated() - others
 
 
 def sample_in_turns(steps: dict[str, Step], rounds: int) -> dict[str, list[Sample]]:
-    """Processor seconds and the mocks' counts, for each step of both ranks."""
+    """Processor seconds and the mocks' counts, for each turn of both ranks.
+
+    A turn has two steps. The second follows one like itself, as in a job. The first follows another
+    system's, which has pushed its code and data out of the caches, and is kept as `COLD`.
+    """
     sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
     from support import cuda_mock
 
@@ -114,8 +122,10 @@ def sample_in_turns(steps: dict[str, Step], rounds: int) -> dict[str, list[Sampl
     samples: dict[str, list[Sample]] = {name: [] for name in steps}
     for name in timing.turns(steps, rounds):
         timing.line_up()
+        cold = clock.seconds_for(steps[name])["all threads"]
+        timing.line_up()
         before = counted()
-        seconds = clock.seconds_for(steps[name])
+        seconds = clock.seconds_for(steps[name]) | {COLD: cold}
         counts = {key: n - before.get(key, 0) for key, n in counted().items()}
         samples[name].append(seconds | counts)
     by_rank = dpl.allgather_object(samples)
@@ -129,7 +139,7 @@ def summary(samples: list[Sample], silent: list[Sample]) -> dict[str, Sample]:
         "whole": {key: statistics.median(s.get(key, 0) for s in samples) for key in samples[-1]},
         "added": {
             key: statistics.median(own[key] - base[key] for own, base in pairs)
-            for key in timing.ProcessorClock.NAMES
+            for key in ("all threads", COLD)
         },
     }
 

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -247,15 +248,17 @@ def host_cost(options: argparse.Namespace) -> str:
     def figures(name: str, which: str, threads: str = "all threads") -> list[float]:
         return [1e3 * run["systems"][name][which][threads] for run in runs]
 
+    def over_ddp(name: str, threads: str) -> list[float]:
+        return list(map(truediv, figures(name, "added", threads), figures("DDP", "added", threads)))
+
     rows = []
     for name, first in runs[0]["systems"].items():
         added = figures(name, "added")
-        over_ddp = [own / ddp for own, ddp in zip(added, figures("DDP", "added"), strict=True)]
-        cells = [added, over_ddp, figures(name, "added", "script and autograd")]
-        times = [spread(each, 1) if any(added) else "" for each in cells]
+        cells = [added, over_ddp(name, "all threads"), over_ddp(name, "all threads, cold")]
+        times = [spread(each) if any(added) else "" for each in cells]
         counts = (f"{first['whole'].get(key, 0):.0f}" for key in counted.values())
         rows.append([name, *times, *counts, f"{first['peak'] / MIB:,.0f}"])
-    heads = ["Per step", "Added ms", "Over DDP's", "Added ms, script and autograd"]
+    heads = ["Per step", "Added ms", "Over DDP's", "Over DDP's, cold"]
     silent, shards = figures("No communication", "whole"), runs[0]["gathering"]
     return (
         f"{table([*heads, *counted, 'Peak MiB'], rows)}\n\n"
