@@ -1,6 +1,6 @@
 """What a steady step of GPT-2 costs the host under dpl and under DDP, on mock GPUs.
 
-    CUDA_MOCK_NO_SPIN=1 scripts/mock-gpus --count-only dpl-run -np 2 host_cost.py
+    CUDA_MOCK_NO_SPIN=1 scripts/mock-gpus --count-only dpl-run -np 2 host_cost.py VARIANT
 
 torch's CUDA build, its allocator, its NCCL process group and CuPy are real. Calls of CUDA and NCCL
 are counted and return at once, so the times leave out what the real libraries would take for them.
@@ -41,15 +41,18 @@ class System(NamedTuple):
     shards: bool = False
 
 
-SYSTEMS = {
-    "No communication": System("silent"),
-    "DDP": System("ddp"),
-    "DDP, bucket views": System("ddp-view"),
-    "dpl": System("dpl"),
-    "DDP, bucket views, clipped": System("ddp-view", clips=True),
-    "dpl, `max_grad_norm`": System("dpl", clips=True),
-    "DDP, bucket views, ZeRO": System("ddp-view", shards=True),
-    "dpl, `shard=True`": System("dpl", shards=True),
+YARDSTICKS = {"No communication": System("silent"), "DDP": System("ddp")}
+# A job has one of these. Each pass looks at all wrapped models, and a script seldom has several.
+VARIANTS = {
+    "plain": {"DDP, bucket views": System("ddp-view"), "dpl": System("dpl")},
+    "clipped": {
+        "DDP, bucket views, clipped": System("ddp-view", clips=True),
+        "dpl, `max_grad_norm`": System("dpl", clips=True),
+    },
+    "sharded": {
+        "DDP, bucket views, ZeRO": System("ddp-view", shards=True),
+        "dpl, `shard=True`": System("dpl", shards=True),
+    },
 }
 
 
@@ -157,15 +160,16 @@ def gathering(ranks: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=100)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("variant", choices=VARIANTS)
+    parser.add_argument("--rounds", type=int, default=200)
+    arguments = parser.parse_args()
     dpl.init("nccl")
     dist.init_process_group("nccl")
     build(System("silent"))()  # cuBLAS's workspaces stay, and belong to no system
     steps, peaks = {}, {}
-    for name, system in SYSTEMS.items():
+    for name, system in (YARDSTICKS | VARIANTS[arguments.variant]).items():
         steps[name], peaks[name] = warmed_up(system)
-    samples = sample_in_turns(steps, rounds)
+    samples = sample_in_turns(steps, arguments.rounds)
     silent = next(iter(samples.values()))
     systems = {name: summary(samples[name], silent) | {"peak": peaks[name]} for name in steps}
     timing.publish({"systems": systems, "gathering": gathering(8)})

@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -241,25 +240,29 @@ def host_cost(options: argparse.Namespace) -> str:
     mocks = [HERE.parent / "mock-gpus", "--count-only"]
     subprocess.run([*mocks, "true"], check=True)  # the first time, it installs for minutes
     flags = ["-x", "CUDA_MOCK_NO_SPIN=1"]
-    runs = [launch("host_cost.py", options=flags, under=mocks) for _ in range(options.runs)]
     counted = {"Kernels": "kernel", "Events recorded": "event record", "NCCL calls": "nccl call"}
     counted["Waits for the GPU"] = "sync"
+    jobs_with: dict[str, list[Any]] = {}
+    for variant in ["plain", "clipped", "sharded"] * options.runs:
+        job = launch("host_cost.py", variant, options=flags, under=mocks)
+        for name in job["systems"]:
+            jobs_with.setdefault(name, []).append(job["systems"])
 
-    def figures(name: str, which: str, threads: str = "all threads") -> list[float]:
-        return [1e3 * run["systems"][name][which][threads] for run in runs]
-
-    def over_ddp(name: str, threads: str) -> list[float]:
-        return list(map(truediv, figures(name, "added", threads), figures("DDP", "added", threads)))
+    def over_ddp(name: str, clock: str) -> list[float]:
+        return [
+            each[name]["added"][clock] / each["DDP"]["added"][clock] for each in jobs_with[name]
+        ]
 
     rows = []
-    for name, first in runs[0]["systems"].items():
-        added = figures(name, "added")
+    for name, jobs in jobs_with.items():
+        first, added = jobs[0][name], [1e3 * each[name]["added"]["all threads"] for each in jobs]
         cells = [added, over_ddp(name, "all threads"), over_ddp(name, "all threads, cold")]
         times = [spread(each) if any(added) else "" for each in cells]
         counts = (f"{first['whole'].get(key, 0):.0f}" for key in counted.values())
         rows.append([name, *times, *counts, f"{first['peak'] / MIB:,.0f}"])
     heads = ["Per step", "Added ms", "Over DDP's", "Over DDP's, cold"]
-    silent, shards = figures("No communication", "whole"), runs[0]["gathering"]
+    silent = [1e3 * each["No communication"]["whole"]["all threads"] for each in jobs_with["DDP"]]
+    shards = job["gathering"]
     return (
         f"{table([*heads, *counted, 'Peak MiB'], rows)}\n\n"
         f"The step with no communication takes {spread(silent, 1)} ms. "

@@ -28,14 +28,13 @@ class Communicator:
         """`backend_on` makes the backend for a GPU, and does not communicate."""
         self.host, self.rank, self.size = host, host.rank, host.size
         self._counters, self._backend_on = counters, backend_on
-        self._on_gpu: dict[torch.device, Backend] = {}
+        self._backends: dict[torch.device, Backend] = {}
 
     def backend_for(self, device: torch.device) -> Backend:
-        if device.type == "cpu" or self.size == 1:
-            return self.host
-        if device not in self._on_gpu:
-            self._on_gpu[device] = self._backend_on(device)
-        return self._on_gpu[device]
+        if (backend := self._backends.get(device)) is None:
+            on_host = device.type == "cpu" or self.size == 1
+            backend = self._backends[device] = self.host if on_host else self._backend_on(device)
+        return backend
 
     def count(self, bytes_sent: int) -> None:
         self._counters.collectives += 1
@@ -73,7 +72,7 @@ class Communicator:
         self.backend_for(source.device).alltoall(source, sent, out, received)
 
     def end_reservation(self) -> None:
-        for backend in self._on_gpu.values():
+        for backend in self._backends.values():
             backend.end_reservation()
 
     def compare(self, value: T) -> list[T]:
@@ -87,7 +86,8 @@ class Communicator:
     def close(self, together: bool) -> None:
         """Frees the backends. Unless all ranks do so together, NCCL's part waits for shutdown()."""
         try:
-            for backend in self._on_gpu.values() if together else ():
-                backend.close()
+            for backend in self._backends.values():
+                if together and backend is not self.host:
+                    backend.close()
         finally:
             self.host.close()
