@@ -78,12 +78,17 @@ version: Callable[[Tensor], int] = _attribute(_sample(), "_version")
 increment_versions: Callable[[Iterable[Tensor]], None] = (
     _optional("torch._C:_increment_version") or torch.autograd.graph.increment_version
 )
+# The node of activation checkpointing with use_reentrant=True.
+ReentrantNode: Any = _optional("torch.utils.checkpoint:CheckpointFunction._backward_cls")
 _RUN_BACKWARD = "_engine_run_backward"
 _run_backward = _required(f"torch.autograd:{_RUN_BACKWARD}")
 
 
-def wrap_backward(wrapper: Callable[[Callable[[], Any], Any, Any, Any], Any]) -> None:
-    """Has each backward() go through `wrapper(run, roots, gradients, inputs)`, but no grad()."""
+def wrap_backward(wrapper: Callable[[Callable[[Any], Any], Any, Any, Any], Any]) -> None:
+    """Has each backward() go through `wrapper(run, roots, gradients, inputs)`, but no grad().
+
+    `run` takes the roots' gradients.
+    """
     if f"torch.autograd.{_RUN_BACKWARD}" in missing:
         _run_backward()
     earlier = getattr(torch.autograd, _RUN_BACKWARD)  # which another library may have wrapped
@@ -91,9 +96,14 @@ def wrap_backward(wrapper: Callable[[Callable[[], Any], Any, Any, Any], Any]) ->
     def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("accumulate_grad"):
             return earlier(roots, *args, **kwargs)
-        gradients = args[0] if args else kwargs["grad_tensors"]
+        gradients = args[0] if args else kwargs.pop("grad_tensors")
         inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
-        return wrapper(partial(earlier, roots, *args, **kwargs), roots, gradients, inputs)
+        return wrapper(
+            lambda given: earlier(roots, tuple(given), *args[1:], **kwargs),
+            roots,
+            gradients,
+            inputs,
+        )
 
     setattr(torch.autograd, _RUN_BACKWARD, disable_compiler(run))
 

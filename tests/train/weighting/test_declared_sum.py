@@ -1,4 +1,4 @@
-"""loss_reduction="sum" scales a pass once, in stages too, or refuses it."""
+"""loss_reduction="sum" scales a pass once, whatever its graph is."""
 
 import functools
 import subprocess
@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from torch.utils import data
+from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.hosts import DPL_RUN
@@ -43,24 +44,30 @@ def in_three_stages(model, x):
 def cut_at_a_scalar(model, x):
     term = model(x).square().sum()
     (model(x).sum() + 2 * (leaf := term.detach().requires_grad_())).backward()
-    term.backward(leaf.grad)
+    term.backward(leaf.grad.clone())
 
 
-IN_STAGES = {
-    "two": functools.partial(in_stages, cut=2),
-    "three": in_three_stages,
-    "scalar": cut_at_a_scalar,
-}
+def by_a_surrogate(model, x):
+    hidden = model[:2](x)
+    model[2:](leaf := hidden.detach().requires_grad_()).square().sum().backward()
+    (hidden * leaf.grad).sum().backward()
 
 
-@on_ranks("3-shm")
-@pytest.mark.parametrize("name", IN_STAGES)
-def test_a_declared_sum_in_stages(name):
-    assert_trains_as_one(lambda run: declared_sum(run, IN_STAGES[name]))
+def two_heads_on_one_cut(model, x):
+    leaf = (hidden := model[:2](x)).detach().requires_grad_()
+    model[2:](leaf).square().sum().backward()
+    model[2:](leaf).sum().backward()
+    hidden.backward(leaf.grad)
+
+
+def cut_by_inputs(model, x):
+    loss = model[2:](hidden := model[:2](x)).square().sum()
+    loss.backward(inputs=[hidden, *model[2:].parameters()], retain_graph=True)
+    hidden.backward(hidden.grad)
 
 
 def two_losses(model, x):
-    torch.autograd.backward([model(x).sum(), model(x).square().sum()])
+    torch.autograd.backward([first := model(x).sum(), first + model(x).square().sum()])
 
 
 def from_rows(model, x):
@@ -73,25 +80,77 @@ def a_stage_and_a_new_loss(model, x):
     torch.autograd.backward([hidden, hidden.square().sum()], [leaf.grad, None])
 
 
-NOT_FROM_A_SCALAR = {
+def with_the_inputs_gradient(model, x):
+    checkpoint(model, x := x.clone().requires_grad_(), use_reentrant=True).square().sum().backward()
+    model(x.detach() + x.grad).square().sum().backward()
+
+
+GRAPHS = {
+    "two stages": functools.partial(in_stages, cut=2),
+    "three stages": in_three_stages,
+    "no parameter in the first stage": functools.partial(in_stages, cut=5),
+    "scalar": cut_at_a_scalar,
+    "surrogate": by_a_surrogate,
+    "two heads": two_heads_on_one_cut,
+    "inputs": cut_by_inputs,
+    "two losses": two_losses,
     "rows": from_rows,
-    "two": two_losses,
     "stage and loss": a_stage_and_a_new_loss,
-    "no parameter": functools.partial(in_stages, cut=5),
+    "adversarial": with_the_inputs_gradient,
 }
 
 
 @on_ranks("3-shm")
-@pytest.mark.parametrize("after_a_scalar", [False, True])
-@pytest.mark.parametrize("name", NOT_FROM_A_SCALAR)
-def test_a_declared_sum_is_refused_where_no_scalar_is_behind_the_call(name, after_a_scalar):
-    def passes(model, x):
-        if after_a_scalar:
-            model(x).sum().backward()
-        NOT_FROM_A_SCALAR[name](model, x)
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_declared_sum_is_scaled_once_in_any_graph(name):
+    assert_trains_as_one(lambda run: declared_sum(run, GRAPHS[name]))
 
-    with refused("begins at a tensor that is no scalar"):
-        declared_sum(Together({}), passes)
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("name", ["two stages", "surrogate", "adversarial"])
+def test_a_declared_sum_over_microbatches(name):
+    def script(run):
+        model = run.build(mlp)
+        plain = torch.optim.SGD(model.parameters(), lr=0.02)
+        optimizer = run.wrap(plain, model, loss_reduction="sum")
+        if run.alone:
+            batches = ([batch] for batch in data.DataLoader(samples(run), 11))
+        else:
+            batches = dpl.MicrobatchLoader(samples(run), 11, microbatch_size=3)
+        for batch in batches:
+            optimizer.zero_grad()
+            for x, _ in batch:
+                GRAPHS[name](model, x)
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+def with_two_optimizers(run, first, second):
+    model = run.build(mlp)
+    optimizers = [
+        run.wrap(torch.optim.SGD(part.parameters(), lr=0.02), part, loss_reduction=reduction)
+        for part, reduction in ((model[:2], first), (model[2:], second))
+    ]
+    for x, _ in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+        model.zero_grad()
+        in_stages(model, x, cut=2)
+        for optimizer in optimizers:
+            optimizer.step()
+    return model
+
+
+@on_ranks("3-shm")
+def test_stages_may_have_optimizers_of_their_own():
+    assert_trains_as_one(lambda run: with_two_optimizers(run, "sum", "sum"))
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("reductions", [("sum", "auto"), ("auto", "sum")])
+def test_a_stage_is_refused_unless_all_optimizers_declare_their_loss(reductions):
+    with refused("Give each optimizer a loss_reduction"):
+        with_two_optimizers(Together({}), *reductions)
 
 
 WITHOUT_LOADER = """

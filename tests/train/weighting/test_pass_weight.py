@@ -43,6 +43,29 @@ def test_losses_match_with_no_argument():
             raise
 
 
+class Checkpointed(nn.Sequential):
+    """As with LoRA under gradient checkpointing, the loss's own graph holds no parameter."""
+
+    def forward(self, x):
+        return checkpoint(super().forward, x.clone().requires_grad_(), use_reentrant=True)
+
+
+@on_ranks("3-shm", slow=["3-sim", "2-gpu"])
+def test_losses_match_where_reentrant_checkpoints_hide_all_parameters():
+    strict()
+    hidden = functools.partial(script, make=lambda: Checkpointed(*mlp()))
+    for name, loss in LOSSES.items():
+        try:
+            assert_trains_as_one(functools.partial(hidden, loss=loss))
+        except Exception as error:
+            error.add_note(f"The loss was {name!r}.")
+            raise
+    in_parts = functools.partial(dpl.MicrobatchLoader, microbatch_size=2)
+    for how in {"local": True}, {"loader": in_parts}, {"read": ahead}:
+        for loss in tokens, summed:
+            assert_trains_as_one(functools.partial(hidden, loss=loss, **how))
+
+
 @on_ranks("3-shm")
 def test_a_term_for_each_sample_of_even_shares():
     assert_trains_as_one(functools.partial(script, loss=one_by_one, size=6))
@@ -402,6 +425,10 @@ def test_in_batch_negatives_on_a_share_are_refused():
     def on_share(model, x, _):
         return contrast(model(x), model(x.flip(1)))
 
+    def checkpointed(model, x, _):
+        hidden = functools.partial(checkpoint, model, use_reentrant=True)
+        return on_share(hidden, x.clone().requires_grad_(), None)
+
     def frozen_keys(model, x, _):
         return contrast(model(x), x[:, :3])
 
@@ -413,7 +440,7 @@ def test_in_batch_negatives_on_a_share_are_refused():
         scores = model(x) @ F.normalize(model[-1].weight[:, :3]).T
         return F.cross_entropy(scores, torch.arange(len(x)) % 3)
 
-    for loss in on_share, by_cosine, frozen_keys:
+    for loss in on_share, by_cosine, checkpointed, frozen_keys:
         with refused(r"gather\(embeddings, grad=True\)"):
             script(Together({}), loss)
     script(Together({}), on_share, loss_reduction="mean")

@@ -10,12 +10,12 @@ Where the loss has a count of its own, weighting/microbatch_counts.py corrects t
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
@@ -23,7 +23,7 @@ from dpl.errors import DplError
 from dpl.train import graphs
 from dpl.train.group import TrainingGroup
 from dpl.train.loader.iteration import Batch
-from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.backward_call import BackwardCall, is_parameter
 from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.microbatch_counts import MicrobatchCounts
 
@@ -97,8 +97,8 @@ class MicrobatchLoop:
         is_whole = not isinstance(self.fraction, Tensor) and self.fraction == 1
         if is_whole and self.on_parameters is None and not self.counts.has_counts:
             return
-        behind = graphs.leaves_behind(call.roots)
-        reached = [pair for pair in behind if self._is_parameter(pair[0])]
+        behind, steppers = graphs.leaves_behind(call.roots), self._owner.steppers
+        reached = [(leaf, node) for leaf, node in behind if is_parameter(leaf, steppers)]
         parameters = [parameter for parameter, _ in reached]
         if self.on_parameters is not None:
             self.on_parameters(parameters)
@@ -116,9 +116,6 @@ class MicrobatchLoop:
 
         call.hooks.callback(unhook)
 
-    def _is_parameter(self, leaf: Tensor) -> bool:
-        return isinstance(leaf, nn.Parameter) or any(leaf is p for p in self._optimized())
-
     @no_compile
     def _scale(self, gradients: Sequence[Tensor | None]) -> tuple[Tensor] | None:
         if (gradient := gradients[0]) is None:
@@ -127,11 +124,6 @@ class MicrobatchLoop:
             return ((gradient * self.fraction).to(gradient),)
         # A mean over no terms is NaN, which no factor would remove.
         return (gradient * self.fraction if self.fraction else torch.zeros_like(gradient),)
-
-    def _optimized(self) -> Iterator[Tensor]:
-        for stepper in self._owner.steppers:
-            replica = stepper.replica
-            yield from chain(replica.optimized, replica.local)
 
     def _note_gradients(self) -> None:
         self._left = []

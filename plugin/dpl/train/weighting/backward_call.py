@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from dpl import _torch
 from dpl.comm.no_compile import no_compile
 from dpl.train import graphs
 from dpl.train.graphs import Root
@@ -21,7 +23,7 @@ class BackwardCall(NamedTuple):
     """One call of backward()."""
 
     roots: Sequence[Root]
-    gradients: Sequence[Tensor | None]  # of the roots
+    gradients: list[Tensor | None]  # of the roots, as autograd will get them
     inputs: Sequence[Root]  # if there are any, only these get gradients
     hooks: ExitStack  # closed when the call returns
 
@@ -37,8 +39,18 @@ class BackwardCall(NamedTuple):
             return (getattr(getattr(each, "node", 0), "variable", each) for each in self.inputs)
         return (leaf for leaf, _ in graphs.leaves_behind(self.roots))
 
+    def hides_parameters(self) -> bool:
+        """True if all that the call can train lies inside reentrant checkpoints.
+
+        Their graphs exist only during backward. A model whose outer layers are frozen, as with
+        LoRA, then shows no parameter at all.
+        """
+        if any(isinstance(leaf, nn.Parameter) for leaf in self.leaves()):
+            return False
+        return _torch.ReentrantNode in map(type, graphs.nodes_behind(self.roots))
+
     def reached(self, steppers: list["Stepper"]) -> list["Stepper"]:
-        """Lists the optimizers whose models the call reaches."""
+        """Lists the optimizers whose models the call reaches, or all if its graph hides that."""
         found = [s for s in steppers if s.replica.inventory.sharded]  # FSDP hides its leaves
         left = {s: set(map(id, s.replica.parameters)) for s in steppers if s not in found}
         for leaf in self.leaves() if left else ():
@@ -47,7 +59,7 @@ class BackwardCall(NamedTuple):
                 del left[stepper]
             if not left:
                 break
-        return found
+        return steppers if left and not found and self.hides_parameters() else found
 
     def scale(
         self, node: Any, factor: Tensor | float, zero_where: Tensor | bool | None = None
@@ -60,6 +72,32 @@ class BackwardCall(NamedTuple):
         if is_needed or isinstance(zero_where, Tensor):
             register = node.register_prehook if zero_where is None else node.register_hook
             self.hooks.enter_context(register(partial(_scale, factor, zero_where)))
+
+    def scale_for_parameters(self, factor: float, steppers: list["Stepper"]) -> None:
+        """Multiplies what the call adds to the parameters' gradients, and to no other `.grad`.
+
+        The script may use those others, as for the next stage of a pass, which is scaled in turn.
+        """
+        self.gradients[:] = [each if each is None else each * factor for each in self.gradients]
+        for leaf in self.leaves():
+            if isinstance(leaf, Tensor) and not is_parameter(leaf, steppers):
+                earlier = leaf.grad if leaf.is_leaf or leaf.retains_grad else None
+                self.hooks.callback(_add_unscaled, leaf, earlier, factor)
+                leaf.grad = None
+
+
+def is_parameter(leaf: Tensor, steppers: list["Stepper"]) -> bool:
+    """An optimizer may also hold plain tensors."""
+    held = (p for each in steppers for p in chain(each.replica.optimized, each.replica.local))
+    return isinstance(leaf, nn.Parameter) or any(leaf is p for p in held)
+
+
+def _add_unscaled(leaf: Tensor, earlier: Tensor | None, factor: float) -> None:
+    added = leaf.grad if leaf.is_leaf or leaf.retains_grad else None
+    if added is None:
+        leaf.grad = earlier
+    else:
+        leaf.grad = added / factor if earlier is None else earlier + added / factor
 
 
 @no_compile

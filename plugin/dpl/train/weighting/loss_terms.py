@@ -130,7 +130,8 @@ def _spans(term: Any, rows: float) -> bool:
     nodes = inputs_of(term)
     for node in islice(nodes, _NEAR_NODES):
         below = inputs_of(node)
-        if len(node.next_functions) < 2 and not any(map(inputs_of, below)):
+        is_plain = len(node.next_functions) < 2 and type(node) is not _torch.ReentrantNode
+        if is_plain and not any(map(inputs_of, below)):
             continue  # a parameter, or its transpose
         shape = _torch.output_shape(node, 0)
         if rows in shape[: min(max(len(shape) - 1, 1), 2)]:  # the batch may come after time

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from dpl import _torch
@@ -21,7 +21,6 @@ from dpl.train.weighting.loss_terms import Head
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
 
-_IS_SCALED = "_dpl_is_scaled"  # an attribute of the gradients that a summed loss leaves at a cut
 _MIXED = (
     'this loss adds a torch loss with reduction="sum" to other terms, and dpl cannot tell whether '
     "those are sums over the samples too. If all are, give DistributedOptimizer loss_reduction="
@@ -34,11 +33,10 @@ _SUM_OUTSIDE_LOOP = (
     'DistributedOptimizer loss_reduction="sum". To average them, call dpl.set_weight(1) before '
     "the pass."
 )
-_NO_SCALAR = (
-    'loss_reduction="sum" scales the loss, but this backward call begins at a tensor that is no '
-    "scalar, or at several. Add the losses up, and call backward() on that. In a pass with stages, "
-    "the first stage must reach a parameter of the model. Give each later stage the .grad of the "
-    "tensor at which the graph was cut, not a copy."
+_UNDECLARED_STAGE = (
+    "this backward call begins at a tensor that is no scalar, as a later stage of a pass does. "
+    'Only some optimizers have loss_reduction="sum", so dpl cannot tell whether its gradient is '
+    "that of a sum. Give each optimizer a loss_reduction."
 )
 _IN_A_PIPELINE = (
     "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
@@ -66,15 +64,16 @@ def watch_backward_calls() -> None:
 
 @no_compile
 def _backward(
-    run: Callable[[], Any],
+    run: Callable[[Sequence[Tensor | None]], Any],
     roots: Sequence[Root],
     gradients: Sequence[Tensor | None],
     inputs: Sequence[Root],
 ) -> Any:
     with ExitStack() as hooks:
+        call = BackwardCall(roots, list(gradients), inputs, hooks)
         for owner in training_groups() if world.is_initialized() else ():
-            weigh_pass(owner, BackwardCall(roots, gradients, inputs, hooks))
-        return run()
+            weigh_pass(owner, call)
+        return run(call.gradients)
 
 
 def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
@@ -102,13 +101,14 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     batch = tracker.weighed_by_rows if tracker and declared == "auto" and not is_whole else None
     head = None if batch is None else _head_of(call, steppers)
     sums = [] if head is None else head.sums
-    if declared == "sum" and not is_whole:
-        sums = _declared_sum(owner, call)
-    elif sums and batch is not None and not batch.is_known:
+    is_declared_sum = declared == "sum" and not is_whole
+    if sums and batch is not None and not batch.is_known:
         owner.objections.refuse(_SUM_OUTSIDE_LOOP)
+    if not (is_whole or is_pinned) and _is_undeclared_stage(steppers, call):
+        owner.objections.refuse(_UNDECLARED_STAGE)
 
     if loop:
-        loop.weigh_call(call, head, is_sum=bool(sums))
+        loop.weigh_call(call, head, is_sum=is_declared_sum or bool(sums))
     for model in owner.fsdp_models:
         model.before_backward()
     if batch is not None and head is not None:
@@ -119,7 +119,12 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
             negatives.refuse_in_batch_negatives(owner, head, rows, all_rows)
         if loop is None and term_factors.weigh_by_counts(owner, batch, head, call):
             return
-    _make_sums(owner, sums, loop.weight if loop else None, call)
+    if is_declared_sum or sums:
+        factor = _factor_of_sum(owner, loop.weight if loop else None)
+        for node in sums:
+            call.scale(node, factor)
+        if is_declared_sum:
+            call.scale_for_parameters(factor, steppers)
 
 
 def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
@@ -129,24 +134,6 @@ def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
     if head.sums and (head.means or head.has_others):
         raise DplError(_MIXED)
     return head
-
-
-def _declared_sum(owner: TrainingGroup, call: BackwardCall) -> list[Any]:
-    """Returns the node to scale. A later stage has none, since its gradient is scaled already."""
-    is_later_stage = all(hasattr(gradient, _IS_SCALED) for gradient in call.gradients)
-    if not is_later_stage and len(call.losses) != 1:
-        owner.objections.refuse(_NO_SCALAR)
-        return []
-    call.hooks.callback(_mark_gradients_at_cuts, call)
-    return [] if is_later_stage else [call.losses[0].grad_fn]
-
-
-def _mark_gradients_at_cuts(call: BackwardCall) -> None:
-    """A leaf that is no parameter may be where the script has cut its graph into stages."""
-    for leaf in call.leaves():
-        is_cut = isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
-        if is_cut and leaf.grad is not None:
-            setattr(leaf.grad, _IS_SCALED, True)
 
 
 def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
@@ -169,12 +156,14 @@ def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
     return next(iter(declared), "auto")
 
 
-def _make_sums(
-    owner: TrainingGroup, nodes: list[Any], microbatch: float | None, call: BackwardCall
-) -> None:
-    """Has these terms add up over the ranks and microbatches, rather than be averaged."""
-    if not nodes:
-        return
+def _is_undeclared_stage(steppers: list["Stepper"], call: BackwardCall) -> bool:
+    """A declared sum is scaled in each of its stages, and any other loss in its first alone."""
+    is_mixed = {"sum", "auto"} <= {stepper.loss_reduction for stepper in steppers}
+    return is_mixed and not call.losses and bool(call.reached(steppers))
+
+
+def _factor_of_sum(owner: TrainingGroup, microbatch: float | None) -> float:
+    """Returns what makes a loss add up over the ranks and microbatches, rather than be averaged."""
     weights.begin_pass(owner.group, accumulating=True)  # which completes the total
     if owner.is_joined:
         raise DplError(
@@ -182,5 +171,4 @@ def _make_sums(
             "many take part in a pass. Take the mean, or use dpl.DataLoader(split=False)."
         )
     own = owner.weight.own if microbatch is None else microbatch
-    for node in nodes if own else ():
-        call.scale(node, owner.weight.total / own)
+    return owner.weight.total / own if own else 1.0

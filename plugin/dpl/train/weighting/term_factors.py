@@ -92,18 +92,24 @@ def weigh_by_counts(
 def _needs_own_round(
     owner: TrainingGroup, batch: "AnyBatch", head: Head, call: BackwardCall
 ) -> bool:
-    """For a pass that the reducer does not open: under fully_shard, join() or no_sync()."""
+    """For a pass that the reducer does not open beforehand.
+
+    That is one under fully_shard, join() or no_sync(), or one whose graph shows no parameter.
+    """
     reducer = owner.reducer
     assert reducer is not None
     if any(model.is_reached_by(call.leaves()) for model in owner.fsdp_models):
+        return True
+    sets = [each for each in reducer.sets.all() if each.parameters and each.reduces]
+    is_hidden = bool(sets) and call.hides_parameters()
+    if is_hidden and all(each.state.syncing for each in sets):
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
     is_joined, rows = reducer.state.is_joined, batch.rows_in(head)
     filler_rows = min(batch.share.multiple_of, batch.share.total) or 1
     if not is_joined and not (head.means and loss_terms.spans_share(head, rows, filler_rows)):
         return False
-    sets = [each for each in reducer.sets.all() if each.reduces]
-    return any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
+    return is_hidden or any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
 
 
 def _add_up(

@@ -116,7 +116,7 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
     owner = training_group(group)
     batch = owner.tracker.in_use_by_rows if owner.tracker and owner.scheduler.size > 1 else None
     declaring = [each for each in owner.steppers if each.loss_reduction != "auto"]
-    if batch is None or BackwardCall([value], (), (), ExitStack()).reached(declaring):
+    if batch is None or BackwardCall([value], [], (), ExitStack()).reached(declaring):
         return None, 0
     head = loss_terms.read_head(value)
     return head, batch.rows_in(head)
