@@ -108,15 +108,21 @@ def wrap_backward(wrapper: Callable[[Callable[[Any], Any], Any, Any, Any], Any])
     setattr(torch.autograd, _RUN_BACKWARD, disable_compiler(run))
 
 
+_UNPACKING_FROM_CPU = torch.autograd.graph.save_on_cpu().unpack_hook.__code__
+
+
 def saved(node: Any, name: str) -> Any:
     """Returns what a node has saved for backward, or None if that cannot be read as it is.
 
-    Unpacking a tensor through a hook may repeat a forward pass, as under activation checkpointing.
+    Unpacking a tensor through a hook may repeat a forward pass, as under activation checkpointing,
+    or use up an offloaded copy. Only the hook of torch's save_on_cpu is known to do neither.
     """
-    raw = getattr(node, f"_raw_saved_{name}", None)
-    if raw is not None and getattr(raw, "unpack_hook", True) is not None:
-        return None
     try:
+        raw = getattr(node, f"_raw_saved_{name}", ())
+        for each in raw if isinstance(raw, tuple) else [raw]:
+            hook = getattr(each, "unpack_hook", True)
+            if hook is not None and getattr(hook, "__code__", None) is not _UNPACKING_FROM_CPU:
+                return None
         return getattr(node, f"_saved_{name}", None)
     except RuntimeError:  # the graph has been freed, which backward() will say itself
         return None

@@ -29,8 +29,17 @@ def summed(out, y):
     return F.mse_loss(out, torch.ones_like(out), reduction="sum")
 
 
+def each_samples(out, y):
+    return [tokens(a[None], b[None].clamp(min=0)) for a, b in zip(out, y, strict=True)]
+
+
 def one_by_one(out, y):
-    return sum(tokens(a[None], b[None].clamp(min=0)) for a, b in zip(out, y, strict=True)) / len(y)
+    return sum(each_samples(out, y)) / len(y)
+
+
+def offloaded(out, y):
+    with torch.autograd.graph.save_on_cpu():
+        return tokens(out, y)
 
 
 LOSSES = {
@@ -44,6 +53,21 @@ LOSSES = {
     "terms with different counts": lambda out, y: (
         (tokens(out, y) - 0.3 * masked_mean(out[:, :2], y[:, :2]) + out.square().mean()) / 2
     ),
+    "the mean of a scalar, as after DataParallel": lambda out, y: tokens(out, y).mean(),
+    "reshaped": lambda out, y: tokens(out, y).unsqueeze(0).view(1, 1).squeeze().sum(),
+    "stacked terms": lambda out, y: torch.stack([tokens(out, y), tokens(2 * out, y)]).mean(),
+    "stacked terms with weights": lambda out, y: (
+        torch.stack([tokens(out, y), tokens(2 * out, y)]) * out.new_tensor([1, 0.5])
+    ).sum(),
+    "stacked sums": lambda out, y: torch.stack([summed(out, y), summed(2 * out, y)]).sum(),
+    "a stack of the samples' terms": lambda out, y: torch.stack(each_samples(out, y)).mean(),
+    "a stack of the samples' sums": lambda out, y: torch.stack([*map(summed, out, y)]).mean(),
+    "a mean of what a mask selects": lambda out, y: out.square().sum(-1)[y >= 0].mean(),
+    "selected and flattened": lambda out, y: out[y >= 0].square().flatten().mean(),
+    "masked_select": lambda out, y: out[..., 0].masked_select(y >= 0).square().mean(),
+    "l1_loss of selected rows": lambda out, y: F.l1_loss(out[y >= 0], out[y >= 0].detach() + 1),
+    "nanmean": lambda out, y: out[..., 0].square().where(y >= 0, torch.nan).nanmean(),
+    "offloaded": offloaded,
     "scaled as by a GradScaler": lambda out, y: tokens(out, y) * out.new_tensor(2.0),
     "a term that some ranks leave out": lambda out, y: (
         out.square().mean() + (tokens(out, y) if (y >= 0).cpu().any() else 0)
@@ -55,4 +79,10 @@ LOSSES = {
     "a sum over two numbers": lambda out, y: out.square().sum() / 4 / len(y),
     "a sum times one over the rows": lambda out, y: summed(out, y) * (1 / len(y)),
     "a term for each sample": one_by_one,
+    "a mean for each sample": lambda out, y: (
+        (out.square().sum(-1) * (y < 1)).sum(1) / (y < 1).sum(1).add(1)
+    ).mean(),
+    "a mean beside a selection": lambda out, y: (
+        (out[..., 0] - 0 * out[y >= 0].sum()).square().mean()
+    ),
 }

@@ -28,6 +28,15 @@ def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
             yield leaf, node
 
 
+def inputs_of(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions if each is not None]
+
+
+def kind_of(node: Any) -> str:
+    """Names the operation that has made the node, whichever of its overloads that was."""
+    return type(node).__name__.partition("Backward")[0]
+
+
 def _node_of(root: Root) -> Any:
     if isinstance(root, GradientEdge):
         return root.node

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.loops import ahead, fit, strict
-from support.losses import LOSSES, masked_mean, one_by_one, samples, summed, tokens
+from support.losses import LOSSES, masked_mean, samples, summed, tokens
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
@@ -34,13 +34,13 @@ def script(run, loss, read=iter, local=False, make=mlp, size=7, loader=None, **o
 
 @on_ranks("3-shm", slow=["2+1", "3-sim", "2-gpu"])
 def test_losses_match_with_no_argument():
-    strict()
-    for name, loss in LOSSES.items():
-        try:
-            assert_trains_as_one(functools.partial(script, loss=loss))
-        except Exception as error:
-            error.add_note(f"The loss was {name!r}.")
-            raise
+    assert_all_match(LOSSES)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("size", [3, 6], ids=["one sample each", "two"])
+def test_losses_match_on_even_shares(size):
+    assert_all_match(LOSSES, size=size)
 
 
 class Checkpointed(nn.Sequential):
@@ -52,23 +52,12 @@ class Checkpointed(nn.Sequential):
 
 @on_ranks("3-shm", slow=["3-sim", "2-gpu"])
 def test_losses_match_where_reentrant_checkpoints_hide_all_parameters():
-    strict()
-    hidden = functools.partial(script, make=lambda: Checkpointed(*mlp()))
-    for name, loss in LOSSES.items():
-        try:
-            assert_trains_as_one(functools.partial(hidden, loss=loss))
-        except Exception as error:
-            error.add_note(f"The loss was {name!r}.")
-            raise
-    in_parts = functools.partial(dpl.MicrobatchLoader, microbatch_size=2)
-    for how in {"local": True}, {"loader": in_parts}, {"read": ahead}:
-        for loss in tokens, summed:
-            assert_trains_as_one(functools.partial(hidden, loss=loss, **how))
+    def make():
+        return Checkpointed(*mlp())
 
-
-@on_ranks("3-shm")
-def test_a_term_for_each_sample_of_even_shares():
-    assert_trains_as_one(functools.partial(script, loss=one_by_one, size=6))
+    assert_all_match(LOSSES, make=make)
+    for how in {"local": True}, {"loader": IN_PARTS}, {"read": ahead}:
+        assert_all_match(["ignore_index", "sum"], make=make, **how)
 
 
 @on_ranks("3-shm")
@@ -329,6 +318,10 @@ def test_counts_inside_join():
     assert_trains_as_one(script)
 
 
+AVERAGED = "ignore_index", "label smoothing", "a sum over a count", "selected rows"
+AVERAGED += "l1_loss of selected rows", "stacked terms"
+
+
 @on_ranks("3-shm", slow=["2-gpu"])
 def test_the_average_of_a_loss_goes_by_its_count():
     def script(run):
@@ -336,7 +329,7 @@ def test_the_average_of_a_loss_goes_by_its_count():
         _optimizer = run.wrap(torch.optim.SGD(model.parameters()), model)
         for batch in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
             x, y = (each.to(run.device) for each in batch)
-            for name in "ignore_index", "label smoothing", "a sum over a count", "selected rows":
+            for name in AVERAGED:
                 found.append(run.average(loss := LOSSES[name](model(x), y)))
                 loss.backward()
                 found += run.average(loss), run.average(model(x).mean())

@@ -16,7 +16,8 @@ from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
 from support.told import refused, warned_on_some_rank
 
-REFUSED = "sum", "two sums", "scaled as by a GradScaler"
+REFUSED = "sum", "two sums", "stacked sums"
+REFUSED += "scaled as by a GradScaler", "stacked terms with weights"
 
 
 def copies(loader):

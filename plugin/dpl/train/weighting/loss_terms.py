@@ -1,6 +1,6 @@
 """Reads from autograd's graph what the terms of a scalar loss are means or sums over.
 
-The *head* of a loss is the part of its graph that only adds terms and multiplies them by constants.
+The *head* of a loss is the part of its graph that only stacks terms, adds them and scales them.
 Nothing here reads a tensor's value, so nothing waits for a GPU.
 """
 
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from dpl import _torch
+from dpl.train.graphs import inputs_of, kind_of
+from dpl.train.weighting import selection
 
 _MEAN, _SUM = 1, 2  # torch's numbers for `reduction`
 _BY_TOTAL_WEIGHT = {"NllLossBackward0", "NllLoss2DBackward0"}
@@ -27,6 +29,9 @@ _BY_ELEMENTS = {
 _LOSSES = _BY_TOTAL_WEIGHT | _BY_ELEMENTS
 _ADDING = {"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"}
 _LINEAR = _ADDING | {"NegBackward0", "ToCopyBackward0", "CloneBackward0"}
+_STACKING = {"Cat", "Stack"}
+_ARRANGING = _STACKING | selection.RESHAPING
+_JOINING = _ARRANGING | {"Mean", "Sum"}
 _MULTIPLYING, _DIVIDING = {"MulBackward0", "MulBackward1"}, {"DivBackward0", "DivBackward1"}
 _PICKING = {"SelectBackward0", "UnbindBackward0"}  # one sample from a batch
 _MOST_NODES = 1024  # in a head
@@ -82,6 +87,11 @@ def read_head(*losses: Tensor) -> Head:
             sums.append(node)
         elif kind in _LINEAR and len(found) < _MOST_NODES:
             below = [(each, is_scaled) for each in inputs]
+        elif kind_of(node) in _JOINING and len(found) < _MOST_NODES and _takes_only_terms(node):
+            number = _input_size(node)
+            divides = kind_of(node) == "Mean" and (number > 1 or kind_of(inputs[0]) in _STACKING)
+            below = [(each, is_scaled or divides) for each in inputs]
+            divisors |= {float(number)} if divides else set()
         elif _is_scaling(node, inputs):
             # A constant may be one over this rank's samples, which would make a sum a mean.
             is_scripts = _LOSS_SCALE not in node.metadata
@@ -114,7 +124,7 @@ def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
         return count % rows != 0
     if mean.divides:  # what it adds up may have several elements for each that it counts
         summed = next(_terms(inputs_of(mean.node)[0]))
-        return (count == 0) | (math.prod(_input_shape(summed)) % count.double().clamp(min=1) != 0)
+        return (count == 0) | (_input_size(summed) % count.double().clamp(min=1) != 0)
     shape = _input_shape(mean.node)
     return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels
 
@@ -154,16 +164,23 @@ def _input_shape(node: Any) -> Sequence[int]:
     return _torch.output_shape(source, output)
 
 
+def _input_size(node: Any) -> int:
+    return math.prod(_input_shape(node))
+
+
 def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
     kind = type(node).__name__
     if kind in _LOSSES and _torch.saved(node, "reduction") == _MEAN:
         if kind in _BY_TOTAL_WEIGHT:  # which covers ignore_index and class weights
             count = _kept(node, "total_weight")
             return None if count is None else MeanTerm(node, count)
-        return MeanTerm(node, math.prod(_input_shape(node)))
+        return MeanTerm(node, _input_size(node))
+    if kind_of(node) == "Mean" and selection.is_over_selection(node):
+        return MeanTerm(node, _input_size(node))
     if kind == "DivBackward0" and _is_scaling(node, inputs):
         count = _kept(node, "other")
-        if count is not None and not _is_number(count) and all(map(_is_sum, _terms(inputs[0]))):
+        is_count = count is not None and not _is_number(count) and count.numel() == 1
+        if is_count and all(map(_is_sum, _terms(inputs[0]))):
             return MeanTerm(node, count.detach().reshape(()), divides=True)
     return None
 
@@ -183,11 +200,23 @@ def _is_sum(node: Any) -> bool:
     kind = type(node).__name__
     if kind in _LOSSES:
         return bool(_torch.saved(node, "reduction") == _SUM)
-    return kind in ("SumBackward0", "SumBackward1")
+    return kind_of(node) in ("Sum", "Nansum")
 
 
-def inputs_of(node: Any) -> list[Any]:
-    return [each for each, _ in node.next_functions if each is not None]
+def _takes_only_terms(node: Any) -> bool:
+    """True if the inputs are scalar terms, which may have been reshaped, stacked and weighted.
+
+    The results for a single sample may have one element too, but they were never a scalar.
+    """
+    return all(
+        not _torch.output_shape(source, number)
+        or (
+            (kind_of(source) in _ARRANGING or _is_scaling(source, inputs_of(source)))
+            and _takes_only_terms(source)
+        )
+        for source, number in node.next_functions
+        if source is not None
+    )
 
 
 def _is_scaling(node: Any, inputs: list[Any]) -> bool:

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from dpl import _torch
 from dpl.train import graphs
+from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.group import TrainingGroup
-from dpl.train.weighting.loss_terms import Head, inputs_of
+from dpl.train.weighting.loss_terms import Head
 
 # Between the similarities and the softmax: a temperature, a margin, a mask, a transposition.
 _ON_THE_WAY = {"Add", "Div", "LogSoftmax", "MaskedFill", "Mul", "Neg", "Sub"}
@@ -31,7 +32,7 @@ _COUPLED = (
 def refuse_in_batch_negatives(owner: TrainingGroup, head: Head, rows: int, all_rows: int) -> None:
     """`rows` are those of this pass, and `all_rows` those of the whole batch."""
     for node in [mean.node for mean in head.means] + head.sums if 0 < rows < all_rows else ():
-        if _kind(node) != "NllLoss":
+        if kind_of(node) != "NllLoss":
             continue
         source, number = node.next_functions[0]
         *anchors, candidates = _torch.output_shape(source, number)
@@ -48,10 +49,10 @@ def refuse_in_batch_negatives(owner: TrainingGroup, head: Head, rows: int, all_r
 def _compares_samples(scores: Any) -> bool:
     nodes = [scores]
     for node in nodes:
-        if (kind := _kind(node)) == "Mm":
+        if (kind := kind_of(node)) == "Mm":
             return _has_no_weight(node)
         if kind == "Sum":  # of a broadcast product, as in cosine_similarity
-            return any(_kind(each) == "Mul" and _has_no_weight(each) for each in inputs_of(node))
+            return any(kind_of(each) == "Mul" and _has_no_weight(each) for each in inputs_of(node))
         if kind in _ON_THE_WAY and len(nodes) < 32:
             nodes += inputs_of(node)
     return False
@@ -64,12 +65,8 @@ def _has_no_weight(product: Any) -> bool:
 def _is_weight(product: Any, side: int) -> bool:
     if (node := product.next_functions[side][0]) is None:  # it is frozen
         values = _torch.saved(
-            product, ("self", "mat2" if _kind(product) == "Mm" else "other")[side]
+            product, ("self", "mat2" if kind_of(product) == "Mm" else "other")[side]
         )
         return not isinstance(values, Tensor) or isinstance(_torch.base_of(values), nn.Parameter)
     behind = graphs.nodes_behind([torch.autograd.graph.GradientEdge(node, 0)])
-    return _LAYERS.isdisjoint(map(_kind, behind))
-
-
-def _kind(node: Any) -> str:
-    return type(node).__name__.partition("Backward")[0]
+    return _LAYERS.isdisjoint(map(kind_of, behind))
