@@ -68,12 +68,15 @@ LOSSES = {
     "l1_loss of selected rows": lambda out, y: F.l1_loss(out[y >= 0], out[y >= 0].detach() + 1),
     "nanmean": lambda out, y: out[..., 0].square().where(y >= 0, torch.nan).nanmean(),
     "offloaded": offloaded,
+    "a guard against NaN": lambda out, y: torch.where((term := tokens(out, y)).isnan(), 0, term),
+    "nan_to_num": lambda out, y: tokens(out, y).nan_to_num(),
     "scaled as by a GradScaler": lambda out, y: tokens(out, y) * out.new_tensor(2.0),
     "a term that some ranks leave out": lambda out, y: (
         out.square().mean() + (tokens(out, y) if (y >= 0).cpu().any() else 0)
     ),
     "divided by 1, as frameworks do": lambda out, y: tokens(out, y) / 1,
     "sum": summed,
+    "the sum of a loss that is not reduced": lambda out, y: tokens(out, y, reduction="none").sum(),
     "two sums": lambda out, y: summed(out, y) + tokens(out, y, reduction="sum"),
     "a sum over the rows": lambda out, y: summed(out, y) / len(y),
     "a sum over two numbers": lambda out, y: out.square().sum() / 4 / len(y),

@@ -134,6 +134,18 @@ def test_sums_in_local_passes_and_microbatches():
 
 
 @on_ranks("3-shm")
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_ctc_loss(reduction):
+    def loss(out, y):
+        lengths = [4] * len(y), [2] * len(y)
+        scores, labels = out.log_softmax(-1).transpose(0, 1), y[:, :2].clamp(min=1)
+        return F.ctc_loss(scores, labels, *lengths, reduction=reduction, zero_infinity=True)
+
+    strict()
+    assert_trains_as_one(functools.partial(script, loss=loss))
+
+
+@on_ranks("3-shm")
 def test_a_sum_among_other_terms_needs_a_declaration():
     def mixed(out, y):
         return out.square().mean() + summed(out[:1] * 0, y)
@@ -141,6 +153,40 @@ def test_a_sum_among_other_terms_needs_a_declaration():
     with pytest.raises(dpl.DplError, match='loss_reduction="sum"'):
         script(Together({}), mixed)
     assert_trains_as_one(functools.partial(script, loss=mixed, loss_reduction="mean"))
+
+
+OF_A_TERM = {
+    "a root": lambda term, out: (term + 1).sqrt(),
+    "a learnt weight": lambda term, out: term * out.new_zeros((), requires_grad=True).exp(),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize("term", ["ignore_index", "a sum over a count"])
+@pytest.mark.parametrize("function", OF_A_TERM)
+def test_a_function_of_a_masked_mean_is_refused(function, term, in_parts):
+    def loss(out, y):
+        return OF_A_TERM[function](LOSSES[term](out, y), out)
+
+    strict()
+    train = functools.partial(script, Together({}), loader=IN_PARTS if in_parts else None)
+    train(loss, loss_reduction="mean")
+    train(lambda out, y: loss(out, y.clamp(min=0)))
+    with warned_on_some_rank("function of a mean.*weight_fn"):
+        train(loss)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("size", [3, 7])
+def test_a_function_of_each_samples_masked_mean_matches(size):
+    def loss(out, y):
+        labels = torch.cat([y[:, :1].clamp(min=0), y[:, 1:]], 1)
+        terms = [tokens(a[None], b[None]) for a, b in zip(out, labels, strict=True)]
+        return sum(term.tanh() for term in terms) / len(y)
+
+    strict()
+    assert_trains_as_one(functools.partial(script, loss=loss, size=size))
 
 
 @on_ranks("3-shm")

@@ -16,7 +16,7 @@ from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
 from support.told import refused, warned_on_some_rank
 
-REFUSED = "sum", "two sums", "stacked sums"
+REFUSED = "sum", "two sums", "stacked sums", "the sum of a loss that is not reduced"
 REFUSED += "scaled as by a GradScaler", "stacked terms with weights"
 
 

@@ -71,4 +71,4 @@ def _count_of(value: Tensor, samples: int) -> Tensor | int:
     if value.grad_fn is None or not torch.is_grad_enabled():
         return samples
     head = read_head(value)
-    return head.means[0].denominator if len(head.means) == 1 and not head.has_others else samples
+    return head.means[0].denominator if len(head.means) == 1 and not head.others else samples

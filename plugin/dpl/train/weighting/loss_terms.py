@@ -16,7 +16,7 @@ from dpl import _torch
 from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.weighting import selection
 
-_MEAN, _SUM = 1, 2  # torch's numbers for `reduction`
+_NONE, _MEAN, _SUM = 0, 1, 2  # torch's numbers for `reduction`
 _BY_TOTAL_WEIGHT = {"NllLossBackward0", "NllLoss2DBackward0"}
 _BY_ELEMENTS = {
     "BinaryCrossEntropyBackward0",
@@ -29,6 +29,7 @@ _BY_ELEMENTS = {
 _LOSSES = _BY_TOTAL_WEIGHT | _BY_ELEMENTS
 _ADDING = {"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"}
 _LINEAR = _ADDING | {"NegBackward0", "ToCopyBackward0", "CloneBackward0"}
+_LINEAR |= {"NanToNumBackward0", "WhereBackward0"}  # which guard against a mean over nothing
 _STACKING = {"Cat", "Stack"}
 _ARRANGING = _STACKING | selection.RESHAPING
 _JOINING = _ARRANGING | {"Mean", "Sum"}
@@ -49,8 +50,8 @@ class MeanTerm(NamedTuple):
 
 class Head(NamedTuple):
     means: list[MeanTerm]
-    sums: list[Any]  # the nodes of torch's losses with reduction="sum", which nothing scales
-    has_others: bool  # terms of which the graph does not say what they are over
+    sums: list[Any]  # the nodes that add up torch's losses over the samples, if nothing scales them
+    others: list[Any]  # the nodes of the terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
     scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
 
@@ -59,6 +60,16 @@ class Head(NamedTuple):
         if not (rows and rows in self.divisors and len(self.means) % rows == 0):
             return False
         return rows == 1 or not any(_spans(mean.node, rows) for mean in self.means)
+
+    def means_inside_others(self) -> Iterator[MeanTerm]:
+        """Yields the means of which the other terms are functions, such as roots or products."""
+        nodes = list(self.others)
+        for node in islice(nodes, _NEAR_NODES):
+            if (mean := _as_mean(node, inputs_of(node))) is not None:
+                yield mean
+                continue
+            edges = (edge for edge in node.next_functions if edge[0] is not None)
+            nodes += [source for source, n in edges if not _torch.output_shape(source, n)]
 
     def factors(self) -> tuple[float, ...] | None:
         """Returns the numbers that scale the terms, or None if one of them is a tensor."""
@@ -75,7 +86,7 @@ def read_head(*losses: Tensor) -> Head:
     sums: list[Any] = []
     scalings: list[Any] = []
     divisors: set[float] = set()
-    has_others = False
+    others: list[Any] = []
     found: list[tuple[Any, bool]] = list(dict.fromkeys((loss.grad_fn, False) for loss in losses))
     seen = {node for node, _ in found}
     for node, is_scaled in found:
@@ -83,7 +94,7 @@ def read_head(*losses: Tensor) -> Head:
         below = []
         if (mean := _as_mean(node, inputs)) is not None:
             means.append(mean)
-        elif kind in _LOSSES and _torch.saved(node, "reduction") == _SUM and not is_scaled:
+        elif not is_scaled and _is_summed_loss(node):
             sums.append(node)
         elif kind in _LINEAR and len(found) < _MOST_NODES:
             below = [(each, is_scaled) for each in inputs]
@@ -103,10 +114,10 @@ def read_head(*losses: Tensor) -> Head:
                 is_sum = type(inputs[0]).__name__ in _ADDING and len(inputs_of(inputs[0])) == 1
                 divisors |= {float(divisor)} if divisor != 1 or is_sum else set()
         else:
-            has_others = True
+            others.append(node)
         found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
         seen.update(each for each, _ in below)
-    return Head(means, sums, has_others, divisors, scalings)
+    return Head(means, sums, others, divisors, scalings)
 
 
 def note_loss_scale(scaled: Tensor) -> None:
@@ -197,10 +208,19 @@ def _terms(node: Any) -> Iterator[Any]:
 
 
 def _is_sum(node: Any) -> bool:
-    kind = type(node).__name__
-    if kind in _LOSSES:
-        return bool(_torch.saved(node, "reduction") == _SUM)
-    return kind_of(node) in ("Sum", "Nansum")
+    return kind_of(node) in ("Sum", "Nansum") or _is_summed_loss(node)
+
+
+def _is_summed_loss(node: Any) -> bool:
+    """Unlike any other sum, that of a loss's results is known to be over the samples."""
+    if kind_of(node) != "Sum":
+        return type(node).__name__ in _LOSSES and _torch.saved(node, "reduction") == _SUM
+    source = inputs_of(node)[0]
+    if kind_of(source) in ("View", "Where"):  # as inside nll_loss and ctc_loss
+        source = inputs_of(source)[0]
+    if type(source).__name__ in _LOSSES:
+        return bool(_torch.saved(source, "reduction") == _NONE)
+    return kind_of(source).endswith("CtcLoss")
 
 
 def _takes_only_terms(node: Any) -> bool:

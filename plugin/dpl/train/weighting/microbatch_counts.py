@@ -105,7 +105,7 @@ class MicrobatchCounts:
             self._counted.add(len(self._rows) - 1)
             if mean.divides and isinstance(count, Tensor):
                 call.scale(mean.node, 1.0, zero_where=count == 0)
-        for count in (*found[skipped:], *[rows] * (head.has_others or bool(head.sums))):
+        for count in (*found[skipped:], *[rows] * bool(head.others or head.sums)):
             self._terms += 1
             # With irrational factors, one term's distance cannot make up for another's.
             distance = count - self._counts[-1]

@@ -38,6 +38,12 @@ _UNDECLARED_STAGE = (
     'Only some optimizers have loss_reduction="sum", so dpl cannot tell whether its gradient is '
     "that of a sum. Give each optimizer a loss_reduction."
 )
+_FUNCTION_OF_A_MEAN = (
+    "this loss is a function of a mean that leaves out some elements, as with ignore_index or a "
+    "mask. dpl can weight such a mean by its count only where it is added, or multiplied by a "
+    "constant. To weight the whole loss by that count, give the loader a weight_fn that returns "
+    'it. To weight the ranks by their samples, give DistributedOptimizer loss_reduction="mean".'
+)
 _IN_A_PIPELINE = (
     "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
     "over something else, as with ignore_index or a mask. Make it a mean, and give dpl.Pipeline a "
@@ -112,9 +118,10 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     for model in owner.fsdp_models:
         model.before_backward()
     if batch is not None and head is not None:
+        rows = int((loop.weight if loop else batch.rows_in(head)) or 0)
+        _refuse_functions_of_masked_means(owner, head, rows, call)
         # A loss is of one kind throughout, and a single batch could look like any by chance.
         if not all(stepper.drift.steps for stepper in steppers):
-            rows = int((loop.weight if loop else batch.rows_in(head)) or 0)
             all_rows = batch.share.total * (1 if batch.is_known else rows)
             negatives.refuse_in_batch_negatives(owner, head, rows, all_rows)
         if loop is None and term_factors.weigh_by_counts(owner, batch, head, call):
@@ -131,9 +138,18 @@ def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
     head = loss_terms.read_head(*call.losses)
     if head.sums and not call.reached(steppers):
         return loss_terms.read_head()
-    if head.sums and (head.means or head.has_others):
+    if head.sums and (head.means or head.others):
         raise DplError(_MIXED)
     return head
+
+
+def _refuse_functions_of_masked_means(
+    owner: TrainingGroup, head: Head, rows: int, call: BackwardCall
+) -> None:
+    """A function of each sample's own mean is right, and that may be all that a single row has."""
+    for mean in head.means_inside_others() if rows > 1 else ():
+        if call.reached(owner.steppers):
+            owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
 
 
 def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:

@@ -89,7 +89,7 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
     owner = training_group(group)
     stepping = [each for each in owner.steppers if each.is_stepping]
     head, rows = _head_of_result(loss, group)
-    is_summed = head is not None and head.sums and not (head.means or head.has_others)
+    is_summed = head is not None and head.sums and not (head.means or head.others)
     if is_summed or any(each.loss_reduction == "sum" for each in stepping):
         counts = float(owner.weight.own > 0)
         return weighted_mean(loss, counts, group) * total_of(counts, group)
@@ -124,7 +124,7 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
 
 def _one_count(head: Head) -> tuple[Tensor | int, Tensor | bool] | None:
     """Returns the first term's count, and whether that is the count of all the terms."""
-    if not head.means or head.has_others or head.sums:
+    if not head.means or head.others or head.sums:
         return None
     first, is_common = head.means[0].denominator, True
     for mean in head.means[1:]:
