@@ -50,6 +50,7 @@ class TrainingGroup:
         self._steppers: list[weakref.ref[Stepper]] = []
         self._fsdp_models: list[weakref.ref[FsdpModel]] = []
         self.cut_graphs = CutGraphs()
+        self.has_gathered_gradients = False  # in any group; until then no graph is searched for it
         self.models = GroupModels()
         # By kind of operation: builds the part of a rank that did not call it, if not just zeros.
         self.shadows: dict[str, Callable[[Header], Operation]] = {}

@@ -31,8 +31,8 @@ _ADDING = {"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "Rsub
 _LINEAR = _ADDING | {"NegBackward0", "ToCopyBackward0", "CloneBackward0"}
 _LINEAR |= {"NanToNumBackward0", "WhereBackward0"}  # which guard against a mean over nothing
 _STACKING = {"Cat", "Stack"}
-_ARRANGING = _STACKING | selection.RESHAPING
-_JOINING = _ARRANGING | {"Mean", "Sum"}
+ARRANGING = _STACKING | selection.RESHAPING
+_JOINING = ARRANGING | {"Mean", "Sum"}
 _MULTIPLYING, _DIVIDING = {"MulBackward0", "MulBackward1"}, {"DivBackward0", "DivBackward1"}
 _PICKING = {"SelectBackward0", "UnbindBackward0"}  # one sample from a batch
 _MOST_NODES = 1024  # in a head
@@ -54,6 +54,10 @@ class Head(NamedTuple):
     others: list[Any]  # the nodes of the terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
     scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
+
+    @property
+    def terms(self) -> list[Any]:
+        return [*(mean.node for mean in self.means), *self.sums, *self.others]
 
     def is_by_sample(self, rows: float) -> bool:
         """Says whether the loss adds up terms for each sample, and divides by their number."""
@@ -231,7 +235,7 @@ def _takes_only_terms(node: Any) -> bool:
     return all(
         not _torch.output_shape(source, number)
         or (
-            (kind_of(source) in _ARRANGING or _is_scaling(source, inputs_of(source)))
+            (kind_of(source) in ARRANGING or _is_scaling(source, inputs_of(source)))
             and _takes_only_terms(source)
         )
         for source, number in node.next_functions

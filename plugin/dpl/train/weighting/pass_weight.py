@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, wraps
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
-from dpl.train.weighting import loss_terms, negatives, term_factors, weights
+from dpl.train.weighting import gathered, loss_terms, negatives, term_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
@@ -43,6 +44,11 @@ _FUNCTION_OF_A_MEAN = (
     "mask. dpl can weight such a mean by its count only where it is added, or multiplied by a "
     "constant. To weight the whole loss by that count, give the loader a weight_fn that returns "
     'it. To weight the ranks by their samples, give DistributedOptimizer loss_reduction="mean".'
+)
+_SUM_AFTER_A_GATHER = (
+    "this summed loss depends on a gather, and dpl cannot tell whether it is over the whole batch "
+    'or over a share. If over a share, give DistributedOptimizer loss_reduction="sum". If every '
+    'rank computes all of it, give loss_reduction="mean", which averages their results.'
 )
 _IN_A_PIPELINE = (
     "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
@@ -105,7 +111,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     declared = "mean" if is_pinned else _declared_reduction(steppers, call)
     is_whole = owner.scheduler.size == 1 and (loop is None or loop.parts == 1)  # the batch
     batch = tracker.weighed_by_rows if tracker and declared == "auto" and not is_whole else None
-    head = None if batch is None else _head_of(call, steppers)
+    head = None if batch is None else _head_of(owner, call)
     sums = [] if head is None else head.sums
     is_declared_sum = declared == "sum" and not is_whole
     if sums and batch is not None and not batch.is_known:
@@ -132,12 +138,18 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
             call.scale(node, factor)
         if is_declared_sum:
             call.scale_for_parameters(factor, steppers)
+            for node in filter(gathered.is_whole, loss_terms.read_head(*call.losses).terms):
+                call.scale(node, 1 / factor)
 
 
-def _head_of(call: BackwardCall, steppers: list["Stepper"]) -> Head:
+def _head_of(owner: TrainingGroup, call: BackwardCall) -> Head:
+    """Leaves out the sums that need no scaling."""
     head = loss_terms.read_head(*call.losses)
-    if head.sums and not call.reached(steppers):
+    if head.sums and not call.reached(owner.steppers):
         return loss_terms.read_head()
+    head.sums[:] = filterfalse(gathered.is_whole, head.sums)
+    if any(map(gathered.depends_on_gather, head.sums)):
+        owner.objections.refuse(_SUM_AFTER_A_GATHER)
     if head.sums and (head.means or head.others):
         raise DplError(_MIXED)
     return head
@@ -148,7 +160,7 @@ def _refuse_functions_of_masked_means(
 ) -> None:
     """A function of each sample's own mean is right, and that may be all that a single row has."""
     for mean in head.means_inside_others() if rows > 1 else ():
-        if call.reached(owner.steppers):
+        if call.reached(owner.steppers) and not gathered.depends_on_gather(mean.node):
             owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
 
 

@@ -17,7 +17,7 @@ from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
 from dpl.train.sums import sum_over_ranks
-from dpl.train.weighting import loss_terms
+from dpl.train.weighting import gathered, loss_terms
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
@@ -90,7 +90,8 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
     stepping = [each for each in owner.steppers if each.is_stepping]
     head, rows = _head_of_result(loss, group)
     is_summed = head is not None and head.sums and not (head.means or head.others)
-    if is_summed or any(each.loss_reduction == "sum" for each in stepping):
+    is_summed = is_summed or any(each.loss_reduction == "sum" for each in stepping)
+    if is_summed and not (_has_graph(loss) and gathered.is_whole(loss.grad_fn)):
         counts = float(owner.weight.own > 0)
         return weighted_mean(loss, counts, group) * total_of(counts, group)
     if head and any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping):
@@ -111,7 +112,7 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
 
     It also returns the number of samples that the loss is over.
     """
-    if not isinstance(value, Tensor) or value.grad_fn is None or value.numel() != 1:
+    if not _has_graph(value):
         return None, 0
     owner = training_group(group)
     batch = owner.tracker.in_use_by_rows if owner.tracker and owner.scheduler.size > 1 else None
@@ -120,6 +121,10 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
         return None, 0
     head = loss_terms.read_head(value)
     return head, batch.rows_in(head)
+
+
+def _has_graph(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
 
 
 def _one_count(head: Head) -> tuple[Tensor | int, Tensor | bool] | None:

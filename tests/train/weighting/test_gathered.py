@@ -1,0 +1,95 @@
+"""A loss that every rank computes on the gathered batch is the whole batch's already."""
+
+import functools
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils import data
+
+import dpl
+from support.loops import strict
+from support.losses import LOSSES, masked_mean, samples, summed, tokens
+from support.oracle import Together, assert_trains_as_one, mlp
+from support.ranks import on_ranks
+from support.told import refused
+
+
+def script(run, loss, size=7, closure=False, **options):
+    """`loss` gets this rank's results and labels, and a function that gathers."""
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model, **options)
+    loader, found = (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), size), []
+    gather = (lambda rows: rows) if run.alone else functools.partial(loader.gather, grad=True)
+    for x, y in loader:
+
+        def backward(x=x, y=y):
+            optimizer.zero_grad()
+            (value := loss(model(x), y, gather)).backward()
+            return value
+
+        if closure:
+            found.append(optimizer.step(backward))
+        else:
+            backward()
+            optimizer.step()
+    return model, *found
+
+
+def on_the_whole(loss):
+    return lambda out, y, gather: loss(gather(out), gather(y))
+
+
+COUPLING = {
+    "the root of a mean over labels": lambda out, y: (tokens(out, y) + 1).sqrt(),
+    "the root of a masked mean": lambda out, y: (masked_mean(out, y) + 1).sqrt(),
+    "two views": lambda out, y: F.cross_entropy(
+        (both := torch.cat([out[:, 0], out[:, 1]])) @ both.T,
+        torch.arange(len(both)).flip(0),
+        reduction="sum",
+    ),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("size", [6, 7])
+def test_every_loss_matches_on_the_whole(size):
+    strict()
+    for name, loss in (LOSSES | COUPLING).items():
+        try:
+            assert_trains_as_one(functools.partial(script, loss=on_the_whole(loss), size=size))
+        except Exception as error:
+            error.add_note(f"The loss was {name!r}.")
+            raise
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("options", [{}, {"loss_reduction": "sum"}])
+def test_a_closure_returns_a_sum_over_the_whole_once(options):
+    whole = on_the_whole(summed)
+    assert_trains_as_one(functools.partial(script, loss=whole, closure=True, **options))
+
+
+@on_ranks("3-shm")
+def test_a_sum_over_the_whole_beside_a_term_over_the_share():
+    def with_a_mean(out, y, gather):
+        return summed(gather(out), y) + tokens(out, y)
+
+    def with_a_sum(out, y, gather):
+        return gather(out).square().sum() + out.sum()
+
+    strict()
+    assert_trains_as_one(functools.partial(script, loss=with_a_mean))
+    assert_trains_as_one(functools.partial(script, loss=with_a_sum, loss_reduction="sum"))
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("size", [3, 6])
+def test_a_sum_over_the_share_against_gathered_keys_needs_a_declaration(size):
+    def loss(out, y, gather):
+        scores = (out[:, None, 0] * gather(out[:, 1])[None]).sum(-1)
+        return F.mse_loss(scores, torch.ones_like(scores), reduction="sum")
+
+    assert_trains_as_one(functools.partial(script, loss=loss, size=size, loss_reduction="sum"))
+    with refused("depends on a gather"):
+        script(Together({}), loss, size)
