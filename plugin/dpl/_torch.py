@@ -117,12 +117,11 @@ def saved(node: Any, name: str) -> Any:
     Unpacking a tensor through a hook may repeat a forward pass, as under activation checkpointing,
     or use up an offloaded copy. Only the hook of torch's save_on_cpu is known to do neither.
     """
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    hook = None if raw is None else getattr(raw, "unpack_hook", True)
+    if hook is not None and getattr(hook, "__code__", None) is not _UNPACKING_FROM_CPU:
+        return None
     try:
-        raw = getattr(node, f"_raw_saved_{name}", ())
-        for each in raw if isinstance(raw, tuple) else [raw]:
-            hook = getattr(each, "unpack_hook", True)
-            if hook is not None and getattr(hook, "__code__", None) is not _UNPACKING_FROM_CPU:
-                return None
         return getattr(node, f"_saved_{name}", None)
     except RuntimeError:  # the graph has been freed, which backward() will say itself
         return None

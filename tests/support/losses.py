@@ -37,6 +37,14 @@ def one_by_one(out, y):
     return sum(each_samples(out, y)) / len(y)
 
 
+def in_a_vector(out, y):
+    terms = out.new_zeros(2)
+    terms[0] = tokens(out, y)
+    terms[1] += tokens(2 * out, y)
+    terms[1] *= 0.5
+    return terms.sum()
+
+
 def offloaded(out, y):
     with torch.autograd.graph.save_on_cpu():
         return tokens(out, y)
@@ -59,11 +67,24 @@ LOSSES = {
     "stacked terms with weights": lambda out, y: (
         torch.stack([tokens(out, y), tokens(2 * out, y)]) * out.new_tensor([1, 0.5])
     ).sum(),
+    "terms in a vector": in_a_vector,
+    "a dot product of terms": lambda out, y: torch.dot(
+        torch.stack([tokens(out, y), tokens(2 * out, y)]), out.new_tensor([1, 0.5])
+    ),
     "stacked sums": lambda out, y: torch.stack([summed(out, y), summed(2 * out, y)]).sum(),
     "a stack of the samples' terms": lambda out, y: torch.stack(each_samples(out, y)).mean(),
     "a stack of the samples' sums": lambda out, y: torch.stack([*map(summed, out, y)]).mean(),
     "a mean of what a mask selects": lambda out, y: out.square().sum(-1)[y >= 0].mean(),
     "selected and flattened": lambda out, y: out[y >= 0].square().flatten().mean(),
+    "selected by indices": lambda out, y: out[(y >= 0).nonzero(as_tuple=True)].square().mean(),
+    "kl_div of selected rows": lambda out, y: F.kl_div(
+        rows := out[y >= 0].log_softmax(-1), torch.full_like(rows, 1 / 3), reduction="batchmean"
+    ),
+    "a selection's sum over the rows": lambda out, y: out[y >= 0].square().sum() / len(y),
+    "a selection from each sample": lambda out, y: (
+        sum(a[b < 1].square().mean().nan_to_num() for a, b in zip(out, y, strict=True))
+        * (1 / len(y))
+    ),
     "masked_select": lambda out, y: out[..., 0].masked_select(y >= 0).square().mean(),
     "l1_loss of selected rows": lambda out, y: F.l1_loss(out[y >= 0], out[y >= 0].detach() + 1),
     "nanmean": lambda out, y: out[..., 0].square().where(y >= 0, torch.nan).nanmean(),

@@ -25,7 +25,7 @@ from dpl.errors import DplError
 from dpl.train.contents.walk import ARRAYS, parts_of
 from dpl.train.group import training_group
 from dpl.train.sums import sum_over_ranks
-from dpl.train.weighting import gathered, weights
+from dpl.train.weighting import sources, weights
 
 Rows = TypeVar("Rows", Tensor, list[Any])
 
@@ -152,7 +152,7 @@ class Gather(NamedTuple):
             rows = self._padded(rows)
         if in_graph and self.grad:
             whole = cast(Tensor, _Differentiable.apply(rows, self))
-            gathered.note_gather(whole.grad_fn)
+            sources.note_gather(whole.grad_fn)
         else:
             whole = self.joined(rows)[0]
         return _sorted(whole, self.order)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.train.graphs import inputs_of, kind_of
-from dpl.train.weighting import selection
+from dpl.train.weighting import sources
 
 _NONE, _MEAN, _SUM = 0, 1, 2  # torch's numbers for `reduction`
 _BY_TOTAL_WEIGHT = {"NllLossBackward0", "NllLoss2DBackward0"}
@@ -23,6 +23,8 @@ _BY_ELEMENTS = {
     "BinaryCrossEntropyWithLogitsBackward0",
     "HuberLossBackward0",
     "MseLossBackward0",
+    "MultiMarginLossBackward0",
+    "MultilabelMarginLossBackward0",
     "SmoothL1LossBackward0",
     "SoftMarginLossBackward0",
 }
@@ -30,9 +32,9 @@ _LOSSES = _BY_TOTAL_WEIGHT | _BY_ELEMENTS
 _ADDING = {"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"}
 _LINEAR = _ADDING | {"NegBackward0", "ToCopyBackward0", "CloneBackward0"}
 _LINEAR |= {"NanToNumBackward0", "WhereBackward0"}  # which guard against a mean over nothing
-_STACKING = {"Cat", "Stack"}
-ARRANGING = _STACKING | selection.RESHAPING
-_JOINING = ARRANGING | {"Mean", "Sum"}
+_STACKING = sources.STACKING | {"CopySlices"}  # the last is for `terms[0] = ...`
+_ARRANGING = sources.ARRANGING | _STACKING | {"AsStrided", "Expand", "Select"}
+_JOINING = _ARRANGING | {"Dot", "Mean", "Sum"}
 _MULTIPLYING, _DIVIDING = {"MulBackward0", "MulBackward1"}, {"DivBackward0", "DivBackward1"}
 _PICKING = {"SelectBackward0", "UnbindBackward0"}  # one sample from a batch
 _MOST_NODES = 1024  # in a head
@@ -69,11 +71,13 @@ class Head(NamedTuple):
         """Yields the means of which the other terms are functions, such as roots or products."""
         nodes = list(self.others)
         for node in islice(nodes, _NEAR_NODES):
-            if (mean := _as_mean(node, inputs_of(node))) is not None:
-                yield mean
-                continue
-            edges = (edge for edge in node.next_functions if edge[0] is not None)
-            nodes += [source for source, n in edges if not _torch.output_shape(source, n)]
+            for source, number in node.next_functions:
+                if source is None or _torch.output_shape(source, number):
+                    continue
+                if (mean := _as_mean(source, inputs_of(source))) is None:
+                    nodes.append(source)
+                else:
+                    yield mean
 
     def factors(self) -> tuple[float, ...] | None:
         """Returns the numbers that scale the terms, or None if one of them is a tensor."""
@@ -91,21 +95,25 @@ def read_head(*losses: Tensor) -> Head:
     scalings: list[Any] = []
     divisors: set[float] = set()
     others: list[Any] = []
+    joining: set[Any] = set()
     found: list[tuple[Any, bool]] = list(dict.fromkeys((loss.grad_fn, False) for loss in losses))
     seen = {node for node, _ in found}
     for node, is_scaled in found:
         kind, inputs = type(node).__name__, inputs_of(node)
         below = []
+        if kind_of(node) in _JOINING and node not in joining:
+            joining |= _vectors_of_terms(node)
         if (mean := _as_mean(node, inputs)) is not None:
             means.append(mean)
         elif not is_scaled and _is_summed_loss(node):
             sums.append(node)
         elif kind in _LINEAR and len(found) < _MOST_NODES:
             below = [(each, is_scaled) for each in inputs]
-        elif kind_of(node) in _JOINING and len(found) < _MOST_NODES and _takes_only_terms(node):
+        elif kind_of(node) in _JOINING and node in joining and len(found) < _MOST_NODES:
             number = _input_size(node)
             divides = kind_of(node) == "Mean" and (number > 1 or kind_of(inputs[0]) in _STACKING)
-            below = [(each, is_scaled or divides) for each in inputs]
+            may_scale = divides or kind_of(node) in ("CopySlices", "Dot")
+            below = [(each, is_scaled or may_scale) for each in inputs]
             divisors |= {float(number)} if divides else set()
         elif _is_scaling(node, inputs):
             # A constant may be one over this rank's samples, which would make a sum a mean.
@@ -154,15 +162,13 @@ def _spans(term: Any, rows: float) -> bool:
     """Looks for a tensor with a row for each sample, on the way from the term to the model."""
     nodes = inputs_of(term)
     for node in islice(nodes, _NEAR_NODES):
-        below = inputs_of(node)
-        is_plain = len(node.next_functions) < 2 and type(node) is not _torch.ReentrantNode
-        if is_plain and not any(map(inputs_of, below)):
-            continue  # a parameter, or its transpose
+        if sources.is_parameter_or_transpose(node):
+            continue
         shape = _torch.output_shape(node, 0)
         if rows in shape[: min(max(len(shape) - 1, 1), 2)]:  # the batch may come after time
             return True
         if type(node).__name__ not in _PICKING and shape[:1] != [1]:
-            nodes += below
+            nodes += inputs_of(node)
     return False
 
 
@@ -190,21 +196,25 @@ def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
             count = _kept(node, "total_weight")
             return None if count is None else MeanTerm(node, count)
         return MeanTerm(node, _input_size(node))
-    if kind_of(node) == "Mean" and selection.is_over_selection(node):
+    if kind_of(node) == "Mean" and sources.is_over_selection(node):
         return MeanTerm(node, _input_size(node))
-    if kind == "DivBackward0" and _is_scaling(node, inputs):
-        count = _kept(node, "other")
-        is_count = count is not None and not _is_number(count) and count.numel() == 1
-        if is_count and all(map(_is_sum, _terms(inputs[0]))):
-            return MeanTerm(node, count.detach().reshape(()), divides=True)
+    if kind not in _DIVIDING or not _is_scaling(node, inputs):
+        return None
+    if _is_number(count := _kept(node, "other")):
+        # A Python number is known as a count only where it divides a sum over a selection.
+        summed = _terms(inputs[0], through=_MULTIPLYING)
+        is_count = all(_is_sum(each) and sources.is_over_selection(each) for each in summed)
+        return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
+    if count is not None and count.numel() == 1 and all(map(_is_sum, _terms(inputs[0]))):
+        return MeanTerm(node, count.detach().reshape(()), divides=True)
     return None
 
 
-def _terms(node: Any) -> Iterator[Any]:
+def _terms(node: Any, through: set[str] = _MULTIPLYING | _DIVIDING) -> Iterator[Any]:
     nodes = [node]
     for each in nodes:
-        inputs = inputs_of(each)
-        is_linear = type(each).__name__ in _LINEAR or _is_scaling(each, inputs)
+        kind, inputs = type(each).__name__, inputs_of(each)
+        is_linear = kind in _LINEAR or (kind in through and _is_scaling(each, inputs))
         if is_linear and len(nodes) < _MOST_NODES:
             nodes += inputs
         else:
@@ -227,20 +237,21 @@ def _is_summed_loss(node: Any) -> bool:
     return kind_of(source).endswith("CtcLoss")
 
 
-def _takes_only_terms(node: Any) -> bool:
-    """True if the inputs are scalar terms, which may have been reshaped, stacked and weighted.
+def _vectors_of_terms(node: Any) -> set[Any]:
+    """If the node's inputs are made of scalar terms, returns it and the nodes that arrange those.
 
     The results for a single sample may have one element too, but they were never a scalar.
     """
-    return all(
-        not _torch.output_shape(source, number)
-        or (
-            (kind_of(source) in ARRANGING or _is_scaling(source, inputs_of(source)))
-            and _takes_only_terms(source)
-        )
-        for source, number in node.next_functions
-        if source is not None
-    )
+    nodes, seen = [node], {node}
+    for each in nodes:
+        for source, number in each.next_functions:
+            if source is None or source in seen or not _torch.output_shape(source, number):
+                continue
+            if not (kind_of(source) in _ARRANGING or _is_scaling(source, inputs_of(source))):
+                return set()
+            nodes.append(source)
+            seen.add(source)
+    return seen
 
 
 def _is_scaling(node: Any, inputs: list[Any]) -> bool:

@@ -15,7 +15,7 @@ from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
-from dpl.train.weighting import gathered, loss_terms, negatives, term_factors, weights
+from dpl.train.weighting import loss_terms, negatives, sources, term_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
@@ -138,7 +138,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
             call.scale(node, factor)
         if is_declared_sum:
             call.scale_for_parameters(factor, steppers)
-            for node in filter(gathered.is_whole, loss_terms.read_head(*call.losses).terms):
+            for node in filter(sources.is_whole, loss_terms.read_head(*call.losses).terms):
                 call.scale(node, 1 / factor)
 
 
@@ -147,8 +147,8 @@ def _head_of(owner: TrainingGroup, call: BackwardCall) -> Head:
     head = loss_terms.read_head(*call.losses)
     if head.sums and not call.reached(owner.steppers):
         return loss_terms.read_head()
-    head.sums[:] = filterfalse(gathered.is_whole, head.sums)
-    if any(map(gathered.depends_on_gather, head.sums)):
+    head.sums[:] = filterfalse(sources.is_whole, head.sums)
+    if any(map(sources.depends_on_gather, head.sums)):
         owner.objections.refuse(_SUM_AFTER_A_GATHER)
     if head.sums and (head.means or head.others):
         raise DplError(_MIXED)
@@ -160,7 +160,7 @@ def _refuse_functions_of_masked_means(
 ) -> None:
     """A function of each sample's own mean is right, and that may be all that a single row has."""
     for mean in head.means_inside_others() if rows > 1 else ():
-        if call.reached(owner.steppers) and not gathered.depends_on_gather(mean.node):
+        if call.reached(owner.steppers) and not sources.depends_on_gather(mean.node):
             owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
 
 

@@ -17,7 +17,7 @@ from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
 from dpl.train.sums import sum_over_ranks
-from dpl.train.weighting import gathered, loss_terms
+from dpl.train.weighting import loss_terms, sources
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
@@ -91,7 +91,7 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
     head, rows = _head_of_result(loss, group)
     is_summed = head is not None and head.sums and not (head.means or head.others)
     is_summed = is_summed or any(each.loss_reduction == "sum" for each in stepping)
-    if is_summed and not (_has_graph(loss) and gathered.is_whole(loss.grad_fn)):
+    if is_summed and not (_has_graph(loss) and sources.is_whole(loss.grad_fn)):
         counts = float(owner.weight.own > 0)
         return weighted_mean(loss, counts, group) * total_of(counts, group)
     if head and any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping):

@@ -1,4 +1,4 @@
-"""A loss that every rank computes on the gathered batch is the whole batch's already."""
+"""A term on the gathered batch, or on the parameters alone, is the whole batch's already."""
 
 import functools
 
@@ -93,3 +93,38 @@ def test_a_sum_over_the_share_against_gathered_keys_needs_a_declaration(size):
     assert_trains_as_one(functools.partial(script, loss=loss, size=size, loss_reduction="sum"))
     with refused("depends on a gather"):
         script(Together({}), loss, size)
+
+
+def to_an_anchor(model):
+    return sum(F.mse_loss(p, torch.ones_like(p), reduction="sum") for p in model.parameters())
+
+
+def decay(model):
+    return 0.1 * torch.nn.utils.parameters_to_vector(model.parameters()).square().sum()
+
+
+PENALIZED = {
+    "beside a mean": (lambda model, x, y: tokens(model(x), y) + to_an_anchor(model), "auto"),
+    "beside a sum": (lambda model, x, y: summed(model(x), y) + to_an_anchor(model), "auto"),
+    "beside a declared sum": (lambda model, x, y: model(x).square().sum() + decay(model), "sum"),
+    "no penalty": (lambda model, x, y: summed(model[0].weight[0] * x, y), "auto"),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("name", PENALIZED)
+def test_a_penalty_on_the_parameters_counts_once(name):
+    loss, reduction = PENALIZED[name]
+
+    def penalized(run):
+        model = run.build(mlp)
+        plain = torch.optim.SGD(model.parameters(), lr=0.002)
+        optimizer = run.wrap(plain, model, loss_reduction=reduction)
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            optimizer.zero_grad()
+            loss(model, x, y).backward()
+            optimizer.step()
+        return model
+
+    strict()
+    assert_trains_as_one(penalized)

@@ -1,0 +1,117 @@
+"""Follows a term of a loss back through autograd's graph, to find what it is over.
+
+- A selection, as in `errors[mask].mean()`. Its number of elements is this rank's count.
+- A gather, as in `loader.gather(out).sum()`. Every rank then has the whole batch's value.
+- The parameters alone, as in a penalty on their size. Every rank has that value too.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from torch import nn
+from torch.autograd.graph import GradientEdge
+
+from dpl import _torch
+from dpl.train import graphs
+from dpl.train.graphs import inputs_of, kind_of
+from dpl.train.group import training_group
+
+# Kinds of operation.
+_RESHAPING = {"Alias", "ReshapeAlias", "Squeeze", "Unsqueeze", "UnsafeView", "View"}
+STACKING = {"Cat", "Stack"}
+ARRANGING = _RESHAPING | STACKING
+_POINTWISE = {"Abs", "Add", "Clamp", "ClampMax", "ClampMin", "Clone", "Div", "Exp", "Log", "Log1P"}
+_POINTWISE |= {"LogSigmoid", "Mul", "Neg", "Pow", "Relu", "Rsub", "Sigmoid", "Softplus", "Sqrt"}
+_POINTWISE |= {"Sub", "ToCopy", "Where", "Xlogy"}
+_REDUCING = {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "HuberLoss", "LinalgVectorNorm"}
+_REDUCING |= {"Mean", "MseLoss", "NllLoss", "SmoothL1Loss", "SoftMarginLoss", "Sum"}
+_BY_ROW = _POINTWISE | _REDUCING | {"Addmm", "Gather", "LogSoftmax", "Mm", "Select", "Softmax"}
+_SELECTING = {"Index", "IndexSelect", "MaskedSelect"}
+
+_MOST_NODES = 16  # between a term and its selection
+_IS_GATHER = "dpl: gather"
+
+
+def is_over_selection(term: Any) -> bool:
+    """Says whether a mean or a sum is over rows that a mask or an index has selected.
+
+    Any other may be over layers or time steps, so its number of elements is no count of samples.
+    """
+    for node in _row_by_row(term):
+        if kind_of(node) in _SELECTING and kind_of(source := inputs_of(node)[0]) != "Stack":
+            # A script that loops over the samples means a mean over those, whatever each selects.
+            is_one_sample = any(map(_picks_a_sample, _row_by_row(node)))
+            return not (is_one_sample or _is_of_parameters(source))
+    return False
+
+
+def _row_by_row(node: Any) -> Iterator[Any]:
+    """Yields the nodes behind this one, as far as each operation keeps its input's rows."""
+    edges = [node.next_functions[0]]
+    for each, number in islice(edges, _MOST_NODES):
+        yield each
+        if kind_of(each) in _RESHAPING or kind_of(each) in _BY_ROW:
+            edges += [edge for edge in _sources_of_rows(each, number) if edge not in edges]
+
+
+def _picks_a_sample(node: Any) -> bool:
+    return kind_of(node) in ("Select", "Unbind") and _torch.saved(node, "dim") == 0
+
+
+def note_gather(node: Any) -> None:
+    node.metadata[_IS_GATHER] = True
+    training_group(None).has_gathered_gradients = True
+
+
+def depends_on_gather(term: Any) -> bool:
+    if not training_group(None).has_gathered_gradients:
+        return False
+    behind = graphs.nodes_behind([GradientEdge(term, 0)])
+    return any(_IS_GATHER in node.metadata for node in behind)
+
+
+def is_whole(term: Any) -> bool:
+    """Says whether every rank computes all of the term, so that it must not be added up."""
+    is_penalty = kind_of(term) in _REDUCING and _is_of_parameters(term)
+    return is_penalty or (training_group(None).has_gathered_gradients and _is_gathered(term))
+
+
+def _is_of_parameters(node: Any) -> bool:
+    """A batch has no gradient, so it shows only in the shapes or in the kinds of operation."""
+    for each in graphs.nodes_behind([GradientEdge(node, 0)]):
+        kind, edges = kind_of(each), [edge for edge in each.next_functions if edge[0] is not None]
+        if not edges:
+            fits = isinstance(getattr(each, "variable", None), nn.Parameter)
+        elif kind in _POINTWISE:
+            fits = _torch.output_shape(each, 0) in [_torch.output_shape(*edge) for edge in edges]
+        else:
+            fits = kind in ARRANGING or kind in _REDUCING
+        if not fits:
+            return False
+    return True
+
+
+def _is_gathered(term: Any) -> bool:
+    edges, has_gather = [(term, 0)], False
+    for node, number in edges:
+        if _IS_GATHER in node.metadata:
+            has_gather = True
+        elif sources := _sources_of_rows(node, number):
+            edges += [edge for edge in sources if edge not in edges]
+        elif not is_parameter_or_transpose(node):  # whose length may be the batch's by chance
+            return False
+    return has_gather
+
+
+def is_parameter_or_transpose(node: Any) -> bool:
+    is_single = len(node.next_functions) < 2 and type(node) is not _torch.ReentrantNode
+    return is_single and not any(map(inputs_of, inputs_of(node)))
+
+
+def _sources_of_rows(node: Any, number: int) -> list[tuple[Any, int]]:
+    """Lists the inputs that have a row for each row of the result. A scalar comes from all."""
+    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    if not (rows := _torch.output_shape(node, number)[:1]) or kind_of(node) in ARRANGING:
+        return edges
+    return [edge for edge in edges if _torch.output_shape(*edge)[:1] == rows]

@@ -1,0 +1,17 @@
+"""Reading a loss's head ends, however many terms the script has put together."""
+
+import torch
+from torch.nn import functional as F
+
+from dpl.train.weighting.loss_terms import read_head
+
+
+def test_a_long_vector_of_terms_is_read_node_by_node():
+    weight = torch.ones(2, requires_grad=True)
+    for length, is_all_read in (100, True), (3000, False):
+        terms = torch.zeros(length)
+        for place in range(length):
+            terms[place] += F.mse_loss(2 * weight, torch.zeros(2))
+        head = read_head(terms.mean())
+        assert (len(head.means) == length, not head.others) == (is_all_read, is_all_read)
+        assert head.divisors == {length}
