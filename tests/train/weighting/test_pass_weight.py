@@ -549,3 +549,26 @@ def test_a_declaration_for_another_model_leaves_the_average_of_a_loss_alone():
         return [run.average(tokens(model(x), y)) for x, y in loader]
 
     assert_trains_as_one(script)
+
+
+WEIGHTED_BY_THE_SCRIPT = {
+    "tensors": lambda term, own, total: term * own / total * dpl.size(),
+    "a number": lambda term, own, total: term * (dpl.size() * own / total).item(),
+}
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+@pytest.mark.parametrize("name", WEIGHTED_BY_THE_SCRIPT)
+def test_a_script_that_weights_its_ranks_itself_is_not_weighted_again(name):
+    def loss(out, y):
+        own = (y >= 0).sum().double()
+        return WEIGHTED_BY_THE_SCRIPT[name](tokens(out, y), own, dpl.allreduce(own.clone()))
+
+    with refused("multiplies a mean by its own count"):
+        script(Together({}), loss, size=6)
+
+
+@on_ranks("3-shm")
+def test_a_factor_that_differs_between_the_ranks_is_no_count():
+    strict()
+    script(Together({}), lambda out, y: tokens(out, y) * (1 + dpl.rank() / 7), size=6)

@@ -81,11 +81,17 @@ class Head(NamedTuple):
 
     def factors(self) -> tuple[float, ...] | None:
         """Returns the numbers that scale the terms, or None if one of them is a tensor."""
-        found = [
-            _torch.saved(node, "other" if node.next_functions[0][0] else "self")
-            for node in self.scalings
-        ]
+        found = list(map(_constant_of, self.scalings))
         return tuple(map(float, found)) if all(map(_is_number, found)) else None
+
+    def whole_factor(self) -> float:
+        """Multiplies all that scales the terms, which waits for a GPU. 0 if some is no number."""
+        product = 1.0
+        for node in self.scalings:
+            value = _constant_of(node)
+            number = 0.0 if value is None or torch.as_tensor(value).numel() != 1 else float(value)
+            product *= 1 / number if number and type(node).__name__ in _DIVIDING else number
+        return product if math.isfinite(product) else 0.0
 
 
 def read_head(*losses: Tensor) -> Head:
@@ -259,6 +265,10 @@ def _is_scaling(node: Any, inputs: list[Any]) -> bool:
     kind = type(node).__name__
     is_product = kind in _MULTIPLYING or (kind in _DIVIDING and node.next_functions[0][0])
     return bool(is_product) and len(inputs) == 1
+
+
+def _constant_of(scaling: Any) -> Any:
+    return _torch.saved(scaling, "other" if scaling.next_functions[0][0] else "self")
 
 
 def _is_number(value: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.group import TrainingGroup
-from dpl.train.weighting import counts, loss_terms, weights
+from dpl.train.weighting import counts, double_weighting, loss_terms, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
@@ -70,6 +70,8 @@ def weigh_by_counts(
     # Where the batch is unknown, only the counts tell a repetition from the next batch.
     opening = batch.opening
     if opening is None or not (batch.is_known or opening.has_counts(own)):
+        if batch.is_known and terms is not _BY_SAMPLE:
+            double_weighting.refuse_own_weights(owner, head)
         opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own))
     call.hooks.push(lambda error, *_: setattr(batch, "opening", opening if error else None))
     if opening.totals is None or opening.terms != terms:
