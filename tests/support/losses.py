@@ -62,6 +62,7 @@ LOSSES = {
         (tokens(out, y) - 0.3 * masked_mean(out[:, :2], y[:, :2]) + out.square().mean()) / 2
     ),
     "the mean of a scalar, as after DataParallel": lambda out, y: tokens(out, y).mean(),
+    "the mean of a selection's mean": lambda out, y: (2 * out[y >= 0].square().mean()).mean(),
     "reshaped": lambda out, y: tokens(out, y).unsqueeze(0).view(1, 1).squeeze().sum(),
     "stacked terms": lambda out, y: torch.stack([tokens(out, y), tokens(2 * out, y)]).mean(),
     "stacked terms with weights": lambda out, y: (

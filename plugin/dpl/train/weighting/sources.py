@@ -51,7 +51,9 @@ def _row_by_row(node: Any) -> Iterator[Any]:
     edges = [node.next_functions[0]]
     for each, number in islice(edges, _MOST_NODES):
         yield each
-        if kind_of(each) in _RESHAPING or kind_of(each) in _BY_ROW:
+        kind = kind_of(each)
+        is_term = kind in _REDUCING and not _torch.output_shape(each, number)
+        if (kind in _RESHAPING or kind in _BY_ROW) and not is_term:
             edges += [edge for edge in _sources_of_rows(each, number) if edge not in edges]
 
 
