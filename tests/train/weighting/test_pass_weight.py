@@ -157,6 +157,7 @@ def test_a_sum_among_other_terms_needs_a_declaration():
 
 OF_A_TERM = {
     "a root": lambda term, out: (term + 1).sqrt(),
+    "a guard around several terms": lambda term, out: (term + out.mean()).nan_to_num(),
     "a learnt weight": lambda term, out: term * out.new_zeros((), requires_grad=True).exp(),
 }
 

@@ -31,7 +31,7 @@ _BY_ELEMENTS = {
 _LOSSES = _BY_TOTAL_WEIGHT | _BY_ELEMENTS
 _ADDING = {"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"}
 _LINEAR = _ADDING | {"NegBackward0", "ToCopyBackward0", "CloneBackward0"}
-_LINEAR |= {"NanToNumBackward0", "WhereBackward0"}  # which guard against a mean over nothing
+_GUARDS = {"NanToNumBackward0", "WhereBackward0"}  # against a mean over nothing
 _STACKING = sources.STACKING | {"CopySlices"}  # the last is for `terms[0] = ...`
 _ARRANGING = sources.ARRANGING | _STACKING | {"AsStrided", "Expand", "Select"}
 _JOINING = _ARRANGING | {"Dot", "Mean", "Sum"}
@@ -113,7 +113,7 @@ def read_head(*losses: Tensor) -> Head:
             means.append(mean)
         elif not is_scaled and _is_summed_loss(node):
             sums.append(node)
-        elif kind in _LINEAR and len(found) < _MOST_NODES:
+        elif (kind in _LINEAR or _guards_one_mean(node)) and len(found) < _MOST_NODES:
             below = [(each, is_scaled) for each in inputs]
         elif kind_of(node) in _JOINING and node in joining and len(found) < _MOST_NODES:
             number = _input_size(node)
@@ -241,6 +241,12 @@ def _is_summed_loss(node: Any) -> bool:
     if type(source).__name__ in _LOSSES:
         return bool(_torch.saved(source, "reduction") == _NONE)
     return kind_of(source).endswith("CtcLoss")
+
+
+def _guards_one_mean(node: Any) -> bool:
+    """Around several terms, a guard would also drop those that are over something on this rank."""
+    inputs = inputs_of(node) if type(node).__name__ in _GUARDS else []
+    return len(inputs) == 1 and _as_mean(inputs[0], inputs_of(inputs[0])) is not None
 
 
 def _vectors_of_terms(node: Any) -> set[Any]:
