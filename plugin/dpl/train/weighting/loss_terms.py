@@ -56,13 +56,27 @@ class Head(NamedTuple):
     others: list[Any]  # the nodes of the terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
     scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
+    stacks: bool  # some terms are put into a vector
 
     @property
     def terms(self) -> list[Any]:
         return [*(mean.node for mean in self.means), *self.sums, *self.others]
 
+    def loops_over_share(self, rows: float) -> bool:
+        """Says whether each mean is over one sample, which the script has picked from the share."""
+        is_collected = self.stacks or 1 in self.divisors or (rows > 1 and len(self.means) > 1)
+        found = (sources.entry_of(mean.node) for mean in self.means) if is_collected else ()
+        entries = [each for each in found if each and each.shape[0] == rows]
+        if not entries or len(entries) < len(self.means):
+            return False
+        # If an entry has that many rows too, it may be the last of as many layers of an RNN.
+        takes_all = len({each.place for each in entries}) == rows
+        return takes_all or all(each.shape[1:2] != [rows] for each in entries)
+
     def is_by_sample(self, rows: float) -> bool:
-        """Says whether the loss adds up terms for each sample, and divides by their number."""
+        """Says whether the loss has terms for each sample, whatever each of those is over."""
+        if self.loops_over_share(rows):
+            return True
         if not (rows and rows in self.divisors and len(self.means) % rows == 0):
             return False
         return rows == 1 or not any(_spans(mean.node, rows) for mean in self.means)
@@ -135,7 +149,8 @@ def read_head(*losses: Tensor) -> Head:
             others.append(node)
         found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
         seen.update(each for each, _ in below)
-    return Head(means, sums, others, divisors, scalings)
+    stacks = not _STACKING.isdisjoint(map(kind_of, joining))
+    return Head(means, sums, others, divisors, scalings, stacks)
 
 
 def note_loss_scale(scaled: Tensor) -> None:

@@ -1,13 +1,14 @@
 """Follows a term of a loss back through autograd's graph, to find what it is over.
 
 - A selection, as in `errors[mask].mean()`. Its number of elements is this rank's count.
+- One sample, as in `for out, y in zip(outs, ys)`. The loss is then a mean over the samples.
 - A gather, as in `loader.gather(out).sum()`. Every rank then has the whole batch's value.
 - The parameters alone, as in a penalty on their size. Every rank has that value too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.autograd.graph import GradientEdge
@@ -38,27 +39,40 @@ def is_over_selection(term: Any) -> bool:
 
     Any other may be over layers or time steps, so its number of elements is no count of samples.
     """
-    for node in _row_by_row(term):
+    for node, _ in _row_by_row(term):
         if kind_of(node) in _SELECTING and kind_of(source := inputs_of(node)[0]) != "Stack":
             # A script that loops over the samples means a mean over those, whatever each selects.
-            is_one_sample = any(map(_picks_a_sample, _row_by_row(node)))
-            return not (is_one_sample or _is_of_parameters(source))
+            return not (entry_of(node) or _is_of_parameters(source))
     return False
 
 
-def _row_by_row(node: Any) -> Iterator[Any]:
-    """Yields the nodes behind this one, as far as each operation keeps its input's rows."""
+class Entry(NamedTuple):
+    place: int
+    shape: Sequence[int]  # of the tensor that has the entry
+
+
+def entry_of(term: Any) -> Entry | None:
+    """Finds the one entry of a tensor that the term is over, as in a loop over that tensor.
+
+    The entries of a stack are heads or steps that the script has listed, and so do not count.
+    """
+    for node, number in _row_by_row(term):
+        if kind_of(node) in ("Select", "Unbind") and _torch.saved(node, "dim") == 0:
+            place = _torch.saved(node, "index") if kind_of(node) == "Select" else number
+            edge = node.next_functions[0]
+            return None if kind_of(edge[0]) == "Stack" else Entry(place, _torch.output_shape(*edge))
+    return None
+
+
+def _row_by_row(node: Any) -> Iterator[tuple[Any, int]]:
+    """Yields the edges behind a node, as far as each operation keeps its input's rows."""
     edges = [node.next_functions[0]]
     for each, number in islice(edges, _MOST_NODES):
-        yield each
+        yield each, number
         kind = kind_of(each)
         is_term = kind in _REDUCING and not _torch.output_shape(each, number)
         if (kind in _RESHAPING or kind in _BY_ROW) and not is_term:
             edges += [edge for edge in _sources_of_rows(each, number) if edge not in edges]
-
-
-def _picks_a_sample(node: Any) -> bool:
-    return kind_of(node) in ("Select", "Unbind") and _torch.saved(node, "dim") == 0
 
 
 def note_gather(node: Any) -> None:

@@ -161,7 +161,7 @@ def _terms_of(
     in_turn = batch.had_local_pass and after_local_pass
     # Where the shares are uneven, the ranks' numbers of terms show that by themselves.
     in_one_sum = batch.even and rows > 1 and head.is_by_sample(rows)
-    if head.means and (in_turn or in_one_sum):
+    if head.means and (in_turn or in_one_sum or head.loops_over_share(rows)):
         return _BY_SAMPLE
     kinds = [type(mean.node).__name__ for mean in head.means]
     # With no batch of a loader, a factor that is not the same on all ranks may be the script's own
