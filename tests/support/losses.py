@@ -1,11 +1,16 @@
 """Losses of each kind that dpl reads from autograd, and samples on which their counts differ."""
 
+import contextlib
 import functools
 
 import torch
 from torch.nn import functional as F
 from torch.utils import data
 
+import dpl
+from support.oracle import mlp
+
+IN_PARTS = functools.partial(dpl.MicrobatchLoader, microbatch_size=2)
 CLASSES = torch.tensor([0.5, 1, 3], dtype=torch.float64)
 
 
@@ -15,6 +20,19 @@ def samples(run):
     labels[:, 1:][run.whole(16, 3).cpu() > 0] = -100
     labels[3:5] = -100
     return data.TensorDataset(run.whole(16, 4, 6).cpu(), labels)
+
+
+def script(run, loss, read=iter, local=False, make=mlp, size=7, loader=None, **options):
+    model = run.build(make)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model, **options)
+    kind = data.DataLoader if run.alone else loader or dpl.DataLoader
+    for batch in read(kind(samples(run), size)):
+        optimizer.zero_grad()
+        for x, y in batch if loader and not run.alone else [batch]:
+            with run.no_sync(optimizer) if local else contextlib.nullcontext():
+                loss(model(x.to(run.device)), y.to(run.device)).backward()
+        optimizer.step()
+    return model
 
 
 def tokens(out, y, **options):

@@ -12,24 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.loops import ahead, fit, strict
-from support.losses import LOSSES, masked_mean, samples, summed, tokens
+from support.losses import IN_PARTS, LOSSES, masked_mean, samples, script, summed, tokens
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
 from support.told import refused, warned_on_some_rank
-
-
-def script(run, loss, read=iter, local=False, make=mlp, size=7, loader=None, **options):
-    model = run.build(make)
-    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model, **options)
-    kind = data.DataLoader if run.alone else loader or dpl.DataLoader
-    for batch in read(kind(samples(run), size)):
-        optimizer.zero_grad()
-        for x, y in batch if loader and not run.alone else [batch]:
-            with run.no_sync(optimizer) if local else contextlib.nullcontext():
-                loss(model(x.to(run.device)), y.to(run.device)).backward()
-        optimizer.step()
-    return model
 
 
 @on_ranks("3-shm", slow=["2+1", "3-sim", "2-gpu"])
@@ -155,41 +142,6 @@ def test_a_sum_among_other_terms_needs_a_declaration():
     assert_trains_as_one(functools.partial(script, loss=mixed, loss_reduction="mean"))
 
 
-OF_A_TERM = {
-    "a root": lambda term, out: (term + 1).sqrt(),
-    "a guard around several terms": lambda term, out: (term + out.mean()).nan_to_num(),
-    "a learnt weight": lambda term, out: term * out.new_zeros((), requires_grad=True).exp(),
-}
-
-
-@on_ranks("3-shm")
-@pytest.mark.parametrize("in_parts", [False, True])
-@pytest.mark.parametrize("term", ["ignore_index", "a sum over a count"])
-@pytest.mark.parametrize("function", OF_A_TERM)
-def test_a_function_of_a_masked_mean_is_refused(function, term, in_parts):
-    def loss(out, y):
-        return OF_A_TERM[function](LOSSES[term](out, y), out)
-
-    strict()
-    train = functools.partial(script, Together({}), loader=IN_PARTS if in_parts else None)
-    train(loss, loss_reduction="mean")
-    train(lambda out, y: loss(out, y.clamp(min=0)))
-    with warned_on_some_rank("function of a mean.*weight_fn"):
-        train(loss)
-
-
-@on_ranks("3-shm")
-@pytest.mark.parametrize("size", [3, 7])
-def test_a_function_of_each_samples_masked_mean_matches(size):
-    def loss(out, y):
-        labels = torch.cat([y[:, :1].clamp(min=0), y[:, 1:]], 1)
-        terms = [tokens(a[None], b[None]) for a, b in zip(out, labels, strict=True)]
-        return sum(term.tanh() for term in terms) / len(y)
-
-    strict()
-    assert_trains_as_one(functools.partial(script, loss=loss, size=size))
-
-
 @on_ranks("3-shm")
 def test_the_counts_of_a_loss_that_is_computed_again_are_not_read():
     calls = []
@@ -250,7 +202,6 @@ def test_a_pass_for_each_sample_is_a_mean_over_the_samples():
 
 # A microbatch has one weight, so these are refused there.
 TWO_COUNTS = ("terms with different counts", "a term that some ranks leave out")
-IN_PARTS = functools.partial(dpl.MicrobatchLoader, microbatch_size=2)
 
 
 def assert_all_match(names, check=assert_trains_as_one, **how):
@@ -550,74 +501,3 @@ def test_a_declaration_for_another_model_leaves_the_average_of_a_loss_alone():
         return [run.average(tokens(model(x), y)) for x, y in loader]
 
     assert_trains_as_one(script)
-
-
-WEIGHTED_BY_THE_SCRIPT = {
-    "tensors": lambda term, own, total: term * own / total * dpl.size(),
-    "a number": lambda term, own, total: term * (dpl.size() * own / total).item(),
-}
-
-
-@on_ranks("3-shm", slow=["2-gpu"])
-@pytest.mark.parametrize("name", WEIGHTED_BY_THE_SCRIPT)
-def test_a_script_that_weights_its_ranks_itself_is_not_weighted_again(name):
-    def loss(out, y):
-        own = (y >= 0).sum().double()
-        return WEIGHTED_BY_THE_SCRIPT[name](tokens(out, y), own, dpl.allreduce(own.clone()))
-
-    with refused("multiplies a mean by its own count"):
-        script(Together({}), loss, size=6)
-
-
-@on_ranks("3-shm")
-def test_a_factor_that_differs_between_the_ranks_is_no_count():
-    strict()
-    script(Together({}), lambda out, y: tokens(out, y) * (1 + dpl.rank() / 7), size=6)
-
-
-def each_with_its_count(out, y):
-    y = torch.cat([y[:, :1].clamp(min=0), y[:, 1:]], 1)
-    return [F.cross_entropy(a, b) for a, b in zip(out, y, strict=True)]
-
-
-OVER_SAMPLES = {
-    "divided": lambda terms: sum(terms) / len(terms),
-    "multiplied": lambda terms: torch.stack(terms).sum() * (1 / len(terms)),
-    "stacked": lambda terms: torch.stack(terms).mean(),
-    "weighted": lambda terms: torch.stack(terms) @ terms[0].new_full([len(terms)], 1 / len(terms)),
-}
-
-
-@on_ranks("3-shm")
-@pytest.mark.parametrize("in_parts", [False, True])
-@pytest.mark.parametrize("size", [3, 6, 7, 12])
-@pytest.mark.parametrize("name", OVER_SAMPLES)
-def test_a_loop_over_the_samples_counts_each_alike(name, size, in_parts):
-    def loss(out, y):
-        return OVER_SAMPLES[name](each_with_its_count(out, y))
-
-    strict()
-    loader = IN_PARTS if in_parts else None
-    assert_trains_as_one(functools.partial(script, loss=loss, size=size, loader=loader))
-
-
-@on_ranks("3-shm")
-@pytest.mark.parametrize("size", [3, 6, 7, 12])
-def test_a_loop_over_stacked_heads_counts_the_labels(size):
-    def loss(out, y):
-        return sum(tokens(head, y) for head in torch.stack([out, 2 * out])) / 2
-
-    strict()
-    assert_trains_as_one(functools.partial(script, loss=loss, size=size))
-
-
-@on_ranks("3-shm")
-@pytest.mark.parametrize("layers", [1, 2, 3])
-def test_an_rnns_last_layer_is_no_sample(layers):
-    def loss(out, y):
-        last = out[:, :layers].transpose(0, 1)[-1]
-        return F.cross_entropy(last, y[:, 0]) + F.cross_entropy(2 * last, y[:, 0])
-
-    strict()
-    for size in 3, 7:
-        assert_trains_as_one(functools.partial(script, loss=loss, size=size))

@@ -1,0 +1,57 @@
+"""A masked mean that dpl cannot weight by its count, or would weight twice, is refused."""
+
+import functools
+
+import pytest
+
+import dpl
+from support.loops import strict
+from support.losses import IN_PARTS, LOSSES, script, tokens
+from support.oracle import Together
+from support.ranks import on_ranks
+from support.told import refused, warned_on_some_rank
+
+OF_A_TERM = {
+    "a root": lambda term, out: (term + 1).sqrt(),
+    "a guard around several terms": lambda term, out: (term + out.mean()).nan_to_num(),
+    "a learnt weight": lambda term, out: term * out.new_zeros((), requires_grad=True).exp(),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize("term", ["ignore_index", "a sum over a count"])
+@pytest.mark.parametrize("function", OF_A_TERM)
+def test_a_function_of_a_masked_mean_is_refused(function, term, in_parts):
+    def loss(out, y):
+        return OF_A_TERM[function](LOSSES[term](out, y), out)
+
+    strict()
+    train = functools.partial(script, Together({}), loader=IN_PARTS if in_parts else None)
+    train(loss, loss_reduction="mean")
+    train(lambda out, y: loss(out, y.clamp(min=0)))
+    with warned_on_some_rank("function of a mean.*weight_fn"):
+        train(loss)
+
+
+WEIGHTED_BY_THE_SCRIPT = {
+    "tensors": lambda term, own, total: term * own / total * dpl.size(),
+    "a number": lambda term, own, total: term * (dpl.size() * own / total).item(),
+}
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+@pytest.mark.parametrize("name", WEIGHTED_BY_THE_SCRIPT)
+def test_a_script_that_weights_its_ranks_itself_is_not_weighted_again(name):
+    def loss(out, y):
+        own = (y >= 0).sum().double()
+        return WEIGHTED_BY_THE_SCRIPT[name](tokens(out, y), own, dpl.allreduce(own.clone()))
+
+    with refused("multiplies a mean by its own count"):
+        script(Together({}), loss, size=6)
+
+
+@on_ranks("3-shm")
+def test_a_factor_that_differs_between_the_ranks_is_no_count():
+    strict()
+    script(Together({}), lambda out, y: tokens(out, y) * (1 + dpl.rank() / 7), size=6)
