@@ -295,6 +295,7 @@ def test_losses_match_under_fully_shard():
     with process_group():
         assert_all_match([*names, *TWO_COUNTS], assert_shards_train_as_one)
         assert_all_match(names, assert_shards_train_as_one, loader=IN_PARTS)
+        assert_all_match(names, assert_shards_train_as_one, make=lambda: Checkpointed(*mlp()))
 
 
 @on_ranks("3-shm")

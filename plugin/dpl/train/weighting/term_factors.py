@@ -103,7 +103,7 @@ def _needs_own_round(
     if any(model.is_reached_by(call.leaves()) for model in owner.fsdp_models):
         return True
     sets = [each for each in reducer.sets.all() if each.parameters and each.reduces]
-    is_hidden = bool(sets) and call.hides_parameters()
+    is_hidden = bool(sets or owner.fsdp_models) and call.hides_parameters()
     if is_hidden and all(each.state.syncing for each in sets):
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
