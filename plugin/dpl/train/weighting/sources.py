@@ -46,12 +46,12 @@ def is_over_selection(term: Any) -> bool:
     return False
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     place: int
     shape: Sequence[int]  # of the tensor that has the entry
 
 
-def entry_of(term: Any) -> Entry | None:
+def entry_of(term: Any) -> TensorEntry | None:
     """Finds the one entry of a tensor that the term is over, as in a loop over that tensor.
 
     The entries of a stack are heads or steps that the script has listed, and so do not count.
@@ -60,7 +60,8 @@ def entry_of(term: Any) -> Entry | None:
         if kind_of(node) in ("Select", "Unbind") and _torch.saved(node, "dim") == 0:
             place = _torch.saved(node, "index") if kind_of(node) == "Select" else number
             edge = node.next_functions[0]
-            return None if kind_of(edge[0]) == "Stack" else Entry(place, _torch.output_shape(*edge))
+            is_listed = kind_of(edge[0]) == "Stack"
+            return None if is_listed else TensorEntry(place, _torch.output_shape(*edge))
     return None
 
 
