@@ -167,7 +167,10 @@ def _forward_on_gpu(
 def _backward_on_gpu(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     (input, weight, _), needed = ctx.saved_tensors, ctx.needs_input_grad
     common, of_input = (_dense(gradient), _dense(input), ctx.mean, ctx.inverse, weight), None
-    plain, centered, of_weight, of_bias = torch.batch_norm_backward_reduce(*common, *needed[:3])
+    summed: tuple[Any, ...] = common
+    if input.dtype is torch.float16:  # the kernel's products overflow in that dtype
+        summed = tuple(each if each is None else each.float() for each in common)
+    plain, centered, of_weight, of_bias = torch.batch_norm_backward_reduce(*summed, *needed[:3])
     if needed[0]:
         plain, centered = ctx.place.gradient_from_all(torch.stack((plain, centered))).unbind()
         of_input = torch.batch_norm_backward_elemt(*common, plain, centered, ctx.counts.int())
