@@ -83,11 +83,12 @@ def _judge_pass_cost(machine: Machine, log: str) -> tuple[Verdict, str]:
     return Verdict.MEASURED, f"{costs}, for {result['parameters']:,} parameters{caveat}"
 
 
-def _tests(number: int, title: str, share: int, marks: str) -> Part:
-    return Part(number, title, share, partial(suites.run, marks), suites.judge)
+def _tests(number: int, title: str, share: int, marks: str, **variables: str) -> Part:
+    return Part(number, title, share, partial(suites.run, marks, variables), suites.judge)
 
 
 _REST = "real_gpus and not beyond_mocks"
+_PROGRAMS = f"{_REST} and not on_ranks and not staged"
 # The shares are about the seconds that the usual nine minutes leave after the installation.
 PARTS = (
     Part(1, "dpl-run --check", 70, _self_check, _judge_self_check),
@@ -97,6 +98,7 @@ PARTS = (
     Part(3, "pass_cost", 30, _pass_cost, _judge_pass_cost),
     Part(4, "Digits, with workers", 50, _digits, _judge_digits),
     _tests(5, "Other tests on NCCL", 0, f"{_REST} and on_ranks and not staged"),
-    _tests(6, "Tests of whole programs", 0, f"{_REST} and not on_ranks and not staged"),
+    # These tests compare what their jobs print, and NCCL logs to stdout by default.
+    _tests(6, "Tests of whole programs", 0, _PROGRAMS, NCCL_DEBUG_FILE="/dev/stderr"),
     _tests(7, "Tests, staged backend", 0, "real_gpus and staged"),
 )

@@ -26,13 +26,15 @@ def files_with_gpu_tests() -> list[Path]:
     return [file for file in files if uses_gpus.search(file.read_text())]
 
 
-def run(marks: str, machine: Machine, seconds: float) -> commands.Finished:
+def run(
+    marks: str, variables: dict[str, str], machine: Machine, seconds: float
+) -> commands.Finished:
     options = ["-m", marks, "-v", "--tb=short", "--color=no", "--durations=10"]
     options += ["--disable-warnings", "--continue-on-collection-errors"]
     options += ["-p", "no:cacheprovider", f"--basetemp={machine.scratch / 'pytest'}"]
     command = [machine.bin / "python", "-P", "-m", "pytest", *options, *files_with_gpu_tests()]
     own = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONUNBUFFERED": "1"}
-    return commands.run(command, seconds, machine.variables | own)
+    return commands.run(command, seconds, machine.variables | variables | own)
 
 
 def judge(_: Machine, log: str) -> tuple[Verdict, str]:
