@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -64,6 +65,20 @@ def dense(tensor: Tensor) -> Tensor:
 def flat(tensor: Tensor) -> Tensor:
     """Returns a dense tensor's elements in memory order. Autograd does not see writes to them."""
     return tensor.data.as_strided((tensor.numel(),), (1,))
+
+
+def weigh(tensor: Tensor, weight: float) -> None:
+    """Multiplies in place. A weight of 0 gives zeros, even for values that are not finite."""
+    if weight == 0:
+        tensor.zero_()
+    elif weight != 1:
+        tensor.mul_(_as_tensor(weight))
+
+
+@lru_cache(maxsize=64)
+def _as_tensor(number: float) -> Tensor:
+    """torch would make this at every call, which takes the host longer than the launch."""
+    return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
 
 
 def by_device_and_dtype(

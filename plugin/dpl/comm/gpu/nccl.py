@@ -22,6 +22,7 @@ from dpl.comm.gpu.fusion_buffer import LONGEST_BYTES, flat, shared_windows, wind
 from dpl.comm.gpu.launch_order import NcclLaunchOrder
 from dpl.comm.gpu.reservation import Reservation
 from dpl.comm.gpu.watchdog import NcclWatchdog, NcclWork
+from dpl.comm.tensors import weigh
 
 _BUCKET = Header(None, "bucket")
 _HALVES = (torch.float16, torch.bfloat16)
@@ -58,10 +59,7 @@ def _reduce(values: Tensor, out: Tensor, how: Reduction, launch: Launch, stream:
     sent, dtype = values, _wire_type(values.dtype, how)
     if dtype != values.dtype or (how.weight != 1 and out is not values):
         sent = values.to(dtype, copy=True)
-    if how.weight == 0:
-        sent.zero_()
-    elif how.weight != 1:
-        sent.mul_(how.weight)
+    weigh(sent, how.weight)
     result = sent if out is values else out if sent.dtype == out.dtype else sent.new_empty(len(out))
     launch(sent, result, how.op, stream)
     if how.divisor != 1:

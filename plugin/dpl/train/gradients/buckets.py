@@ -134,7 +134,7 @@ class Bucket:
             self.watch(newest)
             return
         flat, share = self.fresh_memory().flat, self.share
-        if self._copy_and_watch(newest, cuda.current_stream(self.device) if self.on_gpu else None):
+        if self.write(newest, 1.0, cuda.current_stream(self.device) if self.on_gpu else None):
             self.operation = scheduler.submit(
                 Operation(
                     self.header,
@@ -142,26 +142,24 @@ class Bucket:
                 )
             )
 
-    def write(self, newest: Tensor | None, stream: torch.cuda.Stream) -> None:
-        """Puts the gradients, times the share, into the memory that has been reserved."""
-        if self.reserved and not self.missing and (memory := self._copy_and_watch(newest, stream)):
-            memory.flat.mul_(self.share) if self.share else memory.flat.zero_()
-
-    def _copy_and_watch(
-        self, newest: Tensor | None, stream: torch.cuda.Stream | None
-    ) -> _Memory | None:
+    def write(self, newest: Tensor | None, factor: float, stream: torch.cuda.Stream | None) -> bool:
+        """Copies the gradients, times `factor`, and watches them. Says whether it could."""
         gradients, memory = layout_cache.gradients_of(self.parameters), self._memory
         last = None if newest is None else newest.grad
-        if not (memory and self._fit(gradients) and edits.can_watch(gradients, last)):
-            return None
+        if self.missing or not (memory and self._fit(gradients)):
+            return False
+        if not edits.can_watch(gradients, last):
+            return False
         if stream is not None:
             if stream is not memory.stream:
                 memory.flat.record_stream(stream)
             if self._writers.keys() != {stream.cuda_stream}:
                 self._follow_writers(gradients, stream)
-        _torch.foreach_copy_(memory.views, gradients)
+        with _torch.inference_mode(True):  # which spares each tensor autograd's checks
+            _torch.foreach_copy_(memory.views, gradients)
+            tensors.weigh(memory.flat, factor)
         self._watch = edits.EditWatch(gradients, last)
-        return memory
+        return True
 
     def _follow_writers(self, gradients: list[Tensor], stream: torch.cuda.Stream) -> None:
         for writer in self._writers.values():

@@ -139,7 +139,7 @@ class PassLauncher:
             activity = tracing.activity(tracing.Kind.TRANSFER, bucket.header, tracing.now())
             span = tracing.span(activity, self._comm.bytes_sent)
         with span:
-            self._reservation.launch(index, partial(bucket.write, newest))
+            self._reservation.launch(index, partial(bucket.write, newest, bucket.share))
             self._comm.count(bucket.nbytes)
 
     def wait(self) -> None:
