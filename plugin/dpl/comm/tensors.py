@@ -1,7 +1,7 @@
 """Checks the tensors that scripts hand in, and gives backends the plain memory that they need."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import torch
@@ -65,6 +65,13 @@ def dense(tensor: Tensor) -> Tensor:
 def flat(tensor: Tensor) -> Tensor:
     """Returns a dense tensor's elements in memory order. Autograd does not see writes to them."""
     return tensor.data.as_strided((tensor.numel(),), (1,))
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies values, in few kernels. Inference mode spares each tensor autograd's checks."""
+    if targets:
+        with _torch.inference_mode(True):
+            _torch.foreach_copy_(targets, sources)
 
 
 def weigh(tensor: Tensor, weight: float) -> None:

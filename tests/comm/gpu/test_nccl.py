@@ -101,7 +101,7 @@ def trained_twice(**options):
 def test_a_step_takes_three_rounds_however_many_buckets_it_has():
     dpl.allreduce(ones(1), group=dpl.new_group(range(3)))  # a second communicator changes nothing
     _, rounds, calls = trained_twice()
-    assert [call.name for call in calls] == ["AllReduce"] * 5
+    assert [call.name for call in calls] == ["AllReduce"] * 3
     assert rounds == 3
 
 

@@ -16,10 +16,12 @@ MIB = 1 << 20
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 40 * MIB)), max_size=40))
-def test_each_gradient_is_in_one_bucket_of_its_kind(gradients):
+@given(
+    st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 40 * MIB)), max_size=40), st.booleans()
+)
+def test_each_gradient_is_in_one_bucket_of_its_kind(gradients, on_gpu):
     kinds, sizes = [kind for kind, _ in gradients], [size for _, size in gradients]
-    buckets = plan(kinds, sizes)
+    buckets = plan(kinds, sizes, on_gpu)
     assert sorted(index for bucket in buckets for index in bucket) == list(range(len(sizes)))
     for bucket in buckets:
         assert len({kinds[index] for index in bucket}) == 1
@@ -32,6 +34,11 @@ def test_layers_do_not_wait_for_a_large_embedding():
 
 def test_a_bias_is_not_worth_a_bucket_of_its_own():
     assert plan("aa", [64 * MIB, 1024]) == [[1, 0]]
+
+
+@pytest.mark.parametrize(("first", "planned"), [(3, [[2], [1, 0]]), (4, [[2], [1], [0]])])
+def test_on_a_gpu_less_than_half_a_bucket_joins_the_one_before(first, planned):
+    assert plan("aaa", [first * MIB, 8 * MIB, 8 * MIB], on_gpu=True) == planned
 
 
 def traffic_of_a_pass(run, model):

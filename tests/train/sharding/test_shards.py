@@ -41,14 +41,20 @@ def test_every_element_has_one_owner_and_shares_are_even(lengths, ranks):
 def test_blocks_split_evenly_and_every_element_has_one_owner(lengths, ranks, least, unit):
     even, rest = plan.blocks(lengths, ranks, least, unit)
     for block in even:
-        parts = [plan.part_of([block], rank, ranks) for rank in range(ranks)]
+        parts = [plan.split_at_rank([block], rank, ranks)[1] for rank in range(ranks)]
         (length,) = {cut.end - cut.begin for (cut,) in parts}
         assert length % unit == 0
     assert all(cut.end - cut.begin < max(least, ranks * unit) for cut in rest)
     divided = [*([block] for block in even), rest]
-    cuts = [c for each in divided for r in range(ranks) for c in plan.part_of(each, r, ranks)]
-    owned = sorted((cut.tensor, i) for cut in cuts for i in range(cut.begin, cut.end))
-    assert owned == [(tensor, i) for tensor, length in enumerate(lengths) for i in range(length)]
+    cuts = [plan.split_at_rank(each, rank, ranks)[1] for each in divided for rank in range(ranks)]
+    everything = [(tensor, i) for tensor, length in enumerate(lengths) for i in range(length)]
+    assert sorted(elements_of(cuts)) == everything
+    for rank in range(ranks):
+        assert elements_of(plan.split_at_rank(rest, rank, ranks)) == elements_of([rest])
+
+
+def elements_of(parts):
+    return [(cut.tensor, i) for part in parts for cut in part for i in range(cut.begin, cut.end)]
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -52,7 +52,21 @@ def plan(kinds: Sequence[Hashable], sizes: Sequence[int], on_gpu: bool = False) 
         members.append(index)
         if filled + sizes[index] < target:
             filling[kinds[index]] = members, filled + sizes[index]
-    return buckets
+    return _merge_remainders(buckets, kinds, sizes, target // 2) if on_gpu else buckets
+
+
+def _merge_remainders(
+    buckets: list[list[int]], kinds: Sequence[Hashable], sizes: Sequence[int], least: int
+) -> list[list[int]]:
+    """Adds each bucket of less than `least` bytes to the one before, if that is of its kind."""
+    merged = buckets[:1]
+    for members in buckets[1:]:
+        is_alike = kinds[members[0]] == kinds[merged[-1][0]]
+        if is_alike and sum(layout_cache.pick(sizes, members)) < least:
+            merged[-1] += members
+        else:
+            merged.append(members)
+    return merged
 
 
 class _Memory:
@@ -155,9 +169,8 @@ class Bucket:
                 memory.flat.record_stream(stream)
             if self._writers.keys() != {stream.cuda_stream}:
                 self._follow_writers(gradients, stream)
-        with _torch.inference_mode(True):  # which spares each tensor autograd's checks
-            _torch.foreach_copy_(memory.views, gradients)
-            tensors.weigh(memory.flat, factor)
+        tensors.copy_each(memory.views, gradients)
+        tensors.weigh(memory.flat, factor)
         self._watch = edits.EditWatch(gradients, last)
         return True
 
@@ -209,8 +222,7 @@ class Bucket:
             scheduler.wait(self.operation)
         gradients, views = self._watch.gradients, self._memory.views
         if self._watch.all_new:  # nothing has used their memory, so it can change with no copy
-            for gradient, view in zip(gradients, views, strict=True):
-                gradient.data = view
+            layout_cache.set_each(gradients, "data", views)
         else:
             _torch.foreach_copy_(gradients, views)
             fusion.align(self.parameters, self._of_set)
@@ -229,11 +241,10 @@ class Bucket:
         if len(late) == 1 or len(late) < len(self.slots):
             fusion.reduce_dense(comm, late, share, compression)
             return
-        with torch.inference_mode():
-            memory = self._allocate()
-            _torch.foreach_copy_(memory.views, late)
-            fusion.reduce_dense(comm, [memory.flat], share, compression)
-            _torch.foreach_copy_([gradient.data for gradient in late], memory.views)
+        memory = self._allocate()
+        tensors.copy_each(memory.views, late)
+        fusion.reduce_dense(comm, [memory.flat], share, compression)
+        tensors.copy_each([gradient.data for gradient in late], memory.views)
 
     def gradients_as_one(self) -> tuple[Tensor, bool] | None:
         """Returns the gradients laid out as in the bucket, and whether it can stand for them.
@@ -252,8 +263,7 @@ class Bucket:
             return None
         is_busy = self.reserved or self.operation is not None
         memory = self._allocate() if is_busy else self.fresh_memory()
-        with torch.no_grad():
-            _torch.foreach_copy_(memory.views, gradients)
+        tensors.copy_each(memory.views, gradients)
         return memory.flat, False
 
     def end_watch(self) -> None:

@@ -11,13 +11,16 @@ A copy-on-write mark would not do, since CUDA's kernels for lists of tensors wri
 """
 
 from collections.abc import Callable, Iterable
-from operator import attrgetter, is_
+from functools import partial
+from itertools import repeat
+from operator import attrgetter, is_, is_not
 from typing import Any
 
 from torch import Tensor
 
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
+from dpl.train.layout_cache import set_each
 
 
 class _Unused(Tensor):
@@ -39,7 +42,7 @@ def can_watch(gradients: list[Tensor], newest: Tensor | None) -> bool:
     if set(map(type, gradients)) != {Tensor} or any(map(_requires_grad, gradients)):
         return False
     # autograd may still hold an alias of the newest, so that one is checked at the end.
-    earlier = [gradient for gradient in gradients if gradient is not newest]
+    earlier = list(filter(partial(is_not, newest), gradients))
     return not (_torch.may_have_outside_alias(earlier) and _torch.may_have_outside_alias(gradients))
 
 
@@ -52,16 +55,14 @@ class EditWatch:
         # Whether autograd made them all in this pass. It changes any others in place.
         self.all_new = not any(self._versions)
         self._edited: bool | None = None
-        for gradient in gradients:
-            gradient.__class__ = _Unused
+        set_each(gradients, "__class__", repeat(_Unused))
 
     def end(self) -> None:
         """Gives the gradients their class back. May be repeated."""
         if self._edited is not None:
             return
         used = set(map(type, self.gradients)) != {_Unused}
-        for gradient in self.gradients:
-            gradient.__class__ = Tensor
+        set_each(self.gradients, "__class__", repeat(Tensor))
         self._edited = (
             used
             or list(map(_torch.version, self.gradients)) != self._versions

@@ -40,6 +40,8 @@ class SetReducer(ABC):
         self.wants_norm = False
         self.norm_cache: NormCache | None = None
         self._embedding_slots: tuple[int, ...] = ()  # see embedding_rows.py
+        self._description: tuple[Layout, int] = (), 0  # the last layout and fingerprint
+        self._described_form: int | None = None
         self._planned_for: tuple[Layout, int] | None = None
         self._rearranged = False  # since that plan
         self._by_rows: list[int] = []
@@ -79,6 +81,7 @@ class SetReducer(ABC):
         self._rearranged |= list(map(id, self.parameters)) != list(members)[: len(self.parameters)]
         self.parameters[:], self.ids = members.values(), set(members)
         self._embedding_slots = tuple(s for s, key in enumerate(members) if key in embedding_ids)
+        self._described_form = None
         if not members:
             self.norm_cache = None
         return changed
@@ -92,9 +95,13 @@ class SetReducer(ABC):
             stale = tuple(range(len(self.buckets.all)))
         else:
             stale = self.buckets.stale(self.share(), gradients) if self.buckets.all else ()
-        layout = _layout(gradients)
-        fingerprint = _fingerprint(self.parameters, self._embedding_slots)
-        return GradState(layout, fingerprint, local, stale, has_earlier)
+        form = _native.form_of(gradients)
+        if form is None or form != self._described_form:
+            layout = _layout(gradients)
+            self._description = layout, _fingerprint(self.parameters, self._embedding_slots)
+            # Each gradient has its parameter's shape, so a full set of them stands for both.
+            self._described_form = None if None in layout else form
+        return GradState(*self._description, local, stale, has_earlier)
 
     # These run inside a matched operation.
 

@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from dpl import _torch
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.tensors import flat
+from dpl.comm.tensors import copy_each, flat
 from dpl.train.sharding import plan
 
 # A smaller tensor is packed with others, since each part of a transfer has a fixed cost.
@@ -16,15 +15,12 @@ _ALIGNMENT = 16
 class OneRange:
     """Gives each rank one range. It suits the CPU, whose backends read many tensors as one."""
 
-    def __init__(self, parameters: list[Tensor], size: int) -> None:
+    def __init__(self, parameters: list[Tensor], rank: int, size: int) -> None:
         self._parameters = parameters
-        self._lengths = [parameter.numel() for parameter in parameters]
-        self._owned = plan.even_ranges(self._lengths, size)
-        itemsize = parameters[0].itemsize
-        self._owned_bytes = [(begin * itemsize, end * itemsize) for begin, end in self._owned]
-
-    def owned_by(self, rank: int) -> list[plan.ElementRange]:
-        return plan.ranges_within(self._lengths, self._owned[rank])
+        lengths, itemsize = [parameter.numel() for parameter in parameters], parameters[0].itemsize
+        ranges = plan.even_ranges(lengths, size)
+        self.owned = plan.ranges_within(lengths, ranges[rank])
+        self._owned_bytes = [(begin * itemsize, end * itemsize) for begin, end in ranges]
 
     def make_views(self) -> None:
         """It needs none: the backend reads the parameters themselves."""
@@ -40,35 +36,43 @@ class EvenBlocks:
     the last few elements of the large ones, are packed into one more block.
     """
 
-    def __init__(self, parameters: list[Tensor], size: int) -> None:
-        self._parameters, self._size = parameters, size
+    def __init__(self, parameters: list[Tensor], rank: int, size: int) -> None:
+        self._parameters = parameters
         lengths, itemsize = [parameter.numel() for parameter in parameters], parameters[0].itemsize
-        self._blocks, self._rest = plan.blocks(
+        self._blocks, rest = plan.blocks(
             lengths, size, _LEAST_BLOCK_BYTES // itemsize, _ALIGNMENT // itemsize
         )
+        # Each rank fills its own part of the packed block, and reads the parts around that.
+        before, own, after = plan.split_at_rank(rest, rank, size)
+        self._rest = before + own + after
+        self._own_rest = slice(len(before), len(before + own))
+        self.owned = [plan.split_at_rank([block], rank, size)[1][0] for block in self._blocks] + own
         rest_lengths = [span.end - span.begin for span in self._rest]
         padding = -sum(rest_lengths) % size
         self._packed = parameters[0].data.new_zeros(sum(rest_lengths) + padding)
-        self._packed_parts = self._packed.split([*rest_lengths, padding])[:-1]
+        self._received = list(self._packed.split([*rest_lengths, padding])[:-1])
+        self._sent = _take(self._received, self._own_rest)
         self.make_views()
 
-    def owned_by(self, rank: int) -> list[plan.ElementRange]:
-        divided = [*([block] for block in self._blocks), self._rest]
-        return [own for spans in divided for own in plan.part_of(spans, rank, self._size)]
-
     def make_views(self) -> None:
-        """Lists what `gather` sends, in the memory in which the parameters lie now."""
-        self._rest_views = list(map(self._elements, self._rest))
-        self._sent = list(map(self._elements, self._blocks))
-        self._sent += [self._packed] if self._rest else []
+        """Lists what `gather` copies, in the memory in which the parameters lie now."""
+        self._others_views = list(map(self._elements, self._rest))
+        self._own_views = _take(self._others_views, self._own_rest)
+        self._gathered = list(map(self._elements, self._blocks))
+        self._gathered += [self._packed] if self._rest else []
 
     def gather(self, comm: Communicator) -> None:
-        if self._rest:
-            _torch.foreach_copy_(self._packed_parts, self._rest_views)
-        if self._sent:
-            comm.allgather_each(self._sent)
-        if self._rest:
-            _torch.foreach_copy_(self._rest_views, self._packed_parts)
+        copy_each(self._sent, self._own_views)
+        if self._gathered:
+            comm.allgather_each(self._gathered)
+        copy_each(self._others_views, self._received)
 
     def _elements(self, span: plan.ElementRange) -> Tensor:
         return flat(self._parameters[span.tensor])[span.begin : span.end]
+
+
+def _take(views: list[Tensor], places: slice) -> list[Tensor]:
+    """Removes some of the views from the list, and returns them."""
+    taken = views[places]
+    del views[places]
+    return taken

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from dpl.comm.backends.base import Range, ranges_of
@@ -45,13 +46,19 @@ def blocks(
     return even, rest
 
 
-def part_of(spans: Sequence[ElementRange], rank: int, ranks: int) -> list[ElementRange]:
-    """Returns the rank's part of the spans, laid end to end and padded to split evenly."""
+def split_at_rank(spans: Sequence[ElementRange], rank: int, ranks: int) -> list[list[ElementRange]]:
+    """Returns what lies before the rank's part of the spans, that part, and what lies after it.
+
+    The spans are laid end to end, and padded to split evenly.
+    """
     lengths = [span.end - span.begin for span in spans]
     each = -(-sum(lengths) // ranks)
     return [
-        ElementRange(spans[index].tensor, spans[index].begin + begin, spans[index].begin + end)
-        for index, begin, end in ranges_within(lengths, (rank * each, (rank + 1) * each))
+        [
+            ElementRange(spans[index].tensor, spans[index].begin + begin, spans[index].begin + end)
+            for index, begin, end in ranges_within(lengths, (first * each, last * each))
+        ]
+        for first, last in pairwise((0, rank, rank + 1, ranks))
     ]
 
 

@@ -277,17 +277,18 @@ def _gradients_apart_from(replica: Replica, done: Sequence[Slice]) -> clipping.G
 
 def _update_slices(optimizer: Optimizer, loaded: Sequence[Slice], divisor: Tensor | None) -> None:
     alike = defaultdict(list)
-    for each, state in zip(loaded, [optimizer.state[each.proxy] for each in loaded], strict=True):
+    for each in loaded:
+        state = optimizer.state[each.proxy]
         # Fused SGD needs all its tensors to have a momentum, or none.
         alike[each.group, each.kind, not state].append((each.proxy, state))
     groups = []
-    for (index, (device, _), _), members in alike.items():
+    for (index, _, _), members in alike.items():
         assert index is not None
         proxies, states = zip(*members, strict=True)
         group = optimizer.param_groups[index] | {"params": list(proxies)}
         if optimizers.fuses(optimizer, group, proxies[0]):
             group.update(fused=True, foreach=False)
-            _move_steps_to(device, states)
+            _move_steps_to(proxies[0].device, states)
         groups.append(group)
     if not groups:
         return

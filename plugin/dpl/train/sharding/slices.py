@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpl import _torch
 from dpl.comm import kernels, tensors
 from dpl.errors import DplError, group_by_value
 from dpl.train import layout_cache
@@ -53,7 +52,8 @@ class Slice:
         self.in_place = len(pieces) == 1
         self._parameters = [piece.parameter for piece in pieces]
         self.proxy = pieces[0].parameter.data.new_empty(0)
-        self.kind, size = (self.proxy.device, self.proxy.dtype), self.proxy.itemsize
+        # As text, since that keeps its hash.
+        self.kind, size = f"{self.proxy.dtype} on {self.proxy.device}", self.proxy.itemsize
         self._offsets = [piece.begin * size for piece in pieces]
         self._bytes = [length * size for length in self.lengths]
         # The pieces that are not a whole one-dimensional tensor, and so need a view to be joined.
@@ -88,7 +88,7 @@ class Slice:
             proxy.grad = joined = proxy.new_empty(self.length)
             kernels.pack(self._addresses_in(gradients), self._bytes, joined)
             return
-        _torch.foreach_copy_(self._parts, self._views)
+        tensors.copy_each(self._parts, self._views)
         for index, piece in self._cut:
             gradients[index] = piece.of(gradients[index])
         proxy.grad = torch.cat(gradients)
@@ -101,7 +101,7 @@ class Slice:
         if self.proxy.is_cpu:
             kernels.unpack(self.proxy, self._addresses, self._bytes)
         else:
-            _torch.foreach_copy_(self._views, self._parts)
+            tensors.copy_each(self._views, self._parts)
 
     def _addresses_in(self, sources: Sequence[Tensor]) -> list[int]:
         return list(map(add, kernels.stream(sources)[0], self._offsets))
@@ -144,9 +144,9 @@ class ShardedSet:
         self.device, self.dtype = parameters[0].device, parameters[0].dtype
         self.geometry = _geometry(parameters)
         kind = ownership.OneRange if self.device.type == "cpu" else ownership.EvenBlocks
-        self.ownership = kind(parameters, size)
+        self.ownership = kind(parameters, rank, size)
         self._replaced: fusion.Replaced = []  # gradients whose layout is not their parameter's
-        pieces = [Piece(parameters[i], a, b) for i, a, b in self.ownership.owned_by(rank)]
+        pieces = [Piece(parameters[i], a, b) for i, a, b in self.ownership.owned]
         small = [piece for piece in pieces if piece.end - piece.begin < _SMALL_ELEMENTS]
         self.slices = [Slice([p]) for p in pieces if p.end - p.begin >= _SMALL_ELEMENTS]
         self.slices += [Slice(small)] if small else []
