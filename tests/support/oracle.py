@@ -158,6 +158,16 @@ def _tensors(results):
 
 
 @contextlib.contextmanager
+def case(name):
+    """Adds to an error which of the cases in a test's loop has failed."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"The case was {name!r}.")
+        raise
+
+
+@contextlib.contextmanager
 def small_thresholds():
     """Lets tiny models fill several buckets, and have tensors that count as large."""
     with (

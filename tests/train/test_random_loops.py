@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from support.oracle import assert_trains_as_one
+from support.oracle import assert_trains_as_one, case
 from support.ranks import on_ranks
 
 EXPERTS = 3
@@ -89,8 +89,5 @@ def script(run, seed):
 @on_ranks("3-shm", "2-mpi", slow=["3-sim"])
 def test_loops_that_mix_the_habits():
     for seed in range(2 * len(ZEROINGS)):
-        try:
+        with case(seed):
             assert_trains_as_one(functools.partial(script, seed=seed))
-        except Exception as error:
-            error.add_note(f"The seed was {seed}.")
-            raise

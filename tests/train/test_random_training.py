@@ -11,7 +11,7 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import dpl
-from support.oracle import assert_trains_as_one, mean_loss
+from support.oracle import assert_trains_as_one, case, mean_loss
 from support.ranks import on_ranks
 
 OPTIMIZERS = [
@@ -147,11 +147,8 @@ def random_script(seed):
 def test_random_training(shard):
     first = 100 * dpl.size() + 50 * shard
     for seed in range(first, first + 12):
-        try:
+        with case(seed):
             assert_trains_as_one(random_script(seed), 1e-8, shard=shard, reset_on_mode_change=True)
-        except Exception as error:
-            error.add_note(f"seed {seed}")
-            raise
 
 
 # Losses, layers and random draws, on the batches of dpl's loaders.
@@ -257,8 +254,5 @@ def random_loop(seed):
 )
 def test_random_losses_layers_and_draws(seeds):
     for seed in seeds:
-        try:
+        with case(seed):
             assert_trains_as_one(random_loop(seed), 1e-8)
-        except Exception as error:
-            error.add_note(f"seed {seed}")
-            raise

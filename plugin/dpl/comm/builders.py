@@ -249,6 +249,13 @@ def gather_objects(
     ]
 
 
+def values_if_all_give_one(scheduler: GroupScheduler, header: Header, value: Hashable) -> list[Any]:
+    """Lists the ranks' distinct values, or none if some rank comes to another call instead."""
+    operation = Operation(header, lambda _, all_metadata: list(all_metadata), value)
+    operation.on_host = operation.optional = True
+    return scheduler.run(operation) or []
+
+
 def gather_values(scheduler: GroupScheduler, header: Header, value: Any) -> list[Any]:
     """Gathers data from every rank, and blocks. dpl.messages says what counts as data."""
     packed = gather_packed(scheduler, header, lambda: messages.dumps(value))

@@ -1,6 +1,8 @@
 """Walks autograd's graphs, from a loss towards the parameters."""
 
+import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -33,8 +35,16 @@ def inputs_of(node: Any) -> list[Any]:
 
 
 def kind_of(node: Any) -> str:
-    """Names the operation that has made the node, whichever of its overloads that was."""
-    return type(node).__name__.partition("Backward")[0]
+    """Names the operation that has made the node, whichever of its overloads that was.
+
+    The name of a script's own `Function` keeps its "Backward", so it is never one of torch's.
+    """
+    return _without_overload(type(node).__name__)
+
+
+@lru_cache(maxsize=1024)
+def _without_overload(name: str) -> str:
+    return re.sub(r"Backward\d+$", "", name)
 
 
 def _node_of(root: Root) -> Any:

@@ -28,7 +28,7 @@ from support.loops import (
     pairs,
     strict,
 )
-from support.oracle import Together, assert_trains_as_one, mlp
+from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.pipelines import Twins, mlp_batch, mlp_stages
 from support.ranks import on_ranks
 from support.told import refused
@@ -38,11 +38,8 @@ UNCOPIED = ("plain", "ahead", "three ahead", "thread", "slowest thread", "fastes
 
 def for_each_reader(script, names=READERS):
     for name in names:
-        try:
+        with case(name):
             assert_trains_as_one(functools.partial(script, read=READERS[name]))
-        except Exception as error:
-            error.add_note(f"The reader was {name!r}.")
-            raise
 
 
 def with_logging(run, read):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dpl
+from support.oracle import case
 from support.pipelines import WIDTH, Twins, assert_close, mlp_batch
 from support.ranks import on_ranks
 
@@ -106,11 +107,8 @@ HABITS = {
 def test_habits_of_stages():
     for name, bodies in HABITS.items():
         twins = twins_of(*bodies, microbatches=4)
-        try:
+        with case(name):
             twins.train(mlp_batch(rows) for rows in (4, 9))
-        except Exception as error:
-            error.add_note(name)
-            raise
 
 
 @on_ranks("2-shm")

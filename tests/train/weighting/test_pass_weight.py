@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import dpl
 from support.loops import ahead, fit, strict
 from support.losses import IN_PARTS, LOSSES, masked_mean, samples, script, summed, tokens
-from support.oracle import Together, assert_trains_as_one, mlp
+from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
 from support.told import refused, warned_on_some_rank
@@ -207,11 +207,8 @@ TWO_COUNTS = ("terms with different counts", "a term that some ranks leave out")
 def assert_all_match(names, check=assert_trains_as_one, **how):
     strict()
     for name in names:
-        try:
+        with case(name):
             check(functools.partial(script, loss=LOSSES[name], **how))
-        except Exception as error:
-            error.add_note(f"The loss was {name!r}.")
-            raise
 
 
 @on_ranks("3-shm", slow=["1", "2-gpu"])

@@ -11,7 +11,7 @@ from torch.utils import data
 import dpl
 from support.loops import strict
 from support.losses import LOSSES, samples
-from support.oracle import assert_trains_as_one, mlp
+from support.oracle import assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
 
 # These are means over the labels, so that microbatches can take any mix of them.
@@ -85,8 +85,5 @@ def script(run, seed, in_parts):
 def test_random_losses_match(in_parts):
     strict()
     for seed in range(30):
-        try:
+        with case(seed):
             assert_trains_as_one(functools.partial(script, seed=seed, in_parts=in_parts))
-        except Exception as error:
-            error.add_note(f"The seed was {seed}.")
-            raise

@@ -10,7 +10,7 @@ from torch.utils import data
 import dpl
 from support.loops import strict
 from support.losses import LOSSES, masked_mean, samples, summed, tokens
-from support.oracle import Together, assert_trains_as_one, mlp
+from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
 from support.told import refused
 
@@ -56,11 +56,8 @@ COUPLING = {
 def test_every_loss_matches_on_the_whole(size):
     strict()
     for name, loss in (LOSSES | COUPLING).items():
-        try:
+        with case(name):
             assert_trains_as_one(functools.partial(script, loss=on_the_whole(loss), size=size))
-        except Exception as error:
-            error.add_note(f"The loss was {name!r}.")
-            raise
 
 
 @on_ranks("3-shm")

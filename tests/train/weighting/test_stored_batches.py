@@ -11,7 +11,7 @@ from torch.utils import data
 import dpl
 from support.loops import learner, load, loss_of, pairs, strict
 from support.losses import LOSSES, samples, summed, tokens
-from support.oracle import Together, assert_trains_as_one, mlp
+from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
 from support.told import refused, warned_on_some_rank
@@ -66,11 +66,8 @@ def test_however_the_batches_are_kept(compiling):
 def test_means_match():
     strict()
     for name in sorted(LOSSES.keys() - REFUSED):
-        try:
+        with case(name):
             assert_trains_as_one(functools.partial(script, loss=LOSSES[name]))
-        except Exception as error:
-            error.add_note(f"The loss was {name!r}.")
-            raise
     assert_trains_as_one(functools.partial(script, loss=tokens, local=True))
 
 

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.comm import world
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.builders import values_if_all_give_one
+from dpl.comm.engine.operation import Header
 from dpl.comm.warn import refuse
 from dpl.train.graphs import Root
 from dpl.train.group import Weight
@@ -27,6 +28,7 @@ from dpl.train.weighting import loss_terms
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 
+_HEADER = Header("stored", "compare passes")
 _VIEWS = 4  # that may lie between a batch's rows and the flat tensor that a loss takes
 
 
@@ -126,9 +128,8 @@ class StoredBatchCheck:
         if not self._passes:
             return
         passes, self._passes = tuple(sorted(self._passes)), set()
-        operation = Operation(Header("stored", "compare passes"), lambda _, all: list(all), passes)
-        operation.on_host = operation.optional = True
-        found = None if joined else world.scheduler_of(self._group).run(operation)
+        scheduler = world.scheduler_of(self._group)
+        found = [] if joined else values_if_all_give_one(scheduler, _HEADER, passes)
         if found and (len(found) > 1 or any(each.is_in_doubt for each in passes)):
             site = self._site
             self.forget()

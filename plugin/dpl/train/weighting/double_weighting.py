@@ -6,7 +6,8 @@ be meant as a sum. The ranks compare their factors at the steps that wait for th
 
 import math
 
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.builders import values_if_all_give_one
+from dpl.comm.engine.operation import Header
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.drift import is_due
 from dpl.train.weighting.loss_terms import Head
@@ -26,9 +27,8 @@ def refuse_own_weights(owner: TrainingGroup, head: Head) -> None:
     if not any(is_due(stepper.drift.steps + 1) for stepper in owner.steppers):
         return
     count = float(head.means[0].denominator) if owner.weight.own else 0.0
-    operation = Operation(_HEADER, lambda _, found: list(found), (count, head.whole_factor()))
-    operation.on_host = operation.optional = True
-    pairs = [pair for pair in owner.scheduler.run(operation) or () if all(pair)]
+    given = values_if_all_give_one(owner.scheduler, _HEADER, (count, head.whole_factor()))
+    pairs = list(filter(all, given))
     counts, ratios = [count for count, _ in pairs], [factor / count for count, factor in pairs]
     if pairs and _are_close(ratios, 1e-5) and not _are_close(counts, 1e-3):
         owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)

@@ -14,29 +14,9 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.train.graphs import inputs_of, kind_of
-from dpl.train.weighting import sources
+from dpl.train.weighting import kinds, sources
 
 _NONE, _MEAN, _SUM = 0, 1, 2  # torch's numbers for `reduction`
-_BY_TOTAL_WEIGHT = {"NllLossBackward0", "NllLoss2DBackward0"}
-_BY_ELEMENTS = {
-    "BinaryCrossEntropyBackward0",
-    "BinaryCrossEntropyWithLogitsBackward0",
-    "HuberLossBackward0",
-    "MseLossBackward0",
-    "MultiMarginLossBackward0",
-    "MultilabelMarginLossBackward0",
-    "SmoothL1LossBackward0",
-    "SoftMarginLossBackward0",
-}
-_LOSSES = _BY_TOTAL_WEIGHT | _BY_ELEMENTS
-_ADDING = {"AddBackward0", "AddBackward1", "SubBackward0", "SubBackward1", "RsubBackward1"}
-_LINEAR = _ADDING | {"NegBackward0", "ToCopyBackward0", "CloneBackward0"}
-_GUARDS = {"NanToNumBackward0", "WhereBackward0"}  # against a mean over nothing
-_STACKING = sources.STACKING | {"CopySlices"}  # the last is for `terms[0] = ...`
-_ARRANGING = sources.ARRANGING | _STACKING | {"AsStrided", "Expand", "Select"}
-_JOINING = _ARRANGING | {"Dot", "Mean", "Sum"}
-_MULTIPLYING, _DIVIDING = {"MulBackward0", "MulBackward1"}, {"DivBackward0", "DivBackward1"}
-_PICKING = {"SelectBackward0", "UnbindBackward0"}  # one sample from a batch
 _MOST_NODES = 1024  # in a head
 _NEAR_NODES = 64  # between a term and the model's output
 _LOSS_SCALE = "dpl: loss scale"
@@ -104,7 +84,7 @@ class Head(NamedTuple):
         for node in self.scalings:
             value = _constant_of(node)
             number = 0.0 if value is None or torch.as_tensor(value).numel() != 1 else float(value)
-            product *= 1 / number if number and type(node).__name__ in _DIVIDING else number
+            product *= 1 / number if number and kind_of(node) == "Div" else number
         return product if math.isfinite(product) else 0.0
 
 
@@ -119,20 +99,21 @@ def read_head(*losses: Tensor) -> Head:
     found: list[tuple[Any, bool]] = list(dict.fromkeys((loss.grad_fn, False) for loss in losses))
     seen = {node for node, _ in found}
     for node, is_scaled in found:
-        kind, inputs = type(node).__name__, inputs_of(node)
+        kind, inputs = kind_of(node), inputs_of(node)
         below = []
-        if kind_of(node) in _JOINING and node not in joining:
+        if kind in kinds.JOINING_TERMS and node not in joining:
             joining |= _vectors_of_terms(node)
         if (mean := _as_mean(node, inputs)) is not None:
             means.append(mean)
         elif not is_scaled and _is_summed_loss(node):
             sums.append(node)
-        elif (kind in _LINEAR or _guards_one_mean(node)) and len(found) < _MOST_NODES:
+        elif (kind in kinds.LINEAR or _guards_one_mean(node)) and len(found) < _MOST_NODES:
             below = [(each, is_scaled) for each in inputs]
-        elif kind_of(node) in _JOINING and node in joining and len(found) < _MOST_NODES:
+        elif kind in kinds.JOINING_TERMS and node in joining and len(found) < _MOST_NODES:
             number = _input_size(node)
-            divides = kind_of(node) == "Mean" and (number > 1 or kind_of(inputs[0]) in _STACKING)
-            may_scale = divides or kind_of(node) in ("CopySlices", "Dot")
+            is_of_terms = number > 1 or kind_of(inputs[0]) in kinds.COLLECTING_TERMS
+            divides = kind == "Mean" and is_of_terms
+            may_scale = divides or kind in ("CopySlices", "Dot")
             below = [(each, is_scaled or may_scale) for each in inputs]
             divisors |= {float(number)} if divides else set()
         elif _is_scaling(node, inputs):
@@ -140,16 +121,16 @@ def read_head(*losses: Tensor) -> Head:
             is_scripts = _LOSS_SCALE not in node.metadata
             below = [(inputs[0], is_scaled or is_scripts)]
             scalings += [node] if is_scripts else []
-            if kind in _DIVIDING and _is_number(divisor := _kept(node, "other")):
+            if kind == "Div" and _is_number(divisor := _kept(node, "other")):
                 # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
                 # sample's term differs from that: it adds the term to 0.
-                is_sum = type(inputs[0]).__name__ in _ADDING and len(inputs_of(inputs[0])) == 1
+                is_sum = kind_of(inputs[0]) in kinds.ADDING and len(inputs_of(inputs[0])) == 1
                 divisors |= {float(divisor)} if divisor != 1 or is_sum else set()
         else:
             others.append(node)
         found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
         seen.update(each for each, _ in below)
-    stacks = not _STACKING.isdisjoint(map(kind_of, joining))
+    stacks = not kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining))
     return Head(means, sums, others, divisors, scalings, stacks)
 
 
@@ -188,7 +169,7 @@ def _spans(term: Any, rows: float) -> bool:
         shape = _torch.output_shape(node, 0)
         if rows in shape[: min(max(len(shape) - 1, 1), 2)]:  # the batch may come after time
             return True
-        if type(node).__name__ not in _PICKING and shape[:1] != [1]:
+        if kind_of(node) not in kinds.PICKING and shape[:1] != [1]:
             nodes += inputs_of(node)
     return False
 
@@ -211,19 +192,19 @@ def _input_size(node: Any) -> int:
 
 
 def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
-    kind = type(node).__name__
-    if kind in _LOSSES and _torch.saved(node, "reduction") == _MEAN:
-        if kind in _BY_TOTAL_WEIGHT:  # which covers ignore_index and class weights
+    kind = kind_of(node)
+    if kind in kinds.LOSSES and _torch.saved(node, "reduction") == _MEAN:
+        if kind in kinds.LOSSES_BY_TOTAL_WEIGHT:  # which covers ignore_index and class weights
             count = _kept(node, "total_weight")
             return None if count is None else MeanTerm(node, count)
         return MeanTerm(node, _input_size(node))
-    if kind_of(node) == "Mean" and sources.is_over_selection(node):
+    if kind == "Mean" and sources.is_over_selection(node):
         return MeanTerm(node, _input_size(node))
-    if kind not in _DIVIDING or not _is_scaling(node, inputs):
+    if kind != "Div" or not _is_scaling(node, inputs):
         return None
     if _is_number(count := _kept(node, "other")):
         # A Python number is known as a count only where it divides a sum over a selection.
-        summed = _terms(inputs[0], through=_MULTIPLYING)
+        summed = _terms(inputs[0], through=("Mul",))
         is_count = all(_is_sum(each) and sources.is_over_selection(each) for each in summed)
         return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
     if count is not None and count.numel() == 1 and all(map(_is_sum, _terms(inputs[0]))):
@@ -231,11 +212,11 @@ def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
     return None
 
 
-def _terms(node: Any, through: set[str] = _MULTIPLYING | _DIVIDING) -> Iterator[Any]:
+def _terms(node: Any, through: tuple[str, ...] = ("Mul", "Div")) -> Iterator[Any]:
     nodes = [node]
     for each in nodes:
-        kind, inputs = type(each).__name__, inputs_of(each)
-        is_linear = kind in _LINEAR or (kind in through and _is_scaling(each, inputs))
+        kind, inputs = kind_of(each), inputs_of(each)
+        is_linear = kind in kinds.LINEAR or (kind in through and _is_scaling(each, inputs))
         if is_linear and len(nodes) < _MOST_NODES:
             nodes += inputs
         else:
@@ -249,18 +230,18 @@ def _is_sum(node: Any) -> bool:
 def _is_summed_loss(node: Any) -> bool:
     """Unlike any other sum, that of a loss's results is known to be over the samples."""
     if kind_of(node) != "Sum":
-        return type(node).__name__ in _LOSSES and _torch.saved(node, "reduction") == _SUM
+        return kind_of(node) in kinds.LOSSES and _torch.saved(node, "reduction") == _SUM
     source = inputs_of(node)[0]
     if kind_of(source) in ("View", "Where"):  # as inside nll_loss and ctc_loss
         source = inputs_of(source)[0]
-    if type(source).__name__ in _LOSSES:
+    if kind_of(source) in kinds.LOSSES:
         return bool(_torch.saved(source, "reduction") == _NONE)
     return kind_of(source).endswith("CtcLoss")
 
 
 def _guards_one_mean(node: Any) -> bool:
     """Around several terms, a guard would also drop those that are over something on this rank."""
-    inputs = inputs_of(node) if type(node).__name__ in _GUARDS else []
+    inputs = inputs_of(node) if kind_of(node) in kinds.GUARDS else []
     return len(inputs) == 1 and _as_mean(inputs[0], inputs_of(inputs[0])) is not None
 
 
@@ -274,7 +255,8 @@ def _vectors_of_terms(node: Any) -> set[Any]:
         for source, number in each.next_functions:
             if source is None or source in seen or not _torch.output_shape(source, number):
                 continue
-            if not (kind_of(source) in _ARRANGING or _is_scaling(source, inputs_of(source))):
+            is_arranging = kind_of(source) in kinds.ARRANGING_TERMS
+            if not (is_arranging or _is_scaling(source, inputs_of(source))):
                 return set()
             nodes.append(source)
             seen.add(source)
@@ -283,8 +265,8 @@ def _vectors_of_terms(node: Any) -> set[Any]:
 
 def _is_scaling(node: Any, inputs: list[Any]) -> bool:
     """Says whether the node multiplies or divides one term by something that has no gradient."""
-    kind = type(node).__name__
-    is_product = kind in _MULTIPLYING or (kind in _DIVIDING and node.next_functions[0][0])
+    kind = kind_of(node)
+    is_product = kind == "Mul" or (kind == "Div" and node.next_functions[0][0])
     return bool(is_product) and len(inputs) == 1
 
 

@@ -20,7 +20,7 @@ _ON_THE_WAY = {"Add", "Div", "LogSoftmax", "MaskedFill", "Mul", "Neg", "Sub"}
 _ON_THE_WAY |= {"Clone", "Permute", "T", "ToCopy", "Transpose"}
 # What makes an embedding from a sample. A classifier's weights have none of these behind them.
 _LAYERS = {"Addmm", "Convolution", "Embedding", "EmbeddingBag", "Index", "Mm"}
-_LAYERS |= {"CheckpointFunction", "CompiledFunction"}  # which stand for many layers
+_LAYERS |= {"CheckpointFunctionBackward", "CompiledFunctionBackward"}  # each for many layers
 _COUPLED = (
     "this loss takes the other samples of a rank's share as negatives, where one process takes "
     "those of the whole batch. Compute it on all ranks' embeddings, from "

@@ -17,18 +17,7 @@ from dpl import _torch
 from dpl.train import graphs
 from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.group import training_group
-
-# Kinds of operation.
-_RESHAPING = {"Alias", "ReshapeAlias", "Squeeze", "Unsqueeze", "UnsafeView", "View"}
-STACKING = {"Cat", "Stack"}
-ARRANGING = _RESHAPING | STACKING
-_POINTWISE = {"Abs", "Add", "Clamp", "ClampMax", "ClampMin", "Clone", "Div", "Exp", "Log", "Log1P"}
-_POINTWISE |= {"LogSigmoid", "Mul", "Neg", "Pow", "Relu", "Rsub", "Sigmoid", "Softplus", "Sqrt"}
-_POINTWISE |= {"Sub", "ToCopy", "Where", "Xlogy"}
-_REDUCING = {"BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "HuberLoss", "LinalgVectorNorm"}
-_REDUCING |= {"Mean", "MseLoss", "NllLoss", "SmoothL1Loss", "SoftMarginLoss", "Sum"}
-_BY_ROW = _POINTWISE | _REDUCING | {"Addmm", "Gather", "LogSoftmax", "Mm", "Select", "Softmax"}
-_SELECTING = {"Index", "IndexSelect", "MaskedSelect"}
+from dpl.train.weighting import kinds
 
 _MOST_NODES = 16  # between a term and its selection
 _IS_GATHER = "dpl: gather"
@@ -40,7 +29,7 @@ def is_over_selection(term: Any) -> bool:
     Any other may be over layers or time steps, so its number of elements is no count of samples.
     """
     for node, _ in _row_by_row(term):
-        if kind_of(node) in _SELECTING and kind_of(source := inputs_of(node)[0]) != "Stack":
+        if kind_of(node) in kinds.SELECTING and kind_of(source := inputs_of(node)[0]) != "Stack":
             # A script that loops over the samples means a mean over those, whatever each selects.
             return not (entry_of(node) or _is_of_parameters(source))
     return False
@@ -57,7 +46,7 @@ def entry_of(term: Any) -> TensorEntry | None:
     The entries of a stack are heads or steps that the script has listed, and so do not count.
     """
     for node, number in _row_by_row(term):
-        if kind_of(node) in ("Select", "Unbind") and _torch.saved(node, "dim") == 0:
+        if kind_of(node) in kinds.PICKING and _torch.saved(node, "dim") == 0:
             place = _torch.saved(node, "index") if kind_of(node) == "Select" else number
             edge = node.next_functions[0]
             is_listed = kind_of(edge[0]) == "Stack"
@@ -71,8 +60,8 @@ def _row_by_row(node: Any) -> Iterator[tuple[Any, int]]:
     for each, number in islice(edges, _MOST_NODES):
         yield each, number
         kind = kind_of(each)
-        is_term = kind in _REDUCING and not _torch.output_shape(each, number)
-        if (kind in _RESHAPING or kind in _BY_ROW) and not is_term:
+        is_term = kind in kinds.REDUCING and not _torch.output_shape(each, number)
+        if kind in kinds.KEEPING_ROWS and not is_term:
             edges += [edge for edge in _sources_of_rows(each, number) if edge not in edges]
 
 
@@ -90,7 +79,7 @@ def depends_on_gather(term: Any) -> bool:
 
 def is_whole(term: Any) -> bool:
     """Says whether every rank computes all of the term, so that it must not be added up."""
-    is_penalty = kind_of(term) in _REDUCING and _is_of_parameters(term)
+    is_penalty = kind_of(term) in kinds.REDUCING and _is_of_parameters(term)
     return is_penalty or (training_group(None).has_gathered_gradients and _is_gathered(term))
 
 
@@ -100,10 +89,10 @@ def _is_of_parameters(node: Any) -> bool:
         kind, edges = kind_of(each), [edge for edge in each.next_functions if edge[0] is not None]
         if not edges:
             fits = isinstance(getattr(each, "variable", None), nn.Parameter)
-        elif kind in _POINTWISE:
+        elif kind in kinds.POINTWISE:
             fits = _torch.output_shape(each, 0) in [_torch.output_shape(*edge) for edge in edges]
         else:
-            fits = kind in ARRANGING or kind in _REDUCING
+            fits = kind in kinds.ARRANGING or kind in kinds.REDUCING
         if not fits:
             return False
     return True
@@ -129,6 +118,6 @@ def is_parameter_or_transpose(node: Any) -> bool:
 def _sources_of_rows(node: Any, number: int) -> list[tuple[Any, int]]:
     """Lists the inputs that have a row for each row of the result. A scalar comes from all."""
     edges = [edge for edge in node.next_functions if edge[0] is not None]
-    if not (rows := _torch.output_shape(node, number)[:1]) or kind_of(node) in ARRANGING:
+    if not (rows := _torch.output_shape(node, number)[:1]) or kind_of(node) in kinds.ARRANGING:
         return edges
     return [edge for edge in edges if _torch.output_shape(*edge)[:1] == rows]

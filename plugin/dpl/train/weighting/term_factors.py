@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from dpl.train.gradients.gradient_set import GradientSet
+from dpl.train.graphs import kind_of
 from dpl.train.group import TrainingGroup
 from dpl.train.weighting import counts, double_weighting, loss_terms, weights
 from dpl.train.weighting.backward_call import BackwardCall
@@ -163,7 +164,7 @@ def _terms_of(
     in_one_sum = batch.even and rows > 1 and head.is_by_sample(rows)
     if head.means and (in_turn or in_one_sum or head.loops_over_share(rows)):
         return _BY_SAMPLE
-    kinds = [type(mean.node).__name__ for mean in head.means]
+    kinds = [kind_of(mean.node) for mean in head.means]
     # With no batch of a loader, a factor that is not the same on all ranks may be the script's own
     # way of weighting them, which must not be applied twice.
     factors = () if batch.is_known else head.factors()

@@ -1,0 +1,36 @@
+"""Sorts the operations in autograd's graph by what they do, under the names of `graphs.kind_of`."""
+
+# torch's losses, by what their mean divides by.
+LOSSES_BY_TOTAL_WEIGHT = {"NllLoss", "NllLoss2D"}
+LOSSES_BY_ELEMENTS = {
+    *("BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "HuberLoss", "MseLoss"),
+    *("MultiMarginLoss", "MultilabelMarginLoss", "SmoothL1Loss", "SoftMarginLoss"),
+}
+LOSSES = LOSSES_BY_TOTAL_WEIGHT | LOSSES_BY_ELEMENTS
+
+# Arithmetic on each element.
+ADDING = {"Add", "Rsub", "Sub"}
+LINEAR = ADDING | {"Clone", "Neg", "ToCopy"}
+GUARDS = {"NanToNum", "Where"}  # against a mean over nothing
+POINTWISE = LINEAR | {
+    *("Abs", "Clamp", "ClampMax", "ClampMin", "Div", "Exp", "Log", "Log1P", "LogSigmoid", "Mul"),
+    *("Pow", "Relu", "Sigmoid", "Softplus", "Sqrt", "Where", "Xlogy"),
+}
+
+# Moving elements.
+RESHAPING = {"Alias", "ReshapeAlias", "Squeeze", "Unsqueeze", "UnsafeView", "View"}
+STACKING = {"Cat", "Stack"}
+ARRANGING = RESHAPING | STACKING
+PICKING = {"Select", "Unbind"}  # one entry, such as a sample of a batch
+SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
+
+# Combining elements.
+REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
+KEEPING_ROWS = (
+    POINTWISE | RESHAPING | REDUCING | {"Addmm", "Gather", "LogSoftmax", "Mm", "Select", "Softmax"}
+)
+
+# Putting scalar terms into a vector, and making one loss of that.
+COLLECTING_TERMS = STACKING | {"CopySlices"}  # the last is for `terms[0] = ...`
+ARRANGING_TERMS = ARRANGING | COLLECTING_TERMS | {"AsStrided", "Expand", "Select"}
+JOINING_TERMS = ARRANGING_TERMS | {"Dot", "Mean", "Sum"}
