@@ -68,6 +68,29 @@ def test_a_closure_returns_a_sum_over_the_whole_once(options):
 
 
 @on_ranks("3-shm")
+def test_a_line_search_over_a_sum_with_a_penalty():
+    def script(run, adds_up):
+        model = run.build(mlp)
+        search = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
+        optimizer, found = run.wrap(search, model, loss_reduction="sum"), []
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 16):
+
+            def closure(x=x, y=y):
+                optimizer.zero_grad()
+                own = summed(model(x), y)
+                penalty = 0.5 * sum(p.square().sum() for p in model.parameters())
+                (own + penalty).backward()
+                return (dpl.allreduce(own.detach()) if adds_up and not run.alone else own) + penalty
+
+            found.append(optimizer.step(closure))
+        return model, *found
+
+    assert_trains_as_one(functools.partial(script, adds_up=True), 1e-8)
+    with refused(r"Return dpl\.allreduce"):
+        script(Together({}), adds_up=False)
+
+
+@on_ranks("3-shm")
 def test_a_sum_over_the_whole_beside_a_term_over_the_share():
     def with_a_mean(out, y, gather):
         return summed(gather(out), y) + tokens(out, y)

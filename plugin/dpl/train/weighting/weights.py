@@ -28,6 +28,11 @@ _INEXACT_LOSS = (
     "LBFGS needs the whole batch's loss, but this closure returns a sum of terms that are means "
     "over different counts. Return the sum of dpl.average(term) for each of them."
 )
+_WHOLE_TERM_IN_A_SUM = (
+    "LBFGS needs the whole batch's loss, but this closure returns a sum over this rank's samples "
+    "plus a term that every rank has, such as a penalty. Return dpl.allreduce(summed.detach()) + "
+    "penalty."
+)
 
 
 def _microbatch_loops() -> list["MicrobatchLoop"]:
@@ -91,10 +96,15 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
     head, rows = _head_of_result(loss, group)
     is_summed = head is not None and head.sums and not (head.means or head.others)
     is_summed = is_summed or any(each.loss_reduction == "sum" for each in stepping)
-    if is_summed and not (_has_graph(loss) and sources.is_whole(loss.grad_fn)):
+    searches = any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping)
+    terms = loss_terms.read_head(loss).terms if is_summed and _has_graph(loss) else []
+    whole = list(filter(sources.is_whole, terms))
+    if is_summed and not (whole and whole == terms):
+        if whole and searches and owner.scheduler.size > 1:
+            owner.objections.refuse(_WHOLE_TERM_IN_A_SUM)
         counts = float(owner.weight.own > 0)
         return weighted_mean(loss, counts, group) * total_of(counts, group)
-    if head and any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping):
+    if head and searches:
         _require_exact_loss(owner, head, rows)
     return owner.tracker.closure_loss(loss) if owner.tracker else average(loss, group=group)
 
