@@ -180,11 +180,13 @@ def test_waiting_for_a_loader_is_loading_unless_another_thread_does_it(kind):
 
 
 @on_ranks("2-shm")
-def test_the_ledger_counts_the_padding_of_microbatches():
+@pytest.mark.parametrize("split", [True, False])
+def test_the_ledger_counts_the_padding_of_microbatches(split):
     lengths = list(range(20, 30))
     pad = partial(nn.utils.rnn.pad_sequence, batch_first=True)
     samples = [torch.ones(length) for length in lengths]
-    loader = dpl.MicrobatchLoader(samples, 10, lengths=lengths, max_tokens=90, collate_fn=pad)
+    options = {"lengths": lengths, "max_tokens": 90, "collate_fn": pad, "split": split}
+    loader = dpl.MicrobatchLoader(samples, 10, **options)
     ledger.open(False)
     with torch.no_grad():
         values = torch.cat([part.flatten() for batch in loader for part in batch])

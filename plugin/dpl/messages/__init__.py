@@ -12,7 +12,7 @@ import io
 import pickle
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import IO, Any
 
@@ -48,9 +48,15 @@ class Packer(pickle.Pickler):
 
 
 class Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes | bytearray | memoryview, gpu: Any = "cpu") -> None:
+    def __init__(
+        self, data: bytes | bytearray | memoryview, gpu: Any = "cpu", apart: Sequence[Any] = ()
+    ) -> None:
+        """`apart` has the values that a subclass of Packer has replaced by their places in it."""
         super().__init__(io.BytesIO(data))
-        self._gpu = gpu
+        self._gpu, self._apart = gpu, apart
+
+    def persistent_load(self, place: int) -> Any:
+        return self._apart[place]
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != (__name__, _rebuild.__name__):

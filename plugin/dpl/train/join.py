@@ -96,7 +96,7 @@ def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
         if all(channel in channels for channels in alive) and not stepper.settings.shard:
             _copy_from(stepper, last)
     # Wrapped optimizers have just been copied, in place.
-    others = [each for each in objects if not seams.hooks_of(each).is_optimizer]
+    others = [each for each in objects if not seams.hooks_of(each).stepper]
     is_last = reducer.scheduler.rank == last
     states = [each.state_dict() for each in others] if is_last else None
     for each, state in zip(

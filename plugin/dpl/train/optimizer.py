@@ -203,7 +203,7 @@ def DistributedOptimizer(
         stepper.look_for_lost_hooks()
         return result
 
-    hooks = StateHooks(is_optimizer=True, verify=stepper.verify)
+    hooks = StateHooks(stepper)
     if shard:
         sharded = ShardedStep(stepper, use_slices)
         hooks = hooks._replace(gather=sharded.gather_state, cut=sharded.cut_state)
@@ -214,7 +214,7 @@ def DistributedOptimizer(
     replace_method(optimizer, "add_param_group", add_param_group)
     replace_method(optimizer, "zero_grad", zero_grad)
     for inner in _optimizers_inside(optimizer).values():
-        replace_method(inner, "step", partial(_step_inner, weakref.ref(stepper), bool(shard)))
+        replace_method(inner, "step", partial(_step_inner, weakref.ref(stepper)))
     vars(optimizer).update(no_sync=ownership.no_sync, grad_norm=None)
     seams.set_hooks(optimizer, hooks)
     if isinstance(model, SplitModel):
@@ -282,17 +282,13 @@ def _optimizers_inside(thing: object) -> dict[str, Optimizer]:
 
 
 def _step_inner(
-    outer: "weakref.ref[Stepper]",
-    sharded: bool,
-    update: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
+    outer: "weakref.ref[Stepper]", update: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Makes an update that bypasses the wrapped optimizer's step() count as one."""
     stepper = outer()
     if stepper is None or stepper.is_stepping:
         return update(*args, **kwargs)
-    if sharded:
+    if stepper.settings.shard:
         raise DplError(
             f"a sharded {stepper.replica.kind} must update in its own step(), not through the "
             "optimizer inside it. Wrap that inner one instead."

@@ -6,12 +6,15 @@ attribute instead, its `StateHooks`, which only this module reads and writes.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dpl.comm.world import Group
+
+if TYPE_CHECKING:
+    from dpl.train.step import Stepper
 
 _ATTRIBUTE = "_dpl_state_hooks"
 
@@ -26,10 +29,9 @@ class StateSlice(NamedTuple):
 
 
 class StateHooks(NamedTuple):
-    """Collective calls that check, save and load an object's state. None: the usual way will do."""
+    """Collective calls that save and load an object's state. None: the usual way will do."""
 
-    is_optimizer: bool = False  # wrapped by dpl.DistributedOptimizer
-    verify: Callable[[], None] | None = None  # raises if the replicas differ
+    stepper: "Stepper | None" = None  # of an optimizer that dpl.DistributedOptimizer has wrapped
     # Gives rank 0 what the plain object's `state_dict()` would hold.
     gather: Callable[[], dict[str, Any] | None] | None = None
     # Picks what this rank's `load_state_dict()` takes from what `gather` gave. It reads no tensor.
@@ -51,6 +53,10 @@ def set_hooks(thing: object, hooks: StateHooks) -> None:
 def is_wrapped(optimizer: Optimizer) -> bool:
     """Says whether dpl.DistributedOptimizer has wrapped this very object."""
     return _ATTRIBUTE in vars(optimizer)
+
+
+def stepper_of(optimizer: Optimizer) -> "Stepper | None":
+    return hooks_of(optimizer).stepper if is_wrapped(optimizer) else None
 
 
 class SplitModel(nn.Module, ABC):

@@ -31,8 +31,6 @@ from dpl.train.replicas.sampled_steps import SampledSteps
 from dpl.train.step_round import StepRound
 from dpl.train.weighting import weights
 
-_ATTRIBUTE = "_dpl_stepper"
-
 
 class StepSettings(NamedTuple):
     """The arguments of DistributedOptimizer that step() needs."""
@@ -43,11 +41,6 @@ class StepSettings(NamedTuple):
     syncs_batch_norm: bool
     reset_on_mode_change: bool
     loss_reduction: str
-
-
-def stepper_of(optimizer: Optimizer) -> "Stepper | None":
-    stepper: Stepper | None = vars(optimizer).get(_ATTRIBUTE)
-    return stepper
 
 
 class Stepper:
@@ -69,13 +62,10 @@ class Stepper:
         self.channel = "step", ownership.own_set.number
         self.replica = Replica(optimizer, model)
         self.drift = DriftCheck(self.replica, self.scheduler.rank == 0, settings.shard)
-        self.loss_reduction = settings.loss_reduction
         self.is_stepping = False
         # A Checkpointer's call, made once the ranks have agreed and before any weight changes.
         self.before_update: Callable[[], None] | None = None
-        buffers = None
-        if settings.shares_buffers:
-            buffers = SharedBuffers(self.replica, settings.syncs_batch_norm)
+        buffers = SharedBuffers(self.replica, settings.shares_buffers, settings.syncs_batch_norm)
         self.round = StepRound(reducer, ownership, self.drift, buffers, self.channel)
         self._sampled = SampledSteps(self.replica, reducer.owner, self.channel)
         self._hooked_revision = 0
@@ -96,10 +86,9 @@ class Stepper:
         return self.settings.syncs_batch_norm and self.replica.inventory.has_batch_norm
 
     def attach(self) -> None:
-        """Hooks the parameters, and makes the stepper known to its group and its optimizer."""
+        """Hooks the parameters, and makes the stepper known to its group."""
         self._update_ownership()
         switch.passes_with_draws = 0  # a new optimizer may have a loop of another kind
-        vars(self.optimizer)[_ATTRIBUTE] = self
         self.reducer.owner.add_stepper(self)
 
     # One step, from top to bottom.
@@ -237,10 +226,6 @@ class Stepper:
                 self.ownership, replica.optimized, replica.parameters, embeddings
             )
             self._hooked_revision = replica.revision
-
-    def verify(self) -> None:
-        """Collective: raises MismatchError if the replicas have drifted apart."""
-        self.round.verify()
 
     def rounds_by_stage(self) -> bool:
         """Says if the stages of a pipeline may round the coming update differently."""

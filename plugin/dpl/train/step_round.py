@@ -62,7 +62,7 @@ class StepRound:
         reducer: Reducer,
         ownership: Ownership,
         drift: DriftCheck,
-        buffers: SharedBuffers | None,
+        buffers: SharedBuffers,
         channel: Hashable,
     ) -> None:
         self.reducer, self.ownership = reducer, ownership
@@ -78,7 +78,7 @@ class StepRound:
         return _StepOperation(self, self._announce(known), known)
 
     def shadow(self) -> Operation:
-        announcement = Announcement(buffers=self._summarize_buffers(False), joined=True)
+        announcement = Announcement(buffers=self._buffers.summarize(False), joined=True)
         if self.owes_buffers:
             return self._copying_buffers(announcement)
         return _StepOperation(self, announcement, KnownNorm())
@@ -87,7 +87,7 @@ class StepRound:
         # This comes first, since reading the gradients may drop the cache's marks.
         norm_known = known.cache is not None and known.cache.release()
         owed, evidence = self._owed(), self.drift.evidence()
-        buffers = self._summarize_buffers(evidence.thorough)
+        buffers = self._buffers.summarize(evidence.thorough)
         inventory = self.replica.inventory
         defers = bool(buffers.form) and _torch.may_have_step_hooks(self.replica.optimizer)
         return Announcement(
@@ -120,9 +120,6 @@ class StepRound:
                 owed += ((gradients.number, late.UNREDUCED),)
         return owed
 
-    def _summarize_buffers(self, thoroughly: bool) -> BufferSummary:
-        return _NO_BUFFERS if self._buffers is None else self._buffers.summarize(thoroughly)
-
     def settle(
         self, comm: Communicator, everyone: AllMetadata, known: KnownNorm, site: Callable[[], str]
     ) -> KnownNorm:
@@ -139,7 +136,7 @@ class StepRound:
                 norm_known = all(each.norm_known and not each.owed for each in active)
                 has_local_norm = any(each.has_local_norm for each in active)
             else:
-                if self._buffers is not None and not self.owes_buffers:
+                if not self.owes_buffers:
                     self._buffers.broadcast(comm, 0, is_ordinary=True)
                 norm_known, has_local_norm = first.norm_known, first.has_local_norm
             squares = _sum_over_ranks(comm, known.local_squares) if has_local_norm else None
@@ -151,7 +148,7 @@ class StepRound:
     def copy_deferred_buffers(self) -> None:
         """Collective, if the step's round has left the buffers to the script's step hooks."""
         if self.owes_buffers:
-            buffers = self._summarize_buffers(is_due(self.drift.steps))
+            buffers = self._buffers.summarize(is_due(self.drift.steps))
             announcement = Announcement(buffers=buffers, has_data=self._had_data)
             self.reducer.scheduler.run(self._copying_buffers(announcement))
             self.reducer.give_warnings()
@@ -192,13 +189,12 @@ class StepRound:
         self, comm: Communicator, everyone: AllMetadata, active: AllMetadata
     ) -> None:
         gather, refuse = over(comm, self.ranks), partial(self._refuse_later, comm, active)
-        if (buffers := self._buffers) is not None:
-            if len({each.buffers.form for each in everyone}) > 1:
-                raise buffers.forms_differ(gather)
-            with_data = {each: ranks for each, ranks in active.items() if each.has_data}
-            if len({each.buffers for each in with_data}) > 1:
-                refuse(buffers.find_losses(gather, _is_among(comm, with_data)))
-            buffers.broadcast(comm, _lowest_rank(with_data or active))
+        if len({each.buffers.form for each in everyone}) > 1:
+            raise self._buffers.forms_differ(gather)
+        with_data = {each: ranks for each, ranks in active.items() if each.has_data}
+        if len({each.buffers for each in with_data}) > 1:
+            refuse(self._buffers.find_losses(gather, _is_among(comm, with_data)))
+        self._buffers.broadcast(comm, _lowest_rank(with_data or active))
 
     def _compare_evidence(
         self, gather: Gather, active: AllMetadata, when: str, takes_part: bool

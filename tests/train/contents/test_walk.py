@@ -94,4 +94,4 @@ def shorter_than(length):
 )
 def test_the_samples_that_collating_has_kept(samples, collate, kept):
     share = Share(len(samples), len(samples), len(samples), 0)
-    assert fetch.Collator(collate, ready=False)(share, samples, 0).kept == kept
+    assert fetch.Collator(collate, ready=False)(share, samples).kept == kept

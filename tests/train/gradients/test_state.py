@@ -44,4 +44,4 @@ def test_only_a_reduction_ends_local_gradients():
     assert state.is_local
     state.end_reduced_pass(shadowed=False)
     state.end_step()
-    assert state.last_pass is LastPass.NONE
+    assert state.last_pass is LastPass.SETTLED

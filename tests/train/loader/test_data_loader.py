@@ -295,6 +295,17 @@ def test_state_after_a_break_and_under_weak_scaling():
         next(iter(stream))
 
 
+@on_ranks("1")
+def test_numpys_integers_give_the_same_order_as_pythons():
+    plain, chosen, loaded = (dpl.DataLoader(range(23), 5, shuffle=True, seed=3) for _ in range(3))
+    plain.set_epoch(3)
+    chosen.set_epoch(np.int64(3))
+    loaded.load_state_dict({key: np.int64(n) for key, n in plain.state_dict().items()})
+    for _ in range(2):
+        assert whole_batches(chosen) == whole_batches(plain) == whole_batches(loaded)
+    assert set(map(type, chosen.state_dict().values())) == {int}
+
+
 @on_ranks("2-shm")
 def test_an_epoch_chosen_during_an_iteration_is_the_next():
     loader = dpl.DataLoader(range(12), 4, shuffle=True)

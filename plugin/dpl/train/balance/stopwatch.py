@@ -75,8 +75,7 @@ class Stopwatch:
         self._is_between_laps = True
 
     def switch(self, on: bool) -> None:
-        if on != self._is_on:
-            self._is_on, self._scheduler.around_wait = on, self._paused if on else None
+        self._is_on, self._scheduler.around_wait = on, self._paused if on else None
 
     def restart(self) -> None:
         self._lap, self._section, self._is_between_laps = Lap(), None, False

@@ -47,9 +47,10 @@ def address_by_id(key: int) -> Address:
 
 
 def _model_at(recency: int) -> tuple[TrainingGroup, WrappedModel] | None:
-    """For a layer outside all models it gives the latest, since that layer may be a copy of it.
+    """Returns the wrapped model that has this recency.
 
-    That one need not be alive: each rank collects a dead model at a time of its own.
+    0 stands for a layer outside all models, which may be a copy. It gets the model that was wrapped
+    last, even a dead one, since the ranks collect a dead model at different times.
     """
     if recency:
         found = [(g, m) for g in training_groups() for m in g.models.alive()]

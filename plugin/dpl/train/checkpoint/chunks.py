@@ -49,7 +49,7 @@ def within(whole: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tenso
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Says so of this rank's shard, and takes no copy of it."""
+    """True if this rank's shard has no NaN or infinity. It makes no copy."""
     values = shard_of(tensor).detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     # torch cannot take the extremes of 8-bit floats.

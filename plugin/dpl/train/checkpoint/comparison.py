@@ -71,8 +71,8 @@ class Findings(NamedTuple):
 def verify_replicas(objects: Mapping[str, Any]) -> None:
     """Collective: has each wrapped optimizer check its parameters for drift."""
     for name in sorted(objects):
-        if verify := hooks_of(objects[name]).verify:
-            verify()
+        if stepper := hooks_of(objects[name]).stepper:
+            stepper.round.verify()
 
 
 def compare(transfers: Transfers, snapshot: Snapshot, entries: Sequence[StateEntry]) -> Findings:

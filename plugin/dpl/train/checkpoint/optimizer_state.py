@@ -10,12 +10,11 @@ from torch.optim import Optimizer
 from dpl import _torch
 from dpl.train.checkpoint import chunks
 from dpl.train.replicas.copying import parameters_of
-from dpl.train.seams import SplitModel
+from dpl.train.seams import SplitModel, stepper_of
 from dpl.train.sharding import whole_state
 from dpl.train.sharding.shards import Shards
 from dpl.train.sharding.slices import is_per_element
 from dpl.train.sharding.state_view import StateView
-from dpl.train.step import stepper_of
 
 Group = dict[str, Any]
 PER_PARAMETER = ("params", "param_names")

@@ -15,7 +15,7 @@ from dpl.train.checkpoint.placement import Placement
 from dpl.train.checkpoint.state import state_if_any
 from dpl.train.checkpoint.stored import Saved, StoredTensor
 from dpl.train.dtensors import is_dtensor, shard_of
-from dpl.train.replicas import buffers
+from dpl.train.replicas import local
 from dpl.train.replicas.inventory import Inventory, is_plain, is_writable
 from dpl.train.seams import hooks_of
 
@@ -89,8 +89,9 @@ class ModelLoading:
         else:
             model.load_state_dict(encoding.decoded(state))
         if self._own_keys:  # so that wrapping the model later overwrites no rank's own buffer
-            own = (each for each in Inventory(model).buffers if each.name in self._own_keys)
-            buffers.leave_to_ranks(each.module for each in own)
+            for buffer in Inventory(model).buffers:
+                if buffer.name in self._own_keys:
+                    local.mark_buffers(buffer.module, True)
 
 
 def _has_shape(value: Any) -> bool:

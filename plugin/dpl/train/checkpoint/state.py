@@ -24,12 +24,11 @@ from dpl.train.checkpoint.optimizer_state import LATER_STAGES, options_of, pipel
 from dpl.train.dtensors import is_dtensor
 from dpl.train.gradients import reducer
 from dpl.train.loader.data_loader import DataLoader
-from dpl.train.replicas import buffers
 from dpl.train.replicas.copying import parameters_of
 from dpl.train.replicas.inventory import Inventory
-from dpl.train.replicas.local import is_local
-from dpl.train.seams import SplitModel, hooks_of
-from dpl.train.step import Stepper, stepper_of
+from dpl.train.replicas.local import has_local_buffers, is_local
+from dpl.train.seams import SplitModel, hooks_of, stepper_of
+from dpl.train.step import Stepper
 
 OWN_ENTRY = "dpl"  # the name under which a checkpoint describes itself
 
@@ -92,7 +91,7 @@ def check_optimizers(objects: Mapping[str, Any]) -> None:
     models = [each for each in objects.values() if isinstance(each, SplitModel)]
     if any(len(model.stage_group.ranks) > 1 for model in models):
         for name, each in objects.items():
-            if isinstance(each, Optimizer) and not (hooks_of(each).is_optimizer or is_local(each)):
+            if isinstance(each, Optimizer) and not (hooks_of(each).stepper or is_local(each)):
                 raise ValueError(
                     f"{name!r} holds the state of one stage only. For a pipeline's checkpoint, "
                     "wrap it first: dpl.DistributedOptimizer(optimizer, pipe)"
@@ -176,7 +175,7 @@ class Snapshot:
     ) -> Iterator[StateEntry]:
         holders, inventory = self.holders_of(model), Inventory(model)
         statistics = {each.name for each in inventory.buffers if each.is_norm_statistic}
-        left = {each.name for each in inventory.buffers if buffers.is_left_to_ranks(each.module)}
+        left = {each.name for each in inventory.buffers if has_local_buffers(each.module)}
         parameters = {id(each) for _, each in (*inventory.parameters, *inventory.sharded)}
         wrapped = reducer.latest_wrapped_with(parameters)
         trains_apart = wrapped is not None and wrapped.ranks != tuple(holders)
@@ -235,10 +234,8 @@ class Snapshot:
                     place,
                     state,
                     holders,
-                    EntryKind.STATE,
-                    False,
-                    is_verified,
-                    is_dtensor(parameter),
+                    is_verified=is_verified,
+                    beside_shards=is_dtensor(parameter),
                 )
         for parameter, key, value in optimizer_state.own_slices(shards) if shards else ():
             if id(parameter) in names:

@@ -53,7 +53,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def generators(self) -> tuple[int, generators.States]:
-        """Returns this rank's generators, or else those of the first rank, with whose they are."""
+        """Returns a rank and its generators: this rank if they were saved, else the first one."""
 
     @abstractmethod
     def request(self, chunk: Chunk, source: StoredTensor) -> None:

@@ -85,3 +85,16 @@ def tensors_in(value: Any, depth: int = DEPTH) -> Iterator[Tensor]:
         for _, part in parts_of(value) or ():
             if not isinstance(part, PLAIN):
                 yield from tensors_in(part, depth - 1)
+
+
+def nested(by_path: Mapping[Path, Any]) -> Any:
+    """Builds the dicts in which each value lies at its path."""
+    if () in by_path:
+        return by_path[()]
+    tree: dict[Any, Any] = {}
+    for (*branches, last), value in by_path.items():
+        node = tree
+        for branch in branches:
+            node = node.setdefault(branch, {})
+        node[last] = value
+    return tree

@@ -11,7 +11,7 @@ import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,17 +22,12 @@ from dpl.comm.no_compile import no_compile_methods
 from dpl.train.draws.seeds import LoaderCount, remember
 from dpl.train.random_states import derive_seed, lock, scripts_generator
 
+if TYPE_CHECKING:
+    from dpl.train.loader.iteration import Iteration
+
 States = list[Tensor]  # of the CPU's generator, then of this rank's GPU's if it has one
 Member = tuple[int, int]  # a rank in a loader's group, and that group's size
 _MOST_REPLAYS = 1024
-
-
-class LoaderLoop(Protocol):
-    member: Member
-
-    @property
-    def goes_on(self) -> bool:
-        """Says whether the script is still inside this loop."""
 
 
 def _gpu_generators() -> list[torch.Generator]:
@@ -77,13 +72,13 @@ class GeneratorSwitch:
         if self._is_own:
             self._use(own=False)
         self._of_gpu = _gpu_generators()
-        self._loops: weakref.WeakSet[LoaderLoop] = weakref.WeakSet()
+        self._loops: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._member: Member | None = None  # None until a loader has several ranks
         self._waiting: States | None = None  # None while the own states are yet to be derived
         self._own_seed = self._scripts_seed = 0
         self._behind: dict[int, tuple[States, int]] = {}  # the script's, by the own states' seed
         self._wants_own = False
-        self._blocks = 0  # of `shared`, which overrule that wish
+        self._blocks = 0  # open `shared` blocks; inside one, `_wants_own` has no effect
         self._passes = 0  # since the last batch or step
         self.passes_with_draws = 0  # the script has drawn before that many passes of one step
         self._replays: dict[int, States] = {}
@@ -165,7 +160,7 @@ class GeneratorSwitch:
                 self._waiting = None
         return drawn
 
-    def join(self, loop: LoaderLoop) -> None:
+    def join(self, loop: "Iteration") -> None:
         """Notes a loop that the script works in."""
         if loop.member[1] > 1:
             self._loops.add(loop)
@@ -173,14 +168,14 @@ class GeneratorSwitch:
                 self._want(False)
                 self._member, self._waiting = loop.member, None
 
-    def enter(self, loop: LoaderLoop) -> None:
+    def enter(self, loop: "Iteration") -> None:
         """Called whenever the script turns to one of the loop's batches."""
         if loop.member[1] > 1:
             self.join(loop)
             self._passes, self._after_pass = 0, None
             self._want(True)
 
-    def leave(self, loop: LoaderLoop) -> None:
+    def leave(self, loop: "Iteration") -> None:
         """Called where the loop may be over."""
         if loop in self._loops and not loop.goes_on:
             self._loops.discard(loop)

@@ -31,7 +31,7 @@ class Accumulation:
     """Scales the gradients of local passes, and remembers what those passes found and left."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
-        self._factor = 1.0
+        self.factor = 1.0
         self._earlier: dict[int, Tensor] = {}  # by the parameter's id: the gradient they add to
         self._parameters = parameters
         self._left: list[tuple[Tensor, Tensor, int]] = []
@@ -39,18 +39,15 @@ class Accumulation:
         self._hooks: dict[int, Callable[[], None]] = {}
         self._node_hooks: dict[int, Callable[[], None]] = {}
 
-    def set_factor(self, factor: float) -> None:
-        self._factor = factor
-
     def intercept(self, on_gradient: Callable[[], None]) -> None:
         """Scales gradients from now until `clear`. `on_gradient` runs before each accumulates."""
 
         @no_compile
         def scale(gradients: Sequence[Tensor | None]) -> tuple[Tensor | None] | None:
             on_gradient()
-            if self._factor == 1 or gradients[0] is None:
+            if self.factor == 1 or gradients[0] is None:
                 return None
-            return (gradients[0] * self._factor if self._factor else None,)
+            return (gradients[0] * self.factor if self.factor else None,)
 
         # The scaling belongs on the accumulating node, which autograd.grad does not run. But a node
         # keeps the stream on which it was made, so dpl must neither make nor hold one. The tensor's
@@ -69,9 +66,9 @@ class Accumulation:
     @torch.no_grad()
     def scale_late(self, parameters: list[Tensor]) -> None:
         """Scales gradients that were made before their parameters had hooks."""
-        for parameter in parameters if self._factor != 1 else ():
+        for parameter in parameters if self.factor != 1 else ():
             assert parameter.grad is not None
-            parameter.grad = parameter.grad * self._factor if self._factor else None
+            parameter.grad = parameter.grad * self.factor if self.factor else None
 
     def forget(self, key: int) -> None:
         """Lets go of the parameter with this id."""
@@ -113,4 +110,4 @@ class Accumulation:
     def clear(self) -> None:
         for key in list(self._hooks):
             self.forget(key)
-        self._factor, self._earlier, self._left = 1.0, {}, []
+        self.factor, self._earlier, self._left = 1.0, {}, []

@@ -46,7 +46,8 @@ def plan(kinds: Sequence[Hashable], sizes: Sequence[int], on_gpu: bool = False) 
     for index in reversed(range(len(sizes))):
         members, filled = filling.pop(kinds[index], ([], 0))
         if sizes[index] >= target and filled >= least:
-            members, filled = [], 0  # those need not wait for it, as for an embedding at the end
+            # The gradients so far need not wait for this large one, such as an embedding.
+            members, filled = [], 0
         if not members:
             buckets.append(members)
         members.append(index)
@@ -92,7 +93,8 @@ class Bucket:
         self.slots, self._of_set, self._storages = slots, of_set, storages
         self.parameters = parameters = layout_cache.pick(of_set, slots)
         self.can_reserve = False
-        # After a wasted transfer it only watches, until a pass leaves its gradients alone.
+        # True after an early all-reduce was wasted. The bucket then waits for the end of backward,
+        # until a pass leaves its gradients unedited.
         self.held_back = False
         self._dtype, self.device = fusion.gradient_dtype(parameters[0]), parameters[0].device
         self.on_gpu = not parameters[0].is_cpu
@@ -247,9 +249,9 @@ class Bucket:
         tensors.copy_each([gradient.data for gradient in late], memory.views)
 
     def gradients_as_one(self) -> tuple[Tensor, bool] | None:
-        """Returns the gradients laid out as in the bucket, and whether it can stand for them.
+        """Returns the gradients as one flat tensor, and whether scaling that tensor scales them.
 
-        It can if it is their own memory and has no padding, which a factor of NaN would spoil.
+        It does if it is their own memory and has no padding, which a factor of NaN would spoil.
         Returns None if one of them is missing, sparse, or of another kind than planned.
         """
         gradients, memory = layout_cache.gradients_of(self.parameters), self._memory
@@ -291,7 +293,6 @@ class Buckets:
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
         self.tallies: dict[int, _native.Tally] = {}  # likewise
-        self._planned, self._unbucketed = 0, list[int]()  # a number of slots, and some of those
         self._writers: dict[torch.device, dict[int, Any]] = defaultdict(dict)
 
     def end_watches(self) -> None:
@@ -331,13 +332,6 @@ class Buckets:
             bucket.clear()
         return usable
 
-    def slots_outside(self, delivering: list[Bucket], count: int) -> Sequence[int]:
-        """Lists, in order, those of `count` slots that are in none of these buckets."""
-        if not delivering:
-            return range(count)
-        late = [slot for bucket in self.all if bucket not in delivering for slot in bucket.slots]
-        return sorted([*late, *self._unbucketed, *range(self._planned, count)])
-
     def plan(
         self, comm: Communicator, parameters: list[Tensor], layout: Layout, left_out: list[int]
     ) -> None:
@@ -365,6 +359,4 @@ class Buckets:
             bucket.can_reserve = comm.backend_for(device).can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}
-        self._planned = len(parameters)
-        self._unbucketed = [slot for slot, p in enumerate(parameters) if id(p) not in self.of]
         self.tallies = {key: bucket.tally for key, bucket in self.of.items()}

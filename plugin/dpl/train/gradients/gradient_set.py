@@ -11,6 +11,7 @@ from dpl import _torch
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
+from dpl.train.gradients import fusion
 from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
@@ -55,7 +56,7 @@ class GradientSet(SetReducer):
         # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
         self._filling: dict[int, Bucket] | None = None
         self._launcher: PassLauncher | None = None
-        self._share = 0.0  # as that call began
+        self._share = 0.0  # this rank's share when the current backward call began
 
     @property
     def scheduler(self) -> GroupScheduler:
@@ -122,7 +123,7 @@ class GradientSet(SetReducer):
             self.accumulation.keep_earlier()
 
     def _covers_others(self) -> bool:
-        """True on some rank whenever another has weight 0, and so may skip this pass.
+        """True if this rank's share is so large that another may have weight 0, and skip the pass.
 
         Only then is it worth copying gradients from before the last step, which are mostly zeros.
         """
@@ -170,8 +171,9 @@ class GradientSet(SetReducer):
             return
         size, share = self.scheduler.size, self._owner.share()
         factor = 1.0 if share == 1 / size else share * size
-        self.accumulation.set_factor(factor)
-        if factor != 1 or self.state.reduced_since_step:  # it is NaN while the total is unknown
+        self.accumulation.factor = factor
+        # While the total weight is unknown the factor is NaN, and so differs from 1.
+        if factor != 1 or self.state.reduced_since_step:
             self.accumulation.intercept(self._about_to_accumulate)
 
     def end_local_pass(self) -> None:
@@ -198,7 +200,12 @@ class GradientSet(SetReducer):
         return usable
 
     def broadcast_from(self, comm: Communicator, root: int) -> None:
-        super().broadcast_from(comm, root)
+        """Gives all ranks the root's gradients."""
+        held = self.grad_state().layout
+        decision = Decision(comm.compare(held)[root], float(comm.rank == root), None)
+        gradients, replaced = self._dense_as_agreed(comm, held, decision, range(len(held)))
+        self._reduce_fused(comm, gradients, decision.share)
+        fusion.put_back(replaced)
         self.state.copied_from_peer()
 
     def end_step(self) -> None:

@@ -47,7 +47,8 @@ class PassMetadata(NamedTuple):
     total: float | None
     batch: str
     even: bool  # the rank's weight is the mean weight
-    counts: bool  # the rank's weight is not 0
+    # The rank's weight is not 0. Ranks that differ in this must negotiate.
+    counts: bool
     extras: tuple[str, ...]  # see `TrainingGroup.pass_extras`
 
 
@@ -59,7 +60,9 @@ class Reducer:
         self.state = GroupState(owner.weight.own)
         self.sets = SetRegistry()
         self.pass_check = PassCheck()
-        self.warnings: list[tuple[str, bool]] = []  # found inside operations; who speaks
+        # Faults found inside operations are reported afterwards. Each has its message, and whether
+        # this rank is the one to print it.
+        self.warnings: list[tuple[str, bool]] = []
         self._launcher: PassLauncher | None = None  # of the pass under way
         self._shadows = Shadows(self)
         self.scheduler.add_join_hook(self._shadows)

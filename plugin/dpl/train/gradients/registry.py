@@ -25,8 +25,12 @@ class Ownership:
         self.model: dict[int, Tensor] = {}
         self.embedding_ids: Container[int] = ()
         self.has_optimizer = self.has_model = True
-        self.gradients = own_set  # or a later owner's, if such have taken all its parameters
-        self.others: list[GradientSet] = []  # with more of its parameters, or with no optimizer
+        # The main set of the optimizer's parameters: its own, or that of a later optimizer which
+        # has taken them all.
+        self.gradients = own_set
+        # The other sets that its step() settles: those with more of its parameters, and those of
+        # its model that no optimizer updates.
+        self.others: list[GradientSet] = []
 
     @property
     def sets(self) -> list[GradientSet]:

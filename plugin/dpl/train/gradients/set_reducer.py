@@ -108,11 +108,12 @@ class SetReducer(ABC):
     def reduce(self, comm: Communicator, held: GradState, decision: Decision) -> list[Bucket]:
         """Reduces what no bucket has. Returns the buckets that the caller must still deliver."""
         usable = self.buckets.settle(self.scheduler, decision.stale)
-        left = self.buckets.slots_outside(usable, len(self.parameters))
+        left = sorted(set(range(len(self.parameters))).difference(*[each.slots for each in usable]))
         if self._planned_for != (decision.layout, held.fingerprint) or self._rearranged:
             self._plan(comm, decision.layout)
             self._planned_for, self._rearranged = (decision.layout, held.fingerprint), False
-        if self.buckets.all or decision.layouts_differ:  # or all ranks' gradients lie alike
+        # With no buckets and equal layouts, the gradients are aligned alike on all ranks.
+        if self.buckets.all or decision.layouts_differ:
             fusion.align(layout_cache.pick(self.parameters, left), self.parameters)
         gradients, replaced = self._dense_as_agreed(comm, held.layout, decision, left)
         for bucket in self.buckets.all:
@@ -141,14 +142,6 @@ class SetReducer(ABC):
 
     def discard_buckets(self) -> None:
         self.buckets.settle(self.scheduler, None)
-
-    def broadcast_from(self, comm: Communicator, root: int) -> None:
-        """Gives all ranks the root's gradients."""
-        held = self.grad_state().layout
-        decision = Decision(comm.compare(held)[root], float(comm.rank == root), None)
-        gradients, replaced = self._dense_as_agreed(comm, held, decision, range(len(held)))
-        self._reduce_fused(comm, gradients, decision.share)
-        fusion.put_back(replaced)
 
     def _reduce_fused(
         self,

@@ -20,16 +20,12 @@ at weight 0, in a call that only other ranks made. It shadows more kinds towards
 Each `GradientSet` has one `SetState`. The first hook of a pass sets `in_pass`. The end of
 the pass clears it, and moves `last_pass`, whatever that was:
 
-    a pass ends under no_sync() ------------> LOCAL
-                                                | step() reduces what is still local
-                                                v
-    a pass ends, and is reduced ------------> REDUCED ---- step() ----> NONE
-                                                                         ^
-    the rank shadows the others' pass ------> SHADOWED --- step() -------+
-                                                           copies the gradients of a rank that
-                                                           made the pass, and may have edited them
+    a pass ends, and is reduced ------------> SETTLED
+    a pass ends under no_sync() ------------> LOCAL, until a later pass or step() reduces
+    the rank shadows the others' pass ------> SHADOWED, until step() copies the gradients of a rank
+                                              that made the pass, and may have edited them
 
-An ordinary step is IDLE, RUNNING, IDLE for the group, and NONE, REDUCED, NONE for the gradients.
+In an ordinary step the group goes IDLE, RUNNING, IDLE, and the gradients stay SETTLED.
 """
 
 import threading
@@ -60,9 +56,8 @@ class Join(Enum):
 
 
 class LastPass(Enum):
-    NONE = auto()
+    SETTLED = auto()  # it was reduced, or there has been none
     LOCAL = auto()
-    REDUCED = auto()
     SHADOWED = auto()
 
 
@@ -145,7 +140,7 @@ class SetState:
 
     def __init__(self, group: GroupState) -> None:
         self.in_pass = False  # reached by a pass that has not ended, or that raised
-        self.last_pass = LastPass.NONE
+        self.last_pass = LastPass.SETTLED
         self.reduced_since_step = False  # so later passes add to a gradient that all ranks share
         self.has_unreduced = False  # gradients made before their parameters had hooks
         self.no_sync_depth = 0
@@ -178,7 +173,7 @@ class SetState:
 
     def end_reduced_pass(self, shadowed: bool) -> None:
         self.in_pass, self.reduced_since_step, self.has_unreduced = False, True, False
-        self.last_pass = LastPass.SHADOWED if shadowed else LastPass.REDUCED
+        self.last_pass = LastPass.SHADOWED if shadowed else LastPass.SETTLED
 
     def add_unreduced_gradients(self) -> None:
         """New parameters have brought gradients that they got before they had hooks."""
@@ -196,9 +191,8 @@ class SetState:
 
     def copied_from_peer(self) -> None:
         if self.last_pass is LastPass.SHADOWED:
-            self.last_pass = LastPass.REDUCED
+            self.last_pass = LastPass.SETTLED
 
     def end_step(self) -> None:
         self.reduced_since_step = False
-        if self.last_pass is not LastPass.LOCAL:  # which is left only by a step that raised
-            self.last_pass = LastPass.NONE
+        self.copied_from_peer()  # LOCAL stays if the step has raised, so that the next one reduces

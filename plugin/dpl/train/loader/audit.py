@@ -5,7 +5,6 @@ of each iteration, and at every 64th.
 """
 
 import os
-import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -64,7 +63,6 @@ class Audit:
     def __init__(self, group: world.Group | None) -> None:
         self.evaluations = Evaluations()
         self._group = group
-        self._calls: weakref.WeakKeyDictionary[Iteration, int] = weakref.WeakKeyDictionary()
         self.ranks = world.scheduler_of(group).ranks
         self._said: set[str] = set()  # under --no-strict, each thing is said once
         self._readings = Readings()
@@ -93,8 +91,8 @@ class Audit:
 
     def is_due(self, iteration: Iteration) -> bool:
         """Counts a step or a gather on one of its batches."""
-        calls = self._calls[iteration] = self._calls.get(iteration, 0) + 1
-        return calls % _PERIOD == 1 and len(self.ranks) > 1
+        iteration.chances_to_compare += 1
+        return iteration.chances_to_compare % _PERIOD == 1 and len(self.ranks) > 1
 
     def run(self, iterations: list[Iteration]) -> None:
         """Collective. All ranks use the first iteration. The others are open, as under zip()."""

@@ -164,7 +164,8 @@ class DataLoader(data.DataLoader[T_co]):
         self._group, self._seed = group, None if seed is None else index(seed)
         if self.generator is not None and self._seed is not None:
             self._seed = derive_seed(self._seed, self.generator.initial_seed())
-        # The count as of now, since dpl.load brings one that has this loader in it already.
+        # It keeps the present count of loaders, since the one that dpl.load restores has already
+        # counted this loader.
         self._count, self._made_at = switch.loader_count, os.path.basename(call_site())
         self._place = _Place(0)
         self._resumes = True  # the next iteration starts at `_place`
@@ -238,10 +239,11 @@ class DataLoader(data.DataLoader[T_co]):
             loader.set_epoch(7)
             assert loader.epoch == 7
         """
-        if not (self._resumes and self._place.epoch == index(epoch)):
-            self._place, self._resumes, self._unused_epoch = _Place(index(epoch)), True, epoch + 1
+        epoch = index(epoch)  # one of NumPy's would give other seeds
+        if not (self._resumes and self._place.epoch == epoch):
+            self._place, self._resumes, self._unused_epoch = _Place(epoch), True, epoch + 1
             self._reader.resume_after, self._begun = None, -1
-        self._epoch_calls = self._epoch_calls[0] + 1, index(epoch)
+        self._epoch_calls = self._epoch_calls[0] + 1, epoch
         fetch.pass_on_epoch([self._users_sampler, self.dataset], epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -297,7 +299,7 @@ class DataLoader(data.DataLoader[T_co]):
             resumed.load_state_dict(loader.state_dict())
             assert len(list(resumed)) == 2
         """
-        place = _Place(state["epoch"], state["position"])
+        place = _Place(index(state["epoch"]), index(state["position"]))
         ranks = None if self._split else scheduler_of(self._group).size
         if place.position and state.get("ranks") != ranks:
             saved = f"split=False on {state['ranks']} ranks" if "ranks" in state else "split=True"
@@ -309,8 +311,8 @@ class DataLoader(data.DataLoader[T_co]):
         if (own := state.get("streams", {}).get(scheduler_of(None).rank)) and self._keeps_own_state:
             streams.check_workers(own, self.num_workers)
             place = place._replace(stream=own)
-        self._reader.resume_after, self._begun = None, state.get("begun", -1)
-        self._seed, self._unused_epoch = state["seed"], state["next_epoch"]
+        self._reader.resume_after, self._begun = None, index(state.get("begun", -1))
+        self._seed, self._unused_epoch = index(state["seed"]), index(state["next_epoch"])
         self._place, self._resumes = place, True
 
     @no_compile
@@ -349,13 +351,15 @@ class DataLoader(data.DataLoader[T_co]):
         gives = bool(share.own)
         if batch := tracker.batch_of(self._reader, tensor):
             share, name, gives = batch.share, batch.weight.batch, not batch.weight.filler
-        gather = Gather("gather", self._group, grad, pad, (("batch", name),), gives, dim=dim)
+        order, own_order = (share.order, None) if self._split else (None, share.order)
+        details = (("batch", name),)
+        gather = Gather("gather", self._group, grad, pad, details, gives, order, own_order, dim)
         # A later batch is not checked, since a short one may fit another dimension by chance.
         self._reader.first_gathered = self._reader.first_gathered or name
         if self._reader.first_gathered == name:
             gather = gather._replace(samples=share.total)
         try:
-            gathered = gather.in_order(share.order, whole=self._split).value(tensor)
+            gathered = gather.value(tensor)
         except MismatchError as error:
             error.add_note(f"If it is the batches that differ: {DIFFERENT_BATCHES}")
             raise
@@ -405,7 +409,9 @@ class DataLoader(data.DataLoader[T_co]):
         position, stream = start.position, start.stream
         length = self._items_in_epoch(cut)
         iteration.has_one_batch = length is not None and cut.count(length) == 1
-        if tracker.is_user():  # only another thread's end of the epoch comes at no fixed time
+        # Only a prefetcher's batches need `is_last`, since its thread reaches the end of the epoch
+        # at no fixed time.
+        if tracker.is_user():
             length = None
         is_finalizing = sys.is_finalizing  # at exit, Python may have emptied this module
         try:
@@ -466,7 +472,7 @@ class DataLoader(data.DataLoader[T_co]):
             share, own = item.share, self._weigh(item)
             total: float = own if cut.size == 1 else share.total
             if cut.size > 1 and self._weight_fn is not None:
-                item, total = item._replace(proportions=None), math.nan
+                item, total = item._replace(share=share._replace(proportions=None)), math.nan
             elif cut.size > 1 and own != share.own:  # which the others learn as the pass ends
                 total = math.nan
             yield item, Weight(own, total, filler=not item.kept)

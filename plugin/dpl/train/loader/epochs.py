@@ -101,7 +101,7 @@ class Epoch(NamedTuple):
             own_seed = derive_seed(seed, position, cut.rank)
             share, own = cut.share(drawn)
             whole = list(chain.from_iterable(drawn)) if cut.batched else drawn
-            yield fetch.FetchRequest(share, own, cut.proportions(drawn), own_seed, probes, whole)
+            yield fetch.FetchRequest(share, own, own_seed, probes, whole)
             position, probing = position + len(drawn), False
 
     def _length(self) -> int:

@@ -41,7 +41,6 @@ Samples = Callable[[], Iterable[Any]]
 class FetchRequest(NamedTuple):
     share: Share
     indices: list[Any]
-    proportions: int
     seed: int
     probes: list[Any] | None = None  # the samples from which to take a fingerprint
     whole: Sequence[Any] = ()  # the whole batch's indices
@@ -51,7 +50,6 @@ class Fetched(NamedTuple):
     share: Share
     batch: Any
     kept: int  # of the share's samples, by `collate_fn`
-    proportions: int | None  # see `Cut.proportions`; None if they are unknown
     fingerprint: Fingerprint | None = None
     part_weights: tuple[float, ...] = ()  # where `batch` is a list of microbatches
     stream: tuple[int, dict[str, Any]] | None = None  # the worker, and its entry in streams.py
@@ -77,23 +75,19 @@ class Collator:
         self.ready = ready  # each item of the dataset is a batch already
         self._stacks: bool | None = None  # see `stacks_samples`
 
-    def __call__(
-        self, share: Share, samples: list[Any], proportions: int, whole: Samples = tuple
-    ) -> Fetched:
+    def __call__(self, share: Share, samples: list[Any], whole: Samples = tuple) -> Fetched:
         """`whole` reads the whole batch, in case `collate` leaves out all of these samples."""
         if self.ready:
             batch = self.collate(samples[0])
             rows = rows_of(batch)
-            return Fetched(share, batch, 1 if rows is None else rows, proportions)
+            return Fetched(share, batch, 1 if rows is None else rows)
         if share.sizes is None:
             batch, kept = self._collated(share, samples, whole)
-            return Fetched(share, batch, kept, proportions)
+            return Fetched(share, batch, kept)
         originals, bounds = KeptSamples(share, samples), accumulate(share.sizes, initial=0)
         collated = [self._collated(share, samples[a:b], whole) for a, b in pairwise(bounds)]
         parts, weights = zip(*collated, strict=True)
-        return Fetched(
-            share, list(parts), sum(weights), proportions, part_weights=weights, samples=originals
-        )
+        return Fetched(share, list(parts), sum(weights), part_weights=weights, samples=originals)
 
     def _collated(self, share: Share, samples: Any, whole: Samples) -> tuple[Any, int]:
         """Also returns how many of this rank's samples `collate` has kept."""
@@ -182,7 +176,7 @@ class IndexedShares(Shares, Dataset[Fetched]):
         def whole() -> Iterator[Any]:
             return chain.from_iterable(self._read([index]) for index in request.whole)
 
-        fetched = self._collator(request.share, samples, request.proportions, whole)
+        fetched = self._collator(request.share, samples, whole)
         if request.probes is None:
             return fetched
         # Here, since a dataset may open its files in the process that first reads it.
@@ -226,8 +220,7 @@ class StreamedShares(Shares, IterableDataset[Fetched | None]):
         slot, pace = self.paces.read(worker, number) if self.paces else (None, None)
         cut = self._cut._replace(pace=pace)
         share, own = cut.share(samples, indices=False)
-        fetched = self._collator(share, own, cut.proportions(samples), lambda: samples)
-        fetched = fetched._replace(slot=slot)
+        fetched = self._collator(share, own, lambda: samples)._replace(slot=slot)
         if not self.keeps_state:
             return fetched
         ended = len(samples) < self._cut.draw

@@ -31,7 +31,7 @@ class Field(NamedTuple):
 class Fingerprint(NamedTuple):
     length: int | None
     subsets: int  # a checksum of the indices that `Subset`s choose
-    probed: int  # and of those that were read
+    probed: int  # a checksum of the indices of the samples that were read
     fields: tuple[Field, ...]
 
 

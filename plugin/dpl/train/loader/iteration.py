@@ -39,7 +39,7 @@ class Batch(Traceable):
         """`state` resumes the loader after this batch."""
         super().__init__(item.batch)
         self.iteration, self.weight, self.state = iteration, weight, state
-        self.share, self.proportions = item.share, item.proportions
+        self.share, self.proportions = item.share, item.share.proportions
         self.is_last = is_last  # of its epoch; known only where another thread fetches
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
@@ -111,8 +111,9 @@ class Reader:
         self.split, self.has_weight_fn = split, has_weight_fn
         self.fingerprint: Fingerprint | None = None
         self.is_local = False  # each rank's results from it are its own
-        self.first_gathered: str | None = None  # the name of that batch
-        self.verified = False  # the ranks have compared that
+        # The name of the first batch that gather() was called on.
+        self.first_gathered: str | None = None
+        self.verified = False  # the ranks have compared their fingerprints
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
     def read_ahead(self) -> "Iteration | None":
@@ -157,24 +158,28 @@ class Iteration:
         """Unless it `weighs`, the weights are left to the script."""
         self.owner, self.site, self.weighs, self.on_touch = owner, site, weighs, on_touch
         self.member = member  # this rank in the loader's group, and the group's size
-        self.thread = threading.current_thread()  # that last fetched
-        self.background = False  # that is not the thread that uses the batches
+        self.thread = threading.current_thread()  # the thread that fetched last
+        self.background = False  # a prefetcher's thread fetches, not the training thread
         self.open, self.exhausted = True, False
         self.start: Any = None  # the loader's state before its first batch
         self.is_resumed = False  # it began in mid-epoch
-        self.has_one_batch = False  # in a whole epoch
+        self.has_one_batch = False  # the whole epoch has only one batch
         self.ran_model = False  # noted only in a loop that has made no pass
         self.yielded = 0
-        self.uneven = False  # some batch was
+        self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
+        self.uneven = False  # some batch has had uneven shares
         self.newest: deque[Batch] = deque(maxlen=3)
         self.waiting: deque[Batch] = deque()
-        self.used: Batch | None = None  # the furthest
-        self.recent: Batch | None = None  # differs from that where stored batches are used again
+        self.used: Batch | None = None  # the used batch that comes last in the loader's order
+        # The batch that was used last. It is an earlier one where stored batches are used again.
+        self.recent: Batch | None = None
         self.calls = CallCounts()
         self.fetched = False  # it has yielded since a batch was last used
         self.traced = False  # all its batches are marked from now on
         self.behind = False
-        self.shows_use = False  # so a batch that vanishes unused was skipped
+        # True once dpl has seen which batch the script uses. A batch that is freed unused was then
+        # skipped, not copied.
+        self.shows_use = False
         self.blind = False
         self.may_be_stored = False  # the script may hold batches, or copies, that have no marks
         self.has_had_pass = False  # over a microbatch, on this rank

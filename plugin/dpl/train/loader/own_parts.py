@@ -36,10 +36,11 @@ def in_step(
             filler = filler or [None]
             filler[0] = _from_a_rank_with_data(item, filler[0], group)
         even = math.isclose(squares * size, total**2, rel_tol=1e-14)
-        share = Share(samples, int(all_samples), draw, 0, order=item.share.order if item else None)
-        fetched = item or Fetched(share, copy.deepcopy(filler[0]), 0, None)
-        fetched = fetched._replace(share=share, proportions=0 if even else None)
-        yield fetched, Weight(weight, total, filler=item is None)
+        fetched = item or Fetched(Share(0, 0, 0, 0), copy.deepcopy(filler[0]), 0)
+        share = fetched.share._replace(
+            own=samples, total=int(all_samples), drawn=draw, proportions=0 if even else None
+        )
+        yield fetched._replace(share=share), Weight(weight, total, filler=item is None)
 
 
 def _from_a_rank_with_data(item: Fetched | None, filler: Any, group: world.Group | None) -> Any:

@@ -31,6 +31,9 @@ class Share(NamedTuple):
     # For any batch:
     multiple_of: int = 1
     cost: float = 0  # of this rank's samples, as the split has reckoned it
+    # Equal for batches that are divided alike, and 0 for even shares. It is -1 where no other batch
+    # can be told to be alike, and None where the ranks' weights are unknown.
+    proportions: int | None = 0
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -94,6 +97,7 @@ class Cut(NamedTuple):
         begin, own = sum(counts[: self.rank]), counts[self.rank]
         identity = _identity(whole, indices) ^ (checksum_of_indices(counts) if self.pace else 0)
         share = Share(own, len(whole), len(drawn), identity, multiple_of=self.multiple_of, cost=own)
+        share = share._replace(proportions=proportions_of(counts))
         return share, whole[begin : begin + own] or whole[: self.multiple_of]
 
     def _dealt(self, whole: list[Any], drawn: int, indices: bool) -> tuple[Share, list[Any]]:
@@ -114,17 +118,9 @@ class Cut(NamedTuple):
             members if indices else places,
             self.multiple_of,
             dealt.cost,
+            proportions=-1,
         )
         return share, members
-
-    def proportions(self, drawn: list[Any]) -> int:
-        """Returns a number that is equal for batches that are divided alike, and 0 for evenly.
-
-        It is -1 where no other batch can be told to be alike.
-        """
-        if self.deal is not None:  # which divides each batch in a way of its own
-            return -1
-        return proportions_of(self._counts(drawn))
 
     def _counts(self, drawn: list[Any]) -> list[int]:
         if self.batched and self.draw == self.size > 1:

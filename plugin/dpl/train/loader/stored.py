@@ -62,7 +62,7 @@ class StoredBatchCheck:
         # From the first batch that a loader has yielded for training, until set_weight.
         self.unknown_batch: UnknownBatch | None = None
         self._site = ""  # of a loader with uneven shares, unless set_weight has come since
-        self._filler_rows = 0  # if some batch had filler, and no share larger than that
+        self._filler_rows = 0  # the rows of a filler share, or 0 if no batch has had filler
         self._needs_count = False  # a loader for training has a weight_fn
         self._passes: set[_Pass] = set()
         # The line of each loop whose batches have vanished, by their rows. None: uneven shares.

@@ -53,7 +53,7 @@ class BatchTracker:
         self._users = weakref.WeakSet([threading.main_thread()])  # the threads that use batches
         self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
         self._outside = owner.weight  # the weight where no batch gives one
-        self._current: Batch | None = None  # whose weight the group has
+        self.in_use: Batch | None = None  # the batch whose weight the group has
         self._declared: tuple[Batch | None, float, Weight] | None = None  # since the last pass
         self.is_pinned = False  # backward calls are the parts of one pass over the current batch
         self.microbatch_loop: MicrobatchLoop | None = None  # the latest
@@ -107,7 +107,7 @@ class BatchTracker:
                 self._forget_touches()
             if self._declared and (self._declared[0] or batch).iteration is iteration:
                 self._declared = None
-            if iteration.weighs or not (self._current and self._current.iteration.weighs):
+            if iteration.weighs or not (self.in_use and self.in_use.iteration.weighs):
                 self._activate(iteration.waiting[0] if iteration.behind else batch)
 
     def _trace_if_ambiguous(self, batch: Batch) -> None:
@@ -146,7 +146,7 @@ class BatchTracker:
             may_come = iteration.used is None and iteration.has_marks and not has_seen_all
             if not (may_come or iteration.may_be_stored) and iteration in self._iterations:
                 self._iterations.remove(iteration)
-            if self._current and self._current.iteration is iteration:
+            if self.in_use and self.in_use.iteration is iteration:
                 self._return_to_outer_loop()
 
     def _put_last(self, iteration: Iteration) -> None:
@@ -159,7 +159,7 @@ class BatchTracker:
         running = [each for each in self._iterations if each.open and not each.background]
         outer = max(reversed(running), key=lambda each: each.weighs, default=None)
         batch = None if outer is None else outer.recent if outer.behind else outer.latest
-        if batch is not self._current:
+        if batch is not self.in_use:
             self._activate(batch)
 
     # What marks report.
@@ -189,7 +189,7 @@ class BatchTracker:
     def before_backward(self, call: BackwardCall) -> None:
         """Gives the group the weight of the batch behind the loss, before any gradient is made."""
         if self.is_pinned:
-            return self.audit.evaluations.trained(self._current)
+            return self.audit.evaluations.trained(self.in_use)
         marked, iterations = list(self._in_graphs), self._iterations
         if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
             has_marks = marked or any(each.has_marks for each in iterations)
@@ -266,7 +266,7 @@ class BatchTracker:
         if self._unknown_pass is not None:
             self._stored.note_pass(self._unknown_pass)
         batch = self._trained
-        if batch is None or batch is not self._current or not batch.iteration.weighs:
+        if batch is None or batch is not self.in_use or not batch.iteration.weighs:
             return
         if batch.lacks_total and not batch.declared:
             total = weights.total_of(batch.weight.own, self._group)
@@ -292,19 +292,14 @@ class BatchTracker:
             self.audit.run(list(dict.fromkeys([batch.iteration, *beside])))
 
     @property
-    def in_use(self) -> Batch | None:
-        """The batch whose weight the group has."""
-        return self._current
-
-    @property
     def weighed_by_rows(self) -> Batch | UnknownBatch | None:
         """The batch of the last pass, unless the script has said how much that counts."""
-        return self.in_use_by_rows if self._trained is self._current else None
+        return self.in_use_by_rows if self._trained is self.in_use else None
 
     @property
     def in_use_by_rows(self) -> Batch | UnknownBatch | None:
         """The batch in use, if the weight is its rows rather than the script's."""
-        if (batch := self._current) is None:
+        if (batch := self.in_use) is None:
             return self._stored.unknown_batch if self._is_even_outside else None
         is_scripts = batch.declared or batch.iteration.owner.has_weight_fn
         return batch if batch.iteration.weighs and not is_scripts else None
@@ -334,14 +329,14 @@ class BatchTracker:
         """Returns the weight of the batch that `value` is a result of."""
         self.audit.evaluations.means += for_many_batches
         self._find(Use.MEAN if for_many_batches else Use.AVERAGE, value)
-        batch = self._current
+        batch = self.in_use
         if batch is None or not batch.iteration.weighs:
             return self._owner.weight
         return batch.declared or batch.weight
 
     def rows_of_copy(self) -> float | None:
         """Returns the weight of a result of no known batch, if it may be of a stored copy."""
-        is_unknown = self._current is None and self._is_even_outside
+        is_unknown = self.in_use is None and self._is_even_outside
         return self._stored.rows_of_copy() if is_unknown else None
 
     def batch_of(self, owner: Reader, value: Any) -> Batch | None:
@@ -364,7 +359,7 @@ class BatchTracker:
 
     def declare(self, n: float, weight: Weight) -> None:
         with self._lock:
-            batch = self._current if self._current and self._current.iteration.weighs else None
+            batch = self.in_use if self.in_use and self.in_use.iteration.weighs else None
             if batch is None:
                 self._outside = weight._replace(batch="")
                 self._stored.forget()
@@ -372,7 +367,7 @@ class BatchTracker:
             else:
                 batch.declared = weight._replace(batch=batch.weight.batch)
             self._declared = batch, n, weight
-            self._activate(self._current)
+            self._activate(self.in_use)
 
     def _move(self, given_to: Batch | None, n: float, weight: Weight, to: Batch | None) -> None:
         """Gives set_weight's weight to the batch that the pass has shown to be in use."""
@@ -388,7 +383,7 @@ class BatchTracker:
             to.declared = to.weight._replace(own=weight.own, total=weight.total)
         else:
             self._outside = Weight(weight.own, weight.total)
-        self._activate(to or self._current)
+        self._activate(to or self.in_use)
 
     def _find(self, use: Use, value: Any) -> None:
         if any(each.thread is threading.current_thread() for each in self._iterations):
@@ -408,7 +403,7 @@ class BatchTracker:
     def _search(
         self, use: Use, marked: list[Batch], value: Any = None, roots: Sequence[Root] = ()
     ) -> Answer:
-        iterations, current = self._iterations, self._current
+        iterations, current = self._iterations, self.in_use
         if current and not marked and iterations == [current.iteration] and current.is_plain:
             return Answer([Choice(current)])
         own = [batch for batch in marked if batch.iteration.on_touch == self._touch]
@@ -419,7 +414,7 @@ class BatchTracker:
         self._touched = None
         if not answer.choices:
             self._return_to_outer_loop()
-            return self._current
+            return self.in_use
         for batch, is_certain in answer.choices:
             batch.iteration.take(batch, is_certain, use)
             if use.trains:
@@ -427,12 +422,12 @@ class BatchTracker:
             elif not batch.trained:
                 switch.leave(batch.iteration)  # as after the last result of an evaluation
         self._put_last(batch.iteration)
-        if batch is not self._current and (batch.iteration.weighs or use is not Use.GATHER):
+        if batch is not self.in_use and (batch.iteration.weighs or use is not Use.GATHER):
             self._activate(batch)
         return batch
 
     def _activate(self, batch: Batch | None) -> None:
-        self._current, weight = batch, self._outside
+        self.in_use, weight = batch, self._outside
         if batch is not None and batch.iteration.weighs and not batch.unsure:
             weight = batch.declared or batch.weight
         elif batch is not None and batch.iteration.weighs:

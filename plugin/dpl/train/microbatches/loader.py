@@ -130,7 +130,7 @@ class MicrobatchLoader(DataLoader[T_co]):
 
     def _collate_again(self, share: Share, samples: Any) -> Fetched:
         collator = Collator(self.collate_fn, ready=False)
-        return self._with_part_weights(collator(share, samples, -1, lambda: samples))
+        return self._with_part_weights(collator(share, samples, lambda: samples))
 
 
 def _limit(name: str, value: int | None) -> int | None:

@@ -1,11 +1,8 @@
 """Copies a model's buffers from one rank at each step, and says when that loses something."""
 
 import zlib
-from collections.abc import Iterable
 from itertools import zip_longest
 from typing import Any, NamedTuple
-
-from torch import nn
 
 from dpl.comm.backends.communicator import Communicator
 from dpl.errors import MismatchError, disagreement
@@ -23,15 +20,6 @@ _UNSYNCHRONIZED = (
 )
 
 
-def leave_to_ranks(modules: Iterable[nn.Module]) -> None:
-    for module in modules:
-        local.mark_buffers(module, True)
-
-
-def is_left_to_ranks(module: nn.Module) -> bool:
-    return local.has_local_buffers(module)
-
-
 def to_copy(inventory: Inventory, shared: bool) -> Named:
     """Lists the buffers that wrapping copies. Those that a rank keeps are copied only at first."""
     return [
@@ -43,7 +31,7 @@ def to_copy(inventory: Inventory, shared: bool) -> Named:
 
 def _is_copied(buffer: Buffer, shared: bool) -> bool:
     if buffer.persistent:
-        return shared or not is_left_to_ranks(buffer.module)
+        return shared or not local.has_local_buffers(buffer.module)
     return not any(group.models.has_wrapped(buffer.module) for group in training_groups())
 
 
@@ -51,15 +39,16 @@ class BufferSummary(NamedTuple):
     """What a rank announces of its buffers."""
 
     form: int = 0
-    values: int | None = None  # of those that --no-strict has not let pass
+    # A checksum of the buffers that must be equal, except those already reported under --no-strict.
+    values: int | None = None
     needs_copy: bool = False  # even where all ranks announce the same
 
 
 class SharedBuffers:
     """The buffers that step() copies."""
 
-    def __init__(self, replica: Replica, syncs_batch_norm: bool) -> None:
-        self._replica, self._revision = replica, -1
+    def __init__(self, replica: Replica, shares_any: bool, syncs_batch_norm: bool) -> None:
+        self._replica, self._revision, self._shares_any = replica, -1, shares_any
         self._syncs_batch_norm = syncs_batch_norm
         self._persistent: list[Buffer] = []
         self._reported: set[str] = set()
@@ -70,7 +59,7 @@ class SharedBuffers:
 
     def summarize(self, thoroughly: bool) -> BufferSummary:
         """Finds this step's buffers. Only with `thoroughly` does it wait for a GPU."""
-        if self._revision != self._replica.revision:
+        if self._shares_any and self._revision != self._replica.revision:
             self._revision = self._replica.revision
             self._persistent = [each for each in self._replica.inventory.buffers if each.persistent]
             self._slots, self._found = [], []

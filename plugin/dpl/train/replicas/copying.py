@@ -133,12 +133,7 @@ def copy_of(scheduler: GroupScheduler, header: Header, value: Any, root: int) ->
     scheduler.run(Operation(header, lambda comm, _: broadcast_fused(comm, held, root)))
     if scheduler.rank == root:
         return value
-
-    class TensorsBack(messages.Unpacker):
-        def persistent_load(self, place: int) -> Tensor:
-            return held[place]
-
-    return TensorsBack(skeleton, scheduler.device).load()
+    return messages.Unpacker(skeleton, scheduler.device, held).load()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

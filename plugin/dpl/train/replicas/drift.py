@@ -94,7 +94,9 @@ class DriftCheck:
         self.last_update = LastUpdate(replica, is_first)
         self._steps_after_edits = 0
         self._edited = self._second_order = False
-        self._has_cpu_weights = True  # as of the last checksums; hints can read no others
+        # Whether any parameter was on the CPU at the last full check. The hints in between cannot
+        # read values on a GPU.
+        self._has_cpu_weights = True
         self._excused: set[str] = set()  # frozen parameters that --no-strict has let pass
 
     @property

@@ -38,13 +38,11 @@ class Replica:
         assert optimizer is not None
         return optimizer
 
-    def follow(self, model_too: bool = True) -> bool:
-        """Brings the lists up to date, and says whether they changed."""
+    def follow(self, model_too: bool = True) -> None:
+        """Brings the lists up to date."""
         is_same = self._identify_groups() == self._identities
-        if is_same and not (model_too and self.inventory.is_outdated()):
-            return False
-        self.list_again()
-        return True
+        if not is_same or (model_too and self.inventory.is_outdated()):
+            self.list_again()
 
     def _identify_groups(self) -> int:
         return _native.identities_of(list(map(_PARAMETERS, self.optimizer.param_groups)), [])

@@ -68,9 +68,6 @@ class Gather(NamedTuple):
     dim: int | None = None  # of the samples, if the script has said
     samples: int | None = None  # of the whole batch, to check that the results' rows are those
 
-    def in_order(self, order: np.ndarray | None, whole: bool) -> "Gather":
-        return self._replace(order=order) if whole else self._replace(own_order=order)
-
     def value(self, value: Any) -> Any:
         """Joins lists and arrays, also inside dicts, tuples and dataclasses."""
         if isinstance(value, PackedSequence):

@@ -10,6 +10,7 @@ from torch import Tensor
 from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
+from dpl.train.contents.walk import nested
 from dpl.train.group import training_group
 from dpl.train.weighting import weights
 
@@ -92,7 +93,7 @@ class Mean:
         sums: dict[tuple[Hashable, ...], _Sum] = {}
         for theirs in builders.gather_values(scheduler, header, own):
             _add(sums, theirs)
-        return _nest({path: _mean(each) for path, each in sums.items()}) if sums else math.nan
+        return nested({path: _mean(each) for path, each in sums.items()}) if sums else math.nan
 
     def reset(self) -> None:
         """Forgets this rank's updates.
@@ -113,18 +114,6 @@ def _flatten(value: Any, path: tuple[Hashable, ...] = ()) -> dict[tuple[Hashable
     if not isinstance(value, Mapping):
         return {path: value}
     return {p: v for key, part in value.items() for p, v in _flatten(part, (*path, key)).items()}
-
-
-def _nest(flat: dict[tuple[Hashable, ...], Value]) -> Any:
-    if () in flat:
-        return flat[()]
-    nested: dict[Hashable, Any] = {}
-    for (*parents, key), value in flat.items():
-        inner = nested
-        for parent in parents:
-            inner = inner.setdefault(parent, {})
-        inner[key] = value
-    return nested
 
 
 def _weighted(value: Any, weight: float) -> _Sum:

@@ -36,7 +36,7 @@ def collect(transfers: Transfers, value: Any) -> Iterator[tuple[int, Any]]:
         else:
             held = [torch.empty_strided(*each[:2], dtype=each[2], device="cpu") for each in layouts]
             _stream(transfers, rank, length, held)
-        yield rank, _Unpacker(skeleton, held).load()
+        yield rank, messages.Unpacker(skeleton, apart=held).load()
 
 
 class _Packer(messages.Packer):
@@ -56,15 +56,6 @@ class _Packer(messages.Packer):
         if (place := self._places.setdefault(memory, len(self.tensors))) == len(self.tensors):
             self.tensors.append(value)
         return place
-
-
-class _Unpacker(messages.Unpacker):
-    def __init__(self, skeleton: bytes, held: list[Tensor]) -> None:
-        super().__init__(skeleton)
-        self._held = held
-
-    def persistent_load(self, place: int) -> Tensor:
-        return self._held[place]
 
 
 def _stream(transfers: Transfers, source: int, length: int, own: Sequence[Tensor]) -> None:

@@ -167,7 +167,7 @@ def _refuse_functions_of_masked_means(
 def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
     """For a pipeline, whose first backward pass begins before all the counts are known."""
     owner = training_group(group)
-    if loss.grad_fn is None or any(s.loss_reduction == "mean" for s in owner.steppers):
+    if loss.grad_fn is None or any(s.settings.loss_reduction == "mean" for s in owner.steppers):
         return
     head = loss_terms.read_head(loss)
     owner.objections.refuse_if(bool(head.sums), _IN_A_PIPELINE)
@@ -176,9 +176,9 @@ def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
 
 
 def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
-    if all(stepper.loss_reduction == "auto" for stepper in steppers):
+    if all(stepper.settings.loss_reduction == "auto" for stepper in steppers):
         return "auto"
-    declared = {stepper.loss_reduction for stepper in call.reached(steppers)} - {"auto"}
+    declared = {stepper.settings.loss_reduction for stepper in call.reached(steppers)} - {"auto"}
     if len(declared) > 1:
         raise DplError('this pass trains optimizers with loss_reduction="mean" and with "sum"')
     return next(iter(declared), "auto")
@@ -186,7 +186,7 @@ def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
 
 def _is_undeclared_stage(steppers: list["Stepper"], call: BackwardCall) -> bool:
     """A declared sum is scaled in each of its stages, and any other loss in its first alone."""
-    is_mixed = {"sum", "auto"} <= {stepper.loss_reduction for stepper in steppers}
+    is_mixed = {"sum", "auto"} <= {stepper.settings.loss_reduction for stepper in steppers}
     return is_mixed and not call.losses and bool(call.reached(steppers))
 
 

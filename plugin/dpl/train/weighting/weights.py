@@ -95,7 +95,7 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
     stepping = [each for each in owner.steppers if each.is_stepping]
     head, rows = _head_of_result(loss, group)
     is_summed = head is not None and head.sums and not (head.means or head.others)
-    is_summed = is_summed or any(each.loss_reduction == "sum" for each in stepping)
+    is_summed = is_summed or any(each.settings.loss_reduction == "sum" for each in stepping)
     searches = any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping)
     terms = loss_terms.read_head(loss).terms if is_summed and _has_graph(loss) else []
     whole = list(filter(sources.is_whole, terms))
@@ -126,7 +126,7 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
         return None, 0
     owner = training_group(group)
     batch = owner.tracker.in_use_by_rows if owner.tracker and owner.scheduler.size > 1 else None
-    declaring = [each for each in owner.steppers if each.loss_reduction != "auto"]
+    declaring = [each for each in owner.steppers if each.settings.loss_reduction != "auto"]
     if batch is None or BackwardCall([value], [], (), ExitStack()).reached(declaring):
         return None, 0
     head = loss_terms.read_head(value)

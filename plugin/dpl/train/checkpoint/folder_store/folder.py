@@ -74,7 +74,7 @@ def checkpoints(folder: Path) -> list[Path]:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Also says so of one that has lost files, or that is gone."""
+    """True for a checkpoint's folder, even with files lost, and for a missing path named so."""
     if not path.is_dir():
         return bool(_WHOLE.fullmatch(path.name))
     return any(name in (MANIFEST, METADATA) or _DATA.fullmatch(name) for name in os.listdir(path))

@@ -19,6 +19,7 @@ from dpl.train.checkpoint.nested import Keys
 from dpl.train.checkpoint.optimizer_state import LATER_STAGES, PER_PARAMETER, Group, options_of
 from dpl.train.checkpoint.state import OWN_ENTRY, label_of, state_if_any
 from dpl.train.checkpoint.stored import Checkpoint, Saved, StoredTensor
+from dpl.train.contents import walk
 from dpl.train.replicas.copying import parameters_of
 from dpl.train.replicas.local import is_local
 from dpl.train.transfer.transfers import Transfers
@@ -156,15 +157,7 @@ class FolderCheckpoint(Checkpoint):
 
 
 def _nested(records: Records) -> Any:
-    if () in records:
-        return records[()].outline
-    tree: dict[Any, Any] = {}
-    for (*branches, last), record in records.items():
-        node = tree
-        for branch in branches:
-            node = node.setdefault(branch, {})
-        node[last] = record.outline
-    return tree
+    return walk.nested({place: record.outline for place, record in records.items()})
 
 
 def _of_first_copies(

@@ -1,8 +1,7 @@
 """Chooses the step that the survivors of a failure save. It is pure."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dpl.errors import group_by_value, name_ranks
 from dpl.train.checkpoint.comparison import Findings, Summary, findings_of
@@ -36,10 +35,8 @@ def decide(offers: Mapping[int, Offer]) -> StepChoice:
         (rank, offer.step) for rank, offer in sorted(offers.items()) if offer.summary
     )
     for _, ranks in sorted(able.items(), reverse=True):
-        summaries: dict[Any, list[int]] = defaultdict(list)
-        for rank in ranks:
-            summaries[offers[rank].summary].append(rank)
-        findings = findings_of(summaries)
+        summaries = ((rank, summary) for rank in ranks if (summary := offers[rank].summary))
+        findings = findings_of(group_by_value(summaries))
         if any(subject.kind is None for subject in findings.differing):
             return StepChoice(text=DRIFTED)
         for rank in ranks:

@@ -23,7 +23,7 @@ from dpl.train.dtensors import shard_of
 from dpl.train.replicas import checksums
 from dpl.train.replicas.copying import parameters_of
 from dpl.train.replicas.local import is_local
-from dpl.train.step import stepper_of
+from dpl.train.seams import stepper_of
 
 
 class Note:

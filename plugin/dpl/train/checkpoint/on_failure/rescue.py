@@ -109,7 +109,8 @@ class Rescue:
         summary = comparison.summarize(snapshot, entries, thorough=True)
         needs = comparison.needs_of_layout(snapshot, entries)
         if summary.own and not any((run.rank,) in sets for sets in run.findings.needs):
-            # It has come since the last comparison, and then as a rule on all ranks.
+            # This rank's own state is new since the ranks last compared. The others are taken to
+            # have such state too.
             needs.setdefault(comparison.each_of(range(run.size)), summary.own)
         return offer._replace(summary=summary, known=Findings({}, needs) | run.findings)
 
