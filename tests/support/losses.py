@@ -104,6 +104,8 @@ LOSSES = {
         sum(a[b < 1].square().mean().nan_to_num() for a, b in zip(out, y, strict=True))
         * (1 / len(y))
     ),
+    "selected, then cut and squashed": lambda out, y: out[y >= 0][:, :2].tanh().abs().mean(),
+    "selected, then split": lambda out, y: torch.maximum(*out[y >= 0].split(2, 1)).mean(),
     "masked_select": lambda out, y: out[..., 0].masked_select(y >= 0).square().mean(),
     "l1_loss of selected rows": lambda out, y: F.l1_loss(out[y >= 0], out[y >= 0].detach() + 1),
     "nanmean": lambda out, y: out[..., 0].square().where(y >= 0, torch.nan).nanmean(),

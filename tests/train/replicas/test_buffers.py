@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import SGD
 
 import dpl
@@ -27,6 +28,19 @@ class Counting(nn.Module):
 
 def with_layer(*args, **kwargs):
     return lambda: nn.Sequential(Counting(*args, **kwargs), mlp())
+
+
+@on_ranks("3-shm")
+def test_training_goes_on_after_the_last_buffer_is_removed():
+    def script(run):
+        model, optimizer = prepared(run)
+        prune.l1_unstructured(model[0], "weight", 0.3)
+        train(run, model, optimizer, 3)
+        prune.remove(model[0], "weight")
+        train(run, model, optimizer, 3)
+        return model
+
+    assert_trains_as_one(script)
 
 
 @on_ranks("3-shm", slow=["2-mpi"])

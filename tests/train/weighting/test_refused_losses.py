@@ -34,6 +34,16 @@ def test_a_function_of_a_masked_mean_is_refused(function, term, in_parts):
         train(loss)
 
 
+@on_ranks("3-shm")
+def test_a_selection_is_refused_though_its_width_is_the_rows_of_a_share():
+    def loss(out, y):
+        boxes = out[:, 0][y[:, 1] >= 0]
+        return OF_A_TERM["a learnt weight"](boxes.square().mean(), out)
+
+    with warned_on_some_rank("function of a mean.*weight_fn"):
+        script(Together({}), lambda out, y: loss(out, y) if len(y) == 3 else out.mean(), size=9)
+
+
 WEIGHTED_BY_THE_SCRIPT = {
     "tensors": lambda term, own, total: term * own / total * dpl.size(),
     "a number": lambda term, own, total: term * (dpl.size() * own / total).item(),

@@ -66,9 +66,9 @@ class CombinedLog:
         return {"value": (total / count).to(dtype), "batch_size": everyones.to(dtype)}
 
 
-def _count_of(value: Tensor, samples: int) -> Tensor | int:
+def _count_of(value: Tensor, samples: int) -> Tensor | float:
     """Returns what a training loss is a mean over, such as its tokens."""
     if value.grad_fn is None or not torch.is_grad_enabled():
         return samples
     head = read_head(value)
-    return head.means[0].denominator if len(head.means) == 1 and not head.others else samples
+    return head.means[0].weight if len(head.means) == 1 and not head.others else samples

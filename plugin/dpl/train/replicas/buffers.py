@@ -63,6 +63,7 @@ class SharedBuffers:
             self._revision = self._replica.revision
             self._persistent = [each for each in self._replica.inventory.buffers if each.persistent]
             self._slots, self._found = [], []
+            self._choose_watched()
         if not self._persistent:
             return BufferSummary()
         self._found = [buffer.value for buffer in self._persistent]

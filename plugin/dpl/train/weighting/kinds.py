@@ -13,8 +13,11 @@ ADDING = {"Add", "Rsub", "Sub"}
 LINEAR = ADDING | {"Clone", "Neg", "ToCopy"}
 GUARDS = {"NanToNum", "Where"}  # against a mean over nothing
 POINTWISE = LINEAR | {
-    *("Abs", "Clamp", "ClampMax", "ClampMin", "Div", "Exp", "Log", "Log1P", "LogSigmoid", "Mul"),
-    *("Pow", "Relu", "Sigmoid", "Softplus", "Sqrt", "Where", "Xlogy"),
+    *("Abs", "Addcmul", "Div", "Lerp", "Mul", "Pow", "Reciprocal", "Rsqrt", "Sqrt"),
+    *("Clamp", "ClampMax", "ClampMin", "MaskedFill", "Maximum", "Minimum", "Where"),
+    *("Erf", "Exp", "Expm1", "Lgamma", "Log", "Log10", "Log1P", "Log2", "Xlogy"),
+    *("Acos", "Asin", "Atan", "Atan2", "Cos", "Sin", "Tanh"),
+    *("Elu", "Gelu", "Hardtanh", "LeakyRelu", "LogSigmoid", "Relu", "Sigmoid", "Silu", "Softplus"),
 }
 
 # Moving elements.
@@ -26,9 +29,10 @@ SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
 
 # Combining elements.
 REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
-KEEPING_ROWS = (
-    POINTWISE | RESHAPING | REDUCING | {"Addmm", "Gather", "LogSoftmax", "Mm", "Select", "Softmax"}
-)
+# These give a row for each row of their input, unless their result's length says otherwise.
+KEEPING_ROWS = POINTWISE | RESHAPING | REDUCING | PICKING
+KEEPING_ROWS |= {"Expand", "Gather", "Slice", "Split", "SplitWithSizes"}
+KEEPING_ROWS |= {"Addmm", "Amax", "Amin", "LogSoftmax", "Logsumexp", "Max", "Min", "Mm", "Softmax"}
 
 # Putting scalar terms into a vector, and making one loss of that.
 COLLECTING_TERMS = STACKING | {"CopySlices"}  # the last is for `terms[0] = ...`

@@ -28,6 +28,15 @@ class MeanTerm(NamedTuple):
     node: Any
     denominator: Tensor | int
     divides: bool = False  # the node is the script's own division by the count
+    further_divisors: tuple[Tensor | float, ...] = ()  # of that sum, before or after the division
+
+    @property
+    def weight(self) -> Tensor | float:
+        """The product of all its divisors, since any one of them may be the count of samples."""
+        if not self.further_divisors:
+            return self.denominator
+        numbers = self.denominator, *self.further_divisors
+        return math.prod(each.double() if isinstance(each, Tensor) else each for each in numbers)
 
 
 class Head(NamedTuple):
@@ -98,13 +107,15 @@ def read_head(*losses: Tensor) -> Head:
     joining: set[Any] = set()
     found: list[tuple[Any, bool]] = list(dict.fromkeys((loss.grad_fn, False) for loss in losses))
     seen = {node for node, _ in found}
+    above: dict[Any, tuple[Tensor | float, ...]] = {}  # what the head divides a node's result by
     for node, is_scaled in found:
         kind, inputs = kind_of(node), inputs_of(node)
-        below = []
+        below, divided_by = [], above.get(node, ())
         if kind in kinds.JOINING_TERMS and node not in joining:
             joining |= _vectors_of_terms(node)
         if (mean := _as_mean(node, inputs)) is not None:
-            means.append(mean)
+            further = (*divided_by, *_divisors_inside(inputs[0])) if mean.divides else ()
+            means.append(mean._replace(further_divisors=further))
         elif not is_scaled and _is_summed_loss(node):
             sums.append(node)
         elif (kind in kinds.LINEAR or _guards_one_mean(node)) and len(found) < _MOST_NODES:
@@ -121,15 +132,18 @@ def read_head(*losses: Tensor) -> Head:
             is_scripts = _LOSS_SCALE not in node.metadata
             below = [(inputs[0], is_scaled or is_scripts)]
             scalings += [node] if is_scripts else []
-            if kind == "Div" and _is_number(divisor := _kept(node, "other")):
+            divisor = _divisor_of(node)
+            divided_by += () if divisor is None else (divisor,)
+            if isinstance(divisor, float):
                 # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
                 # sample's term differs from that: it adds the term to 0.
                 is_sum = kind_of(inputs[0]) in kinds.ADDING and len(inputs_of(inputs[0])) == 1
-                divisors |= {float(divisor)} if divisor != 1 or is_sum else set()
+                divisors |= {divisor} if divisor != 1 or is_sum else set()
         else:
             others.append(node)
         found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
         seen.update(each for each, _ in below)
+        above.update((each, divided_by) for each, _ in below if divided_by)
     stacks = not kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining))
     return Head(means, sums, others, divisors, scalings, stacks)
 
@@ -146,9 +160,13 @@ def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
     if not _spans(mean.node, rows):
         return False
     if not isinstance(count, Tensor):
+        # The number of elements hides a selection if the width of a row is a multiple of `rows`.
+        selection = sources.selection_of(mean.node)
+        if selection and _input_shape(selection)[0] % rows == 0:
+            count = math.prod(_torch.output_shape(selection, 0)[:1])
         return count % rows != 0
     if mean.divides:  # what it adds up may have several elements for each that it counts
-        summed = next(_terms(inputs_of(mean.node)[0]))
+        summed = next(_summands(inputs_of(mean.node)[0], through_divisions=True))
         return (count == 0) | (_input_size(summed) % count.double().clamp(min=1) != 0)
     shape = _input_shape(mean.node)
     return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels
@@ -198,29 +216,66 @@ def _as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
             count = _kept(node, "total_weight")
             return None if count is None else MeanTerm(node, count)
         return MeanTerm(node, _input_size(node))
-    if kind == "Mean" and sources.is_over_selection(node):
+    if kind == "Mean" and sources.selection_of(node):
         return MeanTerm(node, _input_size(node))
-    if kind != "Div" or not _is_scaling(node, inputs):
+    if not _is_scaling(node, inputs) or (count := _divisor_of(node)) is None:
         return None
-    if _is_number(count := _kept(node, "other")):
-        # A Python number is known as a count only where it divides a sum over a selection.
-        summed = _terms(inputs[0], through=("Mul",))
-        is_count = all(_is_sum(each) and sources.is_over_selection(each) for each in summed)
-        return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
-    if count is not None and count.numel() == 1 and all(map(_is_sum, _terms(inputs[0]))):
-        return MeanTerm(node, count.detach().reshape(()), divides=True)
-    return None
+    if isinstance(count, Tensor):
+        is_count = all(map(_adds_up_samples, _summands(inputs[0], through_divisions=True)))
+        return MeanTerm(node, count, divides=True) if is_count else None
+    # A Python number is known as a count only where it divides a sum over a selection.
+    is_count = all(_is_sum(each) and sources.selection_of(each) for each in _summands(inputs[0]))
+    return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
 
 
-def _terms(node: Any, through: tuple[str, ...] = ("Mul", "Div")) -> Iterator[Any]:
+def _divisor_of(scaling: Any) -> Tensor | float | None:
+    """Returns None unless the node divides by a Python number, or by a tensor of one element."""
+    divisor = _kept(scaling, "other") if kind_of(scaling) == "Div" else None
+    if _is_number(divisor):
+        return float(divisor)  # type: ignore[arg-type]
+    return divisor.detach().reshape(()) if divisor is not None and divisor.numel() == 1 else None
+
+
+def _divisors_inside(summed: Any) -> Iterator[Tensor | float]:
+    """Yields what a sum has been divided by already, as by the rows in `errors.mean(0).sum()`."""
+    node = summed
+    for _ in range(_NEAR_NODES):
+        kind, inputs = kind_of(node), inputs_of(node)
+        size = math.prod(_torch.output_shape(node, 0))
+        # Python's sum() of the samples' terms has a single input on a rank with one sample.
+        if len(inputs) != 1 or (kind in kinds.ADDING and not _torch.output_shape(node, 0)):
+            return
+        if kind == "Mean":
+            yield _input_size(node) / max(size, 1)
+        elif _is_scaling(node, inputs):
+            if (divisor := _divisor_of(node)) is not None:
+                yield divisor
+        elif kind not in kinds.LINEAR | kinds.RESHAPING | {"Sum"}:
+            return
+        node = inputs[0]
+
+
+def _summands(node: Any, through_divisions: bool = False) -> Iterator[Any]:
     nodes = [node]
     for each in nodes:
         kind, inputs = kind_of(each), inputs_of(each)
-        is_linear = kind in kinds.LINEAR or (kind in through and _is_scaling(each, inputs))
+        is_linear = kind in kinds.LINEAR or (kind == "Mul" and _is_scaling(each, inputs))
+        if through_divisions and kind == "Div" and _is_scaling(each, inputs):
+            # A division by a tensor makes a term of its own, unless it is one sample's.
+            is_linear = isinstance(_divisor_of(each), float) or bool(sources.entry_of(inputs[0]))
         if is_linear and len(nodes) < _MOST_NODES:
             nodes += inputs
         else:
             yield each
+
+
+def _adds_up_samples(node: Any) -> bool:
+    """False for a sum of finished terms, such as the tasks' losses, unless each is one sample's."""
+    if not _is_sum(node):
+        return False
+    joining = _vectors_of_terms(node) if kind_of(node) == "Sum" else set()
+    terms = (term for each in joining for term in inputs_of(each) if term not in joining)
+    return all(sources.entry_of(term) or all(map(_is_sum, _summands(term))) for term in terms)
 
 
 def _is_sum(node: Any) -> bool:

@@ -68,7 +68,7 @@ class MicrobatchCounts:
         if self._is_early is None:
             self._prepare()
         has_count = bool(head.means) and not head.is_by_sample(rows)
-        count = counts.plain_if_on_cpu(head.means[0].denominator) if has_count and rows else rows
+        count = counts.plain_if_on_cpu(head.means[0].weight) if has_count and rows else rows
         # With about one sample's count as the unit, what was there before is not rounded away.
         # FSDP adds up the ranks' gradients in each pass, so there all need the same unit.
         if self._is_early and rows and not self._rows and not self._shards():
@@ -100,7 +100,7 @@ class MicrobatchCounts:
     def _note_terms(self, head: Head, call: BackwardCall, skipped: int) -> None:
         if not (rows := self._rows[-1]):
             return
-        found = [counts.plain_if_on_cpu(mean.denominator) for mean in head.means]
+        found = [counts.plain_if_on_cpu(mean.weight) for mean in head.means]
         for mean, count in zip(head.means, found, strict=True):
             self._counted.add(len(self._rows) - 1)
             if mean.divides and isinstance(count, Tensor):

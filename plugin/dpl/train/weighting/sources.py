@@ -23,16 +23,16 @@ _MOST_NODES = 16  # between a term and its selection
 _IS_GATHER = "dpl: gather"
 
 
-def is_over_selection(term: Any) -> bool:
-    """Says whether a mean or a sum is over rows that a mask or an index has selected.
+def selection_of(term: Any) -> Any:
+    """Finds the node at which a mask or an index has selected the rows of a mean or a sum, if any.
 
     Any other may be over layers or time steps, so its number of elements is no count of samples.
     """
     for node, _ in _row_by_row(term):
         if kind_of(node) in kinds.SELECTING and kind_of(source := inputs_of(node)[0]) != "Stack":
             # A script that loops over the samples means a mean over those, whatever each selects.
-            return not (entry_of(node) or _is_of_parameters(source))
-    return False
+            return None if entry_of(node) or _is_of_parameters(source) else node
+    return None
 
 
 class TensorEntry(NamedTuple):
@@ -56,7 +56,7 @@ def entry_of(term: Any) -> TensorEntry | None:
 
 def _row_by_row(node: Any) -> Iterator[tuple[Any, int]]:
     """Yields the edges behind a node, as far as each operation keeps its input's rows."""
-    edges = [node.next_functions[0]]
+    edges = list(node.next_functions[:1])
     for each, number in islice(edges, _MOST_NODES):
         yield each, number
         kind = kind_of(each)

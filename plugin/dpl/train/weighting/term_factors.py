@@ -41,10 +41,10 @@ _OUTSIDE_LOOP = (
 
 class _Opening(NamedTuple):
     terms: tuple[str, ...]
-    own: list[Tensor | int]  # this rank's counts for those
+    own: list[counts.Count]  # this rank's counts for those
     totals: Tensor | None  # all ranks'; None if their terms differ
 
-    def has_counts(self, own: list[Tensor | int]) -> bool:
+    def has_counts(self, own: list[counts.Count]) -> bool:
         """On a GPU this waits for the counts."""
         return list(map(float, own)) == list(map(float, self.own))
 
@@ -65,7 +65,7 @@ def weigh_by_counts(
     weights.begin_pass(owner.group, accumulating=False)
     rows = batch.rows_in(head) if owner.weight.own else 0
     terms = _terms_of(head, batch, rows, first is not None and first.state.is_local)
-    own = [mean.denominator if rows else 0 for mean in head.means]
+    own = [mean.weight if rows else 0 for mean in head.means]
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
     # Where the batch is unknown, only the counts tell a repetition from the next batch.
@@ -88,7 +88,7 @@ def weigh_by_counts(
             inverse_share = last / owner.weight.own
         else:
             inverse_share = (batch.share.total - last) / batch.weight.own
-        _scale_terms(head, totals, inverse_share, on_cpu, call)
+        _scale_terms(head, own, totals, inverse_share, on_cpu, call)
     return True
 
 
@@ -120,7 +120,7 @@ def _add_up(
     first: GradientSet | None,
     batch: "AnyBatch",
     terms: tuple[str, ...],
-    own: list[Tensor | int],
+    own: list[counts.Count],
 ) -> Tensor | None:
     """All ranks come here, whatever their heads are, since those may differ."""
     reducer, rows = owner.reducer, owner.weight.own
@@ -140,13 +140,14 @@ def _add_up(
 
 def _scale_terms(
     head: Head,
+    own: list[counts.Count],
     totals: list[counts.Count],
     inverse_share: counts.Count,
     on_cpu: bool,
     call: BackwardCall,
 ) -> None:
-    for mean, total in zip(head.means, totals, strict=True):
-        count = float(mean.denominator) if on_cpu else mean.denominator
+    for mean, weight, total in zip(head.means, own, totals, strict=True):
+        count = float(weight) if on_cpu else weight
         is_void = not isinstance(count, Tensor) and (count == 0 or (on_cpu and total == 0))
         factor = 0.0 if is_void else inverse_share * count / total
         call.scale(mean.node, factor, zero_where=count == 0 if mean.divides else None)

@@ -137,14 +137,14 @@ def _has_graph(value: Any) -> bool:
     return isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
 
 
-def _one_count(head: Head) -> tuple[Tensor | int, Tensor | bool] | None:
+def _one_count(head: Head) -> tuple[Tensor | float, Tensor | bool] | None:
     """Returns the first term's count, and whether that is the count of all the terms."""
     if not head.means or head.others or head.sums:
         return None
-    first, is_common = head.means[0].denominator, True
+    first, is_common = head.means[0], True
     for mean in head.means[1:]:
-        is_common = is_common & (mean.denominator == first)  # type: ignore[assignment]
-    return first, is_common
+        is_common = is_common & (mean.denominator == first.denominator)  # type: ignore[assignment]
+    return first.weight, is_common
 
 
 def checked(n: float | Tensor) -> float:
@@ -263,7 +263,9 @@ def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -
     return mean.reshape(value.shape).to(value.dtype if inexact else torch.get_default_dtype())
 
 
-def _add_counted(terms: Tensor, count: Tensor | int, is_common: Tensor | bool, rows: float) -> None:
+def _add_counted(
+    terms: Tensor, count: Tensor | float, is_common: Tensor | bool, rows: float
+) -> None:
     """Fills in the value times its count, the count, and the rows that these stand for."""
     value, _, product, counted, counted_rows = terms.unbind()
     counted.fill_(count)
