@@ -18,6 +18,7 @@ from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.weighting import loss_terms, negatives, sources, term_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
+from dpl.train.weighting.terms import leaves_out
 
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
@@ -161,7 +162,7 @@ def _refuse_functions_of_masked_means(
     """A function of each sample's own mean is right, and that may be all that a single row has."""
     for mean in head.means_inside_others() if rows > 1 else ():
         if call.reached(owner.steppers) and not sources.depends_on_gather(mean.node):
-            owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
+            owner.objections.refuse_if(leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
 
 
 def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
@@ -172,7 +173,7 @@ def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
     head = loss_terms.read_head(loss)
     owner.objections.refuse_if(bool(head.sums), _IN_A_PIPELINE)
     for mean in () if head.is_by_sample(rows) else head.means:
-        owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), _IN_A_PIPELINE)
+        owner.objections.refuse_if(leaves_out(mean, rows), _IN_A_PIPELINE)
 
 
 def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:

@@ -15,6 +15,7 @@ from dpl.train.group import TrainingGroup
 from dpl.train.weighting import counts, double_weighting, loss_terms, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
+from dpl.train.weighting.terms import leaves_out
 
 if TYPE_CHECKING:
     from dpl.train.loader.iteration import Batch
@@ -79,7 +80,7 @@ def weigh_by_counts(
         if rows and terms is not _BY_SAMPLE and rows not in head.divisors:
             message = _NOT_ADDED_UP if batch.is_known else _OUTSIDE_LOOP
             for mean in head.means:
-                owner.objections.refuse_if(loss_terms.leaves_out(mean, rows), message)
+                owner.objections.refuse_if(leaves_out(mean, rows), message)
         return False
     if rows:
         on_cpu = opening.totals.is_cpu  # where plain numbers cost less

@@ -20,6 +20,7 @@ from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting import loss_terms, sources
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
+from dpl.train.weighting.terms import leaves_out
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.loop import MicrobatchLoop
@@ -113,7 +114,7 @@ def _require_exact_loss(owner: TrainingGroup, head: Head, rows: float) -> None:
     """A line search needs the loss to fit its gradient. It waits for the GPU anyway."""
     count = _one_count(head)
     if rows and not head.is_by_sample(rows) and (count is None or not count[1]):
-        is_masked = any(loss_terms.leaves_out(mean, rows) for mean in head.means)
+        is_masked = any(leaves_out(mean, rows) for mean in head.means)
         owner.objections.refuse_if(is_masked, _INEXACT_LOSS)
 
 
