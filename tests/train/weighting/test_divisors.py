@@ -54,6 +54,14 @@ LOSSES = {
         ).sum()
         / (y >= 0).sum()
     ),
+    "each sample's count, then a count of samples": lambda out, y: (
+        (out.square().sum(-1) * (y < 1)).sum(1).div((y < 1).sum(1) + 1).sum()
+        / out.new_tensor(len(y))
+    ),
+    "chosen channels": lambda out, y: out.square().mean((0, 1))[[0, 2]].mean(),
+    "two weighted channels": lambda out, y: weighted(out.square().mean((0, 1)) + out.mean((0, 1))),
+    "a reshaped sum": lambda out, y: tokens(out, y, reduction="sum").view(1) / (y >= 0).sum(),
+    "all anchors over the positive ones": lambda out, y: summed(out, y) / (y >= 0).sum(),
     "the samples' means over a count": lambda out, y: over_valid_samples(each_samples(out, y), y),
     "the samples' masked means over a count": lambda out, y: (
         sum(each_masked(out, y)) / out.new_tensor(len(y))
@@ -63,7 +71,7 @@ LOSSES = {
 
 @on_ranks("3-shm", slow=["2-gpu"])
 @pytest.mark.parametrize("loader", [None, IN_PARTS], ids=["whole", "in parts"])
-@pytest.mark.parametrize("size", [6, 7])
+@pytest.mark.parametrize("size", [3, 6, 7])
 def test_losses_with_several_divisors_match(size, loader):
     strict()
     for name, loss in LOSSES.items():

@@ -19,6 +19,7 @@ def each_with_its_count(out, y):
 
 OVER_SAMPLES = {
     "divided": lambda terms: sum(terms) / len(terms),
+    "each divided": lambda terms: sum(term / len(terms) for term in terms),
     "multiplied": lambda terms: torch.stack(terms).sum() * (1 / len(terms)),
     "stacked": lambda terms: torch.stack(terms).mean(),
     "weighted": lambda terms: torch.stack(terms) @ terms[0].new_full([len(terms)], 1 / len(terms)),
@@ -70,3 +71,14 @@ def test_a_function_of_each_samples_masked_mean_matches(size):
 
     strict()
     assert_trains_as_one(functools.partial(script, loss=loss, size=size))
+
+
+@on_ranks("3-shm")
+def test_a_loop_over_the_samples_parts_of_a_packed_tensor():
+    def loss(out, y):
+        kept = (y >= 0) | (torch.arange(4) != 1)
+        parts = out[kept].split(kept.sum(1).tolist())
+        return sum(F.mse_loss(part, torch.ones_like(part)) for part in parts) / len(y)
+
+    strict()
+    assert_trains_as_one(functools.partial(script, loss=loss, size=6))

@@ -3,11 +3,13 @@
 import functools
 
 import pytest
+import torch
+from torch.nn import functional as F
 
 import dpl
 from support.loops import strict
 from support.losses import IN_PARTS, LOSSES, script, tokens
-from support.oracle import Together
+from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
 from support.told import refused, warned_on_some_rank
 
@@ -59,6 +61,20 @@ def test_a_script_that_weights_its_ranks_itself_is_not_weighted_again(name):
 
     with refused("multiplies a mean by its own count"):
         script(Together({}), loss, size=6)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("size", [6, 11])
+def test_a_mean_that_the_script_turns_into_one_over_the_samples(size):
+    def loss(out, y):
+        labels = torch.cat([y[:, :1].clamp(min=0), y[:, 1:]], 1)
+        by_sample = tokens(out, labels) * (labels >= 0).sum() / len(y)
+        return by_sample + F.mse_loss(out, torch.ones_like(out))
+
+    with refused('multiplies a mean by its own count.*loss_reduction="mean"'):
+        script(Together({}), loss, size=size)
+    declared = functools.partial(script, loss=loss, size=size, loss_reduction="mean")
+    assert_trains_as_one(declared)
 
 
 @on_ranks("3-shm")

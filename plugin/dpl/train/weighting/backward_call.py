@@ -61,17 +61,17 @@ class BackwardCall(NamedTuple):
                 break
         return steppers if left and not found and self.hides_parameters() else found
 
-    def scale(
-        self, node: Any, factor: Tensor | float, zero_where: Tensor | bool | None = None
-    ) -> None:
-        """Multiplies the gradient that enters a term's node, or with `zero_where` what leaves it.
+    def scale(self, node: Any, factor: Tensor | float) -> None:
+        """Multiplies the gradient that enters a term's node."""
+        if isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-14):
+            self.hooks.enter_context(node.register_prehook(partial(_scale, factor)))
 
-        That is for a division: by a count of 0 it makes NaN, which no earlier factor would remove.
+    def replace_division(self, node: Any, factor: Tensor | float) -> None:
+        """Has a division's node multiply its gradient by `factor`, rather than divide it.
+
+        This rank's count may be 0, and no further factor would mend that quotient.
         """
-        is_needed = isinstance(factor, Tensor) or not math.isclose(factor, 1, rel_tol=1e-14)
-        if is_needed or isinstance(zero_where, Tensor):
-            register = node.register_prehook if zero_where is None else node.register_hook
-            self.hooks.enter_context(register(partial(_scale, factor, zero_where)))
+        self.hooks.enter_context(node.register_hook(partial(_multiply_instead, factor)))
 
     def scale_for_parameters(self, factor: float, steppers: list["Stepper"]) -> None:
         """Multiplies what the call adds to the parameters' gradients, and to no other `.grad`.
@@ -101,16 +101,18 @@ def _add_unscaled(leaf: Tensor, earlier: Tensor | None, factor: float) -> None:
 
 
 @no_compile
-def _scale(
-    factor: Tensor | float,
-    zero_where: Tensor | bool | None,
-    gradients: Sequence[Tensor | None],
-    *_: Any,
-) -> Any:
+def _scale(factor: Tensor | float, gradients: Sequence[Tensor | None]) -> Any:
     gradient, *others = gradients
-    if gradient is None:
+    return None if gradient is None else ((gradient * factor).to(gradient), *others)
+
+
+@no_compile
+def _multiply_instead(
+    factor: Tensor | float, quotients: Sequence[Tensor | None], gradients: Sequence[Tensor]
+) -> Any:
+    quotient, *others = quotients
+    if quotient is None:
         return None
-    scaled = (gradient * factor).to(gradient)
-    if zero_where is not None:
-        scaled = torch.where(torch.as_tensor(zero_where), 0, scaled)
-    return scaled, *others
+    # Where a later division is by 0, the factor is 0 and the gradient is infinite.
+    scaled = torch.where(torch.as_tensor(factor == 0), 0, gradients[0] * factor)
+    return scaled.to(quotient).reshape(quotient.shape), *others

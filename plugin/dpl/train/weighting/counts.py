@@ -82,3 +82,10 @@ def on_device(counts: Sequence[Count]) -> Tensor:
 def plain_if_on_cpu(count: Tensor | float) -> Count:
     """Plain numbers cost less, where reading them costs no wait."""
     return float(count) if not isinstance(count, Tensor) or count.is_cpu else count.double()
+
+
+def unless_zero(count: Count, otherwise: float) -> Count:
+    """Replaces a count of 0."""
+    if isinstance(count, Tensor):
+        return torch.where(count == 0, otherwise, count)
+    return count or otherwise

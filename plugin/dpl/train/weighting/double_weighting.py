@@ -16,22 +16,32 @@ _HEADER = Header("factors", "comparison of the loss's factors")
 _WEIGHTED_TWICE = (
     "this loss multiplies a mean by its own count on each rank, and dpl weights the ranks by that "
     "count already. If the factor is there to weight the ranks, leave it out, or give the loader "
-    'auto_weight=False. If it is to make a sum, give DistributedOptimizer loss_reduction="sum".'
+    'auto_weight=False. If it is to make a sum, give DistributedOptimizer loss_reduction="sum". '
+    'If it is to make a mean over the samples, give loss_reduction="mean".'
 )
+_MOST_TERMS = 8  # since reading each one waits for the GPU
 
 
-def refuse_own_weights(owner: TrainingGroup, head: Head) -> None:
+def refuse_own_weights(owner: TrainingGroup, head: Head, rows: float) -> None:
     """At some steps it is a round of its own, if the other ranks have such a loss too."""
-    if len(head.means) != 1 or not head.scalings:
+    scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
+    if not scaled or not any(is_due(stepper.drift.steps + 1) for stepper in owner.steppers):
         return
-    if not any(is_due(stepper.drift.steps + 1) for stepper in owner.steppers):
-        return
-    count = float(head.means[0].denominator) if owner.weight.own else 0.0
-    given = values_if_all_give_one(owner.scheduler, _HEADER, (count, head.whole_factor()))
-    pairs = list(filter(all, given))
-    counts, ratios = [count for count, _ in pairs], [factor / count for count, factor in pairs]
-    if pairs and _are_close(ratios, 1e-5) and not _are_close(counts, 1e-3):
-        owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
+    own = tuple((rows, float(mean.denominator), mean.whole_factor()) for mean in scaled)
+    given = values_if_all_give_one(owner.scheduler, _HEADER, own)
+    for term in zip(*given, strict=False):
+        if _is_weighted([each for each in term if all(each)]):
+            owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
+
+
+def _is_weighted(by_rank: list[tuple[float, float, float]]) -> bool:
+    """Takes each rank's rows, count and factor. The factor may be the count, or that per row."""
+    for per_row in (False, True) if by_rank else ():
+        counts = [count / rows if per_row else count for rows, count, _ in by_rank]
+        ratios = [factor / count for count, (*_, factor) in zip(counts, by_rank, strict=True)]
+        if _are_close(ratios, 1e-5) and not _are_close(counts, 1e-3):
+            return True
+    return False
 
 
 def _are_close(numbers: list[float], tolerance: float) -> bool:

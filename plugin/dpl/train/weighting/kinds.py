@@ -25,14 +25,17 @@ RESHAPING = {"Alias", "ReshapeAlias", "Squeeze", "Unsqueeze", "UnsafeView", "Vie
 STACKING = {"Cat", "Stack"}
 ARRANGING = RESHAPING | STACKING
 PICKING = {"Select", "Unbind"}  # one entry, such as a sample of a batch
+SPLITTING = {"Split", "SplitWithSizes"}
 SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
 
 # Combining elements.
 REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
 # These give a row for each row of their input, unless their result's length says otherwise.
 KEEPING_ROWS = POINTWISE | RESHAPING | REDUCING | PICKING
-KEEPING_ROWS |= {"Expand", "Gather", "Slice", "Split", "SplitWithSizes"}
+KEEPING_ROWS |= SPLITTING | {"Expand", "Gather", "NativeLayerNorm", "Prod", "Slice"}
 KEEPING_ROWS |= {"Addmm", "Amax", "Amin", "LogSoftmax", "Logsumexp", "Max", "Min", "Mm", "Softmax"}
+# What divides the input of one of these divides its result too.
+KEEPING_DIVISORS = LINEAR | RESHAPING | SELECTING | {"Sum"}
 
 # Putting scalar terms into a vector, and making one loss of that.
 COLLECTING_TERMS = STACKING | {"CopySlices"}  # the last is for `terms[0] = ...`

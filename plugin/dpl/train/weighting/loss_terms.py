@@ -4,12 +4,10 @@ The *head* of a loss is the part of its graph that only stacks terms, adds them 
 terms.py reads each single term.
 """
 
-import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from dpl import _torch
@@ -26,7 +24,7 @@ class Head(NamedTuple):
     others: list[Any]  # the nodes of the terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
     scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
-    stacks: bool  # some terms are put into a vector
+    collects: bool  # terms are put into a vector, or added to a number as by Python's sum()
 
     @property
     def terms(self) -> list[Any]:
@@ -34,7 +32,7 @@ class Head(NamedTuple):
 
     def loops_over_share(self, rows: float) -> bool:
         """Says whether each mean is over one sample, which the script has picked from the share."""
-        is_collected = self.stacks or 1 in self.divisors or (rows > 1 and len(self.means) > 1)
+        is_collected = self.collects or (rows > 1 and len(self.means) > 1)
         found = (sources.entry_of(mean.node) for mean in self.means) if is_collected else ()
         entries = [each for each in found if each and each.shape[0] == rows]
         if not entries or len(entries) < len(self.means):
@@ -65,17 +63,8 @@ class Head(NamedTuple):
 
     def factors(self) -> tuple[float, ...] | None:
         """Returns the numbers that scale the terms, or None if one of them is a tensor."""
-        found = list(map(_constant_of, self.scalings))
+        found = list(map(terms.constant_of, self.scalings))
         return tuple(map(float, found)) if all(map(terms.is_number, found)) else None
-
-    def whole_factor(self) -> float:
-        """Multiplies all that scales the terms, which waits for a GPU. 0 if some is no number."""
-        product = 1.0
-        for node in self.scalings:
-            value = _constant_of(node)
-            number = 0.0 if value is None or torch.as_tensor(value).numel() != 1 else float(value)
-            product *= 1 / number if number and kind_of(node) == "Div" else number
-        return product if math.isfinite(product) else 0.0
 
 
 def read_head(*losses: Tensor) -> Head:
@@ -88,15 +77,14 @@ def read_head(*losses: Tensor) -> Head:
     joining: set[Any] = set()
     found: list[tuple[Any, bool]] = list(dict.fromkeys((loss.grad_fn, False) for loss in losses))
     seen = {node for node, _ in found}
-    above: dict[Any, tuple[Tensor | float, ...]] = {}  # what the head divides a node's result by
+    above: dict[Any, tuple[Any, ...]] = {}  # the scalings between a node and the loss
     for node, is_scaled in found:
         kind, inputs = kind_of(node), inputs_of(node)
-        below, divided_by = [], above.get(node, ())
+        below, scaled_by = [], above.get(node, ())
         if kind in kinds.JOINING_TERMS and node not in joining:
             joining |= terms.vectors_of_terms(node)
         if (mean := terms.as_mean(node, inputs)) is not None:
-            further = (*divided_by, *terms.divisors_inside(inputs[0])) if mean.divides else ()
-            means.append(mean._replace(further_divisors=further))
+            means.append(mean.under(scaled_by))
         elif not is_scaled and terms.is_summed_loss(node):
             sums.append(node)
         elif (kind in kinds.LINEAR or _guards_one_mean(node)) and len(found) < terms.MOST_NODES:
@@ -112,21 +100,23 @@ def read_head(*losses: Tensor) -> Head:
             # A constant may be one over this rank's samples, which would make a sum a mean.
             is_scripts = _LOSS_SCALE not in node.metadata
             below = [(inputs[0], is_scaled or is_scripts)]
-            scalings += [node] if is_scripts else []
-            divisor = terms.divisor_of(node)
-            divided_by += () if divisor is None else (divisor,)
-            if isinstance(divisor, float):
+            scalings += [node] * is_scripts
+            scaled_by += (node,) * is_scripts
+            if isinstance(divisor := terms.divisor_of(node), float):
                 # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
                 # sample's term differs from that: it adds the term to 0.
-                is_sum = kind_of(inputs[0]) in kinds.ADDING and len(inputs_of(inputs[0])) == 1
-                divisors |= {divisor} if divisor != 1 or is_sum else set()
+                divisors |= {divisor} if divisor != 1 or _adds_a_number(inputs[0]) else set()
         else:
             others.append(node)
         found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
         seen.update(each for each, _ in below)
-        above.update((each, divided_by) for each, _ in below if divided_by)
+        above.update((each, scaled_by) for each, _ in below if scaled_by)
     stacks = not kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining))
-    return Head(means, sums, others, divisors, scalings, stacks)
+    return Head(means, sums, others, divisors, scalings, stacks or any(map(_adds_a_number, seen)))
+
+
+def _adds_a_number(node: Any) -> bool:
+    return kind_of(node) in kinds.ADDING and len(inputs_of(node)) == 1
 
 
 def note_loss_scale(scaled: Tensor) -> None:
@@ -145,7 +135,3 @@ def _guards_one_mean(node: Any) -> bool:
     """Around several terms, a guard would also drop those that are over something on this rank."""
     inputs = inputs_of(node) if kind_of(node) in kinds.GUARDS else []
     return len(inputs) == 1 and terms.as_mean(inputs[0], inputs_of(inputs[0])) is not None
-
-
-def _constant_of(scaling: Any) -> Any:
-    return _torch.saved(scaling, "other" if scaling.next_functions[0][0] else "self")

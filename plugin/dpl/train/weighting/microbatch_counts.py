@@ -22,6 +22,7 @@ from dpl.train.weighting import counts
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.counts import Count, Counted
 from dpl.train.weighting.loss_terms import Head
+from dpl.train.weighting.terms import MeanTerm
 
 _SUMS = "excess", "spread squared", "spread times count", "count squared", "counted rows", "rows"
 _REMEDY = (
@@ -72,14 +73,17 @@ class MicrobatchCounts:
         # With about one sample's count as the unit, what was there before is not rounded away.
         # FSDP adds up the ranks' gradients in each pass, so there all need the same unit.
         if self._is_early and rows and not self._rows and not self._shards():
-            self._unit = _or(count, rows) / rows
+            self._unit = counts.unless_zero(count, rows) / rows
         self._rows.append(rows)
         self._counts.append(count)
         self._spreads.append(0.0)
         self._terms = 0
         if has_count:
             self._note_terms(head, call, skipped=1)
-        return count, count / self._unit
+        weight = count
+        if has_count and rows and (first := head.means[0]).divides:
+            weight = _divisor_in_pass(first) * counts.plain_if_on_cpu(first.further_product)
+        return count, weight / self._unit
 
     def add_call(self, head: Head, call: BackwardCall) -> None:
         """Takes a further call of the same microbatch, as in a backward pass in stages."""
@@ -101,10 +105,11 @@ class MicrobatchCounts:
         if not (rows := self._rows[-1]):
             return
         found = [counts.plain_if_on_cpu(mean.weight) for mean in head.means]
-        for mean, count in zip(head.means, found, strict=True):
+        for mean in head.means:
             self._counted.add(len(self._rows) - 1)
-            if mean.divides and isinstance(count, Tensor):
-                call.scale(mean.node, 1.0, zero_where=count == 0)
+            if mean.divides:
+                is_over_something = counts.plain_if_on_cpu(mean.further_product) != 0
+                call.replace_division(mean.node, is_over_something / _divisor_in_pass(mean))
         for count in (*found[skipped:], *[rows] * bool(head.others or head.sums)):
             self._terms += 1
             # With irrational factors, one term's distance cannot make up for another's.
@@ -215,6 +220,11 @@ class MicrobatchCounts:
         return any(model.holds_gradients_back for model in self._owner.fsdp_models)
 
 
+def _divisor_in_pass(mean: MeanTerm) -> Count:
+    """A sum has a gradient even where its count is 0, as a loss over the positive anchors has."""
+    return counts.unless_zero(counts.plain_if_on_cpu(mean.denominator), 1)
+
+
 def _gradient_of(parameter: Tensor) -> Tensor | None:
     gradient = parameter.grad
     return dtensors.shard_of(gradient) if gradient is not None else None
@@ -222,11 +232,4 @@ def _gradient_of(parameter: Tensor) -> Tensor | None:
 
 def _rows_per_count(sums: list[Count]) -> Count:
     excess, *_, rows = sums
-    return rows / _or(rows + excess, 1)
-
-
-def _or(count: Count, otherwise: float) -> Count:
-    """Replaces a count of 0."""
-    if isinstance(count, Tensor):
-        return torch.where(count == 0, otherwise, count)
-    return count or otherwise
+    return rows / counts.unless_zero(rows + excess, 1)

@@ -6,7 +6,7 @@
 - The parameters alone, as in a penalty on their size. Every rank has that value too.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -28,8 +28,11 @@ def selection_of(term: Any) -> Any:
 
     Any other may be over layers or time steps, so its number of elements is no count of samples.
     """
-    for node, _ in _row_by_row(term):
-        if kind_of(node) in kinds.SELECTING and kind_of(source := inputs_of(node)[0]) != "Stack":
+    for node, _ in _row_by_row(term, also=kinds.STACKING):
+        if kind_of(node) in kinds.SELECTING:
+            source = inputs_of(node)[0]
+            if kind_of(source) == "Stack" and len(_torch.output_shape(source, 0)) == 1:
+                continue  # it selects among finished terms
             # A script that loops over the samples means a mean over those, whatever each selects.
             return None if entry_of(node) or _is_of_parameters(source) else node
     return None
@@ -43,25 +46,27 @@ class TensorEntry(NamedTuple):
 def entry_of(term: Any) -> TensorEntry | None:
     """Finds the one entry of a tensor that the term is over, as in a loop over that tensor.
 
-    The entries of a stack are heads or steps that the script has listed, and so do not count.
+    The entries of a stack are heads or steps that the script has listed, and so do not count. Nor
+    does one that is counted from the end, as the last layer is.
     """
     for node, number in _row_by_row(term):
         if kind_of(node) in kinds.PICKING and _torch.saved(node, "dim") == 0:
             place = _torch.saved(node, "index") if kind_of(node) == "Select" else number
             edge = node.next_functions[0]
-            is_listed = kind_of(edge[0]) == "Stack"
-            return None if is_listed else TensorEntry(place, _torch.output_shape(*edge))
+            shape = _torch.output_shape(*edge)
+            is_sample = kind_of(edge[0]) != "Stack" and place in range(shape[0])
+            return TensorEntry(place, shape) if is_sample else None
     return None
 
 
-def _row_by_row(node: Any) -> Iterator[tuple[Any, int]]:
+def _row_by_row(node: Any, also: Container[str] = ()) -> Iterator[tuple[Any, int]]:
     """Yields the edges behind a node, as far as each operation keeps its input's rows."""
     edges = list(node.next_functions[:1])
     for each, number in islice(edges, _MOST_NODES):
         yield each, number
         kind = kind_of(each)
         is_term = kind in kinds.REDUCING and not _torch.output_shape(each, number)
-        if kind in kinds.KEEPING_ROWS and not is_term:
+        if (kind in kinds.KEEPING_ROWS or kind in also) and not is_term:
             edges += [edge for edge in _sources_of_rows(each, number) if edge not in edges]
 
 

@@ -5,6 +5,7 @@ A term that should count otherwise gets a factor at its node in the graph: the p
 have, over that share. Counts and factors stay on the device.
 """
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -73,7 +74,7 @@ def weigh_by_counts(
     opening = batch.opening
     if opening is None or not (batch.is_known or opening.has_counts(own)):
         if batch.is_known and terms is not _BY_SAMPLE:
-            double_weighting.refuse_own_weights(owner, head)
+            double_weighting.refuse_own_weights(owner, head, rows)
         opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own))
     call.hooks.push(lambda error, *_: setattr(batch, "opening", opening if error else None))
     if opening.totals is None or opening.terms != terms:
@@ -89,7 +90,7 @@ def weigh_by_counts(
             inverse_share = last / owner.weight.own
         else:
             inverse_share = (batch.share.total - last) / batch.weight.own
-        _scale_terms(head, own, totals, inverse_share, on_cpu, call)
+        _scale_terms(head, own, totals, inverse_share, call)
     return True
 
 
@@ -144,14 +145,16 @@ def _scale_terms(
     own: list[counts.Count],
     totals: list[counts.Count],
     inverse_share: counts.Count,
-    on_cpu: bool,
     call: BackwardCall,
 ) -> None:
     for mean, weight, total in zip(head.means, own, totals, strict=True):
-        count = float(weight) if on_cpu else weight
-        is_void = not isinstance(count, Tensor) and (count == 0 or (on_cpu and total == 0))
-        factor = 0.0 if is_void else inverse_share * count / total
-        call.scale(mean.node, factor, zero_where=count == 0 if mean.divides else None)
+        part = mean.further_product if mean.divides else weight
+        # A total of 0 leaves nothing to weight, and this way gives a factor of 0.
+        factor = inverse_share * counts.plain_if_on_cpu(part) / counts.unless_zero(total, math.inf)
+        if mean.divides:
+            call.replace_division(mean.node, factor)
+        else:
+            call.scale(mean.node, factor)
     for node in head.sums:
         call.scale(node, inverse_share)
 

@@ -4,7 +4,7 @@ Nothing here reads a tensor's value, so nothing waits for a GPU.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -26,15 +26,44 @@ class MeanTerm(NamedTuple):
     node: Any
     denominator: Tensor | int
     divides: bool = False  # the node is the script's own division by the count
-    further_divisors: tuple[Tensor | float, ...] = ()  # of that sum, before or after the division
+    scalings: tuple[Any, ...] = ()  # the nodes that multiply or divide it, on its way to the loss
+    further_divisors: tuple[Tensor | float, ...] = ()  # of its elements, besides `denominator`
 
     @property
     def weight(self) -> Tensor | float:
         """The product of all its divisors, since any one of them may be the count of samples."""
         if not self.further_divisors:
             return self.denominator
-        numbers = self.denominator, *self.further_divisors
-        return math.prod(each.double() if isinstance(each, Tensor) else each for each in numbers)
+        return _product((self.denominator, *self.further_divisors))
+
+    @property
+    def further_product(self) -> Tensor | float:
+        return _product(self.further_divisors)
+
+    def under(self, scalings: tuple[Any, ...]) -> "MeanTerm":
+        """Adds what the head does to the term."""
+        after = map(divisor_of, scalings if self.divides else ())
+        before = _divisors_inside(self.node) if kind_of(self.node) not in kinds.LOSSES else ()
+        further = tuple(each for each in (*after, *before) if each is not None)
+        return self._replace(scalings=scalings, further_divisors=further)
+
+    def whole_factor(self) -> float:
+        """Multiplies all that scales the term and is not in `weight`, which waits for a GPU.
+
+        It returns 0 if one of those is no number.
+        """
+        product = 1.0
+        for node in self.scalings:
+            if self.divides and kind_of(node) == "Div":
+                continue
+            value = constant_of(node)
+            number = 0.0 if value is None or torch.as_tensor(value).numel() != 1 else float(value)
+            product *= 1 / number if number and kind_of(node) == "Div" else number
+        return product if math.isfinite(product) else 0.0
+
+
+def _product(numbers: Iterable[Tensor | float]) -> Tensor | float:
+    return math.prod(each.double() if isinstance(each, Tensor) else each for each in numbers)
 
 
 def as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
@@ -64,30 +93,34 @@ def divisor_of(scaling: Any) -> Tensor | float | None:
     return divisor.detach().reshape(()) if divisor is not None and divisor.numel() == 1 else None
 
 
-def divisors_inside(summed: Any) -> Iterator[Tensor | float]:
-    """Yields what a sum has been divided by already, as by the rows in `errors.mean(0).sum()`."""
-    node = summed
+def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
+    """Yields what a term's elements are divided by already, as the rows in `errors.mean(0)`."""
+    node, number = term.next_functions[0]
     for _ in range(NEAR_NODES):
-        kind, inputs = kind_of(node), inputs_of(node)
-        shape = _torch.output_shape(node, 0)
-        # Python's sum() of the samples' terms has a single input on a rank with one sample.
-        if len(inputs) != 1 or (kind in kinds.ADDING and not shape):
-            return
+        kind, shape = kind_of(node), _torch.output_shape(node, number)
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
         if kind == "Mean":
             yield input_size(node) / max(math.prod(shape), 1)
-        elif is_scaling(node, inputs):
-            if (divisor := divisor_of(node)) is not None:
-                yield divisor
-        elif kind not in kinds.LINEAR | kinds.RESHAPING | {"Sum"}:
+        elif is_scaling(node, edges):
+            # A vector has a divisor for each sample, even where the pass has only one.
+            if kind == "Div" and not getattr(_kept(node, "other"), "ndim", 0):
+                yield divisor_of(node)
+        elif kind in kinds.ADDING:
+            # Scalars may be the samples' own terms, each with a divisor of its own.
+            edges = [edge for edge in edges if shape and _torch.output_shape(*edge) == shape]
+        elif kind not in kinds.KEEPING_DIVISORS:
             return
-        node = inputs[0]
+        if not edges:
+            return
+        node, number = edges[0]
 
 
 def _summands(node: Any, through_divisions: bool = False) -> Iterator[Any]:
     nodes = [node]
     for each in nodes:
         kind, inputs = kind_of(each), inputs_of(each)
-        is_linear = kind in kinds.LINEAR or (kind == "Mul" and is_scaling(each, inputs))
+        is_linear = kind in kinds.LINEAR or kind in kinds.RESHAPING
+        is_linear = is_linear or (kind == "Mul" and is_scaling(each, inputs))
         if through_divisions and kind == "Div" and is_scaling(each, inputs):
             # A division by a tensor makes a term of its own, unless it is one sample's.
             is_linear = isinstance(divisor_of(each), float) or bool(sources.entry_of(inputs[0]))
@@ -149,7 +182,8 @@ def spans(term: Any, rows: float) -> bool:
         shape = _torch.output_shape(node, 0)
         if rows in shape[: min(max(len(shape) - 1, 1), 2)]:  # the batch may come after time
             return True
-        if kind_of(node) not in kinds.PICKING and shape[:1] != [1]:
+        splits_rows = kind_of(node) in kinds.SPLITTING and _torch.saved(node, "dim") == 0
+        if not (kind_of(node) in kinds.PICKING or splits_rows or shape[:1] == [1]):
             nodes += inputs_of(node)
     return False
 
@@ -177,6 +211,10 @@ def is_scaling(node: Any, inputs: list[Any]) -> bool:
     kind = kind_of(node)
     is_product = kind == "Mul" or (kind == "Div" and node.next_functions[0][0])
     return bool(is_product) and len(inputs) == 1
+
+
+def constant_of(scaling: Any) -> Any:
+    return _torch.saved(scaling, "other" if scaling.next_functions[0][0] else "self")
 
 
 def is_number(value: Any) -> bool:
