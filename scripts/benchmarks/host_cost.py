@@ -152,7 +152,9 @@ def gathering(ranks: int) -> dict[str, float]:
     with torch.device("meta"):
         parameters: list[Tensor] = list(Gpt2().parameters())
     blocks: list[Tensor] = []
-    EvenBlocks(parameters, 0, ranks).gather(SimpleNamespace(allgather_each=blocks.extend))
+    ownership = EvenBlocks(parameters, 0, ranks)
+    ownership.point_at(parameters)
+    ownership.gather(SimpleNamespace(allgather_each=blocks.extend))
     own = {id(parameter.untyped_storage()) for parameter in parameters}
     packed = sum(block.nbytes for block in blocks if id(block.untyped_storage()) not in own)
     return {"calls": len(blocks), "packed": packed / sum(p.nbytes for p in parameters)}

@@ -214,8 +214,8 @@ class Stepper:
 
     @no_compile
     def look_for_lost_hooks(self) -> None:
-        """Notices that all parameters have been replaced, since no hook is left to do so."""
-        if self.replica.inventory.first_is_outdated():
+        """Notices that all trained parameters have been replaced, as no hook is left to do so."""
+        if self.replica.groups_have_changed() or self.replica.inventory.first_is_outdated():
             self.follow_parameters()
 
     def _update_ownership(self) -> None:

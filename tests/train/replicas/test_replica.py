@@ -1,11 +1,14 @@
 """Every parameter of the model trains as one, wherever it is listed and however it is replaced."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adam
 
 import dpl
+from support.loops import load, pairs
 from support.oracle import Together, assert_trains_as_one, mean_loss, mlp, prepared, train
 from support.ranks import on_ranks
 from support.told import warned_once
@@ -307,6 +310,26 @@ def test_an_optimizer_for_each_parameter_that_steps_during_backward(hooks_first)
         for _ in range(5):
             mean_loss(model, run.batch()).backward()
         optimizers.clear()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@everywhere
+@pytest.mark.parametrize("zeroing", ["optimizer", "model, on a loader"])
+def test_a_new_head_on_a_frozen_backbone_is_reduced_in_its_first_pass(zeroing):
+    def script(run):
+        model = run.build(mlp).requires_grad_(False)
+        optimizer = run.wrap(SGD(model[-1].requires_grad_().parameters(), lr=0.1), model)
+        loader = None if zeroing == "optimizer" else load(run, pairs(run, 7), 7)
+        for _ in range(3):
+            for x in [run.batch()] if loader is None else (x.to(run.device) for x, _ in loader):
+                (optimizer if loader is None else model).zero_grad()
+                mean_loss(model, x).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+                optimizer.step()
+            model[-1] = copy.deepcopy(model[-1])
+            optimizer.param_groups[0]["params"] = list(model[-1].parameters())
         return model
 
     assert_trains_as_one(script)

@@ -77,3 +77,11 @@ def closure_over(iteration: Iteration) -> str:
         "the ranks. Its gradients are right, but no weights make its loss that of one process, "
         "which misleads a line search. In the closure, add up dpl.average(loss) of each batch."
     )
+
+
+def repeated_rest(iteration: Iteration) -> str:
+    return (
+        f"this pass repeats a stored batch of {_loader(iteration)}, as itertools.cycle does. That "
+        "loader was resumed in mid-epoch, so the epoch's earlier batches would never come again. "
+        "Use a generator with `while True: yield from loader`."
+    )

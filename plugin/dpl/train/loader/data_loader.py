@@ -249,13 +249,15 @@ class DataLoader(data.DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """Returns the loader's position, which is after the batch last yielded.
 
-        Not collective. Where the script reads ahead, it is after the batch last used. The state is
-        the same on all ranks, and loads under any world size, except with `split=False`.
+        Not collective. Where the script reads ahead, or has yet to train on that batch, it is after
+        the batch last used. The state is the same on all ranks, and loads under any world size,
+        except with `split=False`.
 
         Returns:
             A dict of four integers: `seed`, `epoch`, `position` and `next_epoch`. With
             `split=False` it also has `ranks`, and in mid-epoch `streams` if the stream has a
-            `state_dict` of its own. `begun` is a later epoch that a prefetcher has started.
+            `state_dict` of its own. `begun` is a later epoch that a prefetcher has started, and
+            `ahead` says that a batch waits for its pass.
 
         Example:
             loader = dpl.DataLoader(range(10), batch_size=4)
@@ -269,6 +271,10 @@ class DataLoader(data.DataLoader[T_co]):
         state |= {"position": place.position, "next_epoch": unused_epoch}
         if self._begun >= place.epoch + bool(place.position):
             state["begun"] = self._begun
+        # Another thread's progress differs between the ranks.
+        is_ahead = place != self._place and not (iteration and iteration.background)
+        if self._reader.is_trained_on and is_ahead:
+            state["ahead"] = 1  # a resumed run may save again before its first pass
         if not self._split:
             state["ranks"] = scheduler_of(self._group).size
         if place.stream is not None:
@@ -314,6 +320,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._reader.resume_after, self._begun = None, index(state.get("begun", -1))
         self._seed, self._unused_epoch = index(state["seed"]), index(state["next_epoch"])
         self._place, self._resumes = place, True
+        self._reader.is_trained_on |= "ahead" in state
 
     @no_compile
     def gather(
@@ -357,7 +364,9 @@ class DataLoader(data.DataLoader[T_co]):
         # A later batch is not checked, since a short one may fit another dimension by chance.
         self._reader.first_gathered = self._reader.first_gathered or name
         if self._reader.first_gathered == name:
-            gather = gather._replace(samples=share.total)
+            loop = self._reader.resume_after
+            rows = loop.rows if loop and loop.exhausted and loop.yielded > 1 else None
+            gather = gather._replace(samples=share.total, rows_in_loop=rows)
         try:
             gathered = gather.value(tensor)
         except MismatchError as error:
@@ -503,7 +512,8 @@ class DataLoader(data.DataLoader[T_co]):
     def _cut(self) -> Cut:
         scheduler = scheduler_of(self._group)
         ranks = comparing.ranks_represented(scheduler.size) if self._weak and self._split else 1
-        draw = (self.batch_size or 1) * ranks
+        # As in torch, a script may change the size in the batch sampler that the loader has made.
+        draw = ranks * (1 if self.batch_size is None else cast(Any, self.batch_sampler).batch_size)
         batched = self.batch_size is None and self.batch_sampler is not None
         cut = Cut(scheduler.rank, scheduler.size, draw, self.drop_last, batched, self._split)
         return cut._replace(multiple_of=self._multiple_of)
@@ -511,7 +521,7 @@ class DataLoader(data.DataLoader[T_co]):
     def _progress(self) -> tuple[_Place, int]:
         """Returns where to resume, and the first epoch that was not begun by then."""
         if (iteration := self._reader.read_ahead()) is None:
-            return self._place, self._unused_epoch
+            return self._reader.state_before_newest() or (self._place, self._unused_epoch)
         return cast(tuple[_Place, int], iteration.used.state if iteration.used else iteration.start)
 
     @property

@@ -114,6 +114,7 @@ class Reader:
         # The name of the first batch that gather() was called on.
         self.first_gathered: str | None = None
         self.verified = False  # the ranks have compared their fingerprints
+        self.is_trained_on = False
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
     def read_ahead(self) -> "Iteration | None":
@@ -123,6 +124,16 @@ class Reader:
             return None
         is_done = iteration.exhausted and not (iteration.used and iteration.has_more)
         return None if is_done else iteration
+
+    def state_before_newest(self) -> Any:
+        """Returns where to resume if the newest batch still waits for its pass, or else None."""
+        iteration = self.resume_after
+        if not (self.is_trained_on and iteration and iteration.open and iteration.fetched):
+            return None
+        *earlier, newest = iteration.newest
+        if not newest.for_training:
+            return None
+        return earlier[-1].state if earlier else iteration.start
 
 
 class CallCounts:
@@ -165,7 +176,7 @@ class Iteration:
         self.is_resumed = False  # it began in mid-epoch
         self.has_one_batch = False  # the whole epoch has only one batch
         self.ran_model = False  # noted only in a loop that has made no pass
-        self.yielded = 0
+        self.yielded = self.rows = 0  # batches, and this rank's rows in them with filler
         self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
         self.uneven = False  # some batch has had uneven shares
         self.newest: deque[Batch] = deque(maxlen=3)
@@ -190,6 +201,11 @@ class Iteration:
         return self.newest[-1] if self.newest else None
 
     @property
+    def is_over(self) -> bool:
+        """Says whether a loop that does not read ahead has run to the epoch's end."""
+        return self.exhausted and not (self.behind or self.background)
+
+    @property
     def has_marks(self) -> bool:
         """It has none under torch.compile, or if its batches hold no tensors."""
         return any(batch.marked for batch in list(self.newest))
@@ -202,6 +218,7 @@ class Iteration:
         if len(self.waiting) > _MOST_WAITING and not self.waiting[_MOST_WAITING // 2].held:
             del self.waiting[_MOST_WAITING // 2]
         self.yielded += 1
+        self.rows += batch.share.own or min(batch.share.multiple_of, batch.share.total)
         self.fetched = True
         self.uneven |= not batch.even
         # The loop's variable still holds the batch before this one, but no earlier batch.

@@ -115,12 +115,17 @@ class BatchTracker:
         earlier = iteration.latest if iteration.used is None else None
         if earlier and batch.for_training and not earlier.for_training:
             iteration.waiting.clear()  # no_grad() is how a script says that it has skipped them
+        if any(each.iteration.owner is iteration.owner for each in self._in_graphs):
+            iteration.trace()  # that batch, perhaps of an earlier epoch, waits for its pass
         for each in self._iterations:
             has_unused = bool(each.waiting) and (each.behind or (each.open and each.fetched))
             recent = None if each is iteration else each.recent
             is_rival = recent is not None and recent.awaits_pass(self._trained)
             may_store = each is iteration and self.audit.evaluations.has_run_no_model(each)
-            if (has_unused or is_rival) and (batch.for_training or each.behind or may_store):
+            # An evaluation may draw from the training loop, whose last batch is then yet to come.
+            is_put_off = each is iteration and has_unused and each.waiting[-1].for_training
+            may_be_late = each.behind or may_store or is_put_off
+            if (has_unused or is_rival) and (batch.for_training or may_be_late):
                 each.trace()
                 iteration.trace()
             # An evaluation may never call dpl, so it gets a mark only where a batch differs.
@@ -138,7 +143,11 @@ class BatchTracker:
             self.audit.note(iteration)
             if self._declared and self._declared[0] and self._declared[0].iteration is iteration:
                 self._declared = None
-            has_seen_all = self._touched is not None and self._touched is iteration.latest
+            latest = iteration.latest
+            # A script may fetch between a forward pass and its backward pass.
+            awaits_backward = latest in self._in_graphs and latest in iteration.waiting
+            has_seen_all = latest is not None and self._touched is latest
+            has_seen_all &= not (iteration.behind and awaits_backward)
             if has_seen_all:
                 self._touched = None
             elif iteration.behind and (iteration.has_more or iteration.blind):
@@ -239,12 +248,14 @@ class BatchTracker:
                 if each.trained and each.iteration.yielded == 1:  # it is the loop's only batch
                     each.iteration.calls.next_batch()
             declared, self._declared = self._declared, None
+            if use is Use.PASS and answer.choices:
+                self._refuse_cycle_over_rest(answer.choices[-1].batch)
             batch = self._trained = self._accept(use, answer)
             self._forget_touches()
             if learns:
                 self.audit.evaluations.trained(batch)
             for choice in answer.choices:
-                choice.batch.trained = True
+                choice.batch.trained = choice.batch.iteration.owner.is_trained_on = True
             for iteration in self._iterations:
                 iteration.fetched &= iteration.behind  # what this pass has left is not for training
             weighed = batch if batch and batch.iteration.weighs else None
@@ -257,6 +268,11 @@ class BatchTracker:
             waiting = list(weighed.iteration.waiting) if weighed else ()
             if all(each.share.fills(self._size) for each in waiting):
                 self._objection = None
+
+    def _refuse_cycle_over_rest(self, batch: Batch) -> None:
+        loop = batch.iteration
+        if loop.is_resumed and loop.is_over and batch.trained and batch is not loop.recent:
+            self._owner.objections.refuse(advice.repeated_rest(loop))
 
     def begin_pass(self, accumulating: bool) -> None:
         """Collective under a `weight_fn`. The pass has turned out to reach the group's model."""

@@ -119,7 +119,7 @@ class SharedBuffers:
         return (
             f"{found} If each rank should keep its own, call "
             f"dpl.local(model, names=[{names[0]!r}]). To match one process, update it from all "
-            "ranks' values, with dpl.allreduce or dpl.allgather."
+            "ranks' values, with dpl.allreduce or dpl.allgather, or draw it in dpl.shared_rng()."
         )
 
     def broadcast(self, comm: Communicator, root: int, is_ordinary: bool = False) -> None:

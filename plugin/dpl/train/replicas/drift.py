@@ -240,8 +240,8 @@ def _first_difference(held: dict[int, Options]) -> tuple[tuple[int, str], dict[i
 
 
 _UNKNOWN = (
-    "Change weights on all ranks alike, with the same random numbers, or declare what is one "
-    "rank's own with dpl.local()."
+    "Change weights on all ranks alike, with random numbers from dpl.shared_rng(), or declare what "
+    "is one rank's own with dpl.local()."
 )
 _EDITED = f"The script has changed weights since the last step. {_UNKNOWN}"
 _IN_FORWARD = (

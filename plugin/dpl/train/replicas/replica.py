@@ -40,9 +40,11 @@ class Replica:
 
     def follow(self, model_too: bool = True) -> None:
         """Brings the lists up to date."""
-        is_same = self._identify_groups() == self._identities
-        if not is_same or (model_too and self.inventory.is_outdated()):
+        if self.groups_have_changed() or (model_too and self.inventory.is_outdated()):
             self.list_again()
+
+    def groups_have_changed(self) -> bool:
+        return self._identify_groups() != self._identities
 
     def _identify_groups(self) -> int:
         return _native.identities_of(list(map(_PARAMETERS, self.optimizer.param_groups)), [])
@@ -132,8 +134,8 @@ class Replica:
             return None
         return (
             f"the new parameter {drift.name} differed between the ranks when they first used it, "
-            "so that gradient is not the one of one process. Make it with the same random "
-            "numbers on all ranks, or dpl.broadcast it before its first use."
+            "so that gradient is not the one of one process. Make it inside "
+            "dpl.shared_rng(), or dpl.broadcast it before its first use."
         )
 
     def _reorder(self, wanted: list[list[str]]) -> None:

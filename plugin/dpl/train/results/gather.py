@@ -67,6 +67,7 @@ class Gather(NamedTuple):
     own_order: np.ndarray | None = None  # the same among this rank's, where it knows no others
     dim: int | None = None  # of the samples, if the script has said
     samples: int | None = None  # of the whole batch, to check that the results' rows are those
+    rows_in_loop: int | None = None  # of all this rank's batches, if their loop has ended
 
     def value(self, value: Any) -> Any:
         """Joins lists and arrays, also inside dicts, tuples and dataclasses."""
@@ -96,7 +97,16 @@ class Gather(NamedTuple):
                 parts[key] = self._at(key).value(parts[key])
         return _rebuilt(value, parts)
 
+    def _refuse_whole_loop(self, rows: int) -> None:
+        if rows == self.rows_in_loop:
+            refuse(
+                "this gather comes after the loop, and has a row for each sample of all batches. "
+                "It would mix up their order, and lose the rows of a rank whose last share was "
+                "filler. Gather each batch's results inside the loop."
+            )
+
     def _along_dim(self, tensor: Tensor) -> Tensor:
+        self._refuse_whole_loop(tensor.shape[self.dim or 0] if tensor.dim() else 1)
         if self.dim:
             return self.rows(tensor.movedim(self.dim, 0)).movedim(0, self.dim)
         whole = self.rows(tensor)
@@ -113,6 +123,7 @@ class Gather(NamedTuple):
         return whole
 
     def _entries(self, entries: list[Any]) -> list[Any]:
+        self._refuse_whole_loop(len(entries))
         whole = self._items(entries)
         lengths = [len(each) if isinstance(each, ARRAYS) and each.ndim else 0 for each in whole]
         if self.dim is None and self._fit_samples(len(whole), lengths):

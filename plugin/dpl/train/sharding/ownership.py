@@ -1,29 +1,39 @@
 """Divides parameters' elements among the ranks, and gathers them again, in one of two ways."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from dpl.comm.backends.base import ranges_of
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.tensors import copy_each, flat
 from dpl.train.sharding import plan
+from dpl.train.sharding.plan import ElementRange
 
 # A smaller tensor is packed with others, since each part of a transfer has a fixed cost.
 _LEAST_BLOCK_BYTES = 256 << 10
 # Kernels read whole vectors only from addresses that are multiples of this.
 _ALIGNMENT = 16
+# A set's parameters in their first order, with None for each that has left the optimizer.
+Present = Sequence[Tensor | None]
 
 
 class OneRange:
     """Gives each rank one range. It suits the CPU, whose backends read many tensors as one."""
 
     def __init__(self, parameters: list[Tensor], rank: int, size: int) -> None:
-        self._parameters = parameters
-        lengths, itemsize = [parameter.numel() for parameter in parameters], parameters[0].itemsize
-        ranges = plan.even_ranges(lengths, size)
-        self.owned = plan.ranges_within(lengths, ranges[rank])
-        self._owned_bytes = [(begin * itemsize, end * itemsize) for begin, end in ranges]
+        self._lengths = [parameter.numel() for parameter in parameters]
+        self._itemsize = parameters[0].itemsize
+        self._ranges = plan.even_ranges(self._lengths, size)
+        self.owned = plan.ranges_within(self._lengths, self._ranges[rank])
 
-    def make_views(self) -> None:
-        """It needs none: the backend reads the parameters themselves."""
+    def point_at(self, parameters: Present) -> None:
+        """Says what `gather` is to send."""
+        self._parameters = [parameter for parameter in parameters if parameter is not None]
+        by_rank = (plan.ranges_within(self._lengths, each) for each in self._ranges)
+        self._owned_bytes = ranges_of(
+            [self._itemsize * sum(map(_length, _of_present(own, parameters))) for own in by_rank]
+        )
 
     def gather(self, comm: Communicator) -> None:
         comm.allgather(self._parameters, self._owned_bytes)
@@ -37,42 +47,45 @@ class EvenBlocks:
     """
 
     def __init__(self, parameters: list[Tensor], rank: int, size: int) -> None:
-        self._parameters = parameters
         lengths, itemsize = [parameter.numel() for parameter in parameters], parameters[0].itemsize
         self._blocks, rest = plan.blocks(
             lengths, size, _LEAST_BLOCK_BYTES // itemsize, _ALIGNMENT // itemsize
         )
         # Each rank fills its own part of the packed block, and reads the parts around that.
-        before, own, after = plan.split_at_rank(rest, rank, size)
-        self._rest = before + own + after
-        self._own_rest = slice(len(before), len(before + own))
-        self.owned = [plan.split_at_rank([block], rank, size)[1][0] for block in self._blocks] + own
-        rest_lengths = [span.end - span.begin for span in self._rest]
-        padding = -sum(rest_lengths) % size
-        self._packed = parameters[0].data.new_zeros(sum(rest_lengths) + padding)
-        self._received = list(self._packed.split([*rest_lengths, padding])[:-1])
-        self._sent = _take(self._received, self._own_rest)
-        self.make_views()
+        before, self._own_rest, after = plan.split_at_rank(rest, rank, size)
+        self._others_rest = before + after
+        self.owned = [plan.split_at_rank([block], rank, size)[1][0] for block in self._blocks]
+        self.owned += self._own_rest
+        spans = before + self._own_rest + after
+        padding = -sum(map(_length, spans)) % size
+        self._packed = parameters[0].data.new_zeros(sum(map(_length, spans)) + padding)
+        parts = self._packed.split([*map(_length, spans), padding])
+        self._packed_parts = dict(zip(spans, parts, strict=False))
 
-    def make_views(self) -> None:
-        """Lists what `gather` copies, in the memory in which the parameters lie now."""
-        self._others_views = list(map(self._elements, self._rest))
-        self._own_views = _take(self._others_views, self._own_rest)
-        self._gathered = list(map(self._elements, self._blocks))
-        self._gathered += [self._packed] if self._rest else []
+    def point_at(self, parameters: Present) -> None:
+        """Says what `gather` is to send, and makes views of the memory in which that lies now."""
+
+        def views(spans: list[ElementRange]) -> list[Tensor]:
+            found = ((parameters[span.tensor], span) for span in spans)
+            return [flat(p)[span.begin : span.end] for p, span in found if p is not None]
+
+        def packed(spans: list[ElementRange]) -> list[Tensor]:
+            return [self._packed_parts[span] for span in _of_present(spans, parameters)]
+
+        self._packing = packed(self._own_rest), views(self._own_rest)
+        self._unpacking = views(self._others_rest), packed(self._others_rest)
+        self._gathered = views(self._blocks) + ([self._packed] if self._packed_parts else [])
 
     def gather(self, comm: Communicator) -> None:
-        copy_each(self._sent, self._own_views)
+        copy_each(*self._packing)
         if self._gathered:
             comm.allgather_each(self._gathered)
-        copy_each(self._others_views, self._received)
-
-    def _elements(self, span: plan.ElementRange) -> Tensor:
-        return flat(self._parameters[span.tensor])[span.begin : span.end]
+        copy_each(*self._unpacking)
 
 
-def _take(views: list[Tensor], places: slice) -> list[Tensor]:
-    """Removes some of the views from the list, and returns them."""
-    taken = views[places]
-    del views[places]
-    return taken
+def _of_present(spans: list[ElementRange], parameters: Present) -> list[ElementRange]:
+    return [span for span in spans if parameters[span.tensor] is not None]
+
+
+def _length(span: ElementRange) -> int:
+    return span.end - span.begin

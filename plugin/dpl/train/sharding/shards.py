@@ -125,8 +125,14 @@ class Shards:
         self.states.pop(parameter, None)
         self.with_state.discard(id(parameter))
         for sharded_set in self.sharded_sets:
-            if any(each is parameter for each in sharded_set.parameters):
-                sharded_set.forget(parameter, self.states)
+            if sharded_set.forget(parameter, self.states):
+                self._placed.discard(id(parameter))
+        self.sharded_sets = [each for each in self.sharded_sets if not each.is_empty]
+
+    def forget_all(self) -> None:
+        self.states.clear()
+        self.with_state.clear()
+        self.sharded_sets, self._placed = [], set(map(id, self.owners))
 
     def update(self, optimizer: Optimizer, factor: Tensor | None) -> None:
         """Multiplies all gradients by `factor`, and updates this rank's part."""
@@ -184,7 +190,7 @@ class Shards:
         sharded_sets = [
             sharded_set
             for sharded_set in self.sharded_sets
-            if any(p.grad is not None and id(p) in groups for p in sharded_set.parameters)
+            if any(p.grad is not None for p in sharded_set.parameters)
         ]
         updated = (p for p in self.owners if p.grad is not None and id(p) in groups)
         whole = sorted(updated, key=self.owners.__getitem__)

@@ -139,18 +139,35 @@ class ShardedSet:
     """
 
     def __init__(self, parameters: list[Tensor], rank: int, size: int) -> None:
-        self.parameters = parameters
+        # Each has its layout as it was when it got its state. None: that state is gone.
+        self._members: list[Tensor | None] = list(parameters)
+        self._forms = list(map(_form, parameters))
+        self.parameters: list[Tensor] = []  # the members that are in the optimizer
+        self._followed: Mapping[int, int] | None = None
         self._sorted_by: Mapping[int, int] | None = None
-        self.device, self.dtype = parameters[0].device, parameters[0].dtype
-        self.geometry = _geometry(parameters)
-        kind = ownership.OneRange if self.device.type == "cpu" else ownership.EvenBlocks
+        kind = ownership.OneRange if parameters[0].is_cpu else ownership.EvenBlocks
         self.ownership = kind(parameters, rank, size)
         self._replaced: fusion.Replaced = []  # gradients whose layout is not their parameter's
         pieces = [Piece(parameters[i], a, b) for i, a, b in self.ownership.owned]
         small = [piece for piece in pieces if piece.end - piece.begin < _SMALL_ELEMENTS]
         self.slices = [Slice([p]) for p in pieces if p.end - p.begin >= _SMALL_ELEMENTS]
         self.slices += [Slice(small)] if small else []
-        self._addresses = kernels.stream(parameters)[0]
+
+    @property
+    def is_empty(self) -> bool:
+        return all(each is None for each in self._members)
+
+    def _follow(self, groups: Mapping[int, int], states: dict[Tensor, ParamState]) -> None:
+        """Leaves out the parameters that are not in the optimizer, whose memory may be another's.
+
+        Their state stays, in case they come back.
+        """
+        self._present = [each if id(each) in groups else None for each in self._members]
+        self.parameters = [each for each in self._present if each is not None]
+        forms = zip(self._forms, self._present, strict=True)
+        self.geometry = _checksum([form for form, each in forms if each is not None])
+        self._split({id(each): True for each in self.parameters}, states)
+        self._followed, self._addresses = groups, list[int]()
 
     def active_slices(
         self, states: dict[Tensor, ParamState], groups: Mapping[int, int]
@@ -159,6 +176,8 @@ class ShardedSet:
 
         A slice is split if only some of its parameters have gradients, or some have left the group.
         """
+        if groups is not self._followed:
+            self._follow(groups, states)
         if _geometry(self.parameters) != self.geometry:
             raise DplError(
                 "with shard=True, a parameter's shape, dtype, device and memory format must not "
@@ -167,9 +186,10 @@ class ShardedSet:
             )
         if (addresses := kernels.stream(self.parameters)[0]) != self._addresses:
             self._addresses = addresses
-            self.ownership.make_views()
+            self.ownership.point_at(self._present)
             for each in self.slices:
-                each.make_views()
+                if id(each.pieces[0].parameter) in groups:
+                    each.make_views()
         all_used = _geometry(layout_cache.gradients_of(self.parameters)) == self.geometry
         if not (all_used and groups is self._sorted_by):
             labels = {id(p): groups.get(id(p)) for p in self.parameters if p.grad is not None}
@@ -192,12 +212,14 @@ class ShardedSet:
         self.slices = [part for each in self.slices for part in _parted(each, labels, states)]
         self._sorted_by = None
 
-    def forget(self, parameter: Tensor, states: dict[Tensor, ParamState]) -> None:
-        """Drops this rank's part of a parameter's state, so that the next update begins anew."""
-        self._split({id(parameter): True}, states)
-        for each in self.slices:
-            if each.pieces[0].parameter is parameter:
-                states.pop(each.proxy, None)
+    def forget(self, parameter: Tensor, states: dict[Tensor, ParamState]) -> bool:
+        """Lets go of a parameter and of its state. Says whether it was a member."""
+        if not any(each is parameter for each in self._members):
+            return False
+        self._members = [None if each is parameter else each for each in self._members]
+        self.slices = [rest for each in self.slices for rest in _without(parameter, each, states)]
+        self._followed = None
+        return True
 
     def restore_gradients(self) -> None:
         """Gives the script back the gradients that `active_slices` laid out anew."""
@@ -222,23 +244,39 @@ def can_slice(parameter: Tensor) -> bool:
 @layout_cache.by_layout
 def _geometry(values: list[Tensor | None]) -> int:
     """Hashes the tensors' layout alike on all ranks, whichever GPU each has."""
-    listed = [
-        None if t is None or t.is_sparse else (t.shape, t.stride(), t.dtype, t.device.type)
-        for t in values
-    ]
-    return zlib.crc32(repr(listed).encode())
+    return _checksum(list(map(_form, values)))
+
+
+def _form(tensor: Tensor | None) -> Hashable:
+    if tensor is None or tensor.is_sparse:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device.type
+
+
+def _checksum(forms: list[Hashable]) -> int:
+    return zlib.crc32(repr(forms).encode())
 
 
 def _parted(
     whole: Slice, labels: Mapping[int, Hashable], states: dict[Tensor, ParamState]
-) -> Iterable[Slice]:
+) -> list[Slice]:
     """Splits a slice into one for each label that its parameters have."""
     by_label = group_by_value(enumerate(labels.get(id(p.parameter)) for p in whole.pieces))
-    if len(by_label) == 1:
-        return [whole]
+    return [whole] if len(by_label) == 1 else _made_from(whole, by_label.values(), states)
+
+
+def _without(parameter: Tensor, whole: Slice, states: dict[Tensor, ParamState]) -> list[Slice]:
+    kept = [index for index, piece in enumerate(whole.pieces) if piece.parameter is not parameter]
+    return [whole] if len(kept) == len(whole.pieces) else _made_from(whole, [kept], states)
+
+
+def _made_from(
+    whole: Slice, selections: Iterable[list[int]], states: dict[Tensor, ParamState]
+) -> list[Slice]:
+    """Replaces a slice by one for each selection of its pieces, with their state."""
     by_piece = whole.state_by_piece(states.pop(whole.proxy, {}))
     parts = []
-    for members in by_label.values():
+    for members in filter(None, selections):
         parts.append(part := Slice([whole.pieces[index] for index in members]))
         states[part.proxy] = joined_state(part.pieces, [by_piece[i] for i in members])
     return parts

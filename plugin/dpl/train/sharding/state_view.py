@@ -64,8 +64,7 @@ class StateView(MutableMapping[Any, Any]):
         return self[key]
 
     def clear(self) -> None:
-        self._shards.states.clear()
-        self._shards.with_state.clear()
+        self._shards.forget_all()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._shards.states)

@@ -102,11 +102,13 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
         if loop and loop.weight is not None:
             loop.scale_gradients(call)
         return
+    steppers = owner.steppers
+    for stepper in steppers:
+        stepper.look_for_lost_hooks()
     if loop and not loop.begin_call(call):
         loop = None
     if tracker:
         tracker.before_backward(call)  # which sets the script's weight, or rows
-    steppers = owner.steppers
     # A pipeline has its own weights.
     is_pinned = tracker is not None and tracker.is_pinned and loop is None
     declared = "mean" if is_pinned else _declared_reduction(steppers, call)
