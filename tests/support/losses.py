@@ -106,9 +106,9 @@ LOSSES = {
     ),
     "selected, then cut and squashed": lambda out, y: out[y >= 0][:, :2].tanh().abs().mean(),
     "selected, then split": lambda out, y: torch.maximum(*out[y >= 0].split(2, 1)).mean(),
-    "selected, then joined": lambda out, y: (
-        torch.cat([out[y >= 0][:, :1].exp(), out[y >= 0]], 1).prod(1).mean()
-    ),
+    "pooled by selections": lambda out, y: torch.stack(
+        [out[torch.arange(len(y)) == row].mean(0) for row in range(len(y))]
+    ).mean(),
     "selected from stacked steps": lambda out, y: torch.stack(out.unbind(1), 1)[y >= 0].mean(),
     "selected from the last layer": lambda out, y: out.expand(2, -1, -1, -1)[-1][y >= 0].mean(),
     "masked_select": lambda out, y: out[..., 0].masked_select(y >= 0).square().mean(),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dpl
-from support.loops import learner, load, loss_of, pairs, strict
+from support.loops import ahead, copied, fit, learner, load, loss_of, pairs, strict
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
 from support.told import refused
@@ -29,7 +29,7 @@ def update(optimizer, loss):
 @pytest.mark.parametrize("evaluated", ["nothing", "another loader", "the same"])
 def test_a_fetch_between_forward_and_backward(samples, evaluated):
     def script(run):
-        model, optimizer = learner(run)
+        (model, optimizer), logged = learner(run), []
         batches, held_out = (for_ever(load(run, pairs(run, n), 7)) for n in (samples, 9))
         held_out, batch = batches if evaluated == "the same" else held_out, next(batches)
         for step in range(10):
@@ -39,7 +39,8 @@ def test_a_fetch_between_forward_and_backward(samples, evaluated):
             loss = model(batch[0]).square().mean()
             batch = next(batches)
             update(optimizer, loss)
-        return model
+            logged.append(run.average(loss))
+        return model, *logged
 
     strict()
     assert_trains_as_one(script)
@@ -114,6 +115,25 @@ def test_a_gather_of_all_batches_after_the_loop_is_refused():
     results = [torch.ones(len(share)) for share in loader]
     with refused("inside the loop"):
         loader.gather(torch.cat(results))
+    loader = dpl.DataLoader(range(12), 6)
+    assert loader.gather(torch.cat([share.double() for share in loader])).sum() == sum(range(12))
+
+
+@on_ranks("3-shm")
+def test_a_prefetcher_resumes_with_one_batch_left():
+    def script(run):
+        model, optimizer = learner(run)
+        loader = load(run, dataset := pairs(run, 19), 7)
+        for batch in itertools.islice(batches := ahead(copied(loader)), 2):
+            update(optimizer, loss_of(model, batch))
+        if not run.alone:
+            state, loader = loader.state_dict(), load(run, dataset, 7)
+            loader.load_state_dict(state)
+            batches = ahead(copied(loader))
+        return fit(model, optimizer, batches)
+
+    strict()
+    assert_trains_as_one(script)
 
 
 @on_ranks("3-shm")

@@ -62,6 +62,12 @@ LOSSES = {
     "two weighted channels": lambda out, y: weighted(out.square().mean((0, 1)) + out.mean((0, 1))),
     "a reshaped sum": lambda out, y: tokens(out, y, reduction="sum").view(1) / (y >= 0).sum(),
     "all anchors over the positive ones": lambda out, y: summed(out, y) / (y >= 0).sum(),
+    "a division that is undone": lambda out, y: (
+        tokens(out, y, reduction="sum") / len(y) * len(y) / (y >= 0).sum()
+    ),
+    "the means of the samples' beginnings over a count": lambda out, y: over_valid_samples(
+        [F.mse_loss(a[:3], torch.ones_like(a[:3])) for a in out], y
+    ),
     "the samples' means over a count": lambda out, y: over_valid_samples(each_samples(out, y), y),
     "the samples' masked means over a count": lambda out, y: (
         sum(each_masked(out, y)) / out.new_tensor(len(y))

@@ -365,7 +365,8 @@ class DataLoader(data.DataLoader[T_co]):
         self._reader.first_gathered = self._reader.first_gathered or name
         if self._reader.first_gathered == name:
             loop = self._reader.resume_after
-            rows = loop.rows if loop and loop.exhausted and loop.yielded > 1 else None
+            has_ended = loop is not None and loop.exhausted and loop.yielded > 1
+            rows = loop.rows if loop and has_ended and loop.had_filler else None
             gather = gather._replace(samples=share.total, rows_in_loop=rows)
         try:
             gathered = gather.value(tensor)
@@ -415,6 +416,8 @@ class DataLoader(data.DataLoader[T_co]):
         iteration = tracker.begin(self._reader, site, self._auto_weight)
         if not iteration.yielded:
             iteration.start, iteration.is_resumed = (start, self._unused_epoch), start.position > 0
+            if iteration.is_resumed and self._reader.is_trained_on:
+                iteration.trace()  # a prefetcher may take all that is left before any is used
         position, stream = start.position, start.stream
         length = self._items_in_epoch(cut)
         iteration.has_one_batch = length is not None and cut.count(length) == 1

@@ -40,6 +40,7 @@ class Batch(Traceable):
         super().__init__(item.batch)
         self.iteration, self.weight, self.state = iteration, weight, state
         self.share, self.proportions = item.share, item.share.proportions
+        self._kept, self.is_first = item.kept, not iteration.yielded
         self.is_last = is_last  # of its epoch; known only where another thread fetches
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
@@ -51,6 +52,11 @@ class Batch(Traceable):
     @property
     def even(self) -> bool:
         return self.proportions == 0
+
+    @property
+    def rows(self) -> int:
+        """The samples that this rank's batch holds, which may be filler."""
+        return self._kept or min(self.share.multiple_of, self.share.total) or 1
 
     @property
     def rows_on_ranks(self) -> set[int]:
@@ -178,6 +184,7 @@ class Iteration:
         self.ran_model = False  # noted only in a loop that has made no pass
         self.yielded = self.rows = 0  # batches, and this rank's rows in them with filler
         self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
+        self.had_filler = False  # on any rank
         self.uneven = False  # some batch has had uneven shares
         self.newest: deque[Batch] = deque(maxlen=3)
         self.waiting: deque[Batch] = deque()
@@ -218,7 +225,8 @@ class Iteration:
         if len(self.waiting) > _MOST_WAITING and not self.waiting[_MOST_WAITING // 2].held:
             del self.waiting[_MOST_WAITING // 2]
         self.yielded += 1
-        self.rows += batch.share.own or min(batch.share.multiple_of, batch.share.total)
+        self.rows += batch.rows
+        self.had_filler |= not batch.share.fills(self.member[1])
         self.fetched = True
         self.uneven |= not batch.even
         # The loop's variable still holds the batch before this one, but no earlier batch.

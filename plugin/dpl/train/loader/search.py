@@ -39,6 +39,10 @@ class Use(Enum):
     def trains(self) -> bool:
         return self in (Use.PASS, Use.STEP)
 
+    @property
+    def is_result(self) -> bool:
+        return self in (Use.AVERAGE, Use.MEAN, Use.GATHER)
+
 
 class Answer(NamedTuple):
     choices: Sequence[Choice] = ()  # the last one gives the weights; with none, no loop is running
@@ -103,12 +107,17 @@ def _last_in_use(call: Question, iterations: Sequence[Iteration]) -> Batch | Non
 
 
 def _next_of(iteration: Iteration, use: Use) -> Choice | None:
-    recent = iteration.recent
+    has_trained = iteration.recent is not None and iteration.recent.trained
+    upcoming = iteration.waiting[0] if iteration.waiting else None
     # Stored batches are never let go of, so only the pass will show whether the script moved on.
-    if use is Use.WEIGHT and recent and recent.trained and not iteration.open:
-        upcoming = iteration.waiting[0] if iteration.waiting else None
-        if upcoming and upcoming.marked and upcoming.held:
-            return Choice(upcoming)
+    is_stored = not iteration.open and upcoming and upcoming.marked and upcoming.held
+    if use is Use.WEIGHT and has_trained and upcoming and is_stored:
+        return Choice(upcoming)
+    # A script that fetches before its backward pass logs afterwards. A result of the next batch
+    # would have shown itself by the marks.
+    is_idle = iteration.open and not (iteration.fetched or iteration.background)
+    if use.is_result and has_trained and is_idle and upcoming and upcoming.followed:
+        return None
     return iteration.next_in_use()
 
 

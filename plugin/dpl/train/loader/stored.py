@@ -40,7 +40,7 @@ class _Pass(NamedTuple):
 class UnknownBatch:
     """Stands in for the `Batch` of a pass outside the loops, where no marks show one."""
 
-    is_known, even, unsure = False, True, True
+    is_known, even, unsure, rows = False, True, True, 0
 
     def __init__(self, ranks: int) -> None:
         self.share, self.weight = Share(1, ranks, 0, 0), Weight(1, ranks)

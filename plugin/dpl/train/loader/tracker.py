@@ -271,7 +271,8 @@ class BatchTracker:
 
     def _refuse_cycle_over_rest(self, batch: Batch) -> None:
         loop = batch.iteration
-        if loop.is_resumed and loop.is_over and batch.trained and batch is not loop.recent:
+        is_repeated = batch.is_first and batch.trained and batch is not loop.recent
+        if loop.is_resumed and loop.is_over and is_repeated:
             self._owner.objections.refuse(advice.repeated_rest(loop))
 
     def begin_pass(self, accumulating: bool) -> None:

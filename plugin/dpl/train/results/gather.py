@@ -67,7 +67,7 @@ class Gather(NamedTuple):
     own_order: np.ndarray | None = None  # the same among this rank's, where it knows no others
     dim: int | None = None  # of the samples, if the script has said
     samples: int | None = None  # of the whole batch, to check that the results' rows are those
-    rows_in_loop: int | None = None  # of all this rank's batches, if their loop has ended
+    rows_in_loop: int | None = None  # this rank's rows in a finished loop that had filler
 
     def value(self, value: Any) -> Any:
         """Joins lists and arrays, also inside dicts, tuples and dataclasses."""
@@ -101,8 +101,8 @@ class Gather(NamedTuple):
         if rows == self.rows_in_loop:
             refuse(
                 "this gather comes after the loop, and has a row for each sample of all batches. "
-                "It would mix up their order, and lose the rows of a rank whose last share was "
-                "filler. Gather each batch's results inside the loop."
+                "Some of those had filler, so rows would be lost or repeated. Gather each batch's "
+                "results inside the loop."
             )
 
     def _along_dim(self, tensor: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
 REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
 # These give a row for each row of their input, unless their result's length says otherwise.
 KEEPING_ROWS = POINTWISE | RESHAPING | REDUCING | PICKING
-KEEPING_ROWS |= SPLITTING | {"Expand", "Gather", "NativeLayerNorm", "Prod", "Slice"}
+KEEPING_ROWS |= SPLITTING | {"Expand", "Gather", "NativeLayerNorm", "Prod"}
 KEEPING_ROWS |= {"Addmm", "Amax", "Amin", "LogSoftmax", "Logsumexp", "Max", "Min", "Mm", "Softmax"}
 # What divides the input of one of these divides its result too.
 KEEPING_DIVISORS = LINEAR | RESHAPING | SELECTING | {"Sum"}

@@ -24,7 +24,7 @@ class Head(NamedTuple):
     others: list[Any]  # the nodes of the terms of which the graph does not say what they are over
     divisors: set[float]  # the Python numbers by which the head divides
     scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
-    collects: bool  # terms are put into a vector, or added to a number as by Python's sum()
+    collects: bool  # terms are put into a vector, or scaled and added up as by Python's sum()
 
     @property
     def terms(self) -> list[Any]:
@@ -67,8 +67,8 @@ class Head(NamedTuple):
         return tuple(map(float, found)) if all(map(terms.is_number, found)) else None
 
 
-def read_head(*losses: Tensor) -> Head:
-    """Several losses are read as their sum."""
+def read_head(*losses: Tensor, rows: float = 0) -> Head:
+    """Several losses are read as their sum. `rows` are those of the pass, if they are known."""
     means: list[MeanTerm] = []
     sums: list[Any] = []
     scalings: list[Any] = []
@@ -83,7 +83,7 @@ def read_head(*losses: Tensor) -> Head:
         below, scaled_by = [], above.get(node, ())
         if kind in kinds.JOINING_TERMS and node not in joining:
             joining |= terms.vectors_of_terms(node)
-        if (mean := terms.as_mean(node, inputs)) is not None:
+        if (mean := terms.as_mean(node, inputs, rows)) is not None:
             means.append(mean.under(scaled_by))
         elif not is_scaled and terms.is_summed_loss(node):
             sums.append(node)
@@ -112,7 +112,8 @@ def read_head(*losses: Tensor) -> Head:
         seen.update(each for each, _ in below)
         above.update((each, scaled_by) for each, _ in below if scaled_by)
     stacks = not kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining))
-    return Head(means, sums, others, divisors, scalings, stacks or any(map(_adds_a_number, seen)))
+    collects = stacks or (bool(scalings) and any(map(_adds_a_number, seen)))
+    return Head(means, sums, others, divisors, scalings, collects)
 
 
 def _adds_a_number(node: Any) -> bool:

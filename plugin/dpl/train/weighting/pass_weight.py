@@ -114,7 +114,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     declared = "mean" if is_pinned else _declared_reduction(steppers, call)
     is_whole = owner.scheduler.size == 1 and (loop is None or loop.parts == 1)  # the batch
     batch = tracker.weighed_by_rows if tracker and declared == "auto" and not is_whole else None
-    head = None if batch is None else _head_of(owner, call)
+    head = None if batch is None else _head_of(owner, call, (loop and loop.weight) or batch.rows)
     sums = [] if head is None else head.sums
     is_declared_sum = declared == "sum" and not is_whole
     if sums and batch is not None and not batch.is_known:
@@ -145,9 +145,9 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
                 call.scale(node, 1 / factor)
 
 
-def _head_of(owner: TrainingGroup, call: BackwardCall) -> Head:
+def _head_of(owner: TrainingGroup, call: BackwardCall, rows: float) -> Head:
     """Leaves out the sums that need no scaling."""
-    head = loss_terms.read_head(*call.losses)
+    head = loss_terms.read_head(*call.losses, rows=rows)
     if head.sums and not call.reached(owner.steppers):
         return loss_terms.read_head()
     head.sums[:] = filterfalse(sources.is_whole, head.sums)

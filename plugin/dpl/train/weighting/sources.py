@@ -6,7 +6,7 @@
 - The parameters alone, as in a penalty on their size. Every rank has that value too.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -28,11 +28,11 @@ def selection_of(term: Any) -> Any:
 
     Any other may be over layers or time steps, so its number of elements is no count of samples.
     """
-    for node, _ in _row_by_row(term, also=kinds.STACKING):
+    for node, _ in _row_by_row(term):
         if kind_of(node) in kinds.SELECTING:
             source = inputs_of(node)[0]
-            if kind_of(source) == "Stack" and len(_torch.output_shape(source, 0)) == 1:
-                continue  # it selects among finished terms
+            if kind_of(source) == "Stack" and _torch.saved(source, "dim") == 0:
+                continue  # it selects among heads or terms that the script has listed
             # A script that loops over the samples means a mean over those, whatever each selects.
             return None if entry_of(node) or _is_of_parameters(source) else node
     return None
@@ -59,14 +59,16 @@ def entry_of(term: Any) -> TensorEntry | None:
     return None
 
 
-def _row_by_row(node: Any, also: Container[str] = ()) -> Iterator[tuple[Any, int]]:
+def _row_by_row(node: Any) -> Iterator[tuple[Any, int]]:
     """Yields the edges behind a node, as far as each operation keeps its input's rows."""
     edges = list(node.next_functions[:1])
     for each, number in islice(edges, _MOST_NODES):
         yield each, number
         kind = kind_of(each)
         is_term = kind in kinds.REDUCING and not _torch.output_shape(each, number)
-        if (kind in kinds.KEEPING_ROWS or kind in also) and not is_term:
+        if kind == "Slice":  # which may keep only some, as of a sample's padded steps
+            edges.append(each.next_functions[0])
+        elif kind in kinds.KEEPING_ROWS and not is_term:
             edges += [edge for edge in _sources_of_rows(each, number) if edge not in edges]
 
 

@@ -111,8 +111,7 @@ def _needs_own_round(
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
     is_joined, rows = reducer.state.is_joined, batch.rows_in(head)
-    filler_rows = min(batch.share.multiple_of, batch.share.total) or 1
-    if not is_joined and not (head.means and loss_terms.spans_share(head, rows, filler_rows)):
+    if not is_joined and not (head.means and loss_terms.spans_share(head, rows, batch.rows)):
         return False
     return is_hidden or any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
 

@@ -66,7 +66,8 @@ def _product(numbers: Iterable[Tensor | float]) -> Tensor | float:
     return math.prod(each.double() if isinstance(each, Tensor) else each for each in numbers)
 
 
-def as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
+def as_mean(node: Any, inputs: list[Any], rows: float = 0) -> MeanTerm | None:
+    """`rows` are those of the pass, or 0 if they are unknown."""
     kind = kind_of(node)
     if kind in kinds.LOSSES and _torch.saved(node, "reduction") == _MEAN:
         if kind in kinds.LOSSES_BY_TOTAL_WEIGHT:  # which covers ignore_index and class weights
@@ -78,8 +79,7 @@ def as_mean(node: Any, inputs: list[Any]) -> MeanTerm | None:
     if not is_scaling(node, inputs) or (count := divisor_of(node)) is None:
         return None
     if isinstance(count, Tensor):
-        is_count = all(map(_adds_up_samples, _summands(inputs[0], through_divisions=True)))
-        return MeanTerm(node, count, divides=True) if is_count else None
+        return MeanTerm(node, count, divides=True) if _adds_up_samples(inputs[0], rows) else None
     # A Python number is known as a count only where it divides a sum over a selection.
     is_count = all(_is_sum(each) and sources.selection_of(each) for each in _summands(inputs[0]))
     return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
@@ -103,7 +103,10 @@ def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
             yield input_size(node) / max(math.prod(shape), 1)
         elif is_scaling(node, edges):
             # A vector has a divisor for each sample, even where the pass has only one.
-            if kind == "Div" and not getattr(_kept(node, "other"), "ndim", 0):
+            constant = _kept(node, "other" if node.next_functions[0][0] else "self")
+            if not getattr(constant, "ndim", 0):
+                if kind == "Mul":  # which may undo the divisions before it
+                    return
                 yield divisor_of(node)
         elif kind in kinds.ADDING:
             # Scalars may be the samples' own terms, each with a divisor of its own.
@@ -115,28 +118,41 @@ def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
         node, number = edges[0]
 
 
-def _summands(node: Any, through_divisions: bool = False) -> Iterator[Any]:
+def _summands(node: Any, divisions: list[Any] | None = None) -> Iterator[Any]:
+    """Goes through divisions too if it is given a list, to which it adds them."""
     nodes = [node]
     for each in nodes:
         kind, inputs = kind_of(each), inputs_of(each)
         is_linear = kind in kinds.LINEAR or kind in kinds.RESHAPING
         is_linear = is_linear or (kind == "Mul" and is_scaling(each, inputs))
-        if through_divisions and kind == "Div" and is_scaling(each, inputs):
-            # A division by a tensor makes a term of its own, unless it is one sample's.
-            is_linear = isinstance(divisor_of(each), float) or bool(sources.entry_of(inputs[0]))
+        if divisions is not None and kind == "Div" and is_scaling(each, inputs):
+            divisions.append(each)
+            is_linear = True
         if is_linear and len(nodes) < MOST_NODES:
             nodes += inputs
         else:
             yield each
 
 
-def _adds_up_samples(node: Any) -> bool:
-    """False for a sum of finished terms, such as the tasks' losses, unless each is one sample's."""
-    if not _is_sum(node):
+def _adds_up_samples(numerator: Any, rows: float) -> bool:
+    """Says whether it is a sum over the samples or their elements, so that a count may divide it.
+
+    A sum of means that are each over the whole share, as the tasks' losses are, is not.
+    """
+    divisions: list[Any] = []
+    sums = list(_summands(numerator, divisions))
+    if not all(map(_is_sum, sums)):
         return False
-    joining = vectors_of_terms(node) if kind_of(node) == "Sum" else set()
-    terms = (term for each in joining for term in inputs_of(each) if term not in joining)
-    return all(sources.entry_of(term) or all(map(_is_sum, _summands(term))) for term in terms)
+    joining = {each for node in sums if kind_of(node) == "Sum" for each in vectors_of_terms(node)}
+    if kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining)):
+        joining = set()  # the sum of one scalar is the script's way to give that a count
+    joined = [term for each in joining for term in inputs_of(each) if term not in joining]
+    means = [term for term in joined if not all(map(_is_sum, _summands(term)))]
+    means += [inputs_of(each)[0] for each in divisions if isinstance(divisor_of(each), Tensor)]
+    if not means or any(map(sources.entry_of, means)):
+        return True
+    is_only_sample = rows == len(means) == 1 and kind_of(numerator) != "Div"
+    return is_only_sample or (rows > 0 and not all(spans(each, rows) for each in means))
 
 
 def _is_sum(node: Any) -> bool:
@@ -167,7 +183,7 @@ def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
             count = math.prod(_torch.output_shape(selection, 0)[:1])
         return count % rows != 0
     if mean.divides:  # what it adds up may have several elements for each that it counts
-        summed = next(_summands(inputs_of(mean.node)[0], through_divisions=True))
+        summed = next(_summands(inputs_of(mean.node)[0], divisions=[]))
         return (count == 0) | (input_size(summed) % count.double().clamp(min=1) != 0)
     shape = _input_shape(mean.node)
     return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels

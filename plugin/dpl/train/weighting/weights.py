@@ -130,7 +130,7 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
     declaring = [each for each in owner.steppers if each.settings.loss_reduction != "auto"]
     if batch is None or BackwardCall([value], [], (), ExitStack()).reached(declaring):
         return None, 0
-    head = loss_terms.read_head(value)
+    head = loss_terms.read_head(value, rows=batch.rows)
     return head, batch.rows_in(head)
 
 
