@@ -249,9 +249,9 @@ class DataLoader(data.DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """Returns the loader's position, which is after the batch last yielded.
 
-        Not collective. Where the script reads ahead, or has yet to train on that batch, it is after
-        the batch last used. The state is the same on all ranks, and loads under any world size,
-        except with `split=False`.
+        Not collective. Where the script reads ahead, or the newest batch still waits for its pass,
+        it is after the batch last used. The state is the same on all ranks, and loads under any
+        world size, except with `split=False`.
 
         Returns:
             A dict of four integers: `seed`, `epoch`, `position` and `next_epoch`. With

@@ -114,5 +114,8 @@ def _multiply_instead(
     if quotient is None:
         return None
     # Where a later division is by 0, the factor is 0 and the gradient is infinite.
-    scaled = torch.where(torch.as_tensor(factor == 0), 0, gradients[0] * factor)
+    if isinstance(factor, Tensor):
+        scaled = torch.where(factor == 0, 0, gradients[0] * factor)
+    else:
+        scaled = gradients[0] * factor if factor else torch.zeros_like(quotient)
     return scaled.to(quotient).reshape(quotient.shape), *others
