@@ -183,7 +183,8 @@ def test_passes_that_one_rank_makes_alone_skips_or_repeats():
 
 
 @on_ranks("3-shm")
-def test_a_pass_for_each_sample_is_a_mean_over_the_samples():
+@pytest.mark.parametrize("least_label", [-100, 0], ids=["masked", "equal counts"])
+def test_a_pass_for_each_sample_is_a_mean_over_the_samples(least_label):
     def script(run):
         model = run.build(mlp)
         optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
@@ -193,7 +194,7 @@ def test_a_pass_for_each_sample_is_a_mean_over_the_samples():
                 reversed(range(len(xs))), zip(xs, ys, strict=True), strict=True
             ):
                 with run.no_sync(optimizer) if left else contextlib.nullcontext():
-                    (F.cross_entropy(model(x), y) / len(xs)).backward()
+                    (F.cross_entropy(model(x), y.clamp(min=least_label)) / len(xs)).backward()
             optimizer.step()
         return model
 

@@ -81,3 +81,9 @@ def test_a_mean_that_the_script_turns_into_one_over_the_samples(size):
 def test_a_factor_that_differs_between_the_ranks_is_no_count():
     strict()
     script(Together({}), lambda out, y: tokens(out, y) * (1 + dpl.rank() / 7), size=6)
+
+
+@on_ranks("3-shm")
+def test_a_division_by_uneven_rows_is_no_count():
+    strict()
+    script(Together({}), lambda out, y: tokens(out[:1], y[:1].clamp(min=0)) / len(y))

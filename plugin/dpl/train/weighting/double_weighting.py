@@ -36,7 +36,9 @@ def refuse_own_weights(owner: TrainingGroup, head: Head, rows: float) -> None:
 
 def _is_weighted(by_rank: list[tuple[float, float, float]]) -> bool:
     """Takes each rank's rows, count and factor. The factor may be the count, or that per row."""
-    for per_row in (False, True) if by_rank else ():
+    if not by_rank or _are_close([count for _, count, _ in by_rank], 1e-3):
+        return False  # then the factor may differ for another reason, such as the rows
+    for per_row in False, True:
         counts = [count / rows if per_row else count for rows, count, _ in by_rank]
         ratios = [factor / count for count, (*_, factor) in zip(counts, by_rank, strict=True)]
         if _are_close(ratios, 1e-5) and not _are_close(counts, 1e-3):
