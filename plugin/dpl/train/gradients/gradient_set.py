@@ -206,7 +206,7 @@ class GradientSet(SetReducer):
         gradients, replaced = self._dense_as_agreed(comm, held, decision, range(len(held)))
         self._reduce_fused(comm, gradients, decision.share)
         fusion.put_back(replaced)
-        self.state.copied_from_peer()
+        self.state.end_shadowing()
 
     def end_step(self) -> None:
         if self.norm_cache is not None:

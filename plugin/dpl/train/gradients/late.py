@@ -66,7 +66,7 @@ def reduce_owed(
             # No bucket is launched for such gradients, so none is left to deliver.
             gradients.discard_buckets()
             reducer.reduce_uneven(comm, own, [number])
-            gradients.state.copied_from_peer()
+            gradients.state.end_shadowing()
         else:
             # The script may have changed the gradients, but only where it made the pass.
             gradients.broadcast_from(comm, min(active - held[SHADOWED] or active))

@@ -108,7 +108,9 @@ class SetReducer(ABC):
     def reduce(self, comm: Communicator, held: GradState, decision: Decision) -> list[Bucket]:
         """Reduces what no bucket has. Returns the buckets that the caller must still deliver."""
         usable = self.buckets.settle(self.scheduler, decision.stale)
-        left = sorted(set(range(len(self.parameters))).difference(*[each.slots for each in usable]))
+        left: Sequence[int] = range(len(self.parameters))
+        if usable:
+            left = sorted(set(left).difference(*[bucket.slots for bucket in usable]))
         if self._planned_for != (decision.layout, held.fingerprint) or self._rearranged:
             self._plan(comm, decision.layout)
             self._planned_for, self._rearranged = (decision.layout, held.fingerprint), False

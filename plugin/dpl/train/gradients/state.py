@@ -189,10 +189,11 @@ class SetState:
         if other.is_local:
             self.last_pass = LastPass.LOCAL
 
-    def copied_from_peer(self) -> None:
+    def end_shadowing(self) -> None:
         if self.last_pass is LastPass.SHADOWED:
             self.last_pass = LastPass.SETTLED
 
     def end_step(self) -> None:
         self.reduced_since_step = False
-        self.copied_from_peer()  # LOCAL stays if the step has raised, so that the next one reduces
+        # LOCAL is left only by a step that has raised. It stays, so that the next step reduces.
+        self.end_shadowing()

@@ -164,8 +164,8 @@ class DataLoader(data.DataLoader[T_co]):
         self._group, self._seed = group, None if seed is None else index(seed)
         if self.generator is not None and self._seed is not None:
             self._seed = derive_seed(self._seed, self.generator.initial_seed())
-        # It keeps the present count of loaders, since the one that dpl.load restores has already
-        # counted this loader.
+        # A loader keeps the present count of loaders. The count that dpl.load restores includes
+        # this loader already.
         self._count, self._made_at = switch.loader_count, os.path.basename(call_site())
         self._place = _Place(0)
         self._resumes = True  # the next iteration starts at `_place`

@@ -39,8 +39,8 @@ class Batch(Traceable):
         """`state` resumes the loader after this batch."""
         super().__init__(item.batch)
         self.iteration, self.weight, self.state = iteration, weight, state
-        self.share, self.proportions = item.share, item.share.proportions
-        self._kept, self.is_first = item.kept, not iteration.yielded
+        self.share, self._kept = item.share, item.kept
+        self.is_first = not iteration.yielded  # of its iteration
         self.is_last = is_last  # of its epoch; known only where another thread fetches
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
@@ -51,7 +51,7 @@ class Batch(Traceable):
 
     @property
     def even(self) -> bool:
-        return self.proportions == 0
+        return self.share.proportions == 0
 
     @property
     def rows(self) -> int:
@@ -62,7 +62,9 @@ class Batch(Traceable):
     def rows_on_ranks(self) -> set[int]:
         """The sizes of the ranks' shares, or none where those are not just an even split."""
         counts = even_split(self.share.total, self.iteration.member[1])
-        is_even_split = self.proportions == proportions_of(counts) and self.share.multiple_of == 1
+        is_even_split = (
+            self.share.proportions == proportions_of(counts) and self.share.multiple_of == 1
+        )
         return {max(rows, 1) for rows in counts} if is_even_split else set()
 
     @property
@@ -80,7 +82,7 @@ class Batch(Traceable):
     @property
     def lacks_total(self) -> bool:
         """Says whether all ranks must add up their weights before they train on it."""
-        return self.proportions is None and math.isnan(self.weight.total)
+        return self.share.proportions is None and math.isnan(self.weight.total)
 
     def rows_in(self, head: Head) -> float:
         """Returns the number of samples that a loss on this batch is over."""
@@ -88,9 +90,9 @@ class Batch(Traceable):
 
     def is_like(self, other: "Batch | None") -> bool:
         """Says, alike on all ranks, whether the two have the same shares. None has even ones."""
-        own = self.proportions
+        own = self.share.proportions
         return other is self or (
-            own not in (None, -1) and own == (other.proportions if other else 0)
+            own not in (None, -1) and own == (other.share.proportions if other else 0)
         )
 
     def awaits_pass(self, trained: "Batch | None") -> bool:
@@ -120,7 +122,7 @@ class Reader:
         # The name of the first batch that gather() was called on.
         self.first_gathered: str | None = None
         self.verified = False  # the ranks have compared their fingerprints
-        self.is_trained_on = False
+        self.is_trained_on = False  # some batch of the loader has had a pass or a step
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
     def read_ahead(self) -> "Iteration | None":

@@ -108,15 +108,14 @@ def _last_in_use(call: Question, iterations: Sequence[Iteration]) -> Batch | Non
 
 def _next_of(iteration: Iteration, use: Use) -> Choice | None:
     has_trained = iteration.recent is not None and iteration.recent.trained
-    upcoming = iteration.waiting[0] if iteration.waiting else None
+    upcoming = iteration.waiting[0] if has_trained and iteration.waiting else None
     # Stored batches are never let go of, so only the pass will show whether the script moved on.
-    is_stored = not iteration.open and upcoming and upcoming.marked and upcoming.held
-    if use is Use.WEIGHT and has_trained and upcoming and is_stored:
+    if use is Use.WEIGHT and upcoming and not iteration.open and upcoming.marked and upcoming.held:
         return Choice(upcoming)
     # A script that fetches before its backward pass logs afterwards. A result of the next batch
     # would have shown itself by the marks.
     is_idle = iteration.open and not (iteration.fetched or iteration.background)
-    if use.is_result and has_trained and is_idle and upcoming and upcoming.followed:
+    if use.is_result and is_idle and upcoming and upcoming.followed:
         return None
     return iteration.next_in_use()
 

@@ -115,14 +115,16 @@ class BatchTracker:
         earlier = iteration.latest if iteration.used is None else None
         if earlier and batch.for_training and not earlier.for_training:
             iteration.waiting.clear()  # no_grad() is how a script says that it has skipped them
+        # A batch of this loader, perhaps of an earlier epoch, waits for its backward pass.
         if any(each.iteration.owner is iteration.owner for each in self._in_graphs):
-            iteration.trace()  # that batch, perhaps of an earlier epoch, waits for its pass
+            iteration.trace()
         for each in self._iterations:
             has_unused = bool(each.waiting) and (each.behind or (each.open and each.fetched))
             recent = None if each is iteration else each.recent
             is_rival = recent is not None and recent.awaits_pass(self._trained)
             may_store = each is iteration and self.audit.evaluations.has_run_no_model(each)
-            # An evaluation may draw from the training loop, whose last batch is then yet to come.
+            # An evaluation may draw from the training iterator, while a batch that was fetched
+            # for training is still unused.
             is_put_off = each is iteration and has_unused and each.waiting[-1].for_training
             may_be_late = each.behind or may_store or is_put_off
             if (has_unused or is_rival) and (batch.for_training or may_be_late):

@@ -31,8 +31,9 @@ class OneRange:
         """Says what `gather` is to send."""
         self._parameters = [parameter for parameter in parameters if parameter is not None]
         by_rank = (plan.ranges_within(self._lengths, each) for each in self._ranges)
+        present = (_of_present(own, parameters) for own in by_rank)
         self._owned_bytes = ranges_of(
-            [self._itemsize * sum(map(_length, _of_present(own, parameters))) for own in by_rank]
+            [self._itemsize * sum(span.length for span in own) for own in present]
         )
 
     def gather(self, comm: Communicator) -> None:
@@ -57,9 +58,10 @@ class EvenBlocks:
         self.owned = [plan.split_at_rank([block], rank, size)[1][0] for block in self._blocks]
         self.owned += self._own_rest
         spans = before + self._own_rest + after
-        padding = -sum(map(_length, spans)) % size
-        self._packed = parameters[0].data.new_zeros(sum(map(_length, spans)) + padding)
-        parts = self._packed.split([*map(_length, spans), padding])
+        packed_lengths = [span.length for span in spans]
+        padding = -sum(packed_lengths) % size
+        self._packed = parameters[0].data.new_zeros(sum(packed_lengths) + padding)
+        parts = self._packed.split([*packed_lengths, padding])
         self._packed_parts = dict(zip(spans, parts, strict=False))
 
     def point_at(self, parameters: Present) -> None:
@@ -85,7 +87,3 @@ class EvenBlocks:
 
 def _of_present(spans: list[ElementRange], parameters: Present) -> list[ElementRange]:
     return [span for span in spans if parameters[span.tensor] is not None]
-
-
-def _length(span: ElementRange) -> int:
-    return span.end - span.begin

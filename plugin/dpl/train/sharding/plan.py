@@ -16,6 +16,10 @@ class ElementRange(NamedTuple):
     begin: int
     end: int
 
+    @property
+    def length(self) -> int:
+        return self.end - self.begin
+
 
 def even_ranges(lengths: Sequence[int], ranks: int) -> list[Range]:
     """Returns each rank's range of the tensors laid end to end."""
@@ -51,7 +55,7 @@ def split_at_rank(spans: Sequence[ElementRange], rank: int, ranks: int) -> list[
 
     The spans are laid end to end, and padded to split evenly.
     """
-    lengths = [span.end - span.begin for span in spans]
+    lengths = [span.length for span in spans]
     each = -(-sum(lengths) // ranks)
     return [
         [

@@ -52,7 +52,7 @@ class Slice:
         self.in_place = len(pieces) == 1
         self._parameters = [piece.parameter for piece in pieces]
         self.proxy = pieces[0].parameter.data.new_empty(0)
-        # As text, since that keeps its hash.
+        # Each step groups the slices by kind, and a string has its hash ready.
         self.kind, size = f"{self.proxy.dtype} on {self.proxy.device}", self.proxy.itemsize
         self._offsets = [piece.begin * size for piece in pieces]
         self._bytes = [length * size for length in self.lengths]
@@ -139,10 +139,12 @@ class ShardedSet:
     """
 
     def __init__(self, parameters: list[Tensor], rank: int, size: int) -> None:
-        # Each has its layout as it was when it got its state. None: that state is gone.
-        self._members: list[Tensor | None] = list(parameters)
-        self._forms = list(map(_form, parameters))
-        self.parameters: list[Tensor] = []  # the members that are in the optimizer
+        self._members: list[Tensor | None] = list(parameters)  # None once a state is deleted
+        self._forms = list(map(_form, parameters))  # as the members were when they got their state
+        # `_follow` sets these, for the members that are in the optimizer.
+        self._present: ownership.Present = []
+        self.parameters: list[Tensor] = []
+        self.geometry, self._addresses = 0, list[int]()
         self._followed: Mapping[int, int] | None = None
         self._sorted_by: Mapping[int, int] | None = None
         kind = ownership.OneRange if parameters[0].is_cpu else ownership.EvenBlocks
@@ -167,7 +169,7 @@ class ShardedSet:
         forms = zip(self._forms, self._present, strict=True)
         self.geometry = _checksum([form for form, each in forms if each is not None])
         self._split({id(each): True for each in self.parameters}, states)
-        self._followed, self._addresses = groups, list[int]()
+        self._followed, self._addresses = groups, []
 
     def active_slices(
         self, states: dict[Tensor, ParamState], groups: Mapping[int, int]

@@ -26,7 +26,7 @@ _IS_GATHER = "dpl: gather"
 def selection_of(term: Any) -> Any:
     """Finds the node at which a mask or an index has selected the rows of a mean or a sum, if any.
 
-    Any other may be over layers or time steps, so its number of elements is no count of samples.
+    A term with no selection may be over layers or time steps, so its elements count no samples.
     """
     for node, _ in _row_by_row(term):
         if kind_of(node) in kinds.SELECTING:

@@ -103,8 +103,7 @@ def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
             yield input_size(node) / max(math.prod(shape), 1)
         elif is_scaling(node, edges):
             # A vector has a divisor for each sample, even where the pass has only one.
-            constant = _kept(node, "other" if node.next_functions[0][0] else "self")
-            if not getattr(constant, "ndim", 0):
+            if not getattr(constant_of(node), "ndim", 0):
                 if kind == "Mul":  # which may undo the divisions before it
                     return
                 yield divisor_of(node)
@@ -119,7 +118,7 @@ def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
 
 
 def _summands(node: Any, divisions: list[Any] | None = None) -> Iterator[Any]:
-    """Goes through divisions too if it is given a list, to which it adds them."""
+    """Yields what the node adds up. Given `divisions`, it also passes those and lists them."""
     nodes = [node]
     for each in nodes:
         kind, inputs = kind_of(each), inputs_of(each)
@@ -135,9 +134,9 @@ def _summands(node: Any, divisions: list[Any] | None = None) -> Iterator[Any]:
 
 
 def _adds_up_samples(numerator: Any, rows: float) -> bool:
-    """Says whether it is a sum over the samples or their elements, so that a count may divide it.
+    """Says whether the numerator is a sum over the samples or over their elements.
 
-    A sum of means that are each over the whole share, as the tasks' losses are, is not.
+    The tasks' losses are each a mean over the whole share, so their sum is no such numerator.
     """
     divisions: list[Any] = []
     sums = list(_summands(numerator, divisions))
@@ -145,7 +144,7 @@ def _adds_up_samples(numerator: Any, rows: float) -> bool:
         return False
     joining = {each for node in sums if kind_of(node) == "Sum" for each in vectors_of_terms(node)}
     if kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining)):
-        joining = set()  # the sum of one scalar is the script's way to give that a count
+        joining = set()  # as in `(loss * count).sum() / count`, which gives a loss a count
     joined = [term for each in joining for term in inputs_of(each) if term not in joining]
     means = [term for term in joined if not all(map(_is_sum, _summands(term)))]
     means += [inputs_of(each)[0] for each in divisions if isinstance(divisor_of(each), Tensor)]
@@ -230,7 +229,7 @@ def is_scaling(node: Any, inputs: list[Any]) -> bool:
 
 
 def constant_of(scaling: Any) -> Any:
-    return _torch.saved(scaling, "other" if scaling.next_functions[0][0] else "self")
+    return _kept(scaling, "other" if scaling.next_functions[0][0] else "self")
 
 
 def is_number(value: Any) -> bool:

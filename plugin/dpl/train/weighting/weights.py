@@ -97,15 +97,15 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
     head, rows = _head_of_result(loss, group)
     is_summed = head is not None and head.sums and not (head.means or head.others)
     is_summed = is_summed or any(each.settings.loss_reduction == "sum" for each in stepping)
-    searches = any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping)
+    uses_lbfgs = any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping)
     terms = loss_terms.read_head(loss).terms if is_summed and _has_graph(loss) else []
     whole = list(filter(sources.is_whole, terms))
     if is_summed and not (whole and whole == terms):
-        if whole and searches and owner.scheduler.size > 1:
+        if whole and uses_lbfgs and owner.scheduler.size > 1:
             owner.objections.refuse(_WHOLE_TERM_IN_A_SUM)
         counts = float(owner.weight.own > 0)
         return weighted_mean(loss, counts, group) * total_of(counts, group)
-    if head and searches:
+    if head and uses_lbfgs:
         _require_exact_loss(owner, head, rows)
     return owner.tracker.closure_loss(loss) if owner.tracker else average(loss, group=group)
 
