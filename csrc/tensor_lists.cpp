@@ -27,10 +27,11 @@ bool view_each(PyObject* list, Visitor visit) {
 
 bool requires_grad(PyObject* tensor) {
   static PyObject* const name = PyUnicode_InternFromString("requires_grad");
-  PyObject* answer = PyObject_GetAttr(tensor, name);
-  if (answer == nullptr) throw PythonError{};
-  Py_DECREF(answer);  // True and False outlive this
-  return answer == Py_True;
+  return owned(PyObject_GetAttr(tensor, name)).get() == Py_True;
+}
+
+Reference call(PyObject* function, PyObject* argument) {
+  return owned(PyObject_CallFunctionObjArgs(function, argument, nullptr));
 }
 
 namespace calls {
@@ -96,6 +97,44 @@ PyObject* count_gradient(Arguments& args) {
   return PyObject_CallFunctionObjArgs(hook, parameter, nullptr);
 }
 
+// All that a full bucket must know of its gradients, in one visit. See train/gradients/edits.py.
+PyObject* read_gradients(Arguments& args) {
+  static PyObject* const grad = PyUnicode_InternFromString("grad");
+  PyObject *parameters = args.object(), *newest = args.object(), *plain_class = args.object();
+  PyObject *version_of = args.object(), *storage_of = args.object(), *users_of = args.object();
+  const size_t users_if_unshared = args.number();
+  const Py_ssize_t count = checked(PyList_Size(parameters));
+  const Reference gradients = owned(PyList_New(count)), versions = owned(PyList_New(count));
+  bool is_shared = false;
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    PyObject* parameter = PyList_GetItem(parameters, i);
+    PyObject* gradient = owned(PyObject_GetAttr(parameter, grad)).release();
+    PyList_SetItem(gradients.get(), i, gradient);
+    const bool is_plain = reinterpret_cast<PyObject*>(Py_TYPE(gradient)) == plain_class;
+    if (!is_plain || requires_grad(gradient)) return none();
+    const Reference storage(PyObject_CallFunctionObjArgs(storage_of, gradient, nullptr));
+    if (!storage) {  // a sparse tensor has none
+      PyErr_Clear();
+      return none();
+    }
+    const size_t users = checked(PyLong_AsSize_t(call(users_of, storage.get()).get()));
+    is_shared |= parameter != newest && users > users_if_unshared;
+    PyList_SetItem(versions.get(), i, call(version_of, gradient).release());
+  }
+  return PyTuple_Pack(3, gradients.get(), versions.get(), is_shared ? Py_True : Py_False);
+}
+
+// `values` is a list with one for each object, or else the value for all.
+PyObject* set_each(Arguments& args) {
+  PyObject *objects = args.object(), *name = args.object(), *values = args.object();
+  for (Py_ssize_t i = 0, count = checked(PyList_Size(objects)); i < count; ++i) {
+    PyObject* value = PyList_Check(values) ? PyList_GetItem(values, i) : values;
+    if (value == nullptr) throw PythonError{};
+    checked(PyObject_SetAttr(PyList_GetItem(objects, i), name, value));
+  }
+  return none();
+}
+
 PyObject* can_overwrite(Arguments& args) {
   std::vector<std::pair<char*, size_t>> runs;
   const bool plain = view_each(args.object(), [&](PyObject* tensor, const TensorView* view) {
@@ -142,7 +181,7 @@ PyObject* identities_of(Arguments& args) {
 
 PyMethodDef tensor_list_methods[] = {
     CALL(use_exchange_table), CALL(stream_of), CALL(form_of), CALL(sample_of), CALL(can_overwrite),
-    CALL(count_gradient), CALL(identities_of),
+    CALL(count_gradient), CALL(read_gradients), CALL(set_each), CALL(identities_of),
     {nullptr, nullptr, 0, nullptr},
 };
 

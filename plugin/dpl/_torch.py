@@ -219,6 +219,10 @@ def _users_of_unshared_memory() -> tuple[int, int] | None:
 
 
 _UNSHARED = _users_of_unshared_memory()
+# For csrc: two calls that lead from a tensor to a count, and the most that is if it has no alias.
+alias_probe: tuple[Callable[[Tensor], int], Callable[[int], int], int] = (
+    (id, int, 0) if _UNSHARED is None else (_storage_address, _use_count, _UNSHARED[0])
+)
 
 
 def counter_of_users(tensor: Tensor) -> Callable[[], object]:

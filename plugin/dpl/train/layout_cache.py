@@ -3,10 +3,8 @@
 A list's *layout* is its tensors' shapes, strides, dtypes and devices, and where it holds None.
 """
 
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import wraps
-from itertools import repeat
 from operator import attrgetter
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -45,11 +43,6 @@ def by_layout(
 def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
     """Lists each parameter's gradient, or None."""
     return list(map(_GRADIENT, parameters))
-
-
-def set_each(tensors: Iterable[Tensor], name: str, values: Iterable[object]) -> None:
-    """Gives each tensor's attribute the next of `values`."""
-    deque(map(setattr, tensors, repeat(name), values), maxlen=0)
 
 
 def pick(items: Sequence[Item], indices: Iterable[int]) -> list[Item]:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dpl.train.gradients.edits import EditWatch, can_watch
+from dpl.train.gradients.edits import prepare_watch
 
 
 @pytest.fixture
@@ -22,7 +22,9 @@ def gradients(parameters):
 
 
 def watch_over(parameters):
-    return EditWatch(gradients(parameters), newest=parameters[1].grad)
+    watch = prepare_watch(parameters, newest=parameters[1])
+    watch.begin()
+    return watch
 
 
 def test_untouched_gradients_are_unedited_and_plain_again(parameters):
@@ -72,12 +74,30 @@ def test_accumulated_gradients_are_not_new(parameters):
 
 
 def test_only_the_newest_may_have_an_alias(parameters):
-    first, second = both = gradients(parameters)
-    _alias = second.data
-    assert can_watch(both, newest=second)
-    assert not can_watch(both, newest=first)
+    first, second = parameters
+    _alias = second.grad.data
+    assert prepare_watch(parameters, newest=second)
+    assert not prepare_watch(parameters, newest=first)
 
 
-def test_subclasses_and_gradients_in_a_graph_cannot_be_watched():
-    for odd in torch.nn.Parameter(torch.ones(1), False), torch.ones(1, requires_grad=True):
-        assert not can_watch([odd], odd)
+def test_gradients_may_lie_in_one_memory_if_nothing_else_uses_it(parameters):
+    whole = torch.ones(6)
+    parameters[0].grad, parameters[1].grad = whole[:3].data, whole[3:].data
+    assert not prepare_watch(parameters, newest=parameters[1])
+    del whole
+    assert prepare_watch(parameters, newest=parameters[1])
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        None,
+        torch.ones(3).to_sparse(),
+        torch.nn.Parameter(torch.ones(3), False),
+        torch.ones(3, requires_grad=True),
+    ],
+    ids=["missing", "sparse", "subclass", "in a graph"],
+)
+def test_only_plain_gradients_can_be_watched(parameters, odd):
+    parameters[1].grad = odd
+    assert not prepare_watch(parameters, newest=parameters[1])

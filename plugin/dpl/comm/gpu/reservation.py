@@ -31,15 +31,15 @@ class Reservation:
         self._launched = 0
         self._end = allocated
 
-    def launch(self, index: int, write: Callable[[torch.cuda.Stream], object]) -> None:
-        """Has `write` put this rank's values into a tensor, and sums that over the ranks.
+    def launch(self, index: int, write: Callable[..., object], *args: object) -> None:
+        """Has `write(*args, stream)` put this rank's values into a tensor, and launches its sum.
 
         Indices come in rising order. It does nothing if the rank has already filled in.
         """
         with self._lock:
             if index == self._launched:
                 self._allocated.precede(stream := cuda.current_stream(self._device))
-                write(stream)
+                write(*args, stream)
                 self._launch_next(Mark(stream))
 
     def fill_in(self, count: float = math.inf) -> None:

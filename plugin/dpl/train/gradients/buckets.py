@@ -138,9 +138,9 @@ class Bucket:
 
     def watch(self, newest: Tensor) -> None:
         """Watches the gradients for edits, if it can. `newest` got its gradient last."""
-        gradients = layout_cache.gradients_of(self.parameters)
-        if self._fit(gradients) and edits.can_watch(gradients, newest.grad):
-            self._watch = edits.EditWatch(gradients, newest.grad)
+        if (watch := edits.prepare_watch(self.parameters, newest)) and self._fit(watch.gradients):
+            self._watch = watch
+            watch.begin()
 
     def submit(
         self, scheduler: GroupScheduler, newest: Tensor, compression: torch.dtype | None
@@ -160,20 +160,18 @@ class Bucket:
 
     def write(self, newest: Tensor | None, factor: float, stream: torch.cuda.Stream | None) -> bool:
         """Copies the gradients, times `factor`, and watches them. Says whether it could."""
-        gradients, memory = layout_cache.gradients_of(self.parameters), self._memory
-        last = None if newest is None else newest.grad
-        if self.missing or not (memory and self._fit(gradients)):
-            return False
-        if not edits.can_watch(gradients, last):
+        watch = None if self.missing else edits.prepare_watch(self.parameters, newest)
+        if not (watch and (memory := self._memory) and self._fit(watch.gradients)):
             return False
         if stream is not None:
             if stream is not memory.stream:
                 memory.flat.record_stream(stream)
-            if self._writers.keys() != {stream.cuda_stream}:
-                self._follow_writers(gradients, stream)
-        tensors.copy_each(memory.views, gradients)
+            if len(self._writers) != 1 or stream.cuda_stream not in self._writers:
+                self._follow_writers(watch.gradients, stream)
+        _torch.foreach_copy_(memory.views, watch.gradients)
         tensors.weigh(memory.flat, factor)
-        self._watch = edits.EditWatch(gradients, last)
+        self._watch = watch
+        watch.begin()
         return True
 
     def _follow_writers(self, gradients: list[Tensor], stream: torch.cuda.Stream) -> None:
@@ -182,7 +180,7 @@ class Bucket:
         for gradient in gradients:
             gradient.record_stream(stream)
 
-    def _fit(self, gradients: list[Tensor | None]) -> bool:
+    def _fit(self, gradients: list[Any]) -> bool:
         """Says whether the gradients are all there, and laid out as planned."""
         layout = _native.form_of(gradients)
         if layout is not None and layout == self._fitting_layout:
@@ -224,7 +222,7 @@ class Bucket:
             scheduler.wait(self.operation)
         gradients, views = self._watch.gradients, self._memory.views
         if self._watch.all_new:  # nothing has used their memory, so it can change with no copy
-            layout_cache.set_each(gradients, "data", views)
+            _native.set_each(gradients, "data", views)
         else:
             _torch.foreach_copy_(gradients, views)
             fusion.align(self.parameters, self._of_set)

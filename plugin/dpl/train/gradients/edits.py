@@ -11,16 +11,14 @@ A copy-on-write mark would not do, since CUDA's kernels for lists of tensors wri
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import repeat
-from operator import attrgetter, is_, is_not
+from operator import is_
 from typing import Any
 
 from torch import Tensor
 
 from dpl import _torch
+from dpl.comm import _native
 from dpl.comm.no_compile import no_compile
-from dpl.train.layout_cache import set_each
 
 
 class _Unused(Tensor):
@@ -35,44 +33,55 @@ class _Unused(Tensor):
         return func(*args, **(kwargs or {}))
 
 
-_requires_grad = attrgetter("requires_grad")
-
-
-def can_watch(gradients: list[Tensor], newest: Tensor | None) -> bool:
-    if set(map(type, gradients)) != {Tensor} or any(map(_requires_grad, gradients)):
-        return False
-    # autograd may still hold an alias of the newest, so that one is checked at the end.
-    earlier = list(filter(partial(is_not, newest), gradients))
-    return not (_torch.may_have_outside_alias(earlier) and _torch.may_have_outside_alias(gradients))
-
-
 class EditWatch:
-    def __init__(self, gradients: list[Tensor], newest: Tensor | None) -> None:
-        """Takes the arguments for which `can_watch` has returned True."""
-        self.gradients = gradients
+    def __init__(self, gradients: list[Tensor], versions: list[int], newest: Tensor | None) -> None:
+        self.gradients, self._versions = gradients, versions
         self._unchecked = [] if newest is None else [newest]  # for aliases
-        self._versions = list(map(_torch.version, gradients))
-        # Whether autograd made them all in this pass. It changes any others in place.
-        self.all_new = not any(self._versions)
         self._edited: bool | None = None
-        set_each(gradients, "__class__", repeat(_Unused))
+
+    @property
+    def all_new(self) -> bool:
+        """Says whether autograd made them all in this pass. It changes any others in place."""
+        return not any(self._versions)
+
+    def begin(self) -> None:
+        """From here on, any use of the gradients counts as an edit."""
+        _native.set_each(self.gradients, "__class__", _Unused)
 
     def end(self) -> None:
         """Gives the gradients their class back. May be repeated."""
         if self._edited is not None:
             return
         used = set(map(type, self.gradients)) != {_Unused}
-        set_each(self.gradients, "__class__", repeat(Tensor))
+        _native.set_each(self.gradients, "__class__", Tensor)
         self._edited = (
             used
             or list(map(_torch.version, self.gradients)) != self._versions
-            or (
-                _torch.may_have_outside_alias(self._unchecked)
-                and _torch.may_have_outside_alias(self.gradients)
-            )
+            or _have_alias(self._unchecked, self.gradients)
         )
 
     def saw_edits(self, present: Iterable[Tensor | None]) -> bool:
         """Ends the watch, and says if it saw an edit. `present` is what the parameters hold now."""
         self.end()
         return self._edited or not all(map(is_, present, self.gradients))
+
+
+def prepare_watch(parameters: list[Tensor], newest: Tensor | None) -> EditWatch | None:
+    """Returns None if a gradient is missing, sparse, of a subclass, in a graph, or has an alias.
+
+    `newest` is the parameter that got its gradient last. autograd may still hold an alias of that
+    gradient, so it is checked at the end.
+    """
+    found = _native.read_gradients(parameters, newest, Tensor, _torch.version, *_torch.alias_probe)
+    if found is None:
+        return None
+    gradients, versions, is_shared = found
+    last = None if newest is None else newest.grad
+    if is_shared and _have_alias([each for each in gradients if each is not last], gradients):
+        return None
+    return EditWatch(gradients, versions, last)
+
+
+def _have_alias(some: list[Tensor], everything: list[Tensor]) -> bool:
+    """Gradients may be views of one another's memory, as after `cat`, which is no alias."""
+    return _torch.may_have_outside_alias(some) and _torch.may_have_outside_alias(everything)

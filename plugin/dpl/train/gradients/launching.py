@@ -7,7 +7,6 @@ ranks have submitted theirs.
 """
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -28,7 +27,6 @@ from dpl.train.records.history import SKIPPED_PASS
 
 OPENING = Header("opening", "backward")
 _RESERVATION = Header("reservation", "start of backward")
-_UNTRACED = nullcontext()
 
 
 class PassLauncher:
@@ -131,16 +129,19 @@ class PassLauncher:
             self._launch_next(None)
 
     def _launch_next(self, newest: Tensor | None) -> None:
+        bucket = self._reserved[self._next]
+        if not tracing.is_on():
+            return self._send(bucket, newest)
+        assert self._comm is not None
+        activity = tracing.activity(tracing.Kind.TRANSFER, bucket.header, tracing.now())
+        with tracing.span(activity, self._comm.bytes_sent):
+            return self._send(bucket, newest)
+
+    def _send(self, bucket: Bucket, newest: Tensor | None) -> None:
         assert self._reservation is not None and self._comm is not None
         index, self._next = self._next, self._next + 1
-        bucket = self._reserved[index]
-        span: AbstractContextManager[None] = _UNTRACED
-        if tracing.is_on():
-            activity = tracing.activity(tracing.Kind.TRANSFER, bucket.header, tracing.now())
-            span = tracing.span(activity, self._comm.bytes_sent)
-        with span:
-            self._reservation.launch(index, partial(bucket.write, newest, bucket.share))
-            self._comm.count(bucket.nbytes)
+        self._reservation.launch(index, bucket.write, newest, bucket.share)
+        self._comm.count(bucket.nbytes)
 
     def wait(self) -> None:
         """Makes the current stream follow the reserved all-reduces."""
