@@ -3,10 +3,10 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import index
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch import Tensor
 from torch.utils import data
@@ -21,9 +21,10 @@ from dpl.errors import DplError, MismatchError
 from dpl.train.balance.balancer import Balancer, Work
 from dpl.train.draws.switch import switch
 from dpl.train.group import Weight, training_group
-from dpl.train.loader import advice, epochs, fetch, own_parts, streams
+from dpl.train.loader import epochs, fetch, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
+from dpl.train.loader.position import Place, Position
 from dpl.train.loader.shares import Cut, Share, padded_sizes
 from dpl.train.loader.tracker import BatchTracker, tracker_for
 from dpl.train.random_states import derive_seed
@@ -34,12 +35,7 @@ from dpl.train.weighting import weights
 from dpl_launcher.runtime.accounting.ledger import ledger
 
 T_co = TypeVar("T_co", covariant=True)
-
-
-class _Place(NamedTuple):
-    epoch: int
-    position: int = 0  # items drawn from the sampler, batch sampler or stream
-    stream: streams.Position | None = None
+_Place = Place  # as pickled loaders name it
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -93,7 +89,6 @@ class DataLoader(data.DataLoader[T_co]):
     _balance, _multiple_of = False, 1
     _balancer: Balancer | None = None
     _trusts_stream_state = _is_local = False
-    _begun = -1  # the latest epoch that has made its draw from the script's generator
     _epoch_calls = 0, 0  # how often set_epoch was called, and its last argument
 
     def __init__(
@@ -167,9 +162,7 @@ class DataLoader(data.DataLoader[T_co]):
         # A loader keeps the present count of loaders. The count that dpl.load restores includes
         # this loader already.
         self._count, self._made_at = switch.loader_count, os.path.basename(call_site())
-        self._place = _Place(0)
-        self._resumes = True  # the next iteration starts at `_place`
-        self._unused_epoch = 1
+        self._position = Position(self._reader, Place(0, next_epoch=1), is_chosen=True)
         self._last: tuple[Share, str] | None = None
         self._idle: tuple[Cut, data.DataLoader[Any]] | None = None  # holds persistent workers
 
@@ -184,13 +177,16 @@ class DataLoader(data.DataLoader[T_co]):
             return object.__getattribute__(self, name)  # which raises the usual error
 
     def __getstate__(self) -> dict[str, Any]:
-        place, unused_epoch = self._progress()
-        left_out = {"_reader": None, "_count": None, "_balancer": None}
-        return vars(self) | {"_place": place, "_unused_epoch": unused_epoch} | left_out
+        now, position = self._position.now, self._position
+        state = vars(self) | dict.fromkeys(["_reader", "_position", "_count", "_balancer"])
+        state |= {"_place": now, "_unused_epoch": now.next_epoch}  # as earlier releases have it
+        return state | {"_resumes": position.is_chosen, "_begun": position.begun}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _count=switch.loader_count)
         self._reader = Reader(self._split, self._weight_fn is not None)
+        place = state["_place"]._replace(next_epoch=state["_unused_epoch"])
+        self._position = Position(self._reader, place, state["_resumes"], state.get("_begun", -1))
         self._reader.is_local = self._is_local
 
     @property
@@ -207,7 +203,7 @@ class DataLoader(data.DataLoader[T_co]):
                 for x, y in loader:
                     train_step(x, y)
         """
-        return self._progress()[0].epoch
+        return self._position.now.epoch
 
     @property
     def samples(self) -> int:
@@ -240,9 +236,8 @@ class DataLoader(data.DataLoader[T_co]):
             assert loader.epoch == 7
         """
         epoch = index(epoch)  # one of NumPy's would give other seeds
-        if not (self._resumes and self._place.epoch == epoch):
-            self._place, self._resumes, self._unused_epoch = _Place(epoch), True, epoch + 1
-            self._reader.resume_after, self._begun = None, -1
+        if not (self._position.is_chosen and self._position.read.epoch == epoch):
+            self._position.choose(Place(epoch, next_epoch=epoch + 1))
         self._epoch_calls = self._epoch_calls[0] + 1, epoch
         fetch.pass_on_epoch([self._users_sampler, self.dataset], epoch)
 
@@ -264,22 +259,9 @@ class DataLoader(data.DataLoader[T_co]):
             next(iter(loader))
             assert loader.state_dict()["position"] == 4
         """
-        if (iteration := self._reader.read_ahead()) and iteration.blind:
-            raise DplError(advice.untraced(iteration))
-        place, unused_epoch = self._progress()
-        state: dict[str, Any] = {"seed": self._chosen_seed(), "epoch": place.epoch}
-        state |= {"position": place.position, "next_epoch": unused_epoch}
-        if self._begun >= place.epoch + bool(place.position):
-            state["begun"] = self._begun
-        # Another thread's progress differs between the ranks.
-        is_ahead = place != self._place and not (iteration and iteration.background)
-        if self._reader.is_trained_on and is_ahead:
-            state["ahead"] = 1  # a resumed run may save again before its first pass
-        if not self._split:
-            state["ranks"] = scheduler_of(self._group).size
-        if place.stream is not None:
-            state["streams"] = {scheduler_of(None).rank: place.stream}
-        return state
+        state = self._position.state(scheduler_of(None).rank)
+        layout = {} if self._split else {"ranks": scheduler_of(self._group).size}
+        return {"seed": self._chosen_seed()} | state | layout
 
     @property
     def _dpl_state_hooks(self) -> StateHooks:
@@ -305,7 +287,8 @@ class DataLoader(data.DataLoader[T_co]):
             resumed.load_state_dict(loader.state_dict())
             assert len(list(resumed)) == 2
         """
-        place = _Place(index(state["epoch"]), index(state["position"]))
+        seed, next_epoch = index(state["seed"]), index(state["next_epoch"])
+        place = Place(index(state["epoch"]), index(state["position"]), next_epoch=next_epoch)
         ranks = None if self._split else scheduler_of(self._group).size
         if place.position and state.get("ranks") != ranks:
             saved = f"split=False on {state['ranks']} ranks" if "ranks" in state else "split=True"
@@ -317,9 +300,8 @@ class DataLoader(data.DataLoader[T_co]):
         if (own := state.get("streams", {}).get(scheduler_of(None).rank)) and self._keeps_own_state:
             streams.check_workers(own, self.num_workers)
             place = place._replace(stream=own)
-        self._reader.resume_after, self._begun = None, index(state.get("begun", -1))
-        self._seed, self._unused_epoch = index(state["seed"]), index(state["next_epoch"])
-        self._place, self._resumes = place, True
+        self._position.choose(place, index(state.get("begun", -1)))
+        self._seed = seed
         self._reader.is_trained_on |= "ahead" in state
 
     @no_compile
@@ -378,23 +360,18 @@ class DataLoader(data.DataLoader[T_co]):
         return gathered
 
     def __len__(self) -> int:
-        cut = self._cut()
-        source = self.batch_sampler if cut.batched else self.sampler
-        return cut.count(len(cast(Sized, self.dataset if self._streams else source)))
+        return self._cut().count(len(self._source))
 
     @no_compile
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if not self._resumes:
-            self._place = _Place(self._unused_epoch)
-        self._resumes = False
-        self._unused_epoch = max(self._unused_epoch, self._place.epoch + 1)
-        cut, drawn = self._cut(), None
+        start, cut, drawn = self._position.begin(), self._cut(), None
         # Another thread's draw would come at no fixed time, and a resumed epoch has made its own.
-        is_new = not self._place.position and self._place.epoch > self._begun
+        is_new = not start.position and start.epoch > self._position.begun
         if is_new and tracker_for(self._group).is_user():
-            drawn, self._begun = switch.begin_epoch(self.generator, cut.size > 1), self._place.epoch
+            drawn = switch.begin_epoch(self.generator, cut.size > 1)
+            self._position.begun = start.epoch
         self._chosen_seed(drawn)
-        return self._iterate(self._place, cut, call_site())
+        return self._iterate(start, cut, call_site())
 
     def _chosen_seed(self, drawn: int | None = None) -> int:
         """Chooses it at first use. All ranks take the first one's, however they are seeded."""
@@ -407,7 +384,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self._seed
 
     @no_compile
-    def _iterate(self, start: _Place, cut: Cut, site: str) -> Iterator[Any]:
+    def _iterate(self, start: Place, cut: Cut, site: str) -> Iterator[Any]:
         idle, self._idle = self._idle, None
         # A stream's state reaches only workers that are new.
         is_reused = idle and idle[0] == cut and not start.stream
@@ -415,16 +392,13 @@ class DataLoader(data.DataLoader[T_co]):
         tracker = tracker_for(self._group)
         iteration = tracker.begin(self._reader, site, self._auto_weight)
         if not iteration.yielded:
-            iteration.start, iteration.is_resumed = (start, self._unused_epoch), start.position > 0
-            if iteration.is_resumed and self._reader.is_trained_on:
+            iteration.start = start
+            if start.position and self._reader.is_trained_on:
                 iteration.trace()  # a prefetcher may take all that is left before any is used
         position, stream = start.position, start.stream
-        length = self._items_in_epoch(cut)
+        # The length of a stream, or of a rank's own part, need not be exact.
+        length = _length_of(self._source) if cut.split and not self._streams else None
         iteration.has_one_batch = length is not None and cut.count(length) == 1
-        # Only a prefetcher's batches need `is_last`, since its thread reaches the end of the epoch
-        # at no fixed time.
-        if tracker.is_user():
-            length = None
         is_finalizing = sys.is_finalizing  # at exit, Python may have emptied this module
         try:
             for item, weight in self._weighed(inner, start, cut):
@@ -434,18 +408,15 @@ class DataLoader(data.DataLoader[T_co]):
                 self._last = share._replace(own=0) if weight.filler else share, name
                 self._reader.fingerprint = item.fingerprint or self._reader.fingerprint
                 stream = item.position or stream
-                place = _Place(start.epoch, position, stream)
-                is_last = length is not None and length - position < cut.fewest_items
-                state = _Place(self._unused_epoch) if is_last else place, self._unused_epoch
-                batch = Batch(iteration, item, weight._replace(batch=name), state, is_last)
+                place = Place(start.epoch, position, stream, self._position.next_epoch)
+                is_last = length is not None and cut.count(length - position) < 1
+                batch = Batch(iteration, item, weight._replace(batch=name), place, is_last)
                 tracker.deliver(batch)
                 ledger.count_batch(share.own, share.total, *share.tokens, self._balance)
-                if not self._resumes:
-                    self._place = place
+                self._position.advance(place)
                 yield self._present(item, batch)
             iteration.exhausted = True
-            if not self._resumes:
-                self._place = _Place(self._unused_epoch)
+            self._position.finish()
         finally:
             if not is_finalizing():
                 tracker.end(iteration)
@@ -456,11 +427,6 @@ class DataLoader(data.DataLoader[T_co]):
             if self.persistent_workers:
                 self._idle = cut, inner
 
-    def _items_in_epoch(self, cut: Cut) -> int | None:
-        """Returns None for a stream or a rank's own part, whose length need not be exact."""
-        source = self.dataset if self._users_sampler is None else self._users_sampler
-        return None if self._streams or not cut.split else _length_of(source)
-
     def _declare_local(self) -> None:
         """Called by dpl.local."""
         self._is_local = self._reader.is_local = True
@@ -469,7 +435,7 @@ class DataLoader(data.DataLoader[T_co]):
         return item.batch
 
     def _weighed(
-        self, inner: data.DataLoader[Any], start: _Place, cut: Cut
+        self, inner: data.DataLoader[Any], start: Place, cut: Cut
     ) -> Iterator[tuple[Fetched, Weight]]:
         balancer = self._balancer_for_job()
         items = self._shares(inner, start, cut)
@@ -502,7 +468,7 @@ class DataLoader(data.DataLoader[T_co]):
             return item.kept
         return float(weights.checked(self._weight_fn(item.batch)))
 
-    def _shares(self, inner: data.DataLoader[Any], start: _Place, cut: Cut) -> Iterator[Fetched]:
+    def _shares(self, inner: data.DataLoader[Any], start: Place, cut: Cut) -> Iterator[Fetched]:
         seed = derive_seed(self._chosen_seed(), start.epoch)
         cast(fetch.Shares, inner.dataset).begin(seed, *self._epoch_calls)
         pace_at = partial(self._balancer.pace_at, start.epoch) if self._balancer else None
@@ -521,11 +487,10 @@ class DataLoader(data.DataLoader[T_co]):
         cut = Cut(scheduler.rank, scheduler.size, draw, self.drop_last, batched, self._split)
         return cut._replace(multiple_of=self._multiple_of)
 
-    def _progress(self) -> tuple[_Place, int]:
-        """Returns where to resume, and the first epoch that was not begun by then."""
-        if (iteration := self._reader.read_ahead()) is None:
-            return self._reader.state_before_newest() or (self._place, self._unused_epoch)
-        return cast(tuple[_Place, int], iteration.used.state if iteration.used else iteration.start)
+    @property
+    def _source(self) -> Any:
+        """What an epoch takes its items from."""
+        return self.dataset if self._users_sampler is None else self._users_sampler
 
     @property
     def _streams(self) -> bool:

@@ -13,7 +13,7 @@ import math
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,9 @@ from dpl.train.loader.marks import Traceable
 from dpl.train.loader.shares import proportions_of
 from dpl.train.weighting.loss_terms import Head
 
+if TYPE_CHECKING:
+    from dpl.train.loader.position import Place
+
 _MOST_WAITING = 256  # a loop that never calls dpl would otherwise keep a record of every batch
 
 
@@ -34,14 +37,14 @@ class Batch(Traceable):
     is_known = True
 
     def __init__(
-        self, iteration: "Iteration", item: Fetched, weight: Weight, state: Any, is_last: bool
+        self, iteration: "Iteration", item: Fetched, weight: Weight, place: "Place", is_last: bool
     ) -> None:
-        """`state` resumes the loader after this batch."""
         super().__init__(item.batch)
-        self.iteration, self.weight, self.state = iteration, weight, state
+        self.iteration, self.weight = iteration, weight
+        self.place = place  # where to resume after it
         self.share, self._kept = item.share, item.kept
         self.is_first = not iteration.yielded  # of its iteration
-        self.is_last = is_last  # of its epoch; known only where another thread fetches
+        self.is_last = is_last  # of its epoch, if that has a known length
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
         self.trained = False
@@ -125,24 +128,6 @@ class Reader:
         self.is_trained_on = False  # some batch of the loader has had a pass or a step
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
-    def read_ahead(self) -> "Iteration | None":
-        """Returns the iteration, if the loader has been read further than the script has come."""
-        iteration = self.resume_after
-        if iteration is None or not (iteration.behind or iteration.background):
-            return None
-        is_done = iteration.exhausted and not (iteration.used and iteration.has_more)
-        return None if is_done else iteration
-
-    def state_before_newest(self) -> Any:
-        """Returns where to resume if the newest batch still waits for its pass, or else None."""
-        iteration = self.resume_after
-        if not (self.is_trained_on and iteration and iteration.open and iteration.fetched):
-            return None
-        *earlier, newest = iteration.newest
-        if not newest.for_training:
-            return None
-        return earlier[-1].state if earlier else iteration.start
-
 
 class CallCounts:
     """Counts the script's calls of dpl for each batch, by their kind."""
@@ -166,6 +151,8 @@ class CallCounts:
 class Iteration:
     """One loop over a loader. It spans several epochs, if a prefetcher reads across their ends."""
 
+    start: "Place"  # where the loader was before its first batch
+
     def __init__(
         self,
         owner: Reader,
@@ -180,8 +167,6 @@ class Iteration:
         self.thread = threading.current_thread()  # the thread that fetched last
         self.background = False  # a prefetcher's thread fetches, not the training thread
         self.open, self.exhausted = True, False
-        self.start: Any = None  # the loader's state before its first batch
-        self.is_resumed = False  # it began in mid-epoch
         self.has_one_batch = False  # the whole epoch has only one batch
         self.ran_model = False  # noted only in a loop that has made no pass
         self.yielded = self.rows = 0  # batches, and this rank's rows in them with filler
@@ -208,11 +193,6 @@ class Iteration:
     @property
     def latest(self) -> Batch | None:
         return self.newest[-1] if self.newest else None
-
-    @property
-    def is_over(self) -> bool:
-        """Says whether a loop that does not read ahead has run to the epoch's end."""
-        return self.exhausted and not (self.behind or self.background)
 
     @property
     def has_marks(self) -> bool:

@@ -69,11 +69,6 @@ class Cut(NamedTuple):
     multiple_of: int = 1
     pace: Pace | None = None  # without it, all ranks are taken to be equally fast
 
-    @property
-    def fewest_items(self) -> int:
-        """In a whole batch."""
-        return self.draw if self.drop_last else 1
-
     def count(self, items: int) -> int:
         """Returns how many batches that many items make."""
         return items // self.draw if self.drop_last else -(-items // self.draw)

@@ -76,7 +76,7 @@ class BatchTracker:
             thread = threading.current_thread()
             for each in self._iterations:
                 # A prefetcher may read all that was left of a resumed epoch before any is used.
-                is_ahead = each.behind or (each.is_resumed and each.used is None)
+                is_ahead = each.behind or (each.start.position and each.used is None)
                 goes_on = each.background or each.blind or (is_ahead and each.has_more)
                 if each.owner is owner and each.exhausted and each.thread is thread and goes_on:
                     each.open, each.exhausted, owner.resume_after = True, False, each
@@ -274,7 +274,8 @@ class BatchTracker:
     def _refuse_cycle_over_rest(self, batch: Batch) -> None:
         loop = batch.iteration
         is_repeated = batch.is_first and batch.trained and batch is not loop.recent
-        if loop.is_resumed and loop.is_over and is_repeated:
+        is_over = loop.exhausted and not (loop.behind or loop.background)
+        if loop.start.position and is_over and is_repeated:
             self._owner.objections.refuse(advice.repeated_rest(loop))
 
     def begin_pass(self, accumulating: bool) -> None:

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils import data
 
 from dpl.comm import world
-from dpl.train.loader.data_loader import DataLoader, _Place
+from dpl.train.loader.data_loader import DataLoader
 from dpl.train.loader.fetch import Collator, Fetched
 from dpl.train.loader.iteration import Batch
+from dpl.train.loader.position import Place
 from dpl.train.loader.shares import Cut, Share
 from dpl.train.microbatches import plan
 from dpl.train.microbatches.passes import Microbatches
@@ -112,7 +113,7 @@ class MicrobatchLoader(DataLoader[T_co]):
     def _cut(self) -> Cut:
         return super()._cut()._replace(deal=self._planner)
 
-    def _shares(self, inner: data.DataLoader[Any], start: _Place, cut: Cut) -> Iterator[Fetched]:
+    def _shares(self, inner: data.DataLoader[Any], start: Place, cut: Cut) -> Iterator[Fetched]:
         return map(self._with_part_weights, super()._shares(inner, start, cut))
 
     def _with_part_weights(self, item: Fetched) -> Fetched:
