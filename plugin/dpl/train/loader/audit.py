@@ -14,7 +14,7 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.warn import refuse
 from dpl.errors import disagreement, name_ranks
 from dpl.train.draws.switch import switch
-from dpl.train.loader.evaluations import Evaluations
+from dpl.train.loader.evaluations import Evaluations, Readings
 from dpl.train.loader.fingerprint import Fingerprint, differing_field
 from dpl.train.loader.iteration import Iteration
 
@@ -43,15 +43,6 @@ _NOT_SHARED = (
 )
 
 
-class Readings(NamedTuple):
-    """A rank's loops that trained nothing, since the ranks last compared theirs."""
-
-    evaluations: int = 0  # that ran a model or had no gradients, and in which dpl had no part
-    loops: int = 0  # also those that only looked at the batches
-    site: str = ""  # of the last evaluation
-    uncombined: str = ""  # the site of one whose results were not combined
-
-
 class _Report(NamedTuple):
     fingerprints: tuple[Fingerprint | None, ...]
     sites: tuple[str, ...]
@@ -65,23 +56,9 @@ class Audit:
         self._group = group
         self.ranks = world.scheduler_of(group).ranks
         self._said: set[str] = set()  # under --no-strict, each thing is said once
-        self._readings = Readings()
-
-    def note(self, iteration: Iteration) -> None:
-        """Counts an iteration that has ended, if it was more than a peek and dpl had no part."""
-        self.evaluations.ended(iteration)
-        last, owner = iteration.latest, iteration.owner
-        if last is None or iteration.used is not None or not owner.split or owner.is_local:
-            return
-        evaluates = iteration.ran_model or not last.for_training
-        if iteration.exhausted or (iteration.yielded > 1 and evaluates):
-            evaluations, loops, site, _ = self._readings
-            site = iteration.site if evaluates else site
-            self._readings = Readings(evaluations + evaluates, loops + 1, site)
 
     def take_readings(self) -> Readings:
-        readings, self._readings = self._readings, Readings()
-        readings = readings._replace(uncombined=self.evaluations.take_uncombined())
+        readings, self.evaluations.readings = self.evaluations.readings, Readings()
         return Readings() if "readings" in self._said else readings
 
     def last_readings(self) -> Readings:

@@ -390,24 +390,22 @@ class DataLoader(data.DataLoader[T_co]):
         is_reused = idle and idle[0] == cut and not start.stream
         inner = idle[1] if idle and is_reused else epochs.inner_loader(self, cut)
         tracker = tracker_for(self._group)
-        iteration = tracker.begin(self._reader, site, self._auto_weight)
+        self._reader.resume_after = iteration = tracker.begin(self._reader, site, self._auto_weight)
         if not iteration.yielded:
             iteration.start = start
             if start.position and self._reader.is_trained_on:
                 iteration.trace()  # a prefetcher may take all that is left before any is used
-        position, stream = start.position, start.stream
         # The length of a stream, or of a rank's own part, need not be exact.
         length = _length_of(self._source) if cut.split and not self._streams else None
-        iteration.has_one_batch = length is not None and cut.count(length) == 1
+        place = start
         is_finalizing = sys.is_finalizing  # at exit, Python may have emptied this module
         try:
             for item, weight in self._weighed(inner, start, cut):
                 share = item.share
-                name = f"the batch at position {position} (checksum {share.checksum:08x})"
-                position += share.drawn
+                name = f"the batch at position {place.position} (checksum {share.checksum:08x})"
                 self._last = share._replace(own=0) if weight.filler else share, name
                 self._reader.fingerprint = item.fingerprint or self._reader.fingerprint
-                stream = item.position or stream
+                position, stream = place.position + share.drawn, item.position or place.stream
                 place = Place(start.epoch, position, stream, self._position.next_epoch)
                 is_last = length is not None and cut.count(length - position) < 1
                 batch = Batch(iteration, item, weight._replace(batch=name), place, is_last)

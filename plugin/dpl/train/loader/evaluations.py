@@ -6,6 +6,7 @@ audit.py tells the script, once the ranks meet.
 
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch import nn
@@ -17,6 +18,15 @@ from dpl.train.loader.iteration import Batch, Iteration
 from dpl.train.records.history import CallHistory
 
 
+class Readings(NamedTuple):
+    """A rank's loops that trained nothing, since the ranks last compared theirs."""
+
+    evaluations: int = 0  # that ran a model or had no gradients, and in which dpl had no part
+    loops: int = 0  # also those that only looked at the batches
+    site: str = ""  # of the last evaluation
+    uncombined: str = ""  # the site of one whose results were not combined
+
+
 class Evaluations:
     """Judges one group's loops."""
 
@@ -26,7 +36,7 @@ class Evaluations:
         self._at_start: dict[Iteration, int] = {}  # `_combinations`, for loops with no pass so far
         self._ended: dict[Iteration, int] = {}
         self._stop_watching: Callable[[], None] | None = None
-        self._uncombined = ""
+        self.readings = Readings()
 
     def fetched(self, batch: Batch) -> None:
         iteration = batch.iteration
@@ -35,7 +45,7 @@ class Evaluations:
         if iteration not in self._at_start or iteration.ran_model or self._stop_watching:
             return
         # The first batch of a training loop must not pay for the hook.
-        if iteration.yielded > 1 or iteration.has_one_batch or not batch.for_training:
+        if iteration.yielded > 1 or batch.is_last or not batch.for_training:
             self._stop_watching = _torch.watch_module_calls(self._module_called)
 
     @no_compile
@@ -63,37 +73,36 @@ class Evaluations:
     def ended(self, iteration: Iteration) -> None:
         count = self._at_start.pop(iteration, None)
         self._unwatch()
+        last, owner = iteration.latest, iteration.owner
         is_peek = iteration.yielded == 1 and not iteration.exhausted
+        if last is None or is_peek or owner.is_local:
+            return
+        evaluates = iteration.ran_model or not last.for_training
+        if iteration.used is None and owner.split and (iteration.exhausted or evaluates):
+            evaluations, loops, site, uncombined = self.readings
+            site = iteration.site if evaluates else site
+            self.readings = Readings(evaluations + evaluates, loops + 1, site, uncombined)
         # dpl does not see the collectives of torch's own backends.
         is_visible = not (dist.is_available() and dist.is_initialized())
-        is_shared = iteration.member[1] > 1 and not iteration.owner.is_local
-        if count is not None and iteration.ran_model and is_shared and is_visible and not is_peek:
+        if count is not None and iteration.ran_model and iteration.member[1] > 1 and is_visible:
             self._ended[iteration] = count
 
     def trained(self, batch: Batch | None) -> None:
         """A pass begins, so whatever was to be combined has been."""
-        if self._at_start:
-            self._at_start.clear()
-            self._unwatch()
-        if self._ended:
-            for iteration in list(self._ended):
-                # The pass may be on this loop's results, as where one loss adds up all batches.
-                has_graph = batch is None and iteration.newest[-1].for_training
-                if has_graph or (batch is not None and batch.iteration is iteration):
-                    del self._ended[iteration]
-            self.judge()
+        self._at_start.clear()
+        self._unwatch()
+        for iteration in list(self._ended):
+            # The pass may be on this loop's results, as where one loss adds up all batches.
+            has_graph = batch is None and iteration.newest[-1].for_training
+            if has_graph or (batch is not None and batch.iteration is iteration):
+                del self._ended[iteration]
+        self.judge()
 
     def judge(self) -> None:
-        now = self._combinations() if self._ended else None
         for iteration, count in self._ended.items():
-            if count == now:
-                self._uncombined = iteration.site
+            if count == self._combinations():
+                self.readings = self.readings._replace(uncombined=iteration.site)
         self._ended.clear()
-
-    def take_uncombined(self) -> str:
-        """Returns the line of such a loop, or "" if there has been none since the last call."""
-        site, self._uncombined = self._uncombined, ""
-        return site
 
     def _combinations(self) -> int:
         """Counts the calls that may have brought the ranks' results together."""

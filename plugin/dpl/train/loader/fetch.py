@@ -197,11 +197,9 @@ class IndexedShares(Shares, Dataset[Fetched]):
 class StreamedShares(Shares, IterableDataset[Fetched | None]):
     """Every rank reads its whole stream, under the same seeds, and collates its own share."""
 
-    def __init__(self, dataset: Any, collator: Collator, persistent: bool, cut: Cut) -> None:
-        super().__init__(dataset, collator, persistent, cut)
-        self.keeps_state = False  # the stream has a `state_dict`, which goes with each batch
-        self.start: streams.Position | None = None  # of the next epoch alone
-        self.paces: PaceRing | None = None  # with balance=True
+    keeps_state = False  # the stream has a `state_dict`, which goes with each batch
+    start: streams.Position | None = None  # of the next epoch alone
+    paces: PaceRing | None = None  # with balance=True
 
     def __iter__(self) -> Iterator[Fetched | None]:
         info = get_worker_info()

@@ -167,7 +167,6 @@ class Iteration:
         self.thread = threading.current_thread()  # the thread that fetched last
         self.background = False  # a prefetcher's thread fetches, not the training thread
         self.open, self.exhausted = True, False
-        self.has_one_batch = False  # the whole epoch has only one batch
         self.ran_model = False  # noted only in a loop that has made no pass
         self.yielded = self.rows = 0  # batches, and this rank's rows in them with filler
         self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders

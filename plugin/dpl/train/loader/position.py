@@ -45,7 +45,7 @@ class Position:
             self.read = place
 
     def finish(self) -> None:
-        self.advance(_start_of(self.next_epoch))
+        self.advance(Place(self.next_epoch, next_epoch=self.next_epoch))
 
     @property
     def now(self) -> Place:
@@ -54,7 +54,7 @@ class Position:
             place = loop.used.place if loop.used else loop.start
             # A thread reaches the end of the epoch at no fixed time.
             is_over = loop.background and loop.used and loop.used.is_last
-            return _start_of(place.next_epoch) if is_over else place
+            return Place(place.next_epoch, next_epoch=place.next_epoch) if is_over else place
         loop = self._reader.resume_after
         if self._reader.is_trained_on and loop and loop.open and loop.fetched:
             *earlier, newest = loop.newest
@@ -79,7 +79,3 @@ class Position:
         if self._reader.is_trained_on and now != self.read and not (loop and loop.background):
             state["ahead"] = 1  # a resumed run may save again before its first pass
         return state if stream is None else state | {"streams": {rank: stream}}
-
-
-def _start_of(epoch: int) -> Place:
-    return Place(epoch, next_epoch=epoch)

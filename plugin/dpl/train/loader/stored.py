@@ -59,9 +59,13 @@ class UnknownBatch:
 class StoredBatchCheck:
     def __init__(self, group: world.Group | None) -> None:
         self._group = group
-        # From the first batch that a loader has yielded for training, until set_weight.
+        self.forget()
+
+    def forget(self) -> None:
+        """Called once the script has set the weights of what it does outside the loops."""
+        # From the first batch that a loader has yielded for training.
         self.unknown_batch: UnknownBatch | None = None
-        self._site = ""  # of a loader with uneven shares, unless set_weight has come since
+        self._site = ""  # of a loader with uneven shares
         self._filler_rows = 0  # the rows of a filler share, or 0 if no batch has had filler
         self._needs_count = False  # a loader for training has a weight_fn
         self._passes: set[_Pass] = set()
@@ -94,13 +98,6 @@ class StoredBatchCheck:
             refuse(advice.stored_result(site), world.rank(self._group) == 0)
             self._vanished.clear()  # it was only a warning
         return next(iter(self._vanished), None)
-
-    def forget(self) -> None:
-        """The script has set the weights of what it does outside the loops."""
-        self._site, self._filler_rows, self._needs_count = "", 0, False
-        self.unknown_batch = None
-        self._passes.clear()
-        self._vanished.clear()
 
     def note_pass(self, call: BackwardCall) -> None:
         """For a pass that has reached the model, and is on no batch that dpl knows of."""

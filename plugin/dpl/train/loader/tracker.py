@@ -79,11 +79,10 @@ class BatchTracker:
                 is_ahead = each.behind or (each.start.position and each.used is None)
                 goes_on = each.background or each.blind or (is_ahead and each.has_more)
                 if each.owner is owner and each.exhausted and each.thread is thread and goes_on:
-                    each.open, each.exhausted, owner.resume_after = True, False, each
+                    each.open, each.exhausted = True, False
                     return each
             member = self._scheduler.rank, self._size
-            owner.resume_after = Iteration(owner, site, weighs, member, self._touch)
-            return owner.resume_after
+            return Iteration(owner, site, weighs, member, self._touch)
 
     def deliver(self, batch: Batch) -> None:
         with self._lock:
@@ -142,7 +141,7 @@ class BatchTracker:
                 return
             if iteration.used is None and self.audit.evaluations.has_run_no_model(iteration):
                 self._stored.note_unused(iteration)
-            self.audit.note(iteration)
+            self.audit.evaluations.ended(iteration)
             if self._declared and self._declared[0] and self._declared[0].iteration is iteration:
                 self._declared = None
             latest = iteration.latest
@@ -162,9 +161,8 @@ class BatchTracker:
 
     def _put_last(self, iteration: Iteration) -> None:
         """Also forgets the iterations that have ended, since the script has turned to this one."""
-        if self._iterations != [iteration]:
-            others = [e for e in self._iterations if e is not iteration and e.may_be_in_use]
-            self._iterations = [*others, iteration]
+        others = [e for e in self._iterations if e is not iteration and e.may_be_in_use]
+        self._iterations = [*others, iteration]
 
     def _return_to_outer_loop(self) -> None:
         running = [each for each in self._iterations if each.open and not each.background]
@@ -369,10 +367,7 @@ class BatchTracker:
             answer = search(Question(Use.GATHER, marked, own[-1].recent if own else None), own)
             if answer.objection:
                 raise DplError(answer.objection)
-            if not answer.choices:
-                return None
-            self._accept(Use.GATHER, answer)
-            return answer.choices[-1].batch
+            return self._accept(Use.GATHER, answer) if answer.choices else None
 
     def before_set_weight(self, n: Any) -> None:
         self._find(Use.WEIGHT, n)
