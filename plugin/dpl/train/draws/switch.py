@@ -36,10 +36,6 @@ def _gpu_generators() -> list[torch.Generator]:
     return [torch.cuda.default_generators[gpu.device.index]] if gpu and is_cuda else []
 
 
-def _get(generators: list[torch.Generator]) -> States:
-    return [generator.get_state() for generator in generators]
-
-
 def _set(generators: list[torch.Generator], states: States) -> None:
     for generator, state in zip(generators, states, strict=True):
         generator.set_state(state)
@@ -93,7 +89,7 @@ class GeneratorSwitch:
 
     def _states(self) -> States:
         with lock:
-            return _get(self._generators)
+            return [generator.get_state() for generator in self._generators]
 
     def _want(self, own: bool) -> None:
         with lock:
@@ -106,7 +102,7 @@ class GeneratorSwitch:
             self._follow_script(seed)
         if own == self._is_own or self._member is None:
             return
-        leaving = _get(self._generators)
+        leaving = self._states()
         if self._waiting is None:
             self._own_seed = derive_seed(_checksum(leaving), *self._member)
             _seed(self._generators, self._own_seed)
@@ -191,7 +187,8 @@ class GeneratorSwitch:
         with self.shared():
             if self._waiting is not None and not self._wants_own:
                 unused = [torch.Generator(each.device) for each in self._generators]
-                if _checksum(_get(_seed(unused, self._own_seed))) != _checksum(self._waiting):
+                as_seeded = [each.get_state() for each in _seed(unused, self._own_seed)]
+                if _checksum(as_seeded) != _checksum(self._waiting):
                     draw()
                 self._waiting = None
 
@@ -231,7 +228,7 @@ class GeneratorSwitch:
         """
         with self.shared():
             seed = derive_seed(draw(), stage)
-            outside, states = dict(vars(self)), _get(self._generators)
+            outside, states = dict(vars(self)), self._states()
             try:
                 _seed(self._generators, seed)
                 self._blocks, self._behind = self._blocks - 1, {}
@@ -257,7 +254,7 @@ class GeneratorSwitch:
         if self._replays and _torch.current_task() != -1:
             before = torch.get_rng_state()
             if (states := self._replays.get(draw())) is not None:
-                outside = _get(self._generators)
+                outside = self._states()
                 _set(self._generators, states)
                 return outside
             torch.set_rng_state(before)

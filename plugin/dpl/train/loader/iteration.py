@@ -8,7 +8,6 @@ uses the oldest waiting batch that it still holds. A batch that has vanished unu
 skipped or copied. Where nothing shows which, the iteration is *blind*.
 """
 
-import copy
 import math
 import threading
 from collections import Counter, deque
@@ -129,23 +128,16 @@ class Reader:
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
 
-class CallCounts:
+class CallCounts(NamedTuple):
     """Counts the script's calls of dpl for each batch, by their kind."""
 
-    def __init__(self) -> None:
-        self.now: Counter[Hashable] = Counter()
-        self.fewest: Counter[Hashable] | None = None  # that any earlier batch has had
-        self.most: Counter[Hashable] = Counter()
-
-    def next_batch(self) -> None:
-        self.fewest = self.now if self.fewest is None else self.fewest & self.now
-        self.most = self.most | self.now
-        self.now = Counter()
+    now: Counter[Hashable]
+    most: Counter[Hashable]  # that any earlier batch has had
+    fewest: Counter[Hashable] | None = None
 
     def with_next_batch(self) -> "CallCounts":
-        counts = copy.copy(self)
-        counts.next_batch()
-        return counts
+        fewest = self.now if self.fewest is None else self.fewest & self.now
+        return CallCounts(Counter(), self.most | self.now, fewest)
 
 
 class Iteration:
@@ -177,7 +169,7 @@ class Iteration:
         self.used: Batch | None = None  # the used batch that comes last in the loader's order
         # The batch that was used last. It is an earlier one where stored batches are used again.
         self.recent: Batch | None = None
-        self.calls = CallCounts()
+        self.calls = CallCounts(Counter(), Counter())
         self.fetched = False  # it has yielded since a batch was last used
         self.traced = False  # all its batches are marked from now on
         self.behind = False
@@ -243,8 +235,9 @@ class Iteration:
 
     def take(self, batch: Batch, is_certain: bool, kind_of_call: Hashable) -> None:
         """Notes that the script uses this batch, and so is done with the earlier ones."""
-        if batch is not self.recent and (self.recent or self._passes_over(batch)):
-            self.calls.next_batch()
+        passes_over = self.waiting and self.waiting[0].serial < batch.serial
+        if batch is not self.recent and (self.recent or passes_over):
+            self.calls = self.calls.with_next_batch()
         self.calls.now[kind_of_call] += 1
         self.recent, self._recent_was_held, self.fetched = batch, batch.held, False
         self.blind = not is_certain
@@ -259,9 +252,6 @@ class Iteration:
         # Another thread holds the newest batch for a while, even if it passes on copies.
         if is_certain and not self.background and (batch.held or not self.waiting):
             self.shows_use = True
-
-    def _passes_over(self, batch: Batch) -> bool:
-        return bool(self.waiting) and self.waiting[0].serial < batch.serial
 
     def next_in_use(self) -> Choice | None:
         """Returns the waiting batch that the script has moved on to, if it has."""

@@ -33,8 +33,7 @@ def in_step(
         if not active:
             return
         if lacking and size > 1:
-            filler = filler or [None]
-            filler[0] = _from_a_rank_with_data(item, filler[0], group)
+            filler = _from_a_rank_with_data(item, filler, group)
         even = math.isclose(squares * size, total**2, rel_tol=1e-14)
         fetched = item or Fetched(Share(0, 0, 0, 0), copy.deepcopy(filler[0]), 0)
         share = fetched.share._replace(

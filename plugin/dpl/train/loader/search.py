@@ -39,10 +39,6 @@ class Use(Enum):
     def trains(self) -> bool:
         return self in (Use.PASS, Use.STEP)
 
-    @property
-    def is_result(self) -> bool:
-        return self in (Use.AVERAGE, Use.MEAN, Use.GATHER)
-
 
 class Answer(NamedTuple):
     choices: Sequence[Choice] = ()  # the last one gives the weights; with none, no loop is running
@@ -115,7 +111,7 @@ def _next_of(iteration: Iteration, use: Use) -> Choice | None:
     # A script that fetches before its backward pass logs afterwards. A result of the next batch
     # would have shown itself by the marks.
     is_idle = iteration.open and not (iteration.fetched or iteration.background)
-    if use.is_result and is_idle and upcoming and upcoming.followed:
+    if use in (Use.AVERAGE, Use.MEAN, Use.GATHER) and is_idle and upcoming and upcoming.followed:
         return None
     return iteration.next_in_use()
 

@@ -246,7 +246,7 @@ class BatchTracker:
             answer = self._search(use, marked, roots=roots)
             for each in marked:
                 if each.trained and each.iteration.yielded == 1:  # it is the loop's only batch
-                    each.iteration.calls.next_batch()
+                    each.iteration.calls = each.iteration.calls.with_next_batch()
             declared, self._declared = self._declared, None
             if use is Use.PASS and answer.choices:
                 self._refuse_cycle_over_rest(answer.choices[-1].batch)
