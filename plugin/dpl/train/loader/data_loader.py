@@ -287,8 +287,7 @@ class DataLoader(data.DataLoader[T_co]):
             resumed.load_state_dict(loader.state_dict())
             assert len(list(resumed)) == 2
         """
-        seed, next_epoch = index(state["seed"]), index(state["next_epoch"])
-        place = Place(index(state["epoch"]), index(state["position"]), next_epoch=next_epoch)
+        place = Place(index(state["epoch"]), index(state["position"]))
         ranks = None if self._split else scheduler_of(self._group).size
         if place.position and state.get("ranks") != ranks:
             saved = f"split=False on {state['ranks']} ranks" if "ranks" in state else "split=True"
@@ -300,8 +299,8 @@ class DataLoader(data.DataLoader[T_co]):
         if (own := state.get("streams", {}).get(scheduler_of(None).rank)) and self._keeps_own_state:
             streams.check_workers(own, self.num_workers)
             place = place._replace(stream=own)
-        self._position.choose(place, index(state.get("begun", -1)))
-        self._seed = seed
+        self._seed, next_epoch = index(state["seed"]), index(state["next_epoch"])
+        self._position.choose(place._replace(next_epoch=next_epoch), index(state.get("begun", -1)))
         self._reader.is_trained_on |= "ahead" in state
 
     @no_compile
@@ -364,14 +363,17 @@ class DataLoader(data.DataLoader[T_co]):
 
     @no_compile
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        tracker = tracker_for(self._group)
         start, cut, drawn = self._position.begin(), self._cut(), None
         # Another thread's draw would come at no fixed time, and a resumed epoch has made its own.
         is_new = not start.position and start.epoch > self._position.begun
-        if is_new and tracker_for(self._group).is_user():
+        if is_new and tracker.is_user():
             drawn = switch.begin_epoch(self.generator, cut.size > 1)
             self._position.begun = start.epoch
         self._chosen_seed(drawn)
-        return self._iterate(start, cut, call_site())
+        batches = self._iterate(start, cut, call_site(), tracker.fetches)
+        self._position.follow(batches, tracker)
+        return batches
 
     def _chosen_seed(self, drawn: int | None = None) -> int:
         """Chooses it at first use. All ranks take the first one's, however they are seeded."""
@@ -384,7 +386,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self._seed
 
     @no_compile
-    def _iterate(self, start: Place, cut: Cut, site: str) -> Iterator[Any]:
+    def _iterate(self, start: Place, cut: Cut, site: str, began: int) -> Iterator[Any]:
         idle, self._idle = self._idle, None
         # A stream's state reaches only workers that are new.
         is_reused = idle and idle[0] == cut and not start.stream
@@ -415,6 +417,8 @@ class DataLoader(data.DataLoader[T_co]):
                 yield self._present(item, batch)
             iteration.exhausted = True
             self._position.finish()
+            if not (iteration.behind or iteration.background):
+                tracker.last_run_out = began, tracker.fetches
         finally:
             if not is_finalizing():
                 tracker.end(iteration)

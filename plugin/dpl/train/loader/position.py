@@ -4,11 +4,14 @@ The position is after the last batch that the script is done with. Once the loop
 the script is done with all of its batches, that is the start of the next epoch.
 """
 
+import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dpl.errors import DplError
 from dpl.train.loader import advice, streams
 from dpl.train.loader.iteration import Iteration, Reader
+from dpl.train.loader.tracker import BatchTracker
 
 
 class Place(NamedTuple):
@@ -45,7 +48,19 @@ class Position:
             self.read = place
 
     def finish(self) -> None:
-        self.advance(Place(self.next_epoch, next_epoch=self.next_epoch))
+        epoch = self.next_epoch  # this uses no globals, as `follow` may call it while Python exits
+        self.advance(self.read._replace(epoch=epoch, position=0, stream=None, next_epoch=epoch))
+
+    def follow(self, batches: Iterator[Any], tracker: BatchTracker) -> None:
+        """Ends the epoch if zip() drops `batches`, as a loop that began with it runs out."""
+        began = tracker.fetches
+
+        def on_drop(_: object) -> None:
+            if tracker.last_run_out == (began, tracker.fetches):
+                self.finish()
+
+        # A generator's `finally` would not run if zip() has never fetched from it.
+        self._followed = weakref.ref(batches, on_drop)
 
     @property
     def now(self) -> Place:

@@ -52,6 +52,8 @@ class BatchTracker:
         self._lock = threading.RLock()  # the garbage collector may end an iteration at any time
         self._users = weakref.WeakSet([threading.main_thread()])  # the threads that use batches
         self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
+        self.fetches = 0  # from all loaders, by the threads that use batches
+        self.last_run_out = -1, -1  # `fetches` at the latest plain loop's iter(), and at its end
         self._outside = owner.weight  # the weight where no batch gives one
         self.in_use: Batch | None = None  # the batch whose weight the group has
         self._declared: tuple[Batch | None, float, Weight] | None = None  # since the last pass
@@ -99,6 +101,7 @@ class BatchTracker:
                 if iteration not in self._iterations:
                     self._iterations.append(iteration)
                 return
+            self.fetches += 1
             self._put_last(iteration)
             switch.enter(iteration)
             self.audit.evaluations.fetched(batch)
