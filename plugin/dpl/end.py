@@ -10,14 +10,14 @@ from typing import NamedTuple
 from dpl.comm.gpu.exits import end_process
 from dpl.errors import DplError
 from dpl.train.group import training_groups
-from dpl.train.loader import audit
+from dpl.train.loader import audit, evaluations
 from dpl.train.records.models import FinalWeights
 from dpl.train.replicas import outside_step
 
 
 class ExitReport(NamedTuple):
     weights: dict[Hashable, FinalWeights]  # by optimizer
-    readings: dict[tuple[int, ...], audit.Readings]  # by the ranks of a loader's group
+    readings: dict[tuple[int, ...], evaluations.Readings]  # by the ranks of a loader's group
 
 
 def report() -> ExitReport:
