@@ -8,12 +8,11 @@ uses the oldest waiting batch that it still holds. A batch that has vanished unu
 skipped or copied. Where nothing shows which, the iteration is *blind*.
 """
 
-import copy
 import math
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -25,6 +24,9 @@ from dpl.train.loader.marks import Traceable
 from dpl.train.loader.shares import proportions_of
 from dpl.train.weighting.loss_terms import Head
 
+if TYPE_CHECKING:
+    from dpl.train.loader.position import Place
+
 _MOST_WAITING = 256  # a loop that never calls dpl would otherwise keep a record of every batch
 
 
@@ -34,14 +36,14 @@ class Batch(Traceable):
     is_known = True
 
     def __init__(
-        self, iteration: "Iteration", item: Fetched, weight: Weight, state: Any, is_last: bool
+        self, iteration: "Iteration", item: Fetched, weight: Weight, place: "Place", is_last: bool
     ) -> None:
-        """`state` resumes the loader after this batch."""
         super().__init__(item.batch)
-        self.iteration, self.weight, self.state = iteration, weight, state
+        self.iteration, self.weight = iteration, weight
+        self.place = place  # where to resume after it
         self.share, self._kept = item.share, item.kept
         self.is_first = not iteration.yielded  # of its iteration
-        self.is_last = is_last  # of its epoch; known only where another thread fetches
+        self.is_last = is_last  # of its epoch, if that has a known length
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
         self.trained = False
@@ -125,46 +127,23 @@ class Reader:
         self.is_trained_on = False  # some batch of the loader has had a pass or a step
         self.resume_after: Iteration | None = None  # the one whose batch was last used
 
-    def read_ahead(self) -> "Iteration | None":
-        """Returns the iteration, if the loader has been read further than the script has come."""
-        iteration = self.resume_after
-        if iteration is None or not (iteration.behind or iteration.background):
-            return None
-        is_done = iteration.exhausted and not (iteration.used and iteration.has_more)
-        return None if is_done else iteration
 
-    def state_before_newest(self) -> Any:
-        """Returns where to resume if the newest batch still waits for its pass, or else None."""
-        iteration = self.resume_after
-        if not (self.is_trained_on and iteration and iteration.open and iteration.fetched):
-            return None
-        *earlier, newest = iteration.newest
-        if not newest.for_training:
-            return None
-        return earlier[-1].state if earlier else iteration.start
-
-
-class CallCounts:
+class CallCounts(NamedTuple):
     """Counts the script's calls of dpl for each batch, by their kind."""
 
-    def __init__(self) -> None:
-        self.now: Counter[Hashable] = Counter()
-        self.fewest: Counter[Hashable] | None = None  # that any earlier batch has had
-        self.most: Counter[Hashable] = Counter()
-
-    def next_batch(self) -> None:
-        self.fewest = self.now if self.fewest is None else self.fewest & self.now
-        self.most = self.most | self.now
-        self.now = Counter()
+    now: Counter[Hashable]
+    most: Counter[Hashable]  # that any earlier batch has had
+    fewest: Counter[Hashable] | None = None
 
     def with_next_batch(self) -> "CallCounts":
-        counts = copy.copy(self)
-        counts.next_batch()
-        return counts
+        fewest = self.now if self.fewest is None else self.fewest & self.now
+        return CallCounts(Counter(), self.most | self.now, fewest)
 
 
 class Iteration:
     """One loop over a loader. It spans several epochs, if a prefetcher reads across their ends."""
+
+    start: "Place"  # where the loader was before its first batch
 
     def __init__(
         self,
@@ -180,9 +159,6 @@ class Iteration:
         self.thread = threading.current_thread()  # the thread that fetched last
         self.background = False  # a prefetcher's thread fetches, not the training thread
         self.open, self.exhausted = True, False
-        self.start: Any = None  # the loader's state before its first batch
-        self.is_resumed = False  # it began in mid-epoch
-        self.has_one_batch = False  # the whole epoch has only one batch
         self.ran_model = False  # noted only in a loop that has made no pass
         self.yielded = self.rows = 0  # batches, and this rank's rows in them with filler
         self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
@@ -193,7 +169,7 @@ class Iteration:
         self.used: Batch | None = None  # the used batch that comes last in the loader's order
         # The batch that was used last. It is an earlier one where stored batches are used again.
         self.recent: Batch | None = None
-        self.calls = CallCounts()
+        self.calls = CallCounts(Counter(), Counter())
         self.fetched = False  # it has yielded since a batch was last used
         self.traced = False  # all its batches are marked from now on
         self.behind = False
@@ -208,11 +184,6 @@ class Iteration:
     @property
     def latest(self) -> Batch | None:
         return self.newest[-1] if self.newest else None
-
-    @property
-    def is_over(self) -> bool:
-        """Says whether a loop that does not read ahead has run to the epoch's end."""
-        return self.exhausted and not (self.behind or self.background)
 
     @property
     def has_marks(self) -> bool:
@@ -264,8 +235,9 @@ class Iteration:
 
     def take(self, batch: Batch, is_certain: bool, kind_of_call: Hashable) -> None:
         """Notes that the script uses this batch, and so is done with the earlier ones."""
-        if batch is not self.recent and (self.recent or self._passes_over(batch)):
-            self.calls.next_batch()
+        passes_over = self.waiting and self.waiting[0].serial < batch.serial
+        if batch is not self.recent and (self.recent or passes_over):
+            self.calls = self.calls.with_next_batch()
         self.calls.now[kind_of_call] += 1
         self.recent, self._recent_was_held, self.fetched = batch, batch.held, False
         self.blind = not is_certain
@@ -280,9 +252,6 @@ class Iteration:
         # Another thread holds the newest batch for a while, even if it passes on copies.
         if is_certain and not self.background and (batch.held or not self.waiting):
             self.shows_use = True
-
-    def _passes_over(self, batch: Batch) -> bool:
-        return bool(self.waiting) and self.waiting[0].serial < batch.serial
 
     def next_in_use(self) -> Choice | None:
         """Returns the waiting batch that the script has moved on to, if it has."""

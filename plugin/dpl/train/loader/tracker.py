@@ -52,6 +52,8 @@ class BatchTracker:
         self._lock = threading.RLock()  # the garbage collector may end an iteration at any time
         self._users = weakref.WeakSet([threading.main_thread()])  # the threads that use batches
         self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
+        self.fetches = 0  # from all loaders, by the threads that use batches
+        self.last_run_out = -1, -1  # `fetches` at the latest plain loop's iter(), and at its end
         self._outside = owner.weight  # the weight where no batch gives one
         self.in_use: Batch | None = None  # the batch whose weight the group has
         self._declared: tuple[Batch | None, float, Weight] | None = None  # since the last pass
@@ -76,14 +78,13 @@ class BatchTracker:
             thread = threading.current_thread()
             for each in self._iterations:
                 # A prefetcher may read all that was left of a resumed epoch before any is used.
-                is_ahead = each.behind or (each.is_resumed and each.used is None)
+                is_ahead = each.behind or (each.start.position and each.used is None)
                 goes_on = each.background or each.blind or (is_ahead and each.has_more)
                 if each.owner is owner and each.exhausted and each.thread is thread and goes_on:
-                    each.open, each.exhausted, owner.resume_after = True, False, each
+                    each.open, each.exhausted = True, False
                     return each
             member = self._scheduler.rank, self._size
-            owner.resume_after = Iteration(owner, site, weighs, member, self._touch)
-            return owner.resume_after
+            return Iteration(owner, site, weighs, member, self._touch)
 
     def deliver(self, batch: Batch) -> None:
         with self._lock:
@@ -100,6 +101,7 @@ class BatchTracker:
                 if iteration not in self._iterations:
                     self._iterations.append(iteration)
                 return
+            self.fetches += 1
             self._put_last(iteration)
             switch.enter(iteration)
             self.audit.evaluations.fetched(batch)
@@ -142,7 +144,7 @@ class BatchTracker:
                 return
             if iteration.used is None and self.audit.evaluations.has_run_no_model(iteration):
                 self._stored.note_unused(iteration)
-            self.audit.note(iteration)
+            self.audit.evaluations.ended(iteration)
             if self._declared and self._declared[0] and self._declared[0].iteration is iteration:
                 self._declared = None
             latest = iteration.latest
@@ -162,9 +164,8 @@ class BatchTracker:
 
     def _put_last(self, iteration: Iteration) -> None:
         """Also forgets the iterations that have ended, since the script has turned to this one."""
-        if self._iterations != [iteration]:
-            others = [e for e in self._iterations if e is not iteration and e.may_be_in_use]
-            self._iterations = [*others, iteration]
+        others = [e for e in self._iterations if e is not iteration and e.may_be_in_use]
+        self._iterations = [*others, iteration]
 
     def _return_to_outer_loop(self) -> None:
         running = [each for each in self._iterations if each.open and not each.background]
@@ -248,7 +249,7 @@ class BatchTracker:
             answer = self._search(use, marked, roots=roots)
             for each in marked:
                 if each.trained and each.iteration.yielded == 1:  # it is the loop's only batch
-                    each.iteration.calls.next_batch()
+                    each.iteration.calls = each.iteration.calls.with_next_batch()
             declared, self._declared = self._declared, None
             if use is Use.PASS and answer.choices:
                 self._refuse_cycle_over_rest(answer.choices[-1].batch)
@@ -274,7 +275,8 @@ class BatchTracker:
     def _refuse_cycle_over_rest(self, batch: Batch) -> None:
         loop = batch.iteration
         is_repeated = batch.is_first and batch.trained and batch is not loop.recent
-        if loop.is_resumed and loop.is_over and is_repeated:
+        is_over = loop.exhausted and not (loop.behind or loop.background)
+        if loop.start.position and is_over and is_repeated:
             self._owner.objections.refuse(advice.repeated_rest(loop))
 
     def begin_pass(self, accumulating: bool) -> None:
@@ -368,10 +370,7 @@ class BatchTracker:
             answer = search(Question(Use.GATHER, marked, own[-1].recent if own else None), own)
             if answer.objection:
                 raise DplError(answer.objection)
-            if not answer.choices:
-                return None
-            self._accept(Use.GATHER, answer)
-            return answer.choices[-1].batch
+            return self._accept(Use.GATHER, answer) if answer.choices else None
 
     def before_set_weight(self, n: Any) -> None:
         self._find(Use.WEIGHT, n)
