@@ -88,9 +88,9 @@ class Operation:
 
     def attempt(self, comm: Communicator) -> bool:
         """Runs the operation if all ranks now give just this, with equal metadata."""
-        if not comm.host.agree(digest_of(self.header, self.metadata) ^ self.salt):
+        if not comm.host.agree(digest_of(self.header, metadata := self.metadata) ^ self.salt):
             return False
-        return self.execute(comm, {self.metadata: range(comm.size)})
+        return self.execute(comm, {metadata: range(comm.size)})
 
     def execute(self, comm: Communicator, all_metadata: AllMetadata) -> bool:
         """Runs an operation that has matched, and keeps its result."""

@@ -8,7 +8,7 @@ gradient may change after it was copied (see edits.py). Whatever is left then is
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -291,6 +291,7 @@ class Buckets:
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
         self.tallies: dict[int, _native.Tally] = {}  # likewise
+        self._unbucketed: list[int] = []  # slots
         self._writers: dict[torch.device, dict[int, Any]] = defaultdict(dict)
 
     def end_watches(self) -> None:
@@ -299,6 +300,10 @@ class Buckets:
 
     def stale(self, share: float, by_slot: list[Tensor | None]) -> tuple[int, ...]:
         return tuple([i for i, bucket in enumerate(self.all) if bucket.is_stale(share, by_slot)])
+
+    def slots_outside(self, buckets: list[Bucket]) -> list[int]:
+        others = [bucket.slots for bucket in self.all if bucket not in buckets]
+        return sorted(chain(self._unbucketed, *others)) if others else self._unbucketed
 
     def free_memory(self) -> None:
         for bucket in self.all:
@@ -357,4 +362,5 @@ class Buckets:
             bucket.can_reserve = comm.backend_for(device).can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}
+        self._unbucketed = [slot for slot, p in enumerate(parameters) if id(p) not in self.of]
         self.tallies = {key: bucket.tally for key, bucket in self.of.items()}

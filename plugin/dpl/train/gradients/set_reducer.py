@@ -78,7 +78,7 @@ class SetReducer(ABC):
                     hook = _torch.hook_after_accumulating(parameter, counting)
                 self._hooks[key] = hook, vars(parameter)
                 changed.add(key)
-        self._rearranged |= list(map(id, self.parameters)) != list(members)[: len(self.parameters)]
+        self._rearranged |= list(map(id, self.parameters)) != list(members)
         self.parameters[:], self.ids = members.values(), set(members)
         self._embedding_slots = tuple(s for s, key in enumerate(members) if key in embedding_ids)
         self._described_form = None
@@ -108,9 +108,7 @@ class SetReducer(ABC):
     def reduce(self, comm: Communicator, held: GradState, decision: Decision) -> list[Bucket]:
         """Reduces what no bucket has. Returns the buckets that the caller must still deliver."""
         usable = self.buckets.settle(self.scheduler, decision.stale)
-        left: Sequence[int] = range(len(self.parameters))
-        if usable:
-            left = sorted(set(left).difference(*[bucket.slots for bucket in usable]))
+        left = self.buckets.slots_outside(usable) if usable else range(len(self.parameters))
         if self._planned_for != (decision.layout, held.fingerprint) or self._rearranged:
             self._plan(comm, decision.layout)
             self._planned_for, self._rearranged = (decision.layout, held.fingerprint), False
