@@ -30,6 +30,11 @@ def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
             yield leaf, node
 
 
+def edges_of(node: Any) -> list[tuple[Any, int]]:
+    """Lists the inputs that have a gradient, each as a node and the number of its result."""
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
 def inputs_of(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions if each is not None]
 

@@ -56,7 +56,7 @@ class Head(NamedTuple):
             for source, number in node.next_functions:
                 if source is None or _torch.output_shape(source, number):
                     continue
-                if (mean := terms.as_mean(source, inputs_of(source))) is None:
+                if (mean := terms.as_mean(source)) is None:
                     nodes.append(source)
                 else:
                     yield mean
@@ -69,51 +69,44 @@ class Head(NamedTuple):
 
 def read_head(*losses: Tensor, rows: float = 0) -> Head:
     """Several losses are read as their sum. `rows` are those of the pass, if they are known."""
-    means: list[MeanTerm] = []
-    sums: list[Any] = []
-    scalings: list[Any] = []
-    divisors: set[float] = set()
-    others: list[Any] = []
+    head = Head([], [], [], set(), [], collects=False)
     joining: set[Any] = set()
-    found: list[tuple[Any, bool]] = list(dict.fromkeys((loss.grad_fn, False) for loss in losses))
-    seen = {node for node, _ in found}
-    above: dict[Any, tuple[Any, ...]] = {}  # the scalings between a node and the loss
-    for node, is_scaled in found:
-        kind, inputs = kind_of(node), inputs_of(node)
-        below, scaled_by = [], above.get(node, ())
+    # For each node, those that may scale it on its way to the loss.
+    above: dict[Any, tuple[Any, ...]] = {loss.grad_fn: () for loss in losses}
+    for node in (nodes := list(above)):
+        kind, inputs, has_room = kind_of(node), inputs_of(node), len(nodes) < terms.MOST_NODES
+        below, scales = [], False
         if kind in kinds.JOINING_TERMS and node not in joining:
             joining |= terms.vectors_of_terms(node)
-        if (mean := terms.as_mean(node, inputs, rows)) is not None:
-            means.append(mean.under(scaled_by))
-        elif not is_scaled and terms.is_summed_loss(node):
-            sums.append(node)
-        elif (kind in kinds.LINEAR or _guards_one_mean(node)) and len(found) < terms.MOST_NODES:
-            below = [(each, is_scaled) for each in inputs]
-        elif kind in kinds.JOINING_TERMS and node in joining and len(found) < terms.MOST_NODES:
+        if (mean := terms.as_mean(node, rows)) is not None:
+            head.means.append(mean.under(above[node]))
+        elif not above[node] and terms.is_summed_loss(node):
+            head.sums.append(node)
+        elif has_room and (kind in kinds.LINEAR or _guards_one_mean(node)):
+            below = inputs
+        elif has_room and kind in kinds.JOINING_TERMS and node in joining:
+            below, scales = inputs, kind in ("CopySlices", "Dot")
             number = terms.input_size(node)
-            is_of_terms = number > 1 or kind_of(inputs[0]) in kinds.COLLECTING_TERMS
-            divides = kind == "Mean" and is_of_terms
-            may_scale = divides or kind in ("CopySlices", "Dot")
-            below = [(each, is_scaled or may_scale) for each in inputs]
-            divisors |= {float(number)} if divides else set()
-        elif terms.is_scaling(node, inputs):
+            if kind == "Mean" and (number > 1 or kind_of(inputs[0]) in kinds.COLLECTING_TERMS):
+                scales = True
+                head.divisors.add(float(number))
+        elif terms.is_scaling(node):
             # A constant may be one over this rank's samples, which would make a sum a mean.
-            is_scripts = _LOSS_SCALE not in node.metadata
-            below = [(inputs[0], is_scaled or is_scripts)]
-            scalings += [node] * is_scripts
-            scaled_by += (node,) * is_scripts
-            if isinstance(divisor := terms.divisor_of(node), float):
-                # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
-                # sample's term differs from that: it adds the term to 0.
-                divisors |= {divisor} if divisor != 1 or _adds_a_number(inputs[0]) else set()
+            below, scales = inputs, _LOSS_SCALE not in node.metadata
+            head.scalings.extend([node] * scales)
+            divisor = terms.divisor_of(node)
+            # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
+            # sample's term differs from that: it adds the term to 0.
+            if isinstance(divisor, float) and (divisor != 1 or _adds_a_number(inputs[0])):
+                head.divisors.add(divisor)
         else:
-            others.append(node)
-        found += [pair for pair in dict.fromkeys(below) if pair[0] not in seen]
-        seen.update(each for each, _ in below)
-        above.update((each, scaled_by) for each, _ in below if scaled_by)
+            head.others.append(node)
+        new = {each: above[node] + (node,) * scales for each in below if each not in above}
+        above |= new
+        nodes += new
     stacks = not kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining))
-    collects = stacks or (bool(scalings) and any(map(_adds_a_number, seen)))
-    return Head(means, sums, others, divisors, scalings, collects)
+    adds_up = bool(head.scalings) and any(map(_adds_a_number, nodes))
+    return head._replace(collects=stacks or adds_up)
 
 
 def _adds_a_number(node: Any) -> bool:
@@ -135,4 +128,4 @@ def spans_share(head: Head, rows: float, filler_rows: int) -> bool:
 def _guards_one_mean(node: Any) -> bool:
     """Around several terms, a guard would also drop those that are over something on this rank."""
     inputs = inputs_of(node) if kind_of(node) in kinds.GUARDS else []
-    return len(inputs) == 1 and terms.as_mean(inputs[0], inputs_of(inputs[0])) is not None
+    return len(inputs) == 1 and terms.as_mean(inputs[0]) is not None

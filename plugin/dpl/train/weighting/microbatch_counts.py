@@ -55,10 +55,7 @@ class MicrobatchCounts:
     def begin(self) -> None:
         """Starts on the rank's share, or starts it again."""
         self._rows: list[float] = []
-        self._counts: list[Count] = []
-        # For each microbatch, a mix of how far its other terms' counts are from its first term's.
-        self._spreads: list[Count] = []
-        self._terms = 0  # that the latest microbatch has added to its spread
+        self._counts: list[list[Count]] = []  # of each microbatch's terms; the first is its weight
         self._counted: set[int] = set()  # the microbatches whose losses have a count
         self._unit: Count = 1.0  # what the gradients are divided by for now
 
@@ -68,27 +65,22 @@ class MicrobatchCounts:
         """Takes a microbatch's first call. Returns its count, and that as a weight for now."""
         if self._is_early is None:
             self._prepare()
-        has_count = bool(head.means) and not head.is_by_sample(rows)
-        count = counts.plain_if_on_cpu(head.means[0].weight) if has_count and rows else rows
+        has_count = bool(rows and head.means) and not head.is_by_sample(rows)
+        self._rows.append(rows)
+        self._counts.append(self._counts_of(head, call) if has_count else [rows])
+        count = weight = self._counts[-1][0]
         # With about one sample's count as the unit, what was there before is not rounded away.
         # FSDP adds up the ranks' gradients in each pass, so there all need the same unit.
-        if self._is_early and rows and not self._rows and not self._shards():
+        if self._is_early and rows and len(self._rows) == 1 and not self._shards():
             self._unit = counts.unless_zero(count, rows) / rows
-        self._rows.append(rows)
-        self._counts.append(count)
-        self._spreads.append(0.0)
-        self._terms = 0
-        if has_count:
-            self._note_terms(head, call, skipped=1)
-        weight = count
-        if has_count and rows and (first := head.means[0]).divides:
+        if has_count and (first := head.means[0]).divides:
             weight = _divisor_in_pass(first) * counts.plain_if_on_cpu(first.further_product)
         return count, weight / self._unit
 
     def add_call(self, head: Head, call: BackwardCall) -> None:
         """Takes a further call of the same microbatch, as in a backward pass in stages."""
-        if not head.is_by_sample(self._rows[-1]):
-            self._note_terms(head, call, skipped=0)
+        if (rows := self._rows[-1]) and not head.is_by_sample(rows):
+            self._counts[-1] += self._counts_of(head, call)
 
     def _prepare(self) -> None:
         sets = self._owner.gradient_sets
@@ -101,20 +93,14 @@ class MicrobatchCounts:
         self._was_held_back = self._fsdp_holds_back()
         self._keep_earlier(self._shards())
 
-    def _note_terms(self, head: Head, call: BackwardCall, skipped: int) -> None:
-        if not (rows := self._rows[-1]):
-            return
-        found = [counts.plain_if_on_cpu(mean.weight) for mean in head.means]
+    def _counts_of(self, head: Head, call: BackwardCall) -> list[Count]:
         for mean in head.means:
             self._counted.add(len(self._rows) - 1)
             if mean.divides:
                 is_over_something = counts.plain_if_on_cpu(mean.further_product) != 0
                 call.replace_division(mean.node, is_over_something / _divisor_in_pass(mean))
-        for count in (*found[skipped:], *[rows] * bool(head.others or head.sums)):
-            self._terms += 1
-            # With irrational factors, one term's distance cannot make up for another's.
-            distance = count - self._counts[-1]
-            self._spreads[-1] = self._spreads[-1] + distance * math.log(1 + self._terms)
+        found = [counts.plain_if_on_cpu(mean.weight) for mean in head.means]
+        return [*found, self._rows[-1]] if head.others or head.sums else found
 
     @property
     def has_counts(self) -> bool:
@@ -168,7 +154,7 @@ class MicrobatchCounts:
         rows = sum(self._rows)
         if not self._counted:
             return [*[0.0] * (len(_SUMS) - 1), rows]
-        pairs = list(zip(self._spreads, self._counts, strict=True))
+        pairs = [(_spread(*each), each[0]) for each in self._counts]
         products = (
             sum(spread * spread for spread, _ in pairs),
             sum(spread * count for spread, count in pairs),
@@ -218,6 +204,11 @@ class MicrobatchCounts:
 
     def _fsdp_holds_back(self) -> bool:
         return any(model.holds_gradients_back for model in self._owner.fsdp_models)
+
+
+def _spread(first: Count, *others: Count) -> Count:
+    """With irrational factors, one term's distance from the first cannot make up for another's."""
+    return sum((count - first) * math.log(place) for place, count in enumerate(others, 2))
 
 
 def _divisor_in_pass(mean: MeanTerm) -> Count:

@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from dpl import _torch
 from dpl.train import graphs
-from dpl.train.graphs import inputs_of, kind_of
+from dpl.train.graphs import edges_of, inputs_of, kind_of
 from dpl.train.group import training_group
 from dpl.train.weighting import kinds
 
@@ -93,7 +93,7 @@ def is_whole(term: Any) -> bool:
 def _is_of_parameters(node: Any) -> bool:
     """A batch has no gradient, so it shows only in the shapes or in the kinds of operation."""
     for each in graphs.nodes_behind([GradientEdge(node, 0)]):
-        kind, edges = kind_of(each), [edge for edge in each.next_functions if edge[0] is not None]
+        kind, edges = kind_of(each), edges_of(each)
         if not edges:
             fits = isinstance(getattr(each, "variable", None), nn.Parameter)
         elif kind in kinds.POINTWISE:
@@ -124,7 +124,6 @@ def is_parameter_or_transpose(node: Any) -> bool:
 
 def _sources_of_rows(node: Any, number: int) -> list[tuple[Any, int]]:
     """Lists the inputs that have a row for each row of the result. A scalar comes from all."""
-    edges = [edge for edge in node.next_functions if edge[0] is not None]
     if not (rows := _torch.output_shape(node, number)[:1]) or kind_of(node) in kinds.ARRANGING:
-        return edges
-    return [edge for edge in edges if _torch.output_shape(*edge)[:1] == rows]
+        return edges_of(node)
+    return [edge for edge in edges_of(node) if _torch.output_shape(*edge)[:1] == rows]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dpl import _torch
-from dpl.train.graphs import inputs_of, kind_of
+from dpl.train.graphs import edges_of, inputs_of, kind_of
 from dpl.train.weighting import kinds, sources
 
 MOST_NODES = 1024  # in the head of a loss
@@ -45,7 +45,7 @@ class MeanTerm(NamedTuple):
         after = map(divisor_of, scalings if self.divides else ())
         before = _divisors_inside(self.node) if kind_of(self.node) not in kinds.LOSSES else ()
         further = tuple(each for each in (*after, *before) if each is not None)
-        return self._replace(scalings=scalings, further_divisors=further)
+        return self._replace(scalings=tuple(filter(is_scaling, scalings)), further_divisors=further)
 
     def whole_factor(self) -> float:
         """Multiplies all that scales the term and is not in `weight`, which waits for a GPU.
@@ -66,7 +66,7 @@ def _product(numbers: Iterable[Tensor | float]) -> Tensor | float:
     return math.prod(each.double() if isinstance(each, Tensor) else each for each in numbers)
 
 
-def as_mean(node: Any, inputs: list[Any], rows: float = 0) -> MeanTerm | None:
+def as_mean(node: Any, rows: float = 0) -> MeanTerm | None:
     """`rows` are those of the pass, or 0 if they are unknown."""
     kind = kind_of(node)
     if kind in kinds.LOSSES and _torch.saved(node, "reduction") == _MEAN:
@@ -76,18 +76,19 @@ def as_mean(node: Any, inputs: list[Any], rows: float = 0) -> MeanTerm | None:
         return MeanTerm(node, input_size(node))
     if kind == "Mean" and sources.selection_of(node):
         return MeanTerm(node, input_size(node))
-    if not is_scaling(node, inputs) or (count := divisor_of(node)) is None:
+    if (count := divisor_of(node)) is None:
         return None
+    (numerator,) = inputs_of(node)
     if isinstance(count, Tensor):
-        return MeanTerm(node, count, divides=True) if _adds_up_samples(inputs[0], rows) else None
+        return MeanTerm(node, count, divides=True) if _adds_up_samples(numerator, rows) else None
     # A Python number is known as a count only where it divides a sum over a selection.
-    is_count = all(_is_sum(each) and sources.selection_of(each) for each in _summands(inputs[0]))
+    is_count = all(_is_sum(each) and sources.selection_of(each) for each in _summands(numerator))
     return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
 
 
-def divisor_of(scaling: Any) -> Tensor | float | None:
-    """Returns None unless the node divides by a Python number, or by a tensor of one element."""
-    divisor = _kept(scaling, "other") if kind_of(scaling) == "Div" else None
+def divisor_of(node: Any) -> Tensor | float | None:
+    """Returns None unless the node divides by a Python number, or by a constant of one element."""
+    divisor = _kept(node, "other") if kind_of(node) == "Div" and is_scaling(node) else None
     if is_number(divisor):
         return float(divisor)  # type: ignore[arg-type]
     return divisor.detach().reshape(()) if divisor is not None and divisor.numel() == 1 else None
@@ -97,11 +98,10 @@ def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
     """Yields what a term's elements are divided by already, as the rows in `errors.mean(0)`."""
     node, number = term.next_functions[0]
     for _ in range(NEAR_NODES):
-        kind, shape = kind_of(node), _torch.output_shape(node, number)
-        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        kind, shape, edges = kind_of(node), _torch.output_shape(node, number), edges_of(node)
         if kind == "Mean":
             yield input_size(node) / max(math.prod(shape), 1)
-        elif is_scaling(node, edges):
+        elif is_scaling(node):
             # A vector has a divisor for each sample, even where the pass has only one.
             if not getattr(constant_of(node), "ndim", 0):
                 if kind == "Mul":  # which may undo the divisions before it
@@ -117,19 +117,15 @@ def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
         node, number = edges[0]
 
 
-def _summands(node: Any, divisions: list[Any] | None = None) -> Iterator[Any]:
-    """Yields what the node adds up. Given `divisions`, it also passes those and lists them."""
+def _summands(node: Any) -> Iterator[Any]:
+    """Yields what the node adds up. A division comes too, before what it divides."""
     nodes = [node]
     for each in nodes:
-        kind, inputs = kind_of(each), inputs_of(each)
-        is_linear = kind in kinds.LINEAR or kind in kinds.RESHAPING
-        is_linear = is_linear or (kind == "Mul" and is_scaling(each, inputs))
-        if divisions is not None and kind == "Div" and is_scaling(each, inputs):
-            divisions.append(each)
-            is_linear = True
-        if is_linear and len(nodes) < MOST_NODES:
-            nodes += inputs
-        else:
+        kind = kind_of(each)
+        is_linear = kind in kinds.LINEAR or kind in kinds.RESHAPING or is_scaling(each)
+        if is_passed := is_linear and len(nodes) < MOST_NODES:
+            nodes += inputs_of(each)
+        if kind == "Div" or not is_passed:
             yield each
 
 
@@ -138,16 +134,15 @@ def _adds_up_samples(numerator: Any, rows: float) -> bool:
 
     The tasks' losses are each a mean over the whole share, so their sum is no such numerator.
     """
-    divisions: list[Any] = []
-    sums = list(_summands(numerator, divisions))
-    if not all(map(_is_sum, sums)):
+    parts = list(_summands(numerator))
+    if not all(_is_sum(each) or is_scaling(each) for each in parts):
         return False
-    joining = {each for node in sums if kind_of(node) == "Sum" for each in vectors_of_terms(node)}
+    joining = {each for node in parts if kind_of(node) == "Sum" for each in vectors_of_terms(node)}
     if kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining)):
         joining = set()  # as in `(loss * count).sum() / count`, which gives a loss a count
     joined = [term for each in joining for term in inputs_of(each) if term not in joining]
     means = [term for term in joined if not all(map(_is_sum, _summands(term)))]
-    means += [inputs_of(each)[0] for each in divisions if isinstance(divisor_of(each), Tensor)]
+    means += [inputs_of(each)[0] for each in parts if isinstance(divisor_of(each), Tensor)]
     if not means or any(map(sources.entry_of, means)):
         return True
     is_only_sample = rows == len(means) == 1 and kind_of(numerator) != "Div"
@@ -182,7 +177,7 @@ def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
             count = math.prod(_torch.output_shape(selection, 0)[:1])
         return count % rows != 0
     if mean.divides:  # what it adds up may have several elements for each that it counts
-        summed = next(_summands(inputs_of(mean.node)[0], divisions=[]))
+        summed = next(filter(_is_sum, _summands(mean.node)))
         return (count == 0) | (input_size(summed) % count.double().clamp(min=1) != 0)
     shape = _input_shape(mean.node)
     return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels
@@ -213,19 +208,18 @@ def vectors_of_terms(node: Any) -> set[Any]:
         for source, number in each.next_functions:
             if source is None or source in seen or not _torch.output_shape(source, number):
                 continue
-            is_arranging = kind_of(source) in kinds.ARRANGING_TERMS
-            if not (is_arranging or is_scaling(source, inputs_of(source))):
+            if not (kind_of(source) in kinds.ARRANGING_TERMS or is_scaling(source)):
                 return set()
             nodes.append(source)
             seen.add(source)
     return seen
 
 
-def is_scaling(node: Any, inputs: list[Any]) -> bool:
+def is_scaling(node: Any) -> bool:
     """Says whether the node multiplies or divides one term by something that has no gradient."""
     kind = kind_of(node)
     is_product = kind == "Mul" or (kind == "Div" and node.next_functions[0][0])
-    return bool(is_product) and len(inputs) == 1
+    return bool(is_product) and len(inputs_of(node)) == 1
 
 
 def constant_of(scaling: Any) -> Any:
@@ -251,8 +245,7 @@ def _kept(node: Any, name: str) -> Any:
 
 
 def _input_shape(node: Any) -> Sequence[int]:
-    source, output = next(edge for edge in node.next_functions if edge[0] is not None)
-    return _torch.output_shape(source, output)
+    return _torch.output_shape(*edges_of(node)[0])
 
 
 def input_size(node: Any) -> int:
