@@ -38,6 +38,7 @@ def batch_norm(place: LayerPlace, given: NormArguments) -> Tensor:
         each if each is None or each.dtype == wide else each.to(wide)
         for each in (given.weight, given.bias)
     )
+    given = given._replace(weight=weight, bias=bias)
     return cast(Tensor, _Normalize.apply(given.input, weight, bias, given, place))
 
 
@@ -55,14 +56,14 @@ class _Normalize(torch.autograd.Function):
         ctx.eps, ctx.place, ctx.counted = given.eps, place, place.counts
         ctx.counts = None  # each rank's, where CUDA's kernels are in use
         if input.is_cuda:
-            return _forward_on_gpu(ctx, _dense(input), weight, bias, given)
+            return _forward_on_gpu(ctx, given._replace(input=_dense(input)))
         scheduler = place.owner.scheduler
         own = *moments.mean_and_variance(input), moments.count_of(input)
         table = moments.own_table(*own, scheduler.rank, scheduler.size)
         pooled = moments.pool(*moments.columns(place.add_up(table, exchange.VARIANCES)))
         if input.is_cpu and pooled.number.item() == 1:
             raise ValueError("Expected more than 1 value per channel in the whole batch")
-        return _finish_forward(ctx, input, weight, bias, given, pooled)
+        return _finish_forward(ctx, given, pooled)
 
     @staticmethod
     @no_compile
@@ -80,19 +81,12 @@ class _Normalize(torch.autograd.Function):
         return *(each if needed[index] else None for index, each in enumerate(found)), None, None
 
 
-def _finish_forward(
-    ctx: Any,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    given: NormArguments,
-    pooled: Moments,
-) -> Tensor:
+def _finish_forward(ctx: Any, given: NormArguments, pooled: Moments) -> Tensor:
     if given.running_mean is not None and given.running_var is not None:
         # Through .data, as in torch: a pass in evaluation mode may have saved these tensors.
         moments.track(pooled, given.running_mean.data, given.running_var.data, given.momentum)
     ctx.pooled = pooled
-    return _affine(input, weight, bias, pooled, given.eps)
+    return _affine(given.input, given.weight, given.bias, pooled, given.eps)
 
 
 def _affine(
@@ -141,10 +135,8 @@ def _differentiable_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None,
 # All ranks then finish in the general way.
 
 
-def _forward_on_gpu(
-    ctx: Any, input: Tensor, weight: Tensor | None, bias: Tensor | None, given: NormArguments
-) -> Tensor:
-    place, running_mean, eps = ctx.place, given.running_mean, given.eps
+def _forward_on_gpu(ctx: Any, given: NormArguments) -> Tensor:
+    place, input, running_mean, eps = ctx.place, given.input, given.running_mean, given.eps
     scheduler, count = place.owner.scheduler, moments.count_of(input) * ctx.counted
     if count:
         mean, inverse = torch.batch_norm_stats(input, eps)
@@ -154,14 +146,13 @@ def _forward_on_gpu(
     table = moments.own_table(mean, inverse, count, scheduler.rank, scheduler.size)
     is_full = exchange.add_up_on_gpu(place, table, count > 0)
     if not is_full or running_mean is None or running_mean.dtype != table.dtype:
-        pooled = exchange.pool_inverse_deviations(table, eps)
-        return _finish_forward(ctx, input, weight, bias, given, pooled)
+        return _finish_forward(ctx, given, exchange.pool_inverse_deviations(table, eps))
     means, inverses, counts = moments.columns(table)
     ctx.counts = counts.view(-1)
     ctx.mean, ctx.inverse = torch.batch_norm_gather_stats_with_counts(
         input, means, inverses, running_mean, given.running_var, given.momentum, eps, ctx.counts
     )
-    return torch.batch_norm_elemt(input, weight, bias, ctx.mean, ctx.inverse, eps)
+    return torch.batch_norm_elemt(input, given.weight, given.bias, ctx.mean, ctx.inverse, eps)
 
 
 def _backward_on_gpu(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
