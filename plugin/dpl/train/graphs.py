@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 Root = Tensor | GradientEdge  # what backward() starts from
+Edge = tuple[Any, int]  # a node, and the number of one of its operation's results
 
 
 def nodes_behind(roots: Iterable[Root]) -> Iterator[Any]:
@@ -30,8 +31,7 @@ def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
             yield leaf, node
 
 
-def edges_of(node: Any) -> list[tuple[Any, int]]:
-    """Lists the inputs that have a gradient, each as a node and the number of its result."""
+def edges_of(node: Any) -> list[Edge]:
     return [edge for edge in node.next_functions if edge[0] is not None]
 
 

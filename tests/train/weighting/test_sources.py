@@ -1,4 +1,4 @@
-"""A term on the gathered batch, or on the parameters alone, is the whole batch's already."""
+"""A term counts as what it is over: a selection, the gathered batch, or the parameters alone."""
 
 import functools
 
@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils import data
 
 import dpl
+from support import losses
 from support.loops import strict
 from support.losses import LOSSES, masked_mean, samples, summed, tokens
 from support.oracle import Together, assert_trains_as_one, case, mlp
@@ -148,3 +149,40 @@ def test_a_penalty_on_the_parameters_counts_once(name):
 
     strict()
     assert_trains_as_one(penalized)
+
+
+def pooled(out, y, pool):
+    """As over the nodes of each graph in a batch. Some samples have a single row, and some 3."""
+    kept = (y > 0) | (torch.arange(4) == 0)
+    rows, owners = out[kept], kept.nonzero()[:, 0]
+    return torch.cat([pool(rows[owners == each]) for each in range(len(y))]).square().mean()
+
+
+JOINED = {
+    "two selections": lambda out, y: torch.cat([out[y >= 0].square(), out[y == 1]]).mean(),
+    "then reduced": lambda out, y: torch.cat([out[y >= 0], out[y == 1]]).square().sum(-1).mean(),
+    "side by side": lambda out, y: torch.cat([out[y >= 0], out[y >= 0].square()], 1).mean(),
+    "after all rows": lambda out, y: torch.cat([out[:, 0], out[y >= 0].square()]).mean(),
+    "a selection from each sample": lambda out, y: torch.cat(
+        [a[b >= 0].square() for a, b in zip(out, y, strict=True)]
+    ).mean(),
+    # These are means over the samples.
+    "within each sample": lambda out, y: torch.stack(
+        [torch.cat([a[b >= 0], a[:1]]).square().mean() for a, b in zip(out, y, strict=True)]
+    ).mean(),
+    "pooled by a mean": functools.partial(pooled, pool=lambda rows: rows.mean(-2, keepdim=True)),
+    "pooled by a maximum": functools.partial(pooled, pool=lambda rows: rows.amax(0)[None]),
+    "the last rows": functools.partial(pooled, pool=lambda rows: rows[-1][None]),
+    "pooled by attention": functools.partial(pooled, pool=lambda rows: rows[:, :1].T @ rows),
+    "chosen channels": lambda out, y: torch.cat([out.square().mean((0, 1))[[0, 2]]] * 2).mean(),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize(("size", "loader"), [(3, None), (7, None), (7, losses.IN_PARTS)])
+def test_a_mean_of_joined_selections_goes_by_its_elements(size, loader):
+    strict()
+    for name, loss in JOINED.items():
+        with case(name):
+            train = functools.partial(losses.script, loss=loss, size=size, loader=loader)
+            assert_trains_as_one(train)

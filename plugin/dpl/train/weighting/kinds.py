@@ -30,10 +30,10 @@ SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
 
 # Combining elements.
 REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
-# These give a row for each row of their input, unless their result's length says otherwise.
-KEEPING_ROWS = POINTWISE | RESHAPING | REDUCING | PICKING
-KEEPING_ROWS |= SPLITTING | {"Expand", "Gather", "NativeLayerNorm", "Prod"}
-KEEPING_ROWS |= {"Addmm", "Amax", "Amin", "LogSoftmax", "Logsumexp", "Max", "Min", "Mm", "Softmax"}
+POOLING = REDUCING | PICKING | {"Amax", "Amin", "Logsumexp", "Max", "Min", "Prod"}
+# These give a row for each row of their input, unless they pool those or their length differs.
+KEEPING_ROWS = POINTWISE | RESHAPING | POOLING | SPLITTING
+KEEPING_ROWS |= {"Addmm", "Expand", "Gather", "LogSoftmax", "NativeLayerNorm", "Softmax"}
 # What divides the input of one of these divides its result too.
 KEEPING_DIVISORS = LINEAR | RESHAPING | SELECTING | {"Sum"}
 

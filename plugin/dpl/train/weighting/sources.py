@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from dpl import _torch
 from dpl.train import graphs
-from dpl.train.graphs import edges_of, inputs_of, kind_of
+from dpl.train.graphs import Edge, edges_of, inputs_of, kind_of
 from dpl.train.group import training_group
 from dpl.train.weighting import kinds
 
@@ -28,13 +28,31 @@ def selection_of(term: Any) -> Any:
 
     A term with no selection may be over layers or time steps, so its elements count no samples.
     """
-    for node, _ in _row_by_row(term):
+    node = _selection_behind(term.next_functions[0])
+    # A script that loops over the samples means a mean over those, whatever each selects.
+    return None if node is None or entry_of(node) else node
+
+
+def joins_selections(term: Any) -> bool:
+    """Says whether the term is over a `torch.cat` that has a selection among its parts."""
+    behind = (node for node, _ in _row_by_row(term.next_functions[0]))
+    parts = next((node.next_functions for node in behind if kind_of(node) == "Cat"), ())
+    selections = list(filter(None, map(_selection_behind, parts[:_MOST_NODES])))
+    entries = list(map(entry_of, selections))
+    if len(parts) > 1 and any(entries) and all(each == entries[0] for each in entries):
+        return False  # all are from one sample, as in a loop over the samples
+    # What is selected from a mean over the batch does not grow with the share.
+    edges = (edge for each in selections for edge in _row_by_row(each.next_functions[0]))
+    return bool(selections) and not any(kind_of(e[0]) == "Mean" and _pools_rows(*e) for e in edges)
+
+
+def _selection_behind(edge: Edge) -> Any:
+    for node, _ in _row_by_row(edge):
         if kind_of(node) in kinds.SELECTING:
             source = inputs_of(node)[0]
             if kind_of(source) == "Stack" and _torch.saved(source, "dim") == 0:
                 continue  # it selects among heads or terms that the script has listed
-            # A script that loops over the samples means a mean over those, whatever each selects.
-            return None if entry_of(node) or _is_of_parameters(source) else node
+            return None if _is_of_parameters(source) else node
     return None
 
 
@@ -49,7 +67,7 @@ def entry_of(term: Any) -> TensorEntry | None:
     The entries of a stack are heads or steps that the script has listed, and so do not count. Nor
     does one that is counted from the end, as the last layer is.
     """
-    for node, number in _row_by_row(term):
+    for node, number in _row_by_row(term.next_functions[0]):
         if kind_of(node) in kinds.PICKING and _torch.saved(node, "dim") == 0:
             place = _torch.saved(node, "index") if kind_of(node) == "Select" else number
             edge = node.next_functions[0]
@@ -59,17 +77,25 @@ def entry_of(term: Any) -> TensorEntry | None:
     return None
 
 
-def _row_by_row(node: Any) -> Iterator[tuple[Any, int]]:
-    """Yields the edges behind a node, as far as each operation keeps its input's rows."""
-    edges = list(node.next_functions[:1])
-    for each, number in islice(edges, _MOST_NODES):
-        yield each, number
-        kind = kind_of(each)
-        is_term = kind in kinds.REDUCING and not _torch.output_shape(each, number)
-        if kind == "Slice":  # which may keep only some, as of a sample's padded steps
-            edges.append(each.next_functions[0])
-        elif kind in kinds.KEEPING_ROWS and not is_term:
-            edges += [edge for edge in _sources_of_rows(each, number) if edge not in edges]
+def _row_by_row(edge: Edge) -> Iterator[Edge]:
+    """Yields an edge and those behind it, as far as each operation keeps its input's rows."""
+    edges = [edge]
+    for node, number in islice(edges, _MOST_NODES):
+        yield node, number
+        if kind_of(node) in ("Mm", "Slice"):  # a slice may keep only some, as of padded steps
+            edges.append(node.next_functions[0])
+        elif kind_of(node) in kinds.KEEPING_ROWS and not _pools_rows(node, number):
+            edges += [each for each in _sources_of_rows(node, number) if each not in edges]
+
+
+def _pools_rows(node: Any, number: int) -> bool:
+    """The lengths cannot tell, since the result may have as many rows as the input by chance."""
+    if kind_of(node) not in kinds.POOLING:
+        return False
+    dims = _torch.saved(node, "dim")
+    first = {0, 2**64 - len(_torch.output_shape(*edges_of(node)[0]))}  # torch gives them unsigned
+    is_along_rows = not first.isdisjoint(dims if isinstance(dims, tuple) else [dims])
+    return is_along_rows or not _torch.output_shape(node, number)
 
 
 def note_gather(node: Any) -> None:
@@ -122,7 +148,7 @@ def is_parameter_or_transpose(node: Any) -> bool:
     return is_single and not any(map(inputs_of, inputs_of(node)))
 
 
-def _sources_of_rows(node: Any, number: int) -> list[tuple[Any, int]]:
+def _sources_of_rows(node: Any, number: int) -> list[Edge]:
     """Lists the inputs that have a row for each row of the result. A scalar comes from all."""
     if not (rows := _torch.output_shape(node, number)[:1]) or kind_of(node) in kinds.ARRANGING:
         return edges_of(node)

@@ -26,7 +26,7 @@ class MeanTerm(NamedTuple):
     node: Any
     denominator: Tensor | int
     divides: bool = False  # the node is the script's own division by the count
-    scalings: tuple[Any, ...] = ()  # the nodes that multiply or divide it, on its way to the loss
+    scalings: tuple[Any, ...] = ()  # the nodes above it whose constants are not in `weight`
     further_divisors: tuple[Tensor | float, ...] = ()  # of its elements, besides `denominator`
 
     @property
@@ -42,20 +42,16 @@ class MeanTerm(NamedTuple):
 
     def under(self, scalings: tuple[Any, ...]) -> "MeanTerm":
         """Adds what the head does to the term."""
-        after = map(divisor_of, scalings if self.divides else ())
+        after = [each for each in scalings if self.divides and kind_of(each) == "Div"]
         before = _divisors_inside(self.node) if kind_of(self.node) not in kinds.LOSSES else ()
-        further = tuple(each for each in (*after, *before) if each is not None)
-        return self._replace(scalings=tuple(filter(is_scaling, scalings)), further_divisors=further)
+        further = tuple(each for each in (*map(divisor_of, after), *before) if each is not None)
+        rest = tuple(each for each in scalings if each not in after and is_scaling(each))
+        return self._replace(scalings=rest, further_divisors=further)
 
     def whole_factor(self) -> float:
-        """Multiplies all that scales the term and is not in `weight`, which waits for a GPU.
-
-        It returns 0 if one of those is no number.
-        """
+        """Multiplies out `scalings`, which waits for a GPU. It is 0 if one of them is no number."""
         product = 1.0
         for node in self.scalings:
-            if self.divides and kind_of(node) == "Div":
-                continue
             value = constant_of(node)
             number = 0.0 if value is None or torch.as_tensor(value).numel() != 1 else float(value)
             product *= 1 / number if number and kind_of(node) == "Div" else number
@@ -74,7 +70,7 @@ def as_mean(node: Any, rows: float = 0) -> MeanTerm | None:
             count = _kept(node, "total_weight")
             return None if count is None else MeanTerm(node, count)
         return MeanTerm(node, input_size(node))
-    if kind == "Mean" and sources.selection_of(node):
+    if kind == "Mean" and (sources.selection_of(node) or sources.joins_selections(node)):
         return MeanTerm(node, input_size(node))
     if (count := divisor_of(node)) is None:
         return None
