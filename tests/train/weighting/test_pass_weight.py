@@ -335,6 +335,39 @@ def test_the_average_of_a_loss_goes_by_its_count():
     assert_trains_as_one(script)
 
 
+@on_ranks("3-shm", slow=["2-gpu"])
+def test_an_average_that_one_ranks_empty_term_would_make_nan_is_refused():
+    def script(run, report, closure=False):
+        model, found = run.build(mlp), []
+        optimizer = run.wrap(torch.optim.SGD(model.parameters()), model)
+        x, y = samples(run)[:7]
+        y[:4], y[4:] = -100, y[4:].clamp(min=0)
+        loader = (data.DataLoader if run.alone else dpl.DataLoader)(data.TensorDataset(x, y), 7)
+        for x, y in ([each.to(run.device) for each in batch] for batch in loader):
+
+            def backward(x=x, y=y):
+                terms = tokens(out := model(x), y), out.square().mean(), tokens(out, y * 0 - 100)
+                (loss := terms[0] + terms[1]).backward()
+                found.append(report(run, *terms))
+                return loss
+
+            optimizer.step(backward) if closure else (backward(), optimizer.step())
+        return model, *found
+
+    def each_term(run, masked, plain, _):
+        return run.average(masked) + run.average(plain)
+
+    def nan_in_one_process(run, masked, _, empty):
+        return run.average(masked + empty).isnan()
+
+    strict()
+    assert_trains_as_one(functools.partial(script, report=each_term))
+    assert_trains_as_one(functools.partial(script, report=each_term, closure=True))
+    assert_trains_as_one(functools.partial(script, report=nan_in_one_process))
+    with refused(r"over nothing on some rank.*dpl\.average\(term\)"):
+        script(Together({}), lambda run, masked, plain, _: run.average(masked + plain))
+
+
 @on_ranks("3-shm")
 def test_a_line_search_gets_the_loss_that_fits_its_gradient():
     def script(run, loss):

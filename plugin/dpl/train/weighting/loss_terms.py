@@ -30,6 +30,13 @@ class Head(NamedTuple):
     def terms(self) -> list[Any]:
         return [*(mean.node for mean in self.means), *self.sums, *self.others]
 
+    def has_one_count(self) -> Tensor | bool:
+        """Says whether all terms are means over as many things."""
+        is_common: Tensor | bool = not (self.others or self.sums)
+        for mean in self.means[1:]:
+            is_common = is_common & (mean.denominator == self.means[0].denominator)
+        return is_common
+
     def loops_over_share(self, rows: float) -> bool:
         """Says whether each mean is over one sample, which the script has picked from the share."""
         is_collected = self.collects or (rows > 1 and len(self.means) > 1)

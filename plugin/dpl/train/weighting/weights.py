@@ -34,6 +34,11 @@ _WHOLE_TERM_IN_A_SUM = (
     "plus a term that every rank has, such as a penalty. Return dpl.allreduce(summed.detach()) + "
     "penalty."
 )
+_EMPTY_TERM = (
+    "a term of this loss is a mean over nothing on some rank, which makes that rank's whole loss "
+    "NaN. The other terms have other counts, so take the sum of dpl.average(term) for each."
+)
+_LOSS_ENTRIES = 20  # that `_add_counts` may fill in
 
 
 def _microbatch_loops() -> list["MicrobatchLoop"]:
@@ -112,8 +117,7 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
 
 def _require_exact_loss(owner: TrainingGroup, head: Head, rows: float) -> None:
     """A line search needs the loss to fit its gradient. It waits for the GPU anyway."""
-    count = _one_count(head)
-    if rows and not head.is_by_sample(rows) and (count is None or not count[1]):
+    if rows and not head.is_by_sample(rows) and not head.has_one_count():
         is_masked = any(leaves_out(mean, rows) for mean in head.means)
         owner.objections.refuse_if(is_masked, _INEXACT_LOSS)
 
@@ -136,16 +140,6 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
 
 def _has_graph(value: Any) -> bool:
     return isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
-
-
-def _one_count(head: Head) -> tuple[Tensor | float, Tensor | bool] | None:
-    """Returns the first term's count, and whether that is the count of all the terms."""
-    if not head.means or head.others or head.sums:
-        return None
-    first, is_common = head.means[0], True
-    for mean in head.means[1:]:
-        is_common = is_common & (mean.denominator == first.denominator)  # type: ignore[assignment]
-    return first.weight, is_common
 
 
 def checked(n: float | Tensor) -> float:
@@ -245,30 +239,41 @@ def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -
         return float(weighted_mean(number, own, group, name))
     wide = torch.promote_types(value.dtype, torch.float64)
     size = value.numel()
-    # A single value may be a loss, and has room for its mean by the loss's own count as well.
-    terms = torch.zeros(5 if size == 1 else size + 1, dtype=wide, device=value.device)
+    # A single value may be a loss, and has room for its counts as well.
+    terms = torch.zeros(_LOSS_ENTRIES if size == 1 else size + 1, dtype=wide, device=value.device)
     head, rows = _head_of_result(value, group) if own > 0 else (None, 0)
-    count = _one_count(head) if head and not head.is_by_sample(rows) else None
+    counted = head if head and head.means and not head.is_by_sample(rows) else None
     if own > 0:
         terms[:size] = value.detach().reshape(-1)
         terms[size : size + 1].fill_(1)
-        if count is not None:
-            _add_counted(terms, *count, own)
+        if counted:
+            _add_counts(terms, counted, own)
         terms[: size + 1] *= own
     sum_over_ranks(terms, "average", group, name)
     inexact = value.is_floating_point() or value.is_complex()
     mean = terms[:size] / terms[size]
-    if size == 1 and (count is not None or not own > 0):
+    if size == 1 and (counted or not own > 0):
         # The counts are used if the ranks that have one hold all the rows.
         mean = torch.where(terms[4] == terms[1], terms[2] / terms[3], mean)
+        owner = training_group(group)
+        # step() averages a closure's loss even if the script has no use for that.
+        if not any(each.is_stepping for each in owner.steppers):
+            # Where a term is over nothing on all ranks, one process has NaN too.
+            empty_rows = terms[5:].real.amax()
+            is_lost = mean.isnan()[0] & (empty_rows > 0) & (empty_rows != terms[1])
+            owner.objections.refuse_if(is_lost, _EMPTY_TERM, owner.scheduler.rank == 0)
     return mean.reshape(value.shape).to(value.dtype if inexact else torch.get_default_dtype())
 
 
-def _add_counted(
-    terms: Tensor, count: Tensor | float, is_common: Tensor | bool, rows: float
-) -> None:
-    """Fills in the value times its count, the count, and the rows that these stand for."""
-    value, _, product, counted, counted_rows = terms.unbind()
-    counted.fill_(count)
-    product.copy_(torch.where(counted == 0, 0, value * counted))  # a mean over nothing is NaN
-    counted_rows.fill_(is_common).mul_(rows)
+def _add_counts(terms: Tensor, head: Head, rows: float) -> None:
+    """Fills in the value times its count, the count, and the rows that these stand for.
+
+    Each further entry has the rows if a term is over nothing.
+    """
+    value, _, product, count, counted_rows = terms[:5].unbind()
+    count.fill_(head.means[0].weight)
+    product.copy_(torch.where(count == 0, 0, value * count))  # a mean over nothing is NaN
+    counted_rows.fill_(head.has_one_count())
+    for place, mean in zip(range(5, len(terms)), head.means, strict=False):
+        terms[place].fill_(mean.weight == 0)
+    terms[4:] *= rows
