@@ -152,8 +152,6 @@ class MicrobatchCounts:
 
     def _own_sums(self) -> list[Count]:
         rows = sum(self._rows)
-        if not self._counted:
-            return [*[0.0] * (len(_SUMS) - 1), rows]
         pairs = [(_spread(*each), each[0]) for each in self._counts]
         products = (
             sum(spread * spread for spread, _ in pairs),

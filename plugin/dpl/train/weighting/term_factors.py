@@ -46,10 +46,6 @@ class _Opening(NamedTuple):
     own: list[counts.Count]  # this rank's counts for those
     totals: Tensor | None  # all ranks'; None if their terms differ
 
-    def has_counts(self, own: list[counts.Count]) -> bool:
-        """On a GPU this waits for the counts."""
-        return list(map(float, own)) == list(map(float, self.own))
-
 
 def weigh_by_counts(
     owner: TrainingGroup, batch: "AnyBatch", head: Head, call: BackwardCall
@@ -70,9 +66,9 @@ def weigh_by_counts(
     own = [mean.weight if rows else 0 for mean in head.means]
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
-    # Where the batch is unknown, only the counts tell a repetition from the next batch.
+    # Of an unknown batch, only the counts tell a repetition. Reading them waits for a GPU.
     opening = batch.opening
-    if opening is None or not (batch.is_known or opening.has_counts(own)):
+    if opening is None or not (batch.is_known or [*map(float, own)] == [*map(float, opening.own)]):
         if batch.is_known and terms is not _BY_SAMPLE:
             double_weighting.refuse_own_weights(owner, head, rows)
         opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own))
@@ -101,17 +97,14 @@ def _needs_own_round(
 
     That is one under fully_shard, join() or no_sync(), or one whose graph shows no parameter.
     """
-    reducer = owner.reducer
-    assert reducer is not None
     if any(model.is_reached_by(call.leaves()) for model in owner.fsdp_models):
         return True
-    sets = [each for each in reducer.sets.all() if each.parameters and each.reduces]
+    sets = [each for each in owner.gradient_sets if each.parameters and each.reduces]
     is_hidden = bool(sets or owner.fsdp_models) and call.hides_parameters()
     if is_hidden and all(each.state.syncing for each in sets):
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
-    is_joined, rows = reducer.state.is_joined, batch.rows_in(head)
-    if not is_joined and not (head.means and loss_terms.spans_share(head, rows, batch.rows)):
+    if not (owner.is_joined or loss_terms.spans_share(head, batch.rows_in(head), batch.rows)):
         return False
     return is_hidden or any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
 
