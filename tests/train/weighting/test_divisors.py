@@ -43,6 +43,9 @@ LOSSES = {
         tokens(out, y, reduction="sum") / two(out) / (y >= 0).sum()
     ),
     "a number, then a count": lambda out, y: tokens(out, y, reduction="sum") / 3 / (y >= 0).sum(),
+    "a count that is kept above 0": lambda out, y: (
+        tokens(out, y, reduction="sum") / (y >= 0).sum().double().clamp(min=1e-9)
+    ),
     "a count, then the accumulation": lambda out, y: masked_mean(out, y) / 2,
     "a selection over 2, then the rows": lambda out, y: summed(out[y >= 0], y) / 2 / len(y),
     "a mean of channels, then a count": lambda out, y: (
