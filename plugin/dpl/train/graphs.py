@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 Root = Tensor | GradientEdge  # what backward() starts from
+Edge = tuple[Any, int]  # a node, and the number of one of its operation's results
 
 
 def nodes_behind(roots: Iterable[Root]) -> Iterator[Any]:
@@ -28,6 +29,10 @@ def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
     for node in nodes_behind(roots):
         if not node.next_functions and isinstance(leaf := getattr(node, "variable", None), Tensor):
             yield leaf, node
+
+
+def edges_of(node: Any) -> list[Edge]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
 
 
 def inputs_of(node: Any) -> list[Any]:
