@@ -10,7 +10,7 @@ from torch.utils import data
 import dpl
 from support import losses
 from support.loops import strict
-from support.losses import LOSSES, masked_mean, samples, summed, tokens
+from support.losses import IN_PARTS, LOSSES, masked_mean, samples, summed, tokens
 from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
 from support.told import refused
@@ -149,6 +149,39 @@ def test_a_penalty_on_the_parameters_counts_once(name):
 
     strict()
     assert_trains_as_one(penalized)
+
+
+def in_microbatches(run, loss):
+    """One of them has no label."""
+    model = run.build(mlp)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model)
+    for batch in (data.DataLoader if run.alone else IN_PARTS)(samples(run), 7):
+        optimizer.zero_grad()
+        for x, y in [batch] if run.alone else batch:
+            loss(model, x.to(run.device), y.to(run.device)).backward()
+        optimizer.step()
+    return model
+
+
+@on_ranks("3-shm", slow=["1", "2-gpu"])
+@pytest.mark.parametrize("mean", [tokens, masked_mean])
+def test_a_penalty_beside_a_mean_over_tokens_matches_in_microbatches(mean):
+    def loss(model, x, y):
+        return mean(model(x), y) + decay(model)
+
+    strict()
+    assert_trains_as_one(functools.partial(in_microbatches, loss=loss))
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+@pytest.mark.parametrize("is_penalty", [False, True])
+def test_microbatches_refuse_to_lose_a_term_beside_one_that_is_over_nothing(is_penalty):
+    def loss(model, x, y):
+        other = decay(model) if is_penalty else model(x).mean()
+        return tokens(model(x), torch.full_like(y, -100)) + other
+
+    with refused("over nothing in the whole batch"):
+        in_microbatches(Together({}), loss)
 
 
 def pooled(out, y, pool):
