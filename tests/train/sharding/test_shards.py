@@ -186,6 +186,22 @@ def test_parameters_may_move_to_other_memory_between_steps():
     assert_trains_as_one(script, shard=True)
 
 
+def tying_in_mid_run(run, trains_before=True, trains_after=True):
+    model, optimizer = prepared(run, lambda: nn.Sequential(mlp(6, 6), mlp(6, 6)))
+    second = model[1][0].weight.requires_grad_(trains_before)
+    train(run, model, optimizer, 2)
+    second.requires_grad_(trains_after).data = model[0][0].weight.data
+    return train(run, model, optimizer, 2)
+
+
+@on_ranks("2-shm", "2-mpi")
+def test_tying_through_data_in_mid_run_is_refused_if_both_parameters_have_state():
+    assert_trains_as_one(lambda run: tying_in_mid_run(run, False, False), shard=True)
+    for trains in (True, True), (True, False), (False, True):
+        with pytest.raises(dpl.DplError, match="come to share their memory"):
+            tying_in_mid_run(Together({"shard": True}), *trains)
+
+
 @on_ranks("3-shm")
 def test_muons_matrices_are_dealt_by_the_cost_of_their_update():
     """All have one size, but a square one costs ten times as much as a thin one."""

@@ -36,6 +36,7 @@ class Shards:
     def __init__(self, rank: int, size: int, use_slices: bool, replica: Replica) -> None:
         self._rank, self._size, self._use_slices = rank, size, use_slices
         self._replica, self._revision = replica, -1
+        self._addresses: list[int] = []  # of `_shared`
         # Keyed by slices' proxies and by whole parameters. Wrappers may add to any parameter's.
         self.states: dict[Any, ParamState] = defaultdict(dict)
         self.sharded_sets: list[ShardedSet] = []
@@ -51,7 +52,7 @@ class Shards:
 
     def _follow(self) -> None:
         replica = self._replica
-        if self._revision == replica.revision:
+        if self._revision == replica.revision and self._addresses == self._find_addresses():
             return
         if not self._placed.isdisjoint(map(id, replica.local)):
             raise DplError("with shard=True, call dpl.local() before the parameter has state")
@@ -65,7 +66,25 @@ class Shards:
         self._groups = {id(parameter): index for index, parameter in listed}
         clusters = plan.clusters([_extent(parameter) for _, parameter in listed])
         self._aliases = {id(listed[place][1]): first for place, first in clusters.items()}
-        self._revision = replica.revision
+        self._revision, self._addresses = replica.revision, self._find_addresses()
+
+    def _find_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._shared.values()))
+
+    def _refuse_divided_aliases(self) -> None:
+        """Parameters that have come to share memory after they were placed may have two owners."""
+        owners: dict[int, list[int | None]] = defaultdict(list)
+        for key, cluster in self._aliases.items():
+            owner = self.owners.get(parameter := self._shared[key])
+            # A sliced parameter is gathered with its set, even when it has no gradient.
+            if key in self._placed and (owner is None or parameter.grad is not None):
+                owners[cluster].append(owner)
+        if any(len(each) > 1 and (None in each or len(set(each)) > 1) for each in owners.values()):
+            raise DplError(
+                "with shard=True, two parameters that have optimizer state have come to share "
+                "their memory, so the ranks would overwrite each other's updates. Tie them before "
+                "the first step, or let both modules hold the same parameter."
+            )
 
     def _place(self, parameters: list[Tensor], age: Callable[[Tensor], Hashable]) -> None:
         """Gives parameters owners. Only those of one `age` share a slice; None means whole."""
@@ -149,6 +168,8 @@ class Shards:
             self._place([p for p in new if id(p) not in self._placed], lambda _: ())
             self.with_state.update(map(id, new))
             self._has_news = True
+        if self._aliases:
+            self._refuse_divided_aliases()
         with replaced(optimizer, state=self.states):
             active = [
                 each

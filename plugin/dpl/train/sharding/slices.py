@@ -144,7 +144,7 @@ class ShardedSet:
         # `_follow` sets these, for the members that are in the optimizer.
         self._present: ownership.Present = []
         self.parameters: list[Tensor] = []
-        self.geometry, self._addresses = 0, list[int]()
+        self.geometry = 0
         self._followed: Mapping[int, int] | None = None
         self._sorted_by: Mapping[int, int] | None = None
         kind = ownership.OneRange if parameters[0].is_cpu else ownership.EvenBlocks
@@ -169,16 +169,16 @@ class ShardedSet:
         forms = zip(self._forms, self._present, strict=True)
         self.geometry = _checksum([form for form, each in forms if each is not None])
         self._split({id(each): True for each in self.parameters}, states)
-        self._followed, self._addresses = groups, []
 
     def active_slices(
         self, states: dict[Tensor, ParamState], groups: Mapping[int, int]
     ) -> list[Slice]:
         """Returns the slices to update. `groups` gives a parameter's group by its id.
 
-        A slice is split if only some of its parameters have gradients, or some have left the group.
+        That mapping is a new object whenever a parameter has come, gone or moved in memory. A slice
+        is split if only some of its parameters have gradients, or some have left the group.
         """
-        if groups is not self._followed:
+        if is_new := groups is not self._followed:
             self._follow(groups, states)
         if _geometry(self.parameters) != self.geometry:
             raise DplError(
@@ -186,8 +186,8 @@ class ShardedSet:
                 "change once it has optimizer state. Convert the model before the first step, or "
                 "make and wrap a new optimizer"
             )
-        if (addresses := kernels.stream(self.parameters)[0]) != self._addresses:
-            self._addresses = addresses
+        if is_new:
+            self._followed = groups
             self.ownership.point_at(self._present)
             for each in self.slices:
                 if id(each.pieces[0].parameter) in groups:
