@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.util
+import multiprocessing
 import os
 import socket
 import sys
@@ -55,6 +56,8 @@ def _run_test(engines, path, name, backend, fresh, arguments):
 
 
 def _serve(folder, hardware):
+    # A loader's workers could not import a test's module, and Python 3.14 no longer forks them.
+    multiprocessing.set_start_method("fork")
     if hardware.endswith("sim"):
         double.install(folder)
     dpl.init()
