@@ -220,6 +220,7 @@ def _users_of_unshared_memory() -> tuple[int, int] | None:
 
 _UNSHARED = _users_of_unshared_memory()
 # For csrc: two calls that lead from a tensor to a count, and the most that is if it has no alias.
+# Where torch cannot tell, the stand-ins make every tensor seem to have one.
 alias_probe: tuple[Callable[[Tensor], int], Callable[[int], int], int] = (
     (id, int, 0) if _UNSHARED is None else (_storage_address, _use_count, _UNSHARED[0])
 )

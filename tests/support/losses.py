@@ -111,6 +111,12 @@ LOSSES = {
     ).mean(),
     "selected from stacked steps": lambda out, y: torch.stack(out.unbind(1), 1)[y >= 0].mean(),
     "selected from the last layer": lambda out, y: out.expand(2, -1, -1, -1)[-1][y >= 0].mean(),
+    "selected, then mixed as over a graph": lambda out, y: (
+        (torch.eye(len(rows := out[y >= 0])).to(out) @ rows).square().mean()
+    ),
+    "a maximum of each sample": lambda out, y: (
+        sum(F.mse_loss(each.max(), each.new_ones(())) for each in out) * (1 / len(y))
+    ),
     "masked_select": lambda out, y: out[..., 0].masked_select(y >= 0).square().mean(),
     "l1_loss of selected rows": lambda out, y: F.l1_loss(out[y >= 0], out[y >= 0].detach() + 1),
     "nanmean": lambda out, y: out[..., 0].square().where(y >= 0, torch.nan).nanmean(),

@@ -77,6 +77,12 @@ def left_after_the_other_began_again(loader, other):
     list(itertools.islice(itertools.chain(others, other), 2))
 
 
+def resumed_and_never_read(loader, other):
+    loader.load_state_dict(loader.state_dict() | {"position": 3})
+    _batches = iter(loader)
+    list(other)
+
+
 @on_ranks("3-shm")
 def test_a_loop_keeps_its_place_where_another_has_run_out_for_other_reasons():
     for read in (
@@ -84,6 +90,7 @@ def test_a_loop_keeps_its_place_where_another_has_run_out_for_other_reasons():
         left_under_zip,
         kept_beyond_the_other_loop,
         left_after_the_other_began_again,
+        resumed_and_never_read,
     ):
         loader, resumed = (dpl.DataLoader(range(9), 3) for _ in range(2))
         _kept = read(loader, dpl.DataLoader(range(3), 3))

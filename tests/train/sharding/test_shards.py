@@ -194,9 +194,18 @@ def tying_in_mid_run(run, trains_before=True, trains_after=True):
     return train(run, model, optimizer, 2)
 
 
+def tying_frozen_weights(run):
+    model, optimizer = prepared(run, lambda: nn.Sequential(mlp(6, 6), mlp(6, 6)))
+    train(run, model, optimizer, 2)
+    first, second = (each[0].weight.requires_grad_(False) for each in model)
+    second.data = first.data
+    return train(run, model, optimizer, 2)
+
+
 @on_ranks("2-shm", "2-mpi")
 def test_tying_through_data_in_mid_run_is_refused_if_both_parameters_have_state():
     assert_trains_as_one(lambda run: tying_in_mid_run(run, False, False), shard=True)
+    assert_trains_as_one(tying_frozen_weights, shard=True)
     for trains in (True, True), (True, False), (False, True):
         with pytest.raises(dpl.DplError, match="come to share their memory"):
             tying_in_mid_run(Together({"shard": True}), *trains)

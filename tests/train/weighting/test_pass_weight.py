@@ -360,7 +360,11 @@ def test_an_average_that_one_ranks_empty_term_would_make_nan_is_refused():
     def nan_in_one_process(run, masked, _, empty):
         return run.average(masked + empty).isnan()
 
+    def nan_for_another_reason(run, masked, *_):
+        return run.average(masked + torch.nan).isnan()
+
     strict()
+    assert_trains_as_one(functools.partial(script, report=nan_for_another_reason))
     assert_trains_as_one(functools.partial(script, report=each_term))
     assert_trains_as_one(functools.partial(script, report=each_term, closure=True))
     assert_trains_as_one(functools.partial(script, report=nan_in_one_process))

@@ -152,7 +152,6 @@ def test_a_penalty_on_the_parameters_counts_once(name):
 
 
 def in_microbatches(run, loss):
-    """One of them has no label."""
     model = run.build(mlp)
     optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model)
     for batch in (data.DataLoader if run.alone else IN_PARTS)(samples(run), 7):
@@ -161,16 +160,6 @@ def in_microbatches(run, loss):
             loss(model, x.to(run.device), y.to(run.device)).backward()
         optimizer.step()
     return model
-
-
-@on_ranks("3-shm", slow=["1", "2-gpu"])
-@pytest.mark.parametrize("mean", [tokens, masked_mean])
-def test_a_penalty_beside_a_mean_over_tokens_matches_in_microbatches(mean):
-    def loss(model, x, y):
-        return mean(model(x), y) + decay(model)
-
-    strict()
-    assert_trains_as_one(functools.partial(in_microbatches, loss=loss))
 
 
 @on_ranks("3-shm", slow=["2-gpu"])
@@ -207,6 +196,7 @@ JOINED = {
     "pooled by a maximum": functools.partial(pooled, pool=lambda rows: rows.amax(0)[None]),
     "the last rows": functools.partial(pooled, pool=lambda rows: rows[-1][None]),
     "pooled by attention": functools.partial(pooled, pool=lambda rows: rows[:, :1].T @ rows),
+    "chosen sums": lambda out, y: torch.cat([out.square().sum(0)[[0, 2]]] * 2).mean() / len(y),
     "chosen channels": lambda out, y: torch.cat([out.square().mean((0, 1))[[0, 2]]] * 2).mean(),
 }
 

@@ -26,7 +26,7 @@ from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
 from dpl.train.loader.position import Place, Position
 from dpl.train.loader.shares import Cut, Share, padded_sizes
-from dpl.train.loader.tracker import BatchTracker, tracker_for
+from dpl.train.loader.tracker import BatchTracker, RunOut, tracker_for
 from dpl.train.random_states import derive_seed
 from dpl.train.records.history import DIFFERENT_BATCHES
 from dpl.train.results.gather import Gather
@@ -418,7 +418,7 @@ class DataLoader(data.DataLoader[T_co]):
             iteration.exhausted = True
             self._position.finish()
             if not (iteration.behind or iteration.background):
-                tracker.last_run_out = began, tracker.fetches
+                tracker.last_run_out = RunOut(began, tracker.fetches, iteration.yielded)
         finally:
             if not is_finalizing():
                 tracker.end(iteration)

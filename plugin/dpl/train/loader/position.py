@@ -24,6 +24,7 @@ class Place(NamedTuple):
 class Position:
     def __init__(self, reader: Reader, place: Place, is_chosen: bool, begun: int = -1) -> None:
         self._reader = reader
+        self._batches = 0  # that the latest loop has yielded
         self.choose(place, begun)
         self.is_chosen = is_chosen
 
@@ -44,6 +45,7 @@ class Position:
         return start
 
     def advance(self, place: Place) -> None:
+        self._batches += 1
         if not self.is_chosen:
             self.read = place
 
@@ -53,10 +55,12 @@ class Position:
 
     def follow(self, batches: Iterator[Any], tracker: BatchTracker) -> None:
         """Ends the epoch if zip() drops `batches`, as a loop that began with it runs out."""
-        began = tracker.fetches
+        began, self._batches = tracker.fetches, 0
 
         def on_drop(_: object) -> None:
-            if tracker.last_run_out == (began, tracker.fetches):
+            other = tracker.last_run_out
+            is_beside = other and (other.began, other.ended) == (began, tracker.fetches)
+            if other and is_beside and self._batches >= other.batches:
                 self.finish()
 
         # A generator's `finally` would not run if zip() has never fetched from it.

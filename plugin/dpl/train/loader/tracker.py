@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -42,6 +42,14 @@ def tracker_for(group: world.Group | None) -> "BatchTracker":
     return owner.tracker
 
 
+class RunOut(NamedTuple):
+    """A plain loop that has reached the end of its epoch."""
+
+    began: int  # the tracker's `fetches` at its iter()
+    ended: int
+    batches: int
+
+
 class BatchTracker:
     """Follows the batches of one group. Its lock is never held while ranks communicate."""
 
@@ -53,7 +61,7 @@ class BatchTracker:
         self._users = weakref.WeakSet([threading.main_thread()])  # the threads that use batches
         self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
         self.fetches = 0  # from all loaders, by the threads that use batches
-        self.last_run_out = -1, -1  # `fetches` at the latest plain loop's iter(), and at its end
+        self.last_run_out: RunOut | None = None
         self._outside = owner.weight  # the weight where no batch gives one
         self.in_use: Batch | None = None  # the batch whose weight the group has
         self._declared: tuple[Batch | None, float, Weight] | None = None  # since the last pass

@@ -1,6 +1,6 @@
 """Lists a model's parameters and buffers, and notices cheaply when that list is out of date."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -86,12 +86,8 @@ class Inventory:
         ]
         self._seen.append(list(map(vars, self._tensors)))
         self._lazy = [tensor for tensor in self._tensors if nn.parameter.is_lazy(tensor)]
-        # The modules are in the order of a walk, so the first parameter's path lies in the dicts
-        # up to its own.
-        first = self._tensors[:1]
-        holders = (i for i, each in enumerate(self._seen) if first and id(*first) in map(id, each))
-        self._first = self._members[: next(holders, len(self._members)) + 1], first
-        self._first_identities = _native.identities_of(*self._first)
+        self._model = model
+        self._first = [(name.split("."), vars(p)) for name, p in self.parameters[:1]]
 
     def _walk(self, model: nn.Module) -> None:
         named: dict[int, tuple[str, Tensor]] = {}
@@ -132,4 +128,9 @@ class Inventory:
 
     def first_is_outdated(self) -> bool:
         """Looks at one parameter, which is enough to see that all of them have been replaced."""
-        return _native.identities_of(*self._first) != self._first_identities
+        for path, attributes in self._first:
+            found: Any = self._model
+            for key in path:
+                found = getattr(found, key, None)
+            return getattr(found, "__dict__", None) is not attributes
+        return False

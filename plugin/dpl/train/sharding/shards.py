@@ -74,12 +74,16 @@ class Shards:
     def _refuse_divided_aliases(self) -> None:
         """Parameters that have come to share memory after they were placed may have two owners."""
         owners: dict[int, list[int | None]] = defaultdict(list)
+        updated = set()
         for key, cluster in self._aliases.items():
             owner = self.owners.get(parameter := self._shared[key])
+            if parameter.grad is not None:
+                updated.add(cluster)
             # A sliced parameter is gathered with its set, even when it has no gradient.
             if key in self._placed and (owner is None or parameter.grad is not None):
                 owners[cluster].append(owner)
-        if any(len(each) > 1 and (None in each or len(set(each)) > 1) for each in owners.values()):
+        held = map(owners.__getitem__, updated)
+        if any(len(each) > 1 and (None in each or len(set(each)) > 1) for each in held):
             raise DplError(
                 "with shard=True, two parameters that have optimizer state have come to share "
                 "their memory, so the ranks would overwrite each other's updates. Tie them before "

@@ -33,7 +33,7 @@ REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
 POOLING = REDUCING | PICKING | {"Amax", "Amin", "Logsumexp", "Max", "Min", "Prod"}
 # These give a row for each row of their input, unless they pool those or their length differs.
 KEEPING_ROWS = POINTWISE | RESHAPING | POOLING | SPLITTING
-KEEPING_ROWS |= {"Addmm", "Expand", "Gather", "LogSoftmax", "NativeLayerNorm", "Softmax"}
+KEEPING_ROWS |= {"Addmm", "Expand", "Gather", "LogSoftmax", "Mm", "NativeLayerNorm", "Softmax"}
 # What divides the input of one of these divides its result too.
 KEEPING_DIVISORS = LINEAR | RESHAPING | SELECTING | {"Sum"}
 

@@ -80,7 +80,8 @@ def read_head(*losses: Tensor, rows: float = 0) -> Head:
     joining: set[Any] = set()
     # For each node, those that may scale it on its way to the loss.
     above: dict[Any, tuple[Any, ...]] = {loss.grad_fn: () for loss in losses}
-    for node in (nodes := list(above)):
+    nodes = list(above)  # which grows during the loop
+    for node in nodes:
         kind, inputs, has_room = kind_of(node), inputs_of(node), len(nodes) < terms.MOST_NODES
         below, scales = [], False
         if kind in kinds.JOINING_TERMS and node not in joining:
@@ -100,7 +101,8 @@ def read_head(*losses: Tensor, rows: float = 0) -> Head:
         elif terms.is_scaling(node):
             # A constant may be one over this rank's samples, which would make a sum a mean.
             below, scales = inputs, _LOSS_SCALE not in node.metadata
-            head.scalings.extend([node] * scales)
+            if scales:
+                head.scalings.append(node)
             divisor = terms.divisor_of(node)
             # Frameworks divide any loss by their accumulation of 1. Python's sum() of a single
             # sample's term differs from that: it adds the term to 0.
@@ -108,7 +110,8 @@ def read_head(*losses: Tensor, rows: float = 0) -> Head:
                 head.divisors.add(divisor)
         else:
             head.others.append(node)
-        new = {each: above[node] + (node,) * scales for each in below if each not in above}
+        on_the_way = (*above[node], node) if scales else above[node]
+        new = {each: on_the_way for each in below if each not in above}
         above |= new
         nodes += new
     stacks = not kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining))

@@ -18,7 +18,7 @@ from dpl.comm import world
 from dpl.train import clipping, dtensors
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.local import is_local
-from dpl.train.weighting import counts, sources
+from dpl.train.weighting import counts
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.counts import Count, Counted
 from dpl.train.weighting.loss_terms import Head
@@ -61,7 +61,6 @@ class MicrobatchCounts:
         self._rows: list[float] = []
         self._counts: list[list[Count]] = []  # of each microbatch's terms; the first is its weight
         self._counted: set[int] = set()  # the microbatches whose losses have a count
-        self._has_penalty = False
         self._unit: Count = 1.0  # what the gradients are divided by for now
 
     # The backward calls.
@@ -72,7 +71,7 @@ class MicrobatchCounts:
             self._prepare()
         has_count = bool(rows and head.means) and not head.is_by_sample(rows)
         self._rows.append(rows)
-        self._counts.append(self._counts_of(head, call, []) if has_count else [rows])
+        self._counts.append(self._counts_of(head, call) if has_count else [rows])
         count = weight = self._counts[-1][0]
         # With about one sample's count as the unit, what was there before is not rounded away.
         # FSDP adds up the ranks' gradients in each pass, so there all need the same unit.
@@ -85,7 +84,7 @@ class MicrobatchCounts:
     def add_call(self, head: Head, call: BackwardCall) -> None:
         """Takes a further call of the same microbatch, as in a backward pass in stages."""
         if (rows := self._rows[-1]) and not head.is_by_sample(rows):
-            self._counts[-1] += self._counts_of(head, call, self._counts[-1])
+            self._counts[-1] += self._counts_of(head, call)
 
     def _prepare(self) -> None:
         sets = self._owner.gradient_sets
@@ -98,22 +97,14 @@ class MicrobatchCounts:
         self._was_held_back = self._fsdp_holds_back()
         self._keep_earlier(self._shards())
 
-    def _counts_of(self, head: Head, call: BackwardCall, earlier: list[Count]) -> list[Count]:
+    def _counts_of(self, head: Head, call: BackwardCall) -> list[Count]:
         for mean in head.means:
             self._counted.add(len(self._rows) - 1)
             if mean.divides:
                 is_over_something = counts.plain_if_on_cpu(mean.further_product) != 0
                 call.replace_division(mean.node, is_over_something / _divisor_in_pass(mean))
         found = [counts.plain_if_on_cpu(mean.weight) for mean in head.means]
-        if head.sums or not all(map(sources.is_whole, head.others)):
-            return [*found, self._rows[-1]]
-        # A penalty is the same in each microbatch, so any weights that add up to 1 suit it.
-        # But a microbatch with a count of 0 may have a weight: see `_divisor_in_pass`.
-        first = (earlier or found)[0]
-        for penalty in head.others:
-            self._has_penalty = True
-            call.scale(penalty, first != 0)
-        return found
+        return [*found, self._rows[-1]] if head.others or head.sums else found
 
     @property
     def has_counts(self) -> bool:
@@ -181,8 +172,7 @@ class MicrobatchCounts:
         differ = spreads * squares - products * products > 1e-11 * (spreads + squares) * squares
         lacks_term = (counted_rows != rows) & (excess != 0)
         objections.refuse_if(differ | lacks_term, _OUT_OF_PROPORTION, speaks)
-        loses_terms = (squares == 0) & ((spreads != 0) | self._has_penalty)
-        objections.refuse_if(loses_terms, _OVER_NOTHING, speaks)
+        objections.refuse_if((squares == 0) & (spreads != 0), _OVER_NOTHING, speaks)
         if self._was_held_back or self._fsdp_holds_back():
             objections.refuse_if(excess != 0, _HELD_BACK, speaks)
 

@@ -41,9 +41,10 @@ def joins_selections(term: Any) -> bool:
     entries = list(map(entry_of, selections))
     if len(parts) > 1 and any(entries) and all(each == entries[0] for each in entries):
         return False  # all are from one sample, as in a loop over the samples
-    # What is selected from a mean over the batch does not grow with the share.
+    # What is selected from a mean or a sum over the batch does not grow with the share.
     edges = (edge for each in selections for edge in _row_by_row(each.next_functions[0]))
-    return bool(selections) and not any(kind_of(e[0]) == "Mean" and _pools_rows(*e) for e in edges)
+    is_pooled = any(kind_of(node) in ("Mean", "Sum") and _pools_rows(node, n) for node, n in edges)
+    return bool(selections) and not is_pooled
 
 
 def _selection_behind(edge: Edge) -> Any:
@@ -82,7 +83,9 @@ def _row_by_row(edge: Edge) -> Iterator[Edge]:
     edges = [edge]
     for node, number in islice(edges, _MOST_NODES):
         yield node, number
-        if kind_of(node) in ("Mm", "Slice"):  # a slice may keep only some, as of padded steps
+        # A slice may keep only some rows, as of padded steps. A product has those of its first
+        # operand, and if that is a constant, such as a graph's adjacency, it mixes the second's.
+        if kind_of(node) in ("Mm", "Slice") and node.next_functions[0][0] is not None:
             edges.append(node.next_functions[0])
         elif kind_of(node) in kinds.KEEPING_ROWS and not _pools_rows(node, number):
             edges += [each for each in _sources_of_rows(node, number) if each not in edges]
@@ -95,7 +98,8 @@ def _pools_rows(node: Any, number: int) -> bool:
     dims = _torch.saved(node, "dim")
     first = {0, 2**64 - len(_torch.output_shape(*edges_of(node)[0]))}  # torch gives them unsigned
     is_along_rows = not first.isdisjoint(dims if isinstance(dims, tuple) else [dims])
-    return is_along_rows or not _torch.output_shape(node, number)
+    is_term = kind_of(node) in kinds.REDUCING and not _torch.output_shape(node, number)
+    return is_along_rows or is_term
 
 
 def note_gather(node: Any) -> None:

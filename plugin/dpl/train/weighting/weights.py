@@ -6,7 +6,9 @@ A rank's *weight* is the number of samples or tokens that its loss is a mean ove
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import reduce
 from numbers import Integral
+from operator import or_
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
@@ -38,7 +40,6 @@ _EMPTY_TERM = (
     "a term of this loss is a mean over nothing on some rank, which makes that rank's whole loss "
     "NaN. The other terms have other counts, so take the sum of dpl.average(term) for each."
 )
-_LOSS_ENTRIES = 20  # that `_add_counts` may fill in
 
 
 def _microbatch_loops() -> list["MicrobatchLoop"]:
@@ -240,7 +241,7 @@ def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -
     wide = torch.promote_types(value.dtype, torch.float64)
     size = value.numel()
     # A single value may be a loss, and has room for its counts as well.
-    terms = torch.zeros(_LOSS_ENTRIES if size == 1 else size + 1, dtype=wide, device=value.device)
+    terms = torch.zeros(6 if size == 1 else size + 1, dtype=wide, device=value.device)
     head, rows = _head_of_result(value, group) if own > 0 else (None, 0)
     counted = head if head and head.means and not head.is_by_sample(rows) else None
     if own > 0:
@@ -253,27 +254,27 @@ def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -
     inexact = value.is_floating_point() or value.is_complex()
     mean = terms[:size] / terms[size]
     if size == 1 and (counted or not own > 0):
-        # The counts are used if the ranks that have one hold all the rows.
-        mean = torch.where(terms[4] == terms[1], terms[2] / terms[3], mean)
+        _, all_rows, product, count, counted_rows, empty_rows = terms.unbind()
+        has_counts = counted_rows == all_rows
+        mean = torch.where(has_counts, product / count, mean)
         owner = training_group(group)
         # step() averages a closure's loss even if the script has no use for that.
         if not any(each.is_stepping for each in owner.steppers):
             # Where a term is over nothing on all ranks, one process has NaN too.
-            empty_rows = terms[5:].real.amax()
-            is_lost = mean.isnan()[0] & (empty_rows > 0) & (empty_rows != terms[1])
+            is_partly_empty = (empty_rows != 0) & (empty_rows != all_rows)
+            is_lost = mean.isnan()[0] & is_partly_empty & ~has_counts
             owner.objections.refuse_if(is_lost, _EMPTY_TERM, owner.scheduler.rank == 0)
     return mean.reshape(value.shape).to(value.dtype if inexact else torch.get_default_dtype())
 
 
 def _add_counts(terms: Tensor, head: Head, rows: float) -> None:
-    """Fills in the value times its count, the count, and the rows that these stand for.
+    """Fills in the value times its count, and the count.
 
-    Each further entry has the rows if a term is over nothing.
+    Then come the rows if that count is all terms', and the rows if some term is over nothing.
     """
-    value, _, product, count, counted_rows = terms[:5].unbind()
+    value, _, product, count, counted_rows, empty_rows = terms.unbind()
     count.fill_(head.means[0].weight)
     product.copy_(torch.where(count == 0, 0, value * count))  # a mean over nothing is NaN
     counted_rows.fill_(head.has_one_count())
-    for place, mean in zip(range(5, len(terms)), head.means, strict=False):
-        terms[place].fill_(mean.weight == 0)
+    empty_rows.fill_(reduce(or_, [mean.weight == 0 for mean in head.means]))
     terms[4:] *= rows
