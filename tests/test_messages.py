@@ -118,7 +118,7 @@ def test_only_the_calls_that_say_so_unpickle():
         *("comm/builders.py", "comm/collectives.py", "compat/horovod/torch/functions.py"),
         *("compat/horovod/adapters/commits.py", "train/results/gather.py"),
         "train/loader/own_parts.py",  # filler
-        "train/loader/kept_samples.py",  # from the rank's own workers, as torch's loader does
+        "train/contents/kept_samples.py",  # from the rank's own workers, as torch's loader does
     }
 
 

@@ -1,6 +1,7 @@
 """The weights are those of the batch in use. 19 samples in sixes end in a batch of one."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from torch.utils import data
 
 import dpl
 from dpl.train.loader.tracker import BatchTracker
+from support import losses
 from support.loops import (
     READERS,
     ahead,
@@ -722,3 +724,38 @@ def test_replicas_of_a_pipeline_behind_a_prefetcher():
             mse_loss(twins.whole(whole_x), whole_y).backward()
             twins.pipe.train_step(*own.values())
             twins.step()
+
+
+@on_ranks("2-shm")
+@pytest.mark.parametrize("samples", [14, 15])
+def test_a_count_over_a_window_of_batches_does_not_hide_which_one_a_pass_is_on(samples):
+    def script(run):
+        model, optimizer = learner(run)
+        loader = load(run, data.Subset(losses.samples(run), range(samples)), 6)
+        for _ in range(3):
+            window = list(itertools.islice(loader, 3))
+            count = sum((y >= 0).sum() for _, y in window)
+            for left, (x, y) in zip((2, 1, 0), window, strict=True):
+                with run.no_sync(optimizer) if left else contextlib.nullcontext():
+                    (losses.tokens(model(x), y, reduction="sum") / count).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    strict()
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_teachers_batch_norm_behind_a_prefetcher_counts_the_batch_that_it_sees():
+    def script(run):
+        model, optimizer = learner(run, lambda: nn.Sequential(mlp(), nn.BatchNorm1d(3).double()))
+        teacher = copy.deepcopy(model)
+        for x, _ in ahead(load(run, pairs(run, 20))):  # the last batch leaves a rank filler
+            with torch.no_grad():
+                target = teacher(x.flip(1))
+            fit(model, optimizer, [(x, target)])
+        return model, teacher
+
+    strict()
+    assert_trains_as_one(script)

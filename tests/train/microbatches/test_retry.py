@@ -16,7 +16,7 @@ from torch.utils import data
 
 import dpl
 from dpl.comm import world
-from dpl.train.loader.kept_samples import KeptSamples
+from dpl.train.contents.kept_samples import KeptSamples
 from dpl.train.microbatches import retry
 from support import loops
 from support.oracle import Together, assert_trains_as_one, mlp, prepared

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 
 import dpl
-from support.loops import ahead, fit, strict
+from dpl.train.weighting.terms import MeanTerm
+from support.loops import ahead, fit, learner, strict
 from support.losses import IN_PARTS, LOSSES, masked_mean, samples, script, summed, tokens
 from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
@@ -97,6 +99,19 @@ def test_the_counts_stay_on_the_gpu(habit):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         optimizer.step()
+
+
+@on_ranks("3-shm")
+def test_an_optimizer_that_never_steps_does_not_have_the_factors_read_at_every_pass():
+    run = Together({})
+    (model, optimizer), _idle = learner(run), learner(run)
+    with mock.patch.object(MeanTerm, "whole_factor", return_value=0.5) as read:
+        loader = dpl.DataLoader(data.ConcatDataset([samples(run)] * 6), 6)
+        for step, (x, y) in enumerate(loader, 1):
+            read.reset_mock()
+            (tokens(model(x), y) / 2).backward()
+            optimizer.step()
+            assert read.called == (step in (1, 2, 3, 4, 7, 8, 15, 16))
 
 
 @on_ranks("3-shm")

@@ -63,6 +63,31 @@ def test_a_script_that_weights_its_ranks_itself_is_not_weighted_again(name):
         script(Together({}), loss, size=6)
 
 
+@on_ranks("3-shm", slow=["2-gpu"])
+def test_a_sum_over_a_count_that_the_script_has_added_up_is_refused():
+    def train(run, divide, **options):
+        def loss(out, y):
+            count, ranks = (y >= 0).sum(), 1 if run.alone else dpl.size()
+            whole = count if run.alone else dpl.allreduce(count)
+            return divide(tokens(out, y, reduction="sum"), whole, ranks)
+
+        return script(run, loss, size=8, **options)
+
+    def plainly(summed, whole, ranks):
+        return summed / whole / 2
+
+    with refused("already added up over the ranks"):
+        train(Together({}), plainly)
+    strict()
+    assert_trains_as_one(functools.partial(train, divide=plainly, loss_reduction="sum"))
+    for as_for_ddp in (
+        lambda summed, whole, ranks: summed / whole * ranks,
+        lambda summed, whole, ranks: summed * ranks / whole,
+        lambda summed, whole, ranks: summed / (whole.double() / ranks),
+    ):
+        assert_trains_as_one(functools.partial(train, divide=as_for_ddp))
+
+
 @on_ranks("3-shm")
 @pytest.mark.parametrize("size", [6, 11])
 def test_a_mean_that_the_script_turns_into_one_over_the_samples(size):

@@ -24,7 +24,7 @@ from dpl.train.group import Weight, training_group
 from dpl.train.loader import epochs, fetch, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
-from dpl.train.loader.position import Place, Position
+from dpl.train.loader.position import LoaderPlace, PositionKeeper
 from dpl.train.loader.shares import Cut, Share, padded_sizes
 from dpl.train.loader.tracker import BatchTracker, RunOut, tracker_for
 from dpl.train.random_states import derive_seed
@@ -35,7 +35,7 @@ from dpl.train.weighting import weights
 from dpl_launcher.runtime.accounting.ledger import ledger
 
 T_co = TypeVar("T_co", covariant=True)
-_Place = Place  # as pickled loaders name it
+_Place = LoaderPlace  # as pickled loaders name it
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -162,7 +162,7 @@ class DataLoader(data.DataLoader[T_co]):
         # A loader keeps the present count of loaders. The count that dpl.load restores includes
         # this loader already.
         self._count, self._made_at = switch.loader_count, os.path.basename(call_site())
-        self._position = Position(self._reader, Place(0, next_epoch=1), is_chosen=True)
+        self._position = PositionKeeper(self._reader, LoaderPlace(0, next_epoch=1), is_chosen=True)
         self._last: tuple[Share, str] | None = None
         self._idle: tuple[Cut, data.DataLoader[Any]] | None = None  # holds persistent workers
 
@@ -186,7 +186,9 @@ class DataLoader(data.DataLoader[T_co]):
         vars(self).update(state, _count=switch.loader_count)
         self._reader = Reader(self._split, self._weight_fn is not None)
         place = state["_place"]._replace(next_epoch=state["_unused_epoch"])
-        self._position = Position(self._reader, place, state["_resumes"], state.get("_begun", -1))
+        self._position = PositionKeeper(
+            self._reader, place, state["_resumes"], state.get("_begun", -1)
+        )
         self._reader.is_local = self._is_local
 
     @property
@@ -237,7 +239,7 @@ class DataLoader(data.DataLoader[T_co]):
         """
         epoch = index(epoch)  # one of NumPy's would give other seeds
         if not (self._position.is_chosen and self._position.read.epoch == epoch):
-            self._position.choose(Place(epoch, next_epoch=epoch + 1))
+            self._position.choose(LoaderPlace(epoch, next_epoch=epoch + 1))
         self._epoch_calls = self._epoch_calls[0] + 1, epoch
         fetch.pass_on_epoch([self._users_sampler, self.dataset], epoch)
 
@@ -287,7 +289,7 @@ class DataLoader(data.DataLoader[T_co]):
             resumed.load_state_dict(loader.state_dict())
             assert len(list(resumed)) == 2
         """
-        place = Place(index(state["epoch"]), index(state["position"]))
+        place = LoaderPlace(index(state["epoch"]), index(state["position"]))
         ranks = None if self._split else scheduler_of(self._group).size
         if place.position and state.get("ranks") != ranks:
             saved = f"split=False on {state['ranks']} ranks" if "ranks" in state else "split=True"
@@ -386,7 +388,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self._seed
 
     @no_compile
-    def _iterate(self, start: Place, cut: Cut, site: str, began: int) -> Iterator[Any]:
+    def _iterate(self, start: LoaderPlace, cut: Cut, site: str, began: int) -> Iterator[Any]:
         idle, self._idle = self._idle, None
         # A stream's state reaches only workers that are new.
         is_reused = idle and idle[0] == cut and not start.stream
@@ -408,7 +410,7 @@ class DataLoader(data.DataLoader[T_co]):
                 self._last = share._replace(own=0) if weight.filler else share, name
                 self._reader.fingerprint = item.fingerprint or self._reader.fingerprint
                 position, stream = place.position + share.drawn, item.position or place.stream
-                place = Place(start.epoch, position, stream, self._position.next_epoch)
+                place = LoaderPlace(start.epoch, position, stream, self._position.next_epoch)
                 is_last = length is not None and cut.count(length - position) < 1
                 batch = Batch(iteration, item, weight._replace(batch=name), place, is_last)
                 tracker.deliver(batch)
@@ -437,7 +439,7 @@ class DataLoader(data.DataLoader[T_co]):
         return item.batch
 
     def _weighed(
-        self, inner: data.DataLoader[Any], start: Place, cut: Cut
+        self, inner: data.DataLoader[Any], start: LoaderPlace, cut: Cut
     ) -> Iterator[tuple[Fetched, Weight]]:
         balancer = self._balancer_for_job()
         items = self._shares(inner, start, cut)
@@ -470,7 +472,9 @@ class DataLoader(data.DataLoader[T_co]):
             return item.kept
         return float(weights.checked(self._weight_fn(item.batch)))
 
-    def _shares(self, inner: data.DataLoader[Any], start: Place, cut: Cut) -> Iterator[Fetched]:
+    def _shares(
+        self, inner: data.DataLoader[Any], start: LoaderPlace, cut: Cut
+    ) -> Iterator[Fetched]:
         seed = derive_seed(self._chosen_seed(), start.epoch)
         cast(fetch.Shares, inner.dataset).begin(seed, *self._epoch_calls)
         pace_at = partial(self._balancer.pace_at, start.epoch) if self._balancer else None

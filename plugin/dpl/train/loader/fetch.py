@@ -23,10 +23,10 @@ from torch.utils.data import (
 
 from dpl import comparing
 from dpl.train.balance.ring import PaceRing, Slot
+from dpl.train.contents.kept_samples import KeptSamples
 from dpl.train.contents.rows import Collate, rows_of, stacks_samples, trial_rows
 from dpl.train.loader import fingerprint, streams
 from dpl.train.loader.fingerprint import Fingerprint
-from dpl.train.loader.kept_samples import KeptSamples
 from dpl.train.loader.shares import Cut, Share
 from dpl.train.random_states import (
     derive_seed,

@@ -25,7 +25,7 @@ from dpl.train.loader.shares import proportions_of
 from dpl.train.weighting.loss_terms import Head
 
 if TYPE_CHECKING:
-    from dpl.train.loader.position import Place
+    from dpl.train.loader.position import LoaderPlace
 
 _MOST_WAITING = 256  # a loop that never calls dpl would otherwise keep a record of every batch
 
@@ -36,7 +36,12 @@ class Batch(Traceable):
     is_known = True
 
     def __init__(
-        self, iteration: "Iteration", item: Fetched, weight: Weight, place: "Place", is_last: bool
+        self,
+        iteration: "Iteration",
+        item: Fetched,
+        weight: Weight,
+        place: "LoaderPlace",
+        is_last: bool,
     ) -> None:
         super().__init__(item.batch)
         self.iteration, self.weight = iteration, weight
@@ -143,7 +148,7 @@ class CallCounts(NamedTuple):
 class Iteration:
     """One loop over a loader. It spans several epochs, if a prefetcher reads across their ends."""
 
-    start: "Place"  # where the loader was before its first batch
+    start: "LoaderPlace"  # where the loader was before its first batch
 
     def __init__(
         self,

@@ -123,7 +123,9 @@ def _follow(arguments: Any, result: Any) -> None:
     inputs, outputs = list(tensors_in(arguments)), list(tensors_in(result))
     node: Any = next(filter(None, (output.grad_fn for output in outputs)), None)
     if node is not None or any(isinstance(each, nn.Parameter) for each in inputs):
-        for source in _sources(inputs):
+        # A number from several batches, such as their tokens, does not show which one is in use.
+        telling = [each for each in inputs if each.dim() or len(_sources([each])) < 2]
+        for source in _sources(telling):
             if node is not None:
                 node.metadata.setdefault(_SOURCES, set()).add(source)
             source.touched(node)

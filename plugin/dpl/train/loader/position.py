@@ -14,21 +14,23 @@ from dpl.train.loader.iteration import Iteration, Reader
 from dpl.train.loader.tracker import BatchTracker
 
 
-class Place(NamedTuple):
+class LoaderPlace(NamedTuple):
     epoch: int
     position: int = 0  # items drawn from the sampler, batch sampler or stream
     stream: streams.Position | None = None
     next_epoch: int = 0  # the first that no loop has begun
 
 
-class Position:
-    def __init__(self, reader: Reader, place: Place, is_chosen: bool, begun: int = -1) -> None:
+class PositionKeeper:
+    def __init__(
+        self, reader: Reader, place: LoaderPlace, is_chosen: bool, begun: int = -1
+    ) -> None:
         self._reader = reader
         self._batches = 0  # that the latest loop has yielded
         self.choose(place, begun)
         self.is_chosen = is_chosen
 
-    def choose(self, place: Place, begun: int = -1) -> None:
+    def choose(self, place: LoaderPlace, begun: int = -1) -> None:
         self.read = place  # how far the loader has been read
         # It is kept apart from `read`, which an earlier loop's thread may still overwrite.
         self.next_epoch = place.next_epoch
@@ -36,15 +38,15 @@ class Position:
         self.begun = begun  # the latest epoch that has made its draw from the script's generator
         self._reader.resume_after = None
 
-    def begin(self) -> Place:
+    def begin(self) -> LoaderPlace:
         """Returns where a new loop starts."""
-        start = self.read if self.is_chosen else Place(self.next_epoch)
+        start = self.read if self.is_chosen else LoaderPlace(self.next_epoch)
         self.next_epoch = max(self.next_epoch, start.epoch + 1)
         self.read = start = start._replace(next_epoch=self.next_epoch)
         self.is_chosen = False
         return start
 
-    def advance(self, place: Place) -> None:
+    def advance(self, place: LoaderPlace) -> None:
         self._batches += 1
         if not self.is_chosen:
             self.read = place
@@ -67,13 +69,13 @@ class Position:
         self._followed = weakref.ref(batches, on_drop)
 
     @property
-    def now(self) -> Place:
+    def now(self) -> LoaderPlace:
         """That is `read`, less the batches that the script has yet to use."""
         if loop := self._loop_read_ahead():
             place = loop.used.place if loop.used else loop.start
             # A thread reaches the end of the epoch at no fixed time.
             is_over = loop.background and loop.used and loop.used.is_last
-            return Place(place.next_epoch, next_epoch=place.next_epoch) if is_over else place
+            return LoaderPlace(place.next_epoch, next_epoch=place.next_epoch) if is_over else place
         loop = self._reader.resume_after
         if self._reader.is_trained_on and loop and loop.open and loop.fetched:
             *earlier, newest = loop.newest

@@ -197,8 +197,9 @@ class BatchTracker:
                 is_peek = batch.iteration.yielded == 1 and not batch.iteration.exhausted
                 if batch.trained or batch.iteration.background or not is_peek:
                     switch.enter(batch.iteration)  # no fetch on this thread may have announced it
-                if batch.iteration.weighs:  # batch norm needs the weight in the forward pass
-                    self._activate(batch)
+            # Batch norm needs the weight in the forward pass, in a teacher's too.
+            if batch.iteration.weighs and batch is not self.in_use:
+                self._activate(batch)
 
     def _forget_touches(self) -> None:
         self._touched = None

@@ -13,7 +13,7 @@ from dpl.comm import world
 from dpl.train.loader.data_loader import DataLoader
 from dpl.train.loader.fetch import Collator, Fetched
 from dpl.train.loader.iteration import Batch
-from dpl.train.loader.position import Place
+from dpl.train.loader.position import LoaderPlace
 from dpl.train.loader.shares import Cut, Share
 from dpl.train.microbatches import plan
 from dpl.train.microbatches.passes import Microbatches
@@ -113,7 +113,9 @@ class MicrobatchLoader(DataLoader[T_co]):
     def _cut(self) -> Cut:
         return super()._cut()._replace(deal=self._planner)
 
-    def _shares(self, inner: data.DataLoader[Any], start: Place, cut: Cut) -> Iterator[Fetched]:
+    def _shares(
+        self, inner: data.DataLoader[Any], start: LoaderPlace, cut: Cut
+    ) -> Iterator[Fetched]:
         return map(self._with_part_weights, super()._shares(inner, start, cut))
 
     def _with_part_weights(self, item: Fetched) -> Fetched:

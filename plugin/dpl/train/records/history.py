@@ -4,8 +4,12 @@ Many mistakes look alike where they surface. A rank that skips a batch cannot be
 leaves the others to a pass of their own. So an error names no cause, and lists possible remedies.
 """
 
+import weakref
+from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
+
+from torch import Tensor
 
 from dpl import _torch
 from dpl.comm.backends.communicator import Communicator
@@ -76,6 +80,12 @@ class Record(NamedTuple):
         return "; ".join(parts)
 
 
+def _is_sum_of_numbers(operation: Operation) -> bool:
+    result = operation.result
+    is_number = isinstance(result, Tensor) and result.numel() == 1 and not result.is_inference()
+    return is_number and ("op", "sum") in operation.header.details
+
+
 class CallHistory:
     """One group's counts. The engine reports passes and steps, and the group reports batches."""
 
@@ -86,6 +96,8 @@ class CallHistory:
         self._steps = self._passes_since_step = 0
         self._batch = ""
         self._passes_on_batch = self._batches_without_pass = 0
+        # The latest numbers that the script has added up over the ranks, each with its version.
+        self._sums: deque[tuple[weakref.ref[Tensor], int]] = deque(maxlen=8)
 
     def note_batch(self, batch: str) -> None:
         if batch != self._batch:
@@ -95,6 +107,8 @@ class CallHistory:
     def saw(self, operation: Operation) -> None:
         if operation.header.kind in _COMBINING:
             self.combinations += 1
+            if _is_sum_of_numbers(operation):
+                self._sums.append((weakref.ref(operation.result), _torch.version(operation.result)))
         elif operation.header.kind == "step" and not operation.header.details:  # its first round
             self._steps += 1
             self._passes_since_step = 0
@@ -102,6 +116,11 @@ class CallHistory:
             self._passes_since_step += 1
             self._passes_on_batch += 1
             self._batches_without_pass = 0
+
+    def is_sum_over_ranks(self, number: Tensor) -> bool:
+        """Says whether this very tensor is the result of a recent all-reduce, and unchanged."""
+        sums = list(self._sums)
+        return any(each() is number and _torch.version(number) == at for each, at in sums)
 
     def record(self, awaited: Operation | None) -> Record:
         done = Record(

@@ -1,16 +1,19 @@
-"""Refuses a loss in which the script multiplies a mean by this rank's count, as one for DDP may.
+"""Refuses a loss in which the script weights the ranks by their counts itself, as for DDP.
 
-dpl would weight it by that count again. It cannot just leave that out, since the product may also
-be meant as a sum. The ranks compare their factors at the steps that wait for the GPU anyway.
+dpl would weight them again. It cannot just leave that out, since the loss may also be meant as a
+sum. The ranks compare their factors about as often as the drift check waits for the GPU.
 """
 
 import math
 
 from dpl.comm.builders import values_if_all_give_one
 from dpl.comm.engine.operation import Header
+from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.drift import is_due
+from dpl.train.weighting import terms
 from dpl.train.weighting.loss_terms import Head
+from dpl.train.weighting.terms import MeanTerm
 
 _HEADER = Header("factors", "comparison of the loss's factors")
 _WEIGHTED_TWICE = (
@@ -19,19 +22,34 @@ _WEIGHTED_TWICE = (
     'auto_weight=False. If it is to make a sum, give DistributedOptimizer loss_reduction="sum". '
     'If it is to make a mean over the samples, give loss_reduction="mean".'
 )
+_WHOLE_COUNT = (
+    "this loss divides a rank's sum by a count that is already added up over the ranks. dpl adds "
+    "up the counts itself, so the gradient would be too small. Leave the all-reduce out."
+)
 _MOST_TERMS = 8  # since reading each one waits for the GPU
 
 
 def refuse_own_weights(owner: TrainingGroup, head: Head, rows: float) -> None:
     """At some steps it is a round of its own, if the other ranks have such a loss too."""
+    if any(_is_over_whole_count(owner, mean) for mean in head.means):
+        owner.objections.refuse(_WHOLE_COUNT, owner.scheduler.rank == 0)
     scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
-    if not scaled or not any(is_due(stepper.drift.steps + 1) for stepper in owner.steppers):
+    # Optimizers take turns, so a check lasts for a step of each. An idle one has no say in when.
+    steps = [stepper.drift.steps for stepper in owner.steppers] if scaled else []
+    if not any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1)):
         return
     own = tuple((rows, float(mean.denominator), mean.whole_factor()) for mean in scaled)
     given = values_if_all_give_one(owner.scheduler, _HEADER, own)
     for term in zip(*given, strict=False):
         if _is_weighted([each for each in term if all(each)]):
             owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
+
+
+def _is_over_whole_count(owner: TrainingGroup, mean: MeanTerm) -> bool:
+    """A script that also multiplies the term, as by the number of ranks, makes up for that."""
+    if not (mean.divides and owner.history.is_sum_over_ranks(terms.constant_of(mean.node))):
+        return False
+    return "Mul" not in map(kind_of, [*mean.scalings, *inputs_of(mean.node)])
 
 
 def _is_weighted(by_rank: list[tuple[float, float, float]]) -> bool:

@@ -9,16 +9,17 @@ import copy
 import io
 import pickle
 from collections.abc import MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from dpl.train.loader.shares import Share
+if TYPE_CHECKING:
+    from dpl.train.loader.shares import Share
 
 
 class KeptSamples:
-    def __init__(self, share: Share, samples: Any) -> None:
+    def __init__(self, share: "Share", samples: Any) -> None:
         self.share = share
         self._packed: Tensor | None = None
         self._samples = _shallow_copies(samples)
