@@ -759,3 +759,21 @@ def test_a_teachers_batch_norm_behind_a_prefetcher_counts_the_batch_that_it_sees
 
     strict()
     assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_batch_norm_is_renewed_behind_a_prefetcher_and_not_upset_by_a_look_at_a_stored_batch():
+    def script(run):
+        model, optimizer = learner(run, lambda: nn.Sequential(mlp(), nn.BatchNorm1d(3).double()))
+        loader = load(run, pairs(run, 20))
+        stored, _ = list(loader)[-1]
+        for batch in loader:
+            with torch.no_grad():
+                model.eval()(stored)
+            fit(model.train(), optimizer, [batch])
+        averaged = copy.deepcopy(model)
+        torch.optim.swa_utils.update_bn(ahead(x * 1 for x, _ in loader), averaged)
+        return model, averaged
+
+    strict()
+    assert_trains_as_one(script)

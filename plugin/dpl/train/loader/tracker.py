@@ -189,16 +189,20 @@ class BatchTracker:
         if (node is None and not self.is_user()) or _torch.current_task() != -1:
             return
         with self._lock:
+            before = self.in_use or self._touched
             self._touched, batch.iteration.shows_use = batch, True
             if batch.iteration not in self._iterations:  # the script has stored the batch
                 self._iterations.insert(0, batch.iteration)
-            if node is not None and batch not in self._in_graphs:
+            if is_new := node is not None and batch not in self._in_graphs:
                 self._in_graphs.append(batch)
                 is_peek = batch.iteration.yielded == 1 and not batch.iteration.exhausted
                 if batch.trained or batch.iteration.background or not is_peek:
                     switch.enter(batch.iteration)  # no fetch on this thread may have announced it
-            # Batch norm needs the weight in the forward pass, in a teacher's too.
-            if batch.iteration.weighs and batch is not self.in_use:
+            # Batch norm needs the weight in the forward pass. A teacher's makes no graph, and nor
+            # does a look at a stored batch, so that counts only for a new batch of the same loop.
+            is_same_loop = before and before is not batch and before.iteration is batch.iteration
+            is_next = is_same_loop and batch in batch.iteration.waiting
+            if batch.iteration.weighs and (is_new or is_next):
                 self._activate(batch)
 
     def _forget_touches(self) -> None:
