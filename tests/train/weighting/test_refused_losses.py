@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 import dpl
-from support.loops import strict
+from support.loops import learner, load, pairs, strict
 from support.losses import IN_PARTS, LOSSES, script, tokens
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
@@ -86,6 +86,29 @@ def test_a_sum_over_a_count_that_the_script_has_added_up_is_refused():
         lambda summed, whole, ranks: summed / (whole.double() / ranks),
     ):
         assert_trains_as_one(functools.partial(train, divide=as_for_ddp))
+
+
+@on_ranks("2-shm")
+def test_a_count_that_is_added_up_suits_the_gathered_batch_but_no_microbatch():
+    def gathered(run):
+        model, optimizer = learner(run)
+        loader = load(run, pairs(run, 12))
+        for x, _ in loader:
+            out, rows = model(x), torch.tensor(len(x))
+            if not run.alone:
+                out, rows = loader.gather(out, grad=True), dpl.allreduce(rows)
+            (out.square().sum() / rows).backward()
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(gathered)
+    run = Together({})
+    model, _optimizer = learner(run)
+    with refused("already added up over the ranks"):
+        for batch in dpl.MicrobatchLoader(pairs(run, 8), 8, microbatch_size=2):
+            rows = dpl.allreduce(torch.tensor(4))
+            for x, _ in batch:
+                (model(x).square().sum() / rows).backward()
 
 
 @on_ranks("3-shm")

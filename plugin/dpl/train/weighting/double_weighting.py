@@ -11,9 +11,9 @@ from dpl.comm.engine.operation import Header
 from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.drift import is_due
-from dpl.train.weighting import terms
+from dpl.train.weighting import sources, terms
+from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
-from dpl.train.weighting.terms import MeanTerm
 
 _HEADER = Header("factors", "comparison of the loss's factors")
 _WEIGHTED_TWICE = (
@@ -31,8 +31,6 @@ _MOST_TERMS = 8  # since reading each one waits for the GPU
 
 def refuse_own_weights(owner: TrainingGroup, head: Head, rows: float) -> None:
     """At some steps it is a round of its own, if the other ranks have such a loss too."""
-    if any(_is_over_whole_count(owner, mean) for mean in head.means):
-        owner.objections.refuse(_WHOLE_COUNT, owner.scheduler.rank == 0)
     scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
     # Optimizers take turns, so a check lasts for a step of each. An idle one has no say in when.
     steps = [stepper.drift.steps for stepper in owner.steppers] if scaled else []
@@ -45,11 +43,14 @@ def refuse_own_weights(owner: TrainingGroup, head: Head, rows: float) -> None:
             owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
 
 
-def _is_over_whole_count(owner: TrainingGroup, mean: MeanTerm) -> bool:
-    """A script that also multiplies the term, as by the number of ranks, makes up for that."""
-    if not (mean.divides and owner.history.is_sum_over_ranks(terms.constant_of(mean.node))):
-        return False
-    return "Mul" not in map(kind_of, [*mean.scalings, *inputs_of(mean.node)])
+def refuse_whole_counts(owner: TrainingGroup, head: Head, call: BackwardCall) -> None:
+    for mean in head.means:
+        if mean.divides and owner.history.is_sum_over_ranks(terms.constant_of(mean.node)):
+            # A script that also multiplies the term, as by the number of ranks, makes up for it.
+            is_multiplied = "Mul" in map(kind_of, [*mean.scalings, *inputs_of(mean.node)])
+            is_right = is_multiplied or sources.depends_on_gather(mean.node)
+            if not is_right and call.reached(owner.steppers):
+                owner.objections.refuse(_WHOLE_COUNT, owner.scheduler.rank == 0)
 
 
 def _is_weighted(by_rank: list[tuple[float, float, float]]) -> bool:

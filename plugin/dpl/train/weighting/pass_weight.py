@@ -15,7 +15,14 @@ from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
-from dpl.train.weighting import loss_terms, negatives, sources, term_factors, weights
+from dpl.train.weighting import (
+    double_weighting,
+    loss_terms,
+    negatives,
+    sources,
+    term_factors,
+    weights,
+)
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.terms import leaves_out
@@ -129,6 +136,8 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     if batch is not None and head is not None:
         rows = int((loop.weight if loop else batch.rows_in(head)) or 0)
         _refuse_functions_of_masked_means(owner, head, rows, call)
+        if batch.is_known:
+            double_weighting.refuse_whole_counts(owner, head, call)
         # A loss is of one kind throughout, and a single batch could look like any by chance.
         if not all(stepper.drift.steps for stepper in steppers):
             all_rows = batch.share.total * (1 if batch.is_known else rows)
