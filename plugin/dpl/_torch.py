@@ -219,8 +219,8 @@ def _users_of_unshared_memory() -> tuple[int, int] | None:
 
 
 _UNSHARED = _users_of_unshared_memory()
-# For csrc: two calls that lead from a tensor to a count, and the most that is if it has no alias.
-# Where torch cannot tell, the stand-ins make every tensor seem to have one.
+# For csrc: the call that finds a tensor's storage, the call that counts that storage's users, and
+# the count for a tensor with no alias. Where torch cannot tell, every tensor seems to have one.
 alias_probe: tuple[Callable[[Tensor], int], Callable[[int], int], int] = (
     (id, int, 0) if _UNSHARED is None else (_storage_address, _use_count, _UNSHARED[0])
 )

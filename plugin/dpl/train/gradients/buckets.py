@@ -166,7 +166,7 @@ class Bucket:
         if stream is not None:
             if stream is not memory.stream:
                 memory.flat.record_stream(stream)
-            if len(self._writers) != 1 or stream.cuda_stream not in self._writers:
+            if self._writers.keys() != {stream.cuda_stream}:
                 self._follow_writers(watch.gradients, stream)
         _torch.foreach_copy_(memory.views, watch.gradients)
         tensors.weigh(memory.flat, factor)

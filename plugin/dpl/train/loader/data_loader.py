@@ -419,7 +419,7 @@ class DataLoader(data.DataLoader[T_co]):
                 yield self._present(item, batch)
             iteration.exhausted = True
             self._position.finish()
-            if not (iteration.behind or iteration.background):
+            if iteration.is_over:
                 tracker.last_run_out = RunOut(began, tracker.fetches, iteration.yielded)
         finally:
             if not is_finalizing():

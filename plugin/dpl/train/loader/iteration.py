@@ -191,6 +191,11 @@ class Iteration:
         return self.newest[-1] if self.newest else None
 
     @property
+    def is_over(self) -> bool:
+        """Says whether a loop that does not read ahead has run to the epoch's end."""
+        return self.exhausted and not (self.behind or self.background)
+
+    @property
     def has_marks(self) -> bool:
         """It has none under torch.compile, or if its batches hold no tensors."""
         return any(batch.marked for batch in list(self.newest))

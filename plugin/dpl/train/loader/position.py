@@ -32,7 +32,7 @@ class PositionKeeper:
 
     def choose(self, place: LoaderPlace, begun: int = -1) -> None:
         self.read = place  # how far the loader has been read
-        # It is kept apart from `read`, which an earlier loop's thread may still overwrite.
+        # `read` has a next epoch too, but an earlier loop's thread may still overwrite `read`.
         self.next_epoch = place.next_epoch
         self.is_chosen = True  # the next loop starts at `read`, so no earlier one moves that
         self.begun = begun  # the latest epoch that has made its draw from the script's generator
@@ -61,8 +61,9 @@ class PositionKeeper:
 
         def on_drop(_: object) -> None:
             other = tracker.last_run_out
-            is_beside = other and (other.began, other.ended) == (began, tracker.fetches)
-            if other and is_beside and self._batches >= other.batches:
+            if other is None or (other.began, other.ended) != (began, tracker.fetches):
+                return
+            if self._batches >= other.batches:
                 self.finish()
 
         # A generator's `finally` would not run if zip() has never fetched from it.
@@ -70,7 +71,7 @@ class PositionKeeper:
 
     @property
     def now(self) -> LoaderPlace:
-        """That is `read`, less the batches that the script has yet to use."""
+        """The position to save: `read`, less the batches that the script has yet to use."""
         if loop := self._loop_read_ahead():
             place = loop.used.place if loop.used else loop.start
             # A thread reaches the end of the epoch at no fixed time.

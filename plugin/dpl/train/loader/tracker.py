@@ -198,8 +198,9 @@ class BatchTracker:
                 is_peek = batch.iteration.yielded == 1 and not batch.iteration.exhausted
                 if batch.trained or batch.iteration.background or not is_peek:
                     switch.enter(batch.iteration)  # no fetch on this thread may have announced it
-            # Batch norm needs the weight in the forward pass. A teacher's makes no graph, and nor
-            # does a look at a stored batch, so that counts only for a new batch of the same loop.
+            # Batch norm needs the weight in the forward pass, also in a teacher's, which makes no
+            # graph. But a look at a stored batch makes none either. So a pass with no graph
+            # changes the weight only if it is on a waiting batch of the loop that is in use.
             is_same_loop = before and before is not batch and before.iteration is batch.iteration
             is_next = is_same_loop and batch in batch.iteration.waiting
             if batch.iteration.weighs and (is_new or is_next):
@@ -288,8 +289,7 @@ class BatchTracker:
     def _refuse_cycle_over_rest(self, batch: Batch) -> None:
         loop = batch.iteration
         is_repeated = batch.is_first and batch.trained and batch is not loop.recent
-        is_over = loop.exhausted and not (loop.behind or loop.background)
-        if loop.start.position and is_over and is_repeated:
+        if loop.start.position and loop.is_over and is_repeated:
             self._owner.objections.refuse(advice.repeated_rest(loop))
 
     def begin_pass(self, accumulating: bool) -> None:

@@ -32,7 +32,8 @@ _MOST_TERMS = 8  # since reading each one waits for the GPU
 def refuse_own_weights(owner: TrainingGroup, head: Head, rows: float) -> None:
     """At some steps it is a round of its own, if the other ranks have such a loss too."""
     scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
-    # Optimizers take turns, so a check lasts for a step of each. An idle one has no say in when.
+    # The steps of all optimizers are added up, since an idle one's count could stay due for ever.
+    # They take turns, so a check lasts for as many steps as there are optimizers.
     steps = [stepper.drift.steps for stepper in owner.steppers] if scaled else []
     if not any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1)):
         return
@@ -44,9 +45,10 @@ def refuse_own_weights(owner: TrainingGroup, head: Head, rows: float) -> None:
 
 
 def refuse_whole_counts(owner: TrainingGroup, head: Head, call: BackwardCall) -> None:
+    """Refuses a rank's sum that is divided by the result of an all-reduce."""
     for mean in head.means:
         if mean.divides and owner.history.is_sum_over_ranks(terms.constant_of(mean.node)):
-            # A script that also multiplies the term, as by the number of ranks, makes up for it.
+            # A factor may be the number of ranks, which makes the gradient right again.
             is_multiplied = "Mul" in map(kind_of, [*mean.scalings, *inputs_of(mean.node)])
             is_right = is_multiplied or sources.depends_on_gather(mean.node)
             if not is_right and call.reached(owner.steppers):

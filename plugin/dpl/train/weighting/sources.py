@@ -92,7 +92,10 @@ def _row_by_row(edge: Edge) -> Iterator[Edge]:
 
 
 def _pools_rows(node: Any, number: int) -> bool:
-    """The lengths cannot tell, since the result may have as many rows as the input by chance."""
+    """Says whether the node combines its input's rows, going by its recorded dimensions.
+
+    The lengths cannot tell, since the result may have as many rows as the input by chance.
+    """
     if kind_of(node) not in kinds.POOLING:
         return False
     dims = _torch.saved(node, "dim")

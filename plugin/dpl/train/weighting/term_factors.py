@@ -46,6 +46,10 @@ class _Opening(NamedTuple):
     own: list[counts.Count]  # this rank's counts for those
     totals: Tensor | None  # all ranks'; None if their terms differ
 
+    def has_counts(self, own: list[counts.Count]) -> bool:
+        """On a GPU this waits for the counts."""
+        return list(map(float, own)) == list(map(float, self.own))
+
 
 def weigh_by_counts(
     owner: TrainingGroup, batch: "AnyBatch", head: Head, call: BackwardCall
@@ -66,9 +70,9 @@ def weigh_by_counts(
     own = [mean.weight if rows else 0 for mean in head.means]
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
-    # Of an unknown batch, only the counts tell a repetition. Reading them waits for a GPU.
+    # Where the batch is unknown, only the counts tell a repetition from the next batch.
     opening = batch.opening
-    if opening is None or not (batch.is_known or [*map(float, own)] == [*map(float, opening.own)]):
+    if opening is None or not (batch.is_known or opening.has_counts(own)):
         if batch.is_known and terms is not _BY_SAMPLE:
             double_weighting.refuse_own_weights(owner, head, rows)
         opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own))
