@@ -30,6 +30,17 @@ bool requires_grad(PyObject* tensor) {
   return owned(PyObject_GetAttr(tensor, name)).get() == Py_True;
 }
 
+Reference gradient_of(PyObject* parameter) {
+  static PyObject* const name = PyUnicode_InternFromString("grad");
+  return owned(PyObject_GetAttr(parameter, name));
+}
+
+PyObject* item_of(PyObject* list, Py_ssize_t index) {
+  PyObject* item = PyList_GetItem(list, index);
+  if (item == nullptr) throw PythonError{};
+  return item;
+}
+
 Reference call(PyObject* function, PyObject* argument) {
   return owned(PyObject_CallFunctionObjArgs(function, argument, nullptr));
 }
@@ -99,7 +110,6 @@ PyObject* count_gradient(Arguments& args) {
 
 // All that a full bucket must know of its gradients, in one visit. See train/gradients/edits.py.
 PyObject* read_gradients(Arguments& args) {
-  static PyObject* const grad = PyUnicode_InternFromString("grad");
   PyObject *parameters = args.object(), *newest = args.object(), *plain_class = args.object();
   PyObject *version_of = args.object(), *storage_of = args.object(), *users_of = args.object();
   const size_t users_if_unshared = args.number();
@@ -108,7 +118,7 @@ PyObject* read_gradients(Arguments& args) {
   bool is_shared = false;
   for (Py_ssize_t i = 0; i < count; ++i) {
     PyObject* parameter = PyList_GetItem(parameters, i);
-    PyObject* gradient = owned(PyObject_GetAttr(parameter, grad)).release();
+    PyObject* gradient = gradient_of(parameter).release();
     PyList_SetItem(gradients.get(), i, gradient);
     const bool is_plain = reinterpret_cast<PyObject*>(Py_TYPE(gradient)) == plain_class;
     if (!is_plain || requires_grad(gradient)) return none();
@@ -124,12 +134,28 @@ PyObject* read_gradients(Arguments& args) {
   return PyTuple_Pack(3, gradients.get(), versions.get(), is_shared ? Py_True : Py_False);
 }
 
+// Gives the gradients the plain class. Says if any had lost its class, its version or its parameter.
+PyObject* end_watch(Arguments& args) {
+  PyObject *parameters = args.object(), *gradients = args.object(), *versions = args.object();
+  PyObject *watched_class = args.object(), *plain_class = args.object(), *version_of = args.object();
+  static PyObject* const class_name = PyUnicode_InternFromString("__class__");
+  bool is_edited = false;
+  for (Py_ssize_t i = 0, count = checked(PyList_Size(gradients)); i < count; ++i) {
+    PyObject* gradient = item_of(gradients, i);
+    is_edited |= reinterpret_cast<PyObject*>(Py_TYPE(gradient)) != watched_class;
+    checked(PyObject_SetAttr(gradient, class_name, plain_class));
+    const Reference version = call(version_of, gradient);
+    is_edited |= checked(PyObject_RichCompareBool(version.get(), item_of(versions, i), Py_NE)) != 0;
+    is_edited |= gradient_of(item_of(parameters, i)).get() != gradient;
+  }
+  return PyBool_FromLong(is_edited);
+}
+
 // `values` is a list with one for each object, or else the value for all.
 PyObject* set_each(Arguments& args) {
   PyObject *objects = args.object(), *name = args.object(), *values = args.object();
   for (Py_ssize_t i = 0, count = checked(PyList_Size(objects)); i < count; ++i) {
-    PyObject* value = PyList_Check(values) ? PyList_GetItem(values, i) : values;
-    if (value == nullptr) throw PythonError{};
+    PyObject* value = PyList_Check(values) ? item_of(values, i) : values;
     checked(PyObject_SetAttr(PyList_GetItem(objects, i), name, value));
   }
   return none();
@@ -181,7 +207,7 @@ PyObject* identities_of(Arguments& args) {
 
 PyMethodDef tensor_list_methods[] = {
     CALL(use_exchange_table), CALL(stream_of), CALL(form_of), CALL(sample_of), CALL(can_overwrite),
-    CALL(count_gradient), CALL(read_gradients), CALL(set_each), CALL(identities_of),
+    CALL(count_gradient), CALL(read_gradients), CALL(end_watch), CALL(set_each), CALL(identities_of),
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -35,7 +35,7 @@ from dpl.train.checkpoint.api import load, save, state_dict
 from dpl.train.checkpoint.checkpointer import Checkpointer
 from dpl.train.clip_grad_norm import clip_grad_norm_
 from dpl.train.draws.shared import shared_rng
-from dpl.train.join import join
+from dpl.train.joining.join import join
 from dpl.train.lamb import Lamb
 from dpl.train.loader.data_loader import DataLoader
 from dpl.train.microbatches.loader import MicrobatchLoader

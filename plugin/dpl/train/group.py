@@ -7,6 +7,7 @@
 To follow a step, read this file, gradients/reducer.py and step.py, in that order.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from operator import call
@@ -15,8 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from dpl.comm import world
-from dpl.comm.engine.operation import Header, Operation
-from dpl.comm.engine.scheduler import GroupScheduler
+from dpl.comm.engine.callers import is_foreign
 from dpl.comm.world import Group
 from dpl.train.records.cut_graphs import CutGraphs
 from dpl.train.records.history import CallHistory
@@ -41,6 +41,11 @@ class Weight(NamedTuple):
     filler: bool = False  # this rank holds no sample of that batch
 
 
+def share_of(weight: float, total: float, ranks: int) -> float:
+    """Returns a rank's fraction of the total weight. Where that is 0, all ranks count alike."""
+    return weight / total if total else 1 / ranks
+
+
 class TrainingGroup:
     """The whole job's object outlasts shutdown(), since its wrapped optimizers do."""
 
@@ -52,13 +57,19 @@ class TrainingGroup:
         self.cut_graphs = CutGraphs()
         self.has_gathered_gradients = False  # in any group; until then no graph is searched for it
         self.models = GroupModels()
-        # By kind of operation: builds the part of a rank that did not call it, if not just zeros.
-        self.shadows: dict[str, Callable[[Header], Operation]] = {}
+        self.is_joined = False  # this rank is inside dpl.join()
+        self.trainer = threading.current_thread()  # the last to wrap, step, join or take weight 0
+        self.scheduler = world.scheduler_of(group)
         self.begin_session()
 
     def begin_session(self) -> None:
         """Starts afresh what lasts only from init() to shutdown()."""
+        earlier, self.scheduler = self.scheduler, world.scheduler_of(self.group)
+        self.scheduler.set_join_hook(earlier.rounds.join_hook)
         self.weight = Weight(1, self.scheduler.size)
+        self.share = 1 / self.scheduler.size  # this rank's fraction of the total weight
+        # It has had weight 0 since its last pass or step. A loader may have set another by now.
+        self.may_skip_pass = False
         self.tracker: BatchTracker | None = None  # from the first loader on
         self.balancer: Balancer | None = None  # in the loop over a loader with balance=True
         # Small sums that travel in the round that ends a pass, if all ranks have the same names.
@@ -68,10 +79,6 @@ class TrainingGroup:
         self.scheduler.set_history(self.history)
         if self.reducer is not None:
             self.reducer.begin_session()
-
-    @property
-    def scheduler(self) -> GroupScheduler:
-        return world.scheduler_of(self.group)
 
     @property
     def steppers(self) -> list["Stepper"]:
@@ -93,17 +100,20 @@ class TrainingGroup:
     def gradient_sets(self) -> list["GradientSet"]:
         return self.reducer.sets.all() if self.reducer else []
 
-    @property
-    def is_joined(self) -> bool:
-        """Says whether this rank is inside dpl.join()."""
-        return self.reducer is not None and self.reducer.state.is_joined
-
     def assign(self, weight: Weight) -> None:
         """Sets the weight with no communication. Every rank must give the same total."""
-        self.weight = weight
+        self.weight, self.share = weight, share_of(weight.own, weight.total, self.scheduler.size)
         self.history.note_batch(weight.batch)
-        if self.reducer is not None:
-            self.reducer.weights_changed()
+        if weight.own == 0:
+            self.may_skip_pass = True
+            if not is_foreign(thread := threading.current_thread()):
+                self.trainer = thread
+        for gradients in self.gradient_sets:
+            gradients.follow_weights()
+
+    def note_caught_up(self) -> None:
+        """This rank has made a pass or a step with the others, so only its weight now counts."""
+        self.may_skip_pass = self.weight.own == 0
 
 
 _groups: dict[Group | None, TrainingGroup] = {}

@@ -16,18 +16,18 @@ from dpl.comm.engine.operation import Header
 from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train import mode_changes, seams
-from dpl.train.batch_norm import SyncBatchNorm, interception, places
+from dpl.train.batch_norm import SyncBatchNorm, interception
 from dpl.train.fsdp import model as fsdp
 from dpl.train.gradients.fusion import COMPRESSIONS
 from dpl.train.gradients.reducer import reducer_for
 from dpl.train.group import training_groups
-from dpl.train.replicas import copying, ddp_wrapper, local, outside_step
-from dpl.train.replicas.buffers import to_copy
+from dpl.train.joining.shadows import Shadows
+from dpl.train.replicas import copying, ddp_wrapper, outside_step
 from dpl.train.seams import SplitModel, StateHooks
 from dpl.train.sharding.optimizers import can_use_slices
 from dpl.train.sharding.sharded_step import ShardedStep
 from dpl.train.step import Stepper, StepSettings
-from dpl.train.weighting import counts, pass_weight
+from dpl.train.weighting import pass_weight
 
 if TYPE_CHECKING:
     # Python's types cannot say "the argument's class, and more". With Any as a base, the result can
@@ -160,7 +160,7 @@ def DistributedOptimizer(
     reducer = reducer_for(group)
     if fsdp.sharded_modules(model):
         _check_with_fsdp(model, shard, compression)
-        fsdp.adopt(model, reducer)
+        fsdp.adopt(model, reducer.owner)
     ownership = reducer.new_ownership(COMPRESSIONS[compression])
     try:
         settings = StepSettings(
@@ -230,7 +230,7 @@ def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ..
     header = Header("wrap", "DistributedOptimizer")
     replica.refuse_unreadable()
     # The models come first: a difference there explains most differences in the settings.
-    copy_model(stepper, header, 0)
+    stepper.copy_model(header, 0)
     copying.copy_shards(replica.inventory.sharded)
     replica.has_copied_all()
     stepper.round.copy_new_parameters(header._replace(details=compared))
@@ -247,28 +247,17 @@ def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ..
 
 
 def _register_model(stepper: Stepper) -> None:
-    """Makes the model known to batch norm's layers, and to a DDP wrapper around it."""
-    owner, model = stepper.reducer.owner, stepper.replica.model
+    """Makes the model known to the engine, to batch norm's layers, and to a DDP wrapper."""
+    owner, model = stepper.owner, stepper.replica.model
     recency = 1 + max(each.models.recency for each in training_groups())
     microbatches = model.microbatches if isinstance(model, SplitModel) else 1
     owner.models.add(model, recency, stepper.settings.syncs_batch_norm, microbatches)
-    places.let_ranks_skip(owner)
-    counts.let_ranks_skip(owner)
+    owner.scheduler.set_join_hook(Shadows(owner))
     if len(stepper.ranks) > 1:
         interception.wrap_torchs_sync_layer()
         ddp_wrapper.wrap_forward()
     if stepper.settings.syncs_batch_norm:
         interception.wrap_plain_layers(apart_from=SyncBatchNorm)
-
-
-def copy_model(stepper: Stepper, header: Header, root: int) -> None:
-    """Collective: overwrites the parameters, and the buffers that are not each rank's own."""
-    replica, shares_buffers = stepper.replica, stepper.settings.shares_buffers
-    named = replica.everything + to_copy(replica.inventory, shares_buffers)
-    parts = [part for name, tensor in named for part in copying.plain_parts(name, tensor)]
-    copying.copy_tensors(stepper.scheduler, header, parts, root)
-    for module in replica.inventory.modules.values():
-        local.mark_buffers(module, not shares_buffers)
 
 
 def _optimizers_inside(thing: object) -> dict[str, Optimizer]:

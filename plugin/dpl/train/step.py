@@ -4,6 +4,7 @@ The gradients are usually reduced by then, at the end of backward: see gradients
 step_round.py has the round in which the ranks agree.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 from dpl import comparing
 from dpl.comm.engine.call_site import call_site
-from dpl.comm.engine.operation import Operation
+from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
@@ -24,7 +25,8 @@ from dpl.train.gradients.registry import Ownership
 from dpl.train.gradients.step_norm import KnownNorm
 from dpl.train.group import training_group
 from dpl.train.layout_cache import gradients_of
-from dpl.train.replicas.buffers import SharedBuffers
+from dpl.train.replicas import copying, local
+from dpl.train.replicas.buffers import SharedBuffers, to_copy
 from dpl.train.replicas.drift import DriftCheck, is_due
 from dpl.train.replicas.replica import Replica
 from dpl.train.replicas.sampled_steps import SampledSteps
@@ -57,7 +59,8 @@ class Stepper:
         ownership: Ownership,
         settings: StepSettings,
     ) -> None:
-        self.reducer, self.ownership, self.settings = reducer, ownership, settings
+        self.owner, self.reducer = reducer.owner, reducer
+        self.ownership, self.settings = ownership, settings
         self.site, self.ranks = call_site(), self.scheduler.ranks
         self.channel = "step", ownership.own_set.number
         self.replica = Replica(optimizer, model)
@@ -78,7 +81,7 @@ class Stepper:
 
     @property
     def scheduler(self) -> GroupScheduler:
-        return self.reducer.scheduler
+        return self.owner.scheduler
 
     @property
     def syncs_batch_norm(self) -> bool:
@@ -89,7 +92,18 @@ class Stepper:
         """Hooks the parameters, and makes the stepper known to its group."""
         self._update_ownership()
         switch.passes_with_draws = 0  # a new optimizer may have a loop of another kind
-        self.reducer.owner.add_stepper(self)
+        self.owner.add_stepper(self)
+        self.owner.trainer = threading.current_thread()
+        self.owner.note_caught_up()
+
+    def copy_model(self, header: Header, root: int) -> None:
+        """Collective: overwrites the parameters, and the buffers that are not each rank's own."""
+        replica, shares_buffers = self.replica, self.settings.shares_buffers
+        named = replica.everything + to_copy(replica.inventory, shares_buffers)
+        parts = [part for name, tensor in named for part in copying.plain_parts(name, tensor)]
+        copying.copy_tensors(self.scheduler, header, parts, root)
+        for module in replica.inventory.modules.values():
+            local.mark_buffers(module, not shares_buffers)
 
     # One step, from top to bottom.
 
@@ -128,15 +142,14 @@ class Stepper:
     def agree(self) -> KnownNorm:
         """Collective: leaves the whole batch's gradients, and equal buffers, on every rank."""
         switch.begin_update()
-        replica, is_alone = self.replica, len(self.ranks) == 1
-        joined = self.reducer.state.is_joined
-        if joined and self.settings.shard:
+        owner, replica, is_alone = self.owner, self.replica, len(self.ranks) == 1
+        if owner.is_joined and self.settings.shard:
             raise self.cannot_join()
         if not is_alone:
-            self.scheduler.refuse_capture("step")
+            owner.scheduler.refuse_capture("step")
         replica.follow(model_too=not (self._model_scanned or is_alone))
         self._update_ownership()
-        weights.begin_step(self.reducer.group, joined)
+        weights.begin_step(owner)
         training_group(None).cut_graphs.check(replica.optimized)
         known = KnownNorm(self.ownership.gradients.norm_cache)
         if replica.local and self.settings.max_grad_norm is not None:
@@ -146,7 +159,7 @@ class Stepper:
         if not is_alone:
             known = self._meet(known)
         if is_due(self.drift.steps):
-            self.reducer.owner.objections.read()
+            owner.objections.read()
         if self.before_update is not None:
             self.before_update()
         if comparing.recorder:
@@ -155,19 +168,18 @@ class Stepper:
 
     def _meet(self, known: KnownNorm) -> KnownNorm:
         """Runs the step's round."""
-        reducer = self.reducer
-        reducer.state.begin_step()
+        owner = self.owner
+        owner.trainer = threading.current_thread()
         try:
-            agreed: KnownNorm = self.scheduler.run(self.round.operation(known))
+            agreed: KnownNorm = owner.scheduler.run(self.round.operation(known))
         finally:
-            reducer.state.end_wait()
             self._model_scanned = False  # only now, as the rank may have shadowed a pass
-        reducer.state.caught_up(reducer.owner.weight.own)
-        if reducer.warnings:
-            reducer.give_warnings()
+        owner.note_caught_up()
+        if self.reducer.warnings:
+            self.reducer.give_warnings()
         if self.replica.inventory.sharded and is_due(self.drift.steps):
             self.drift.compare_shards()
-        self._sampled.after_round(self.drift.steps, reducer.state.is_joined)
+        self._sampled.after_round(self.drift.steps, owner.is_joined)
         return agreed
 
     def measure(self, known: KnownNorm) -> tuple[clipping.Gradients, Tensor | None]:
@@ -177,7 +189,7 @@ class Stepper:
         return step_norm.measure(self.replica, self.ownership, known, limit)
 
     def whole_batch_loss(self, loss: Any) -> Any:
-        return loss if loss is None else weights.closure_loss(loss, self.reducer.group)
+        return loss if loss is None else weights.closure_loss(loss, self.owner.group)
 
     @no_compile
     def end_update(self) -> None:
@@ -229,6 +241,4 @@ class Stepper:
 
     def rounds_by_stage(self) -> bool:
         """Says if the stages of a pipeline may round the coming update differently."""
-        return self.settings.shard or (
-            len(self.ranks) > 1 and self.ownership.gradients.state.is_local
-        )
+        return self.settings.shard or (len(self.ranks) > 1 and self.ownership.gradients.is_local)

@@ -24,7 +24,6 @@ from dpl.train.fsdp.model import Reduced, reductions_differ, take_reductions
 from dpl.train.gradients import late
 from dpl.train.gradients.reducer import Reducer
 from dpl.train.gradients.registry import Ownership
-from dpl.train.gradients.state import LastPass
 from dpl.train.gradients.step_norm import KnownNorm
 from dpl.train.replicas import unwrapped
 from dpl.train.replicas.buffers import BufferSummary, SharedBuffers
@@ -65,9 +64,9 @@ class StepRound:
         buffers: SharedBuffers,
         channel: Hashable,
     ) -> None:
-        self.reducer, self.ownership = reducer, ownership
+        self.owner, self.reducer, self.ownership = reducer.owner, reducer, ownership
         self.drift, self.replica = drift, drift.replica
-        self.ranks, self.channel, self._buffers = reducer.scheduler.ranks, channel, buffers
+        self.ranks, self.channel, self._buffers = reducer.owner.scheduler.ranks, channel, buffers
         self.header = Header(channel, "step")
         self._buffers_header = Header(channel, "step", (("part", "copying the buffers"),))
         self.owes_buffers = False  # a second round copies them, after the update
@@ -96,26 +95,27 @@ class StepRound:
             owed,
             unwrapped.keys() if is_due(self.drift.steps) else (),
             self.replica.has_changed,
-            self.reducer.owner.weight.own > 0,
+            self.owner.weight.own > 0,
             norm_known,
             known.local_squares is not None,
             defers,
-            take_reductions(self.reducer.owner, inventory.modules) if inventory.sharded else (),
+            take_reductions(self.owner, inventory.modules) if inventory.sharded else (),
         )
 
     def _owed(self) -> late.Owed:
         """Lists the gradient sets that backward has left unreduced on this rank."""
         own = self.ownership.gradients
         # In a hook, the gradient may be newer than the state: dpl's own hook may not have run yet.
-        no_pass = not own.state.reduced_since_step or _torch.current_task() != -1
+        no_pass = not own.reduced_since_step or _torch.current_task() != -1
         assigned = no_pass and late.has_gradients(own)
         owed: late.Owed = ()
         for gradients in self.ownership.sets:
-            state = gradients.state
-            if state.is_local:
+            if gradients.is_local:
                 owed += ((gradients.number, late.kind_of_local(gradients)),)
             elif (
-                state.in_pass or state.has_unreduced or (assigned and late.has_gradients(gradients))
+                gradients.in_pass
+                or gradients.has_unreduced
+                or (assigned and late.has_gradients(gradients))
             ):
                 owed += ((gradients.number, late.UNREDUCED),)
         return owed
@@ -150,7 +150,7 @@ class StepRound:
         if self.owes_buffers:
             buffers = self._buffers.summarize(is_due(self.drift.steps))
             announcement = Announcement(buffers=buffers, has_data=self._had_data)
-            self.reducer.scheduler.run(self._copying_buffers(announcement))
+            self.owner.scheduler.run(self._copying_buffers(announcement))
             self.reducer.give_warnings()
 
     def _copying_buffers(self, announcement: Announcement) -> Operation:
@@ -218,7 +218,7 @@ class StepRound:
         def run(comm: Communicator, everyone: AllMetadata) -> None:
             self._refuse_later(comm, everyone, self.replica.synchronize(comm, self.ranks))
 
-        self.reducer.scheduler.run(Operation(header, run))
+        self.owner.scheduler.run(Operation(header, run))
         self.reducer.give_warnings()
 
     def verify(self) -> None:
@@ -231,7 +231,7 @@ class StepRound:
             self._refuse_later(comm, everyone, fault)
 
         announcement = Announcement(self.drift.evidence(of_weights=True))
-        self.reducer.scheduler.run(
+        self.owner.scheduler.run(
             Operation(Header(self.channel, "verify replicas"), run, announcement)
         )
         self.reducer.give_warnings()
@@ -252,7 +252,7 @@ class _StepOperation(Operation):
         shadowed = {
             gradients.number: late.SHADOWED
             for gradients in self._step.ownership.sets
-            if gradients.state.last_pass is LastPass.SHADOWED
+            if gradients.is_shadowed
         }
         if announcement.joined or not shadowed:
             return announcement

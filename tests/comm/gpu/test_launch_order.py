@@ -84,11 +84,16 @@ def at_once(order, host, scheduler, launch, *arguments):
     launch(*arguments)
 
 
+def following_nothing(order, *arguments, queue=NcclLaunchOrder.queue):
+    order._latest = None
+    queue(order, *arguments)
+
+
 @on_ranks("3-sim")
 def test_the_double_notices_launches_out_of_turn():
     groups = None, dpl.new_group(range(dpl.size()))
     reduce_in_two_groups(groups, 0)
-    with mock.patch.object(NcclLaunchOrder, "begin_on", lambda *_: None):
+    with mock.patch.object(NcclLaunchOrder, "queue", following_nothing):
         for _ in range(8):  # there is no race if one call has ended before the other begins
             reduce_in_two_groups(groups, 0)
         assert "race: ncclAllReduce" in double.take_faults()[0]

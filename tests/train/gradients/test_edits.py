@@ -17,10 +17,6 @@ def backward(parameters):
     sum(p.square().sum() for p in parameters).backward()
 
 
-def gradients(parameters):
-    return [p.grad for p in parameters]
-
-
 def watch_over(parameters):
     watch = prepare_watch(parameters, newest=parameters[1])
     watch.begin()
@@ -30,7 +26,7 @@ def watch_over(parameters):
 def test_untouched_gradients_are_unedited_and_plain_again(parameters):
     watch = watch_over(parameters)
     assert watch.all_new
-    assert not watch.saw_edits(gradients(parameters))
+    assert not watch.end()
     assert {type(p.grad) for p in parameters} == {torch.Tensor}
 
 
@@ -51,21 +47,23 @@ def test_untouched_gradients_are_unedited_and_plain_again(parameters):
 def test_an_edit_of_one_gradient_is_seen(parameters, edit):
     watch = watch_over(parameters)
     edit(parameters[1])
-    assert watch.saw_edits(gradients(parameters))
+    assert watch.end()
 
 
 def test_an_earlier_alias_counts_as_an_edit(parameters):
     alias = parameters[1].grad.data
     watch = watch_over(parameters)
     alias.zero_()
-    assert watch.saw_edits(gradients(parameters))
+    assert watch.end()
 
 
-def test_use_after_the_end_does_not_count(parameters):
+def test_only_a_change_counts_after_the_end(parameters):
     watch = watch_over(parameters)
     watch.end()
-    parameters[0].grad.mul_(2)
-    assert not watch.saw_edits(gradients(parameters))
+    parameters[0].grad.sum()
+    assert not watch.end()
+    backward(parameters)
+    assert watch.end()
 
 
 def test_accumulated_gradients_are_not_new(parameters):

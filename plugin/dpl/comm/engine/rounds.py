@@ -28,10 +28,10 @@ from dpl.errors import MismatchError
 class JoinHook(Protocol):
     """Lets a waiting rank take part, with nothing to add, in operations that it did not call."""
 
-    def kinds(self, waiting: threading.Thread) -> frozenset[str]:
+    def kinds(self, awaited: Operation, waiting: threading.Thread) -> frozenset[str]:
         """Returns what the rank would shadow while this thread waits. Others may be running."""
 
-    def shadow(self, header: Header) -> Operation: ...
+    def shadow(self, header: Header, awaited: Operation) -> Operation: ...
 
 
 class DeadlockDetector(Protocol):
@@ -44,7 +44,7 @@ class DeadlockDetector(Protocol):
 class Rounds:
     """Only the queue's driver calls the methods that run a round, so they need no lock.
 
-    Other threads may read the public fields, and call `request_reset`.
+    Other threads may read the public fields, and set `wants_reset` and `join_hook`.
     """
 
     def __init__(
@@ -56,7 +56,6 @@ class Rounds:
         detector: DeadlockDetector,
         connect: Callable[[], Communicator],
         check: Callable[[], None],
-        join_hooks: list[JoinHook],
     ) -> None:
         """`check` raises if a wait must end."""
         self.entered = self.finished = 0
@@ -67,19 +66,13 @@ class Rounds:
         self.streams: Streams | None = None  # on a rank with a GPU
         self.on_gpu: Operation | None = None  # what is being queued there
         self._ranks, self._rank, self._queue, self._detector = ranks, rank, queue, detector
-        self._connect, self._check, self._join_hooks = connect, check, join_hooks
-        self._callers = callers
+        self._connect, self._check, self._callers = connect, check, callers
+        self.join_hook: JoinHook | None = None
         self.history: inquiry.History | None = None
         self._kinds_in_history: frozenset[str] = frozenset()
 
-    def use_streams(self, streams: Streams | None) -> None:
-        self.streams = streams
-
     def set_history(self, history: inquiry.History) -> None:
         self.history, self._kinds_in_history = history, history.kinds
-
-    def request_reset(self) -> None:
-        self.wants_reset = True
 
     def disconnect(self, together: bool = True) -> None:
         comm, self.comm = self.comm, None
@@ -170,11 +163,11 @@ class Rounds:
         comm.host.listen_for_news()
         heads, waiters = self._queue.heads()
         awaited = {operation.header.channel for operation in waiters if not operation.optional}
+        hook = self.join_hook
         offers = {
-            kind: (hook, operation)
-            for hook in reversed(self._join_hooks)  # the first one wins
+            kind: operation
             for operation, thread in waiters.items()
-            for kind in hook.kinds(thread)
+            for kind in (hook.kinds(operation, thread) if hook else ())
         }
         own = RequestList(
             [_request(each, channel in awaited) for channel, each in heads.items()],
@@ -197,9 +190,9 @@ class Rounds:
             self._check()
         else:
             self._carry_out(response, heads, comm)
-            if response.to_serve is not None and self._rank in response.to_serve[1]:
+            if hook and response.to_serve is not None and self._rank in response.to_serve[1]:
                 header = response.to_serve[0]
-                self._enqueue_shadow(header, *offers[header.kind])
+                self._enqueue_shadow(header, hook, offers[header.kind])
         if unmatched := [each for each in heads.values() if each.optional and not each.done]:
             for operation in unmatched:
                 self._queue.finish(operation)
@@ -213,7 +206,7 @@ class Rounds:
         """
         stream = awaited.awaited_on
         with self.streams.on(stream) if self.streams and stream else nullcontext():
-            shadow = hook.shadow(header)
+            shadow = hook.shadow(header, awaited)
             shadow.any_thread = True
             self.enqueue(shadow, first=True)
 

@@ -60,19 +60,11 @@ class GroupScheduler:
         # If set, the next blocking call runs inside this context. See train/balance/stopwatch.py.
         self.around_wait: Callable[[], AbstractContextManager[object]] | None = None
         self._detector = detector
-        self._join_hooks: list[JoinHook] = []
         self._queue = OperationQueue()
         self._callers = Callers(key, key == WORLD_KEY, rank, self._queue)
         self._main_thread = threading.main_thread().ident
         self.rounds = Rounds(
-            ranks,
-            rank,
-            self._queue,
-            self._callers,
-            detector,
-            partial(connect, self),
-            self.check,
-            self._join_hooks,
+            ranks, rank, self._queue, self._callers, detector, partial(connect, self), self.check
         )
         self._progress: threading.Thread | None = None
         self._in_long_wait: Callable[[], None] | None = None  # see gpu/reservation.py
@@ -235,21 +227,19 @@ class GroupScheduler:
 
     def use_gpu(self, device: torch.device, in_long_wait: Callable[[], None]) -> None:
         self._in_long_wait = in_long_wait
-        self.rounds.use_streams(Streams(device))
+        self.rounds.streams = Streams(device)
 
-    def add_join_hook(self, hook: JoinHook, first: bool = False) -> None:
-        if hook not in self._join_hooks:
-            self._join_hooks.insert(0 if first else len(self._join_hooks), hook)
-
-    def remove_join_hook(self, hook: JoinHook) -> None:
-        self._join_hooks.remove(hook)
+    def set_join_hook(self, hook: JoinHook | None) -> JoinHook | None:
+        """Returns the earlier one."""
+        earlier, self.rounds.join_hook = self.rounds.join_hook, hook
+        return earlier
 
     def set_history(self, history: History) -> None:
         self.rounds.set_history(history)
 
     def request_reset(self) -> None:
         """Makes all ranks rebuild their backends at the group's next operation."""
-        self.rounds.request_reset()
+        self.rounds.wants_reset = True
 
     def disconnect(self) -> None:
         """Frees the backends, inside an operation's `run`. The next round builds new ones."""
@@ -279,7 +269,7 @@ class GroupScheduler:
     def disown(self, reason: DplError | None) -> None:
         """Lets go of the parent's threads and GPU objects in a forked child, and frees none."""
         cuda.never_free((self.rounds.streams, self._queue.pending))
-        self.rounds.use_streams(None)
+        self.rounds.streams = None
         self._queue.restart_after_fork()
         self._progress = None
         if reason is not None:

@@ -16,14 +16,17 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dpl.comm.backends.base import HostBackend, Reduction
 from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.events import Mark
-from dpl.comm.gpu.reservation import Reservation
+from dpl.comm.gpu.watchdog import NcclWork
+
+if TYPE_CHECKING:
+    from dpl.comm.gpu.reservation import Reservation
 
 _FIRST_PATIENCE_SECONDS = 0.004
 _MOST_PATIENCE_SECONDS = 0.25
@@ -33,7 +36,7 @@ class NcclLaunchOrder:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.reservation: Reservation | None = None  # open on all ranks, or on none
-        self._interval = 0
+        self.interval = 0
         self._chance = random.Random()  # the script's own random numbers stay as they are
         self._latest: Mark | None = None
 
@@ -47,15 +50,15 @@ class NcclLaunchOrder:
         """
         if scheduler.key == WORLD_KEY:
             with self.lock:
-                if self.reservation is not None and not host.agree(2 * self._interval + 1):
+                if self.reservation is not None and not host.agree(2 * self.interval + 1):
                     self._catch_up(host, held=True)
-                self._interval += 1
+                self.interval += 1
                 return launch(*args)
         patience = _FIRST_PATIENCE_SECONDS
         while True:
             held = self.lock.acquire(timeout=patience * self._chance.random())
             try:
-                if host.agree(2 * self._interval + 1 if held else 2 * host.rank + 2):
+                if host.agree(2 * self.interval + 1 if held else 2 * host.rank + 2):
                     return launch(*args)
                 self._catch_up(host, held)
             finally:
@@ -66,23 +69,23 @@ class NcclLaunchOrder:
             patience = min(1.5 * patience, _MOST_PATIENCE_SECONDS)
 
     def _catch_up(self, host: HostBackend, held: bool) -> None:
-        furthest = torch.tensor([self._interval], device="cpu")
+        furthest = torch.tensor([self.interval], device="cpu")
         host.allreduce([furthest], Reduction("max"))
         if held and self.reservation is not None:
-            self.reservation.fill_in(max(int(furthest) - self._interval, 0))
-
-    def count_reserved_launch(self) -> None:
-        self._interval += 1
+            self.reservation.fill_in(max(int(furthest) - self.interval, 0))
 
     def keep_promise(self) -> None:
         """Launches all that is still reserved, so that no other rank's GPU waits for this one."""
         if (reservation := self.reservation) is not None:
             reservation.fill_in()
 
-    def begin_on(self, stream: torch.cuda.Stream) -> None:
+    def queue(
+        self, work: NcclWork, stream: torch.cuda.Stream, calls: Callable[..., None], *args: Any
+    ) -> None:
+        """Has `calls(*args, stream's handle)` queue the work, behind all earlier launches."""
         if self._latest is not None:
             self._latest.precede(stream)
-
-    def end_on(self, stream: torch.cuda.Stream) -> Mark:
-        self._latest = Mark(stream)
-        return self._latest
+        try:
+            calls(*args, stream.cuda_stream)
+        finally:
+            self._latest = work.end = Mark(stream)

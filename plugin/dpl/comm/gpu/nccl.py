@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -40,7 +39,7 @@ _TYPE_NAMES = {
     torch.float64: "FLOAT64",
 }
 
-# Queues the reduction of one flat tensor into another, by the op named, on a stream.
+# Queues the reduction of one dense tensor into another, by the op named, on a stream.
 Launch = Callable[[Tensor, Tensor, str, int], None]
 
 
@@ -105,11 +104,14 @@ class NcclBackend(Backend):
         }
         # Other groups need a round before each launch anyway: see launch_order.py.
         self.can_reserve = scheduler.key == WORLD_KEY
-        self._reserved_work: NcclWork | None = None
 
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
+        first = tensors[0]
+        dtype = first.dtype.to_real()
+        is_whole = len(tensors) == 1 and first.dtype is dtype and 0 < first.nbytes <= LONGEST_BYTES
+
         def queue(stream: int) -> None:
-            for window in windows(tensors, tensors[0].dtype.to_real()):
+            for window in [first.data] if is_whole else windows(tensors, dtype):
                 _reduce(window, window, how, self._queue_allreduce, stream)
 
         self._launch(queue)
@@ -192,30 +194,21 @@ class NcclBackend(Backend):
             self._launch(lambda _: None)
         rounds, order = self._scheduler.rounds, self._launch_order
         assert rounds.streams is not None
-        side = rounds.streams.side
-        work = NcclWork(Transfer(self._scheduler, rounds.entered, _BUCKET, site), self._comm)
-        work.reserved = tensors
-
-        def queue(tensor: Tensor, ready: Mark) -> Mark:
-            ready.precede(side)
-            order.begin_on(side)
-            order.count_reserved_launch()
-            is_short = tensor.nbytes <= LONGEST_BYTES
-            for part in [tensor] if is_short else windows([tensor], tensor.dtype):
-                self._queue_allreduce(part, part, "sum", side.cuda_stream)
-            work.end = end = order.end_on(side)
-            return end
-
-        self._reserved_work, work.peers_may_be_late = work, True
-        launch = partial(self._watchdog.watch, work, queue)
-        order.reservation = Reservation(tensors, allocated, order.lock, launch)
+        transfer = Transfer(self._scheduler, rounds.entered, _BUCKET, site)
+        work = NcclWork(transfer, self._comm, reserved=tensors, peers_may_be_late=True)
+        order.reservation = Reservation(
+            work, allocated, rounds.streams.side, self._queue_sum, order, self._watchdog
+        )
         return order.reservation
 
+    def _queue_sum(self, tensor: Tensor, stream: int) -> None:
+        for part in [tensor] if tensor.nbytes <= LONGEST_BYTES else windows([tensor], tensor.dtype):
+            self._queue_allreduce(part, part, "sum", stream)
+
     def end_reservation(self) -> None:
-        if (work := self._reserved_work) is not None:
-            self._launch_order.keep_promise()
-            self._launch_order.reservation = self._reserved_work = None
-            work.peers_may_be_late = False
+        if self.can_reserve and (reservation := self._launch_order.reservation):
+            reservation.fill_in()
+            self._launch_order.reservation, reservation.work.peers_may_be_late = None, False
 
     def close(self) -> None:
         """Destroys the communicator, for which NCCL needs all ranks of the group to be here."""
@@ -244,15 +237,8 @@ class NcclBackend(Backend):
             if self._comm is None:
                 self._connect()
             work = NcclWork(Transfer.under_way_on(self._scheduler), self._comm)
-            self._watchdog.watch(work, self._queue_in_order, work, queue)
-
-    def _queue_in_order(self, work: NcclWork, queue: Callable[[int], None]) -> None:
-        stream = cuda.current_stream(self._device)
-        self._launch_order.begin_on(stream)
-        try:
-            queue(stream.cuda_stream)
-        finally:
-            work.end = self._launch_order.end_on(stream)
+            stream = cuda.current_stream(self._device)
+            self._watchdog.watch(work, self._launch_order.queue, work, stream, queue)
 
     def _connect(self) -> None:
         def make_id() -> Any:

@@ -8,28 +8,32 @@ call for which it is behind (see launch_order.py), during a long wait, and at sh
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from dpl.comm import cuda
 from dpl.comm.events import Mark
+from dpl.comm.gpu.launch_order import NcclLaunchOrder
+from dpl.comm.gpu.watchdog import NcclWatchdog, NcclWork
 
 
 class Reservation:
     def __init__(
         self,
-        tensors: list[Tensor],
+        work: NcclWork,
         allocated: Mark,
-        lock: AbstractContextManager[object],
-        launch: Callable[[Tensor, Mark], Mark],
+        side: torch.cuda.Stream,
+        queue_sum: Callable[[Tensor, int], None],
+        order: NcclLaunchOrder,
+        watchdog: NcclWatchdog,
     ) -> None:
-        """The tensors are flat, and their memory is free for use from `allocated` on."""
-        self._tensors, self._allocated, self._lock, self._launch = tensors, allocated, lock, launch
-        self._device: torch.device = tensors[0].device
+        """The work's tensors are flat, and their memory is free for use from `allocated` on."""
+        self.work, self._tensors = work, work.reserved
+        self._allocated, self._side, self._queue_sum = allocated, side, queue_sum
+        self._order, self._lock, self._watchdog = order, order.lock, watchdog
+        self._device: torch.device = self._tensors[0].device
         self._launched = 0
-        self._end = allocated
 
     def launch(self, index: int, write: Callable[..., object], *args: object) -> None:
         """Has `write(*args, stream)` put this rank's values into a tensor, and launches its sum.
@@ -56,13 +60,17 @@ class Reservation:
         A tensor that lived on here would look like a script's alias of the gradients in it.
         """
         with self._lock:
-            assert self._launched == len(self._tensors)
-            self._end.precede(stream := cuda.current_stream(self._device))
+            end = self.work.end
+            assert self._launched == len(self._tensors) and end is not None
+            end.precede(stream := cuda.current_stream(self._device))
             if stream is not self._allocated.stream:  # which may be given the memory next
-                self._end.precede(self._allocated.stream)
+                end.precede(self._allocated.stream)
             self._tensors.clear()  # the watchdog holds the same list
             self._launched = 0
 
     def _launch_next(self, ready: Mark) -> None:
-        self._end = self._launch(self._tensors[self._launched], ready)
+        work, order, tensor = self.work, self._order, self._tensors[self._launched]
+        ready.precede(self._side)
+        self._watchdog.watch(work, order.queue, work, self._side, self._queue_sum, tensor)
+        order.interval += 1
         self._launched += 1

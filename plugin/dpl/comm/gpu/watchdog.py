@@ -14,9 +14,9 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -49,7 +49,8 @@ class NcclWork:
     in_call: bool = True
     end: Mark | None = None
     warned: bool = False
-    reserved: Sequence[torch.Tensor] = ()  # a reservation's memory, which must outlast its work
+    # A reservation's memory, which must outlast its work.
+    reserved: list[torch.Tensor] = field(default_factory=list)
     peers_may_be_late: bool = False  # they have promised to launch it, and may not have yet
 
     @property

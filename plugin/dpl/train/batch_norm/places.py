@@ -10,15 +10,12 @@
 `batch_norm="local"` switches off the first two rows, and `dpl.local` the first three.
 """
 
-from functools import partial
-
 import torch.distributed as dist
 from torch import nn
 
 from dpl.comm import world
 from dpl.comm.warn import warn
 from dpl.comm.world import Group
-from dpl.train.batch_norm import exchange
 from dpl.train.batch_norm.exchange import LayerPlace
 from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.records.models import WrappedModel
@@ -110,7 +107,3 @@ def _checked(owner: TrainingGroup, name: str) -> LayerPlace | None:
         if owner.scheduler.size > 1:
             loop.communicator = "synchronized batch norm"
     return LayerPlace(owner, name) if owner.scheduler.size > 1 else None
-
-
-def let_ranks_skip(owner: TrainingGroup) -> None:
-    owner.shadows[exchange.KIND] = partial(exchange.shadow, owner)

@@ -21,7 +21,7 @@ from dpl.errors import MismatchError, disagreement, name_ranks
 from dpl.train import dtensors
 from dpl.train.fsdp.collectives import ModuleAllGather, ModuleReduceScatter
 from dpl.train.gradients import agreement
-from dpl.train.gradients.reducer import Reducer, common_share
+from dpl.train.gradients.reducer import common_share
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas import inventory
 from dpl.train.weighting import pass_weight, weights
@@ -43,22 +43,22 @@ def sharded_modules(model: nn.Module) -> list[tuple[str, Any]]:
     return [(name, each) for name, each in model.named_modules() if isinstance(each, kind)]
 
 
-def adopt(model: nn.Module, reducer: Reducer) -> None:
+def adopt(model: nn.Module, owner: TrainingGroup) -> None:
     """Takes over the weighting of the model's sharded parts. It does not communicate."""
     modules = sharded_modules(model)
     for _, module in modules:
         module.reshard()  # a forward pass leaves the root's parameters whole
     units = [(name, unit) for name, module in modules for unit in _torch.fsdp_units(module)]
-    _check(model, [unit for _, unit in units], ranks := reducer.scheduler.ranks)
+    _check(model, [unit for _, unit in units], ranks := owner.scheduler.ranks)
     for module in model.modules():
         held = _torch.members_of(module)[1]
         inventory.leave_to_fsdp(module, {key: p for key, p in held.items() if _spans(p, ranks)})
     if modules and not hasattr(root := modules[0][1], _RESHARDS):
         vars(root)[_RESHARDS] = root.register_forward_hook(_reshard_after_evaluation)
-    if reducer.scheduler.size > 1:
+    if owner.scheduler.size > 1:
         pass_weight.watch_backward_calls()
         labelled = [(name or type(model).__name__, unit) for name, unit in units]
-        reducer.owner.add_fsdp_model(FsdpModel(reducer, labelled, {id(m) for _, m in modules}))
+        owner.add_fsdp_model(FsdpModel(owner, labelled, {id(m) for _, m in modules}))
 
 
 @no_compile
@@ -103,10 +103,10 @@ class FsdpModel:
     """The ranks agree on their weights when a pass comes to its first reduce-scatter."""
 
     def __init__(
-        self, reducer: Reducer, units: list[tuple[str, Any]], module_ids: set[int]
+        self, owner: TrainingGroup, units: list[tuple[str, Any]], module_ids: set[int]
     ) -> None:
         """The units keep this object alive, and it holds them weakly."""
-        self._reducer, self.module_ids = reducer, module_ids
+        self._owner, self.module_ids = owner, module_ids
         self._units = [(label, weakref.ref(unit)) for label, unit in units]
         self._task, self._weight = -1, 1.0
         self._held_back: set[float] = set()  # the shares of passes that FSDP has not reduced yet
@@ -160,7 +160,7 @@ class FsdpModel:
         return found
 
     def _share(self) -> float:
-        weight = weights.current(self._reducer.group)
+        weight = self._owner.weight
         if not weight.own:
             return 0.0
         return weight.own / weight.total if math.isfinite(weight.total) else -weight.own
@@ -168,14 +168,14 @@ class FsdpModel:
     def weight(self) -> float:
         if (task := _torch.current_task()) != self._task:
             self._task = task
-            weights.begin_pass(self._reducer.group, accumulating=False)
+            weights.begin_pass(self._owner.group, accumulating=False)
             changed, self._held_back = bool(self._held_back - {self._share()}), set()
-            self._weight = self._agree_on_share(changed) * self._reducer.scheduler.size
+            self._weight = self._agree_on_share(changed) * self._owner.scheduler.size
         return self._weight
 
     def _agree_on_share(self, has_changed: bool) -> float:
         """Collective. All ranks raise if the share of one has changed since it held back."""
-        own, ranks = self._reducer.rank_weight(), self._reducer.scheduler.ranks
+        own, ranks = agreement.rank_weight(self._owner), self._owner.scheduler.ranks
         even = own.total == own.weight * len(ranks)
 
         def run(comm: Communicator, all_metadata: AllMetadata) -> float:
@@ -188,7 +188,7 @@ class FsdpModel:
 
         operation = Operation(_PASS, run, (own.total, own.batch, even, has_changed))
         operation.advice = "Under fully_shard, every rank makes every pass, even at weight 0."
-        share: float = self._reducer.scheduler.run(operation)
+        share: float = self._owner.scheduler.run(operation)
         return share
 
 

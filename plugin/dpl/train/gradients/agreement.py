@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dpl.errors import MismatchError, disagreement, list_sides
+from dpl.train.group import TrainingGroup, share_of
 from dpl.train.records.history import DIFFERENT_BATCHES, SKIPPED_PASS
 
 # How a rank holds one parameter's gradient: None, CONTIGUOUS, its strides, or Sparse.
@@ -44,6 +45,13 @@ class RankWeight(NamedTuple):
     batch: str = ""  # the loader's name for the whole batch
 
 
+def rank_weight(owner: TrainingGroup, absent: bool = False) -> RankWeight:
+    weight = owner.weight
+    if owner.is_joined:  # the total is unknown, as some ranks may have finished
+        return RankWeight(weight.own, None, absent)
+    return RankWeight(weight.own, weight.total, absent, weight.batch)
+
+
 class Decision(NamedTuple):
     """Tells one rank how to reduce one optimizer's gradients."""
 
@@ -53,11 +61,6 @@ class Decision(NamedTuple):
     # How much of the earlier passes' gradient this rank takes off first; see `decide`.
     correction: float = 0.0
     layouts_differ: bool = False  # between the ranks
-
-
-def share_of(weight: float, total: float, ranks: int) -> float:
-    """Returns a rank's fraction of the total weight. Where that is 0, all ranks count alike."""
-    return weight / total if total else 1 / ranks
 
 
 def shares(

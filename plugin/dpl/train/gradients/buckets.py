@@ -209,11 +209,11 @@ class Bucket:
         ]
         return _Memory(flat, views)
 
-    def is_stale(self, share: float, by_slot: list[Tensor | None]) -> bool:
+    def is_stale(self, share: float) -> bool:
         """Says whether this rank's part of the result is not, or would not have been, valid."""
         if self._watch is None:
             return self.reserved or self.held_back
-        return self._watch.saw_edits(map(by_slot.__getitem__, self.slots)) or share != self.share
+        return self._watch.end() or share != self.share
 
     def deliver(self, scheduler: GroupScheduler) -> None:
         """Puts the result into the gradients. The caller has waited for a reserved all-reduce."""
@@ -298,8 +298,8 @@ class Buckets:
         for bucket in self.all:
             bucket.end_watch()
 
-    def stale(self, share: float, by_slot: list[Tensor | None]) -> tuple[int, ...]:
-        return tuple([i for i, bucket in enumerate(self.all) if bucket.is_stale(share, by_slot)])
+    def stale(self, share: float) -> tuple[int, ...]:
+        return tuple([i for i, bucket in enumerate(self.all) if bucket.is_stale(share)])
 
     def slots_outside(self, buckets: list[Bucket]) -> list[int]:
         others = [bucket.slots for bucket in self.all if bucket not in buckets]

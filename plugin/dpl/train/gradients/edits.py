@@ -10,8 +10,7 @@ There are three ways to a gradient's values, and each is watched:
 A copy-on-write mark would not do, since CUDA's kernels for lists of tensors write past it.
 """
 
-from collections.abc import Callable, Iterable
-from operator import is_
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -34,36 +33,32 @@ class _Unused(Tensor):
 
 
 class EditWatch:
-    def __init__(self, gradients: list[Tensor], versions: list[int], newest: Tensor | None) -> None:
-        self.gradients, self._versions = gradients, versions
+    def __init__(
+        self,
+        parameters: list[Tensor],
+        gradients: list[Tensor],
+        versions: list[int],
+        newest: Tensor | None,
+    ) -> None:
+        self.gradients, self._parameters, self._versions = gradients, parameters, versions
+        # autograd has made them all in this pass. It changes any others in place.
+        self.all_new = not any(versions)
         self._unchecked = [] if newest is None else [newest]  # for aliases
-        self._edited: bool | None = None
-
-    @property
-    def all_new(self) -> bool:
-        """Says whether autograd made them all in this pass. It changes any others in place."""
-        return not any(self._versions)
+        self._class: type = Tensor
+        self._is_edited = False
 
     def begin(self) -> None:
         """From here on, any use of the gradients counts as an edit."""
+        self._class = _Unused
         _native.set_each(self.gradients, "__class__", _Unused)
 
-    def end(self) -> None:
-        """Gives the gradients their class back. May be repeated."""
-        if self._edited is not None:
-            return
-        used = set(map(type, self.gradients)) != {_Unused}
-        _native.set_each(self.gradients, "__class__", Tensor)
-        self._edited = (
-            used
-            or list(map(_torch.version, self.gradients)) != self._versions
-            or _have_alias(self._unchecked, self.gradients)
-        )
-
-    def saw_edits(self, present: Iterable[Tensor | None]) -> bool:
-        """Ends the watch, and says if it saw an edit. `present` is what the parameters hold now."""
-        self.end()
-        return self._edited or not all(map(is_, present, self.gradients))
+    def end(self) -> bool:
+        """Gives the gradients their class back, and says if they were edited. May be repeated."""
+        gradients, watched, self._class = self.gradients, self._class, Tensor
+        self._is_edited |= _native.end_watch(
+            self._parameters, gradients, self._versions, watched, Tensor, _torch.version
+        ) or _have_alias(self._unchecked, gradients)
+        return self._is_edited
 
 
 def prepare_watch(parameters: list[Tensor], newest: Tensor | None) -> EditWatch | None:
@@ -79,7 +74,7 @@ def prepare_watch(parameters: list[Tensor], newest: Tensor | None) -> EditWatch 
     last = None if newest is None else newest.grad
     if is_shared and _have_alias([each for each in gradients if each is not last], gradients):
         return None
-    return EditWatch(gradients, versions, last)
+    return EditWatch(parameters, gradients, versions, last)
 
 
 def _have_alias(some: list[Tensor], everything: list[Tensor]) -> bool:

@@ -1,4 +1,12 @@
-"""Follows the passes over parameters that dpl's optimizers reduce together."""
+"""Follows the passes over parameters that dpl's optimizers reduce together.
+
+A set says what `p.grad` holds. A pass's first hook sets `in_pass`. It ends in one of three ways:
+
+    it is reduced ----------------------> the gradients are the whole batch's, as is usual
+    it is under no_sync() --------------> `is_local`, until a later pass or step() reduces them
+    this rank only shadows the others' -> `is_shadowed`, until step() copies the gradients of a rank
+                                          that made the pass, and may have edited them
+"""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +24,6 @@ from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.set_reducer import SetReducer
-from dpl.train.gradients.state import Backward, SetState
 
 if TYPE_CHECKING:
     from dpl.train.gradients.launching import PassLauncher
@@ -42,10 +49,14 @@ class _AtEndOfTask:
 class GradientSet(SetReducer):
     """The gradients of one optimizer, or those of a model that no optimizer updates."""
 
-    def __init__(self, number: int, owner: "Reducer", compression: torch.dtype | None) -> None:
+    def __init__(self, number: int, reducer: "Reducer", compression: torch.dtype | None) -> None:
         super().__init__(("bucket", number), compression)
-        self.number, self._owner = number, owner
-        self.state = SetState(owner.state)
+        self.number, self._reducer, self._owner = number, reducer, reducer.owner
+        self.in_pass = False  # reached by a pass that has not ended, or that raised
+        self.is_local = self.is_shadowed = False
+        self.reduced_since_step = False  # so later passes add to a gradient that all ranks share
+        self.has_unreduced = False  # gradients made before their parameters had hooks
+        self._no_sync_depth = 0
         self.accumulation = Accumulation(self.parameters)
         # No wrapped optimizer of these parameters is left. One rank may then make a pass alone, so
         # only those on a loader's shares are reduced.
@@ -63,15 +74,21 @@ class GradientSet(SetReducer):
         return self._owner.scheduler
 
     def share(self) -> float:
-        return 1 / self.scheduler.size if self.state.is_local else self._owner.share()
+        return 1 / self.scheduler.size if self.is_local else self._owner.share
+
+    @property
+    def syncing(self) -> bool:
+        """Says whether a pass that ended now would be reduced."""
+        # Under join() only a round can tell how many ranks share a pass, so none stays local.
+        return self._no_sync_depth == 0 or self._owner.is_joined
 
     def hold(
         self,
         parameters: Iterable[Tensor],
         embedding_ids: Container[int],
-        earlier: Mapping[int, SetState],
+        earlier: Mapping[int, "GradientSet"],
     ) -> None:
-        """Makes these the set's parameters. `earlier` has the states of their former sets."""
+        """Makes these the set's parameters. `earlier` has their former sets."""
         had = self.ids
         rehooked = self.hook(parameters, embedding_ids)
         for key in rehooked:
@@ -84,12 +101,22 @@ class GradientSet(SetReducer):
         for parameter in self.parameters:
             key = id(parameter)
             if key not in had and key in earlier:
-                self.state.inherit(earlier[key])
+                self._inherit(earlier[key])
             elif key in rehooked and parameter.grad is not None:
                 unreduced.append(parameter)
         if unreduced:
             self.accumulation.scale_late(unreduced)
-            self.state.add_unreduced_gradients()
+            if self._reducer.is_in_pass:
+                self.in_pass = True
+            else:
+                self.has_unreduced = True
+
+    def _inherit(self, other: "GradientSet") -> None:
+        """Parameters have come from another set. Reducing a gradient twice does no harm."""
+        self.in_pass |= other.in_pass
+        self.has_unreduced |= other.has_unreduced
+        if other.is_local:
+            self.is_local, self.is_shadowed = True, False
 
     def set_dormant(self, dormant: bool) -> None:
         if dormant and not self.dormant:
@@ -98,7 +125,7 @@ class GradientSet(SetReducer):
 
     @property
     def reduces(self) -> bool:
-        return not self.dormant or self._owner.trains_on_shares()
+        return not self.dormant or (bool(self._owner.weight.batch) and not self.scheduler.broken)
 
     # During backward.
 
@@ -115,11 +142,11 @@ class GradientSet(SetReducer):
     def _about_to_accumulate(self) -> None:
         if self._filling is not None:
             return
-        state, begins = self.state, not self.state.in_pass
+        begins = not self.in_pass
         self._enter_task()  # which completes the weight
-        if begins and state.is_local:
+        if begins and self.is_local:
             self.accumulation.drop_earlier_if_changed()
-        elif begins and not state.syncing and (state.reduced_since_step or self._covers_others()):
+        elif begins and not self.syncing and (self.reduced_since_step or self._covers_others()):
             self.accumulation.keep_earlier()
 
     def _covers_others(self) -> bool:
@@ -127,17 +154,16 @@ class GradientSet(SetReducer):
 
         Only then is it worth copying gradients from before the last step, which are mostly zeros.
         """
-        return self._owner.share() * (self.scheduler.size - 1) > 1 - 1e-9
+        return self._owner.share * (self.scheduler.size - 1) > 1 - 1e-9
 
     def _enter_task(self) -> None:
         self._filling = {}
         _AtEndOfTask(self._leave_task)
         if self.reduces:
-            self.state.begin_pass()
-            self._owner.watch_task()
-            if self.sends_early and self._owner.state.backward is not Backward.HELD:
-                self._launcher = self._owner.begin_launching(self)
-                self._filling, self._share = self.buckets.of, self.share()
+            self.in_pass = True
+            self._reducer.watch_task()
+            if self.sends_early and (launcher := self._reducer.begin_launching(self)):
+                self._launcher, self._filling, self._share = launcher, self.buckets.of, self.share()
         self._tallies[:] = [self.buckets.tallies if self._filling else {}]
 
     def _leave_task(self) -> None:
@@ -147,44 +173,43 @@ class GradientSet(SetReducer):
     @property
     def sends_early(self) -> bool:
         """Says whether buckets may leave during a pass that is under way."""
-        is_joined = self._owner.state.is_joined
-        return bool(self.buckets.all) and not (self.state.no_sync_depth or is_joined)
+        return bool(self.buckets.all) and not (self._no_sync_depth or self._owner.is_joined)
 
     # Passes under no_sync().
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        self.state.enter_no_sync()
+        self._no_sync_depth += 1
         try:
             self.follow_weights()
             yield
         finally:
-            self.state.leave_no_sync()
+            self._no_sync_depth -= 1
             self.follow_weights()
 
     @no_compile
     def follow_weights(self) -> None:
         """Sets the factor for local passes. Called whenever it may have changed."""
         # A set is emptied when its model is collected, which may be after shutdown().
-        if (self.state.syncing and not self.state.is_local) or self.dormant or not self.parameters:
+        if (self.syncing and not self.is_local) or self.dormant or not self.parameters:
             self.accumulation.clear()
             return
-        size, share = self.scheduler.size, self._owner.share()
+        size, share = self.scheduler.size, self._owner.share
         factor = 1.0 if share == 1 / size else share * size
         self.accumulation.factor = factor
         # While the total weight is unknown the factor is NaN, and so differs from 1.
-        if factor != 1 or self.state.reduced_since_step:
+        if factor != 1 or self.reduced_since_step:
             self.accumulation.intercept(self._about_to_accumulate)
 
     def end_local_pass(self) -> None:
-        self.state.end_local_pass()
+        self.in_pass, self.is_local, self.is_shadowed = False, True, False
         self.accumulation.after_pass()
         self.buckets.expect_again()
 
     # Reducing. All but `describe` run inside a matched operation.
 
     def describe(self) -> GradState:
-        return self.grad_state(self.state.is_local, self.accumulation.has_earlier)
+        return self.grad_state(self.is_local, self.accumulation.has_earlier)
 
     def end_reduced_pass(
         self, comm: Communicator, held: GradState, decision: Decision, shadowed: bool
@@ -193,9 +218,10 @@ class GradientSet(SetReducer):
         if decision.correction:
             self.accumulation.take_off_earlier(decision.correction)
         usable = self.reduce(comm, held, decision)
-        self.state.end_reduced_pass(shadowed)
+        self.in_pass = self.is_local = self.has_unreduced = False
+        self.reduced_since_step, self.is_shadowed = True, shadowed
         self.accumulation.clear()
-        if not self.state.syncing:  # step() has reduced inside no_sync()
+        if not self.syncing:  # step() has reduced inside no_sync()
             self.follow_weights()
         return usable
 
@@ -206,10 +232,11 @@ class GradientSet(SetReducer):
         gradients, replaced = self._dense_as_agreed(comm, held, decision, range(len(held)))
         self._reduce_fused(comm, gradients, decision.share)
         fusion.put_back(replaced)
-        self.state.end_shadowing()
+        self.is_shadowed = False
 
     def end_step(self) -> None:
         if self.norm_cache is not None:
             self.norm_cache.release()
         self.norm_cache = None
-        self.state.end_step()
+        # `is_local` stays. Only a step that has raised leaves it set, and the next one must reduce.
+        self.reduced_since_step = self.is_shadowed = False

@@ -52,7 +52,7 @@ def reduce_owed(
         for number, kind in owed:
             ranks_by_kind[number][kind].update(ranks)
     if culprits := {rank for each in ranks_by_kind.values() for rank in each[EDITED]}:
-        raise _edited(sorted(reducer.scheduler.ranks[rank] for rank in culprits), site)
+        raise _edited(sorted(reducer.owner.scheduler.ranks[rank] for rank in culprits), site)
     active = {rank for _, ranks in announced for rank in ranks}
     warning = None
     for number, held in sorted(ranks_by_kind.items()):
@@ -62,11 +62,11 @@ def reduce_owed(
             warning = check.run(comm, number, parameters) or warning
         if held[LOCAL] or held[UNREDUCED]:
             absent = comm.rank not in (held[LOCAL] or active)
-            own = RankWeight(reducer.rank_weight().weight, None, absent)
+            own = RankWeight(reducer.owner.weight.own, None, absent)
             # No bucket is launched for such gradients, so none is left to deliver.
             gradients.discard_buckets()
             reducer.reduce_uneven(comm, own, [number])
-            gradients.state.end_shadowing()
+            gradients.is_shadowed = False
         else:
             # The script may have changed the gradients, but only where it made the pass.
             gradients.broadcast_from(comm, min(active - held[SHADOWED] or active))

@@ -25,8 +25,9 @@ from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.records.history import SKIPPED_PASS
 
+# A pass opens before autograd starts if it has counts to add up, and otherwise in its first hook.
 OPENING = Header("opening", "backward")
-_RESERVATION = Header("reservation", "start of backward")
+RESERVATION = Header("reservation", "start of backward")
 
 
 class PassLauncher:
@@ -70,20 +71,14 @@ class PassLauncher:
                     self._reserved.append(bucket)
         return bool(self._reserved)
 
-    def open_with_counts(
-        self, terms: tuple[str, ...], counts: Tensor | None, optional: bool
-    ) -> bool:
-        """Collective: also sums `counts`, if the ranks' terms are alike, and says if they were."""
-        return self._open(OPENING, terms, counts, optional)
-
-    def open_without_counts(self) -> None:
-        """Collective. If another rank comes to a different call first, it reserves nothing."""
-        self._open(_RESERVATION, (), None, optional=True)
-
-    def _open(
+    def open(
         self, header: Header, terms: tuple[str, ...], counts: Tensor | None, optional: bool
     ) -> bool:
-        """Reserves the chosen buckets, if all ranks expect the same ones."""
+        """Collective: reserves the chosen buckets, if all ranks expect the same ones.
+
+        It also sums `counts`, if the ranks' terms are alike, and says if they were. With `optional`
+        it does neither if another rank comes to a different call first.
+        """
         buckets = self._reserved if self._reservation is None else []
         flats = [bucket.fresh_memory().flat for bucket in buckets]
         allocated = Mark(cuda.current_stream(flats[0].device)) if flats else None
@@ -97,7 +92,7 @@ class PassLauncher:
 
         operation = Operation(header, run, (terms, tuple([bucket.name for bucket in buckets])))
         operation.site, operation.advice, operation.optional = self.site, SKIPPED_PASS, optional
-        operation.on_host = operation.any_thread = header is _RESERVATION
+        operation.on_host = operation.any_thread = header is RESERVATION
         try:
             return bool(self._scheduler.run(operation))
         finally:

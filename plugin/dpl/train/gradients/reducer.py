@@ -1,11 +1,19 @@
 """Ends each backward pass by reducing the gradients of all the optimizers that it reached.
 
 There is one reducer per group, not per optimizer, because on some ranks a pass may reach none of
-an optimizer's parameters. state.py has the states, and a diagram.
+an optimizer's parameters. Its `backward` says whether a pass is under way:
+
+           a hook runs                       hold(), for microbatches
+    IDLE ---------------> RUNNING      IDLE -----------------------> HELD
+      ^                      |           ^                            | its last microbatch
+      +----------------------+           +-------- HELD_LAST <--------+
+        autograd has ended, and            the end of one_pass()
+        the gradients are reduced
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,20 +24,17 @@ from dpl import _torch
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
-from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import refuse
-from dpl.comm.world import Group, is_initialized, rank, scheduler_of
+from dpl.comm.world import Group, rank
 from dpl.errors import MismatchError
 from dpl.train.gradients import agreement
 from dpl.train.gradients.agreement import Decision, GradState, RankWeight
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
-from dpl.train.gradients.launching import PassLauncher
+from dpl.train.gradients.launching import OPENING, RESERVATION, PassLauncher
 from dpl.train.gradients.registry import Ownership, SetRegistry
-from dpl.train.gradients.shadows import Shadows
-from dpl.train.gradients.state import Backward, GroupState
-from dpl.train.group import TrainingGroup, all_steppers, training_group, training_groups
+from dpl.train.group import TrainingGroup, all_steppers, share_of, training_group, training_groups
 from dpl.train.records.history import SKIPPED_PASS
 from dpl.train.replicas.comparison import over
 from dpl.train.replicas.outside_step import PassCheck
@@ -38,6 +43,13 @@ if TYPE_CHECKING:
     from dpl.train.step import Stepper
 
 _PASS = Header("backward", "backward")
+
+
+class Backward(Enum):
+    IDLE = auto()
+    RUNNING = auto()  # also after a pass that raised, until the next one ends
+    HELD = auto()  # further backward calls will add to the same gradients, so buckets wait
+    HELD_LAST = auto()  # in the last of those calls, so buckets may start
 
 
 class PassMetadata(NamedTuple):
@@ -56,53 +68,29 @@ class Reducer:
     """Opens and ends the passes of one group."""
 
     def __init__(self, owner: TrainingGroup) -> None:
-        self.owner, self.group = owner, owner.group
-        self.state = GroupState(owner.weight.own)
+        self.owner, self.backward = owner, Backward.IDLE
         self.sets = SetRegistry()
         self.pass_check = PassCheck()
         # Faults found inside operations are reported afterwards. Each has its message, and whether
         # this rank is the one to print it.
         self.warnings: list[tuple[str, bool]] = []
         self._launcher: PassLauncher | None = None  # of the pass under way
-        self._shadows = Shadows(self)
-        self.scheduler.add_join_hook(self._shadows)
-
-    @property
-    def scheduler(self) -> GroupScheduler:
-        return scheduler_of(self.group)
 
     def begin_session(self) -> None:
         """Moves to a new engine, and forgets what was planned for the one before shutdown()."""
-        self.scheduler.add_join_hook(self._shadows)
-        self._launcher = None
         # A pass that has raised, perhaps on this rank alone, would count as under way.
-        self.state.end_pass()
+        self._launcher, self.backward = None, Backward.IDLE
         for gradients in self.sets.all():
-            gradients.state.abandon_pass()
+            gradients.in_pass = False
             gradients.forget_plan()
 
     def new_ownership(self, compression: torch.dtype | None) -> Ownership:
         self.pass_check = PassCheck()  # a new optimizer may accumulate differently
         return self.sets.new_ownership(lambda number: GradientSet(number, self, compression))
 
-    def share(self) -> float:
-        weight = self.owner.weight
-        return agreement.share_of(weight.own, weight.total, self.scheduler.size)
-
-    def trains_on_shares(self) -> bool:
-        usable = is_initialized() and self.scheduler.broken is None
-        return usable and bool(self.owner.weight.batch)
-
-    def rank_weight(self, absent: bool = False) -> RankWeight:
-        weight = self.owner.weight
-        if self.state.is_joined:  # the total is unknown, as some ranks may have finished
-            return RankWeight(weight.own, None, absent)
-        return RankWeight(weight.own, weight.total, absent, weight.batch)
-
-    def weights_changed(self) -> None:
-        self.state.weight_changed(self.owner.weight.own)
-        for gradients in self.sets.all():
-            gradients.follow_weights()
+    @property
+    def is_in_pass(self) -> bool:
+        return self.backward is not Backward.IDLE
 
     def follow_parameters(self) -> None:
         for stepper in self.owner.steppers:
@@ -117,8 +105,8 @@ class Reducer:
 
     def set_that_reduces(self, parameter: Tensor) -> GradientSet | None:
         """Returns the parameter's set, if a pass that began now would reduce it, with no join()."""
-        for gradients in () if self.state.is_joined else self.sets.all():
-            if id(parameter) in gradients.ids and gradients.state.syncing and gradients.reduces:
+        for gradients in () if self.owner.is_joined else self.sets.all():
+            if id(parameter) in gradients.ids and gradients.syncing and gradients.reduces:
                 return gradients
         return None
 
@@ -131,16 +119,18 @@ class Reducer:
         `optional` it also does so if another rank makes its pass without this round.
         """
         if self._launcher is None:  # otherwise the last pass has raised, and this one continues it
-            self._launcher = PassLauncher(self.scheduler, first)
+            self._launcher = PassLauncher(self.owner.scheduler, first)
             self._launcher.expect(self.sets.all())
-        return self._launcher.open_with_counts(terms, counts, optional)
+        return self._launcher.open(OPENING, terms, counts, optional)
 
-    def begin_launching(self, first: GradientSet) -> PassLauncher:
-        """Opens the pass from its first hook, unless it is open already."""
+    def begin_launching(self, first: GradientSet) -> PassLauncher | None:
+        """Opens the pass from its first hook, unless it is open. None if buckets have to wait."""
+        if self.backward is Backward.HELD:
+            return None
         if self._launcher is None:
-            self._launcher = PassLauncher(self.scheduler, first)
+            self._launcher = PassLauncher(self.owner.scheduler, first)
             if self._launcher.expect(self.sets.all()):
-                self._launcher.open_without_counts()
+                self._launcher.open(RESERVATION, (), None, optional=True)
         return self._launcher
 
     # Finding the end of a pass.
@@ -148,9 +138,10 @@ class Reducer:
     def watch_task(self) -> None:
         """Has autograd call back at the end of the backward call that is running a hook."""
         if tracker := self.owner.tracker:
-            local = any(each.state.is_local or not each.state.syncing for each in self.sets.all())
+            local = any(each.is_local or not each.syncing for each in self.sets.all())
             tracker.begin_pass(accumulating=local)
-        self.state.begin_pass()
+        if self.backward is Backward.IDLE:
+            self.backward = Backward.RUNNING
         _torch.at_end_of_task(self._task_ended)
 
     @no_compile
@@ -164,11 +155,11 @@ class Reducer:
                 self.watch_task()
 
             handle = node.register_hook(back_in_outer_task)
-        elif self.state.backward is Backward.RUNNING:
+        elif self.backward is Backward.RUNNING:
             try:
                 self._end_pass()
             finally:
-                self.state.end_pass()
+                self.backward = Backward.IDLE
 
     @contextmanager
     def one_pass(
@@ -179,49 +170,52 @@ class Reducer:
         It yields a function to call before the last of them. Only then do buckets start. If
         `meets()` at the end, a rank that has reached no parameter takes part in the others' pass.
         """
-        self.state.hold()
+        self.hold()
         try:
-            yield self.state.begin_last_backward
+            yield self._begin_last_backward
             ids = set(map(id, parameters))
             for gradients in self.sets.all():
                 if not ids.isdisjoint(gradients.ids):
-                    gradients.state.begin_pass()
-            if (meeting := meets() and self.scheduler.size > 1) or ids:
+                    gradients.in_pass = True
+            if (meeting := meets() and self.owner.scheduler.size > 1) or ids:
                 self._end_pass(meeting)
         finally:
-            self.state.end_pass()
+            self.backward = Backward.IDLE
+
+    def hold(self) -> None:
+        self.backward = Backward.HELD
+
+    def _begin_last_backward(self) -> None:
+        if self.backward is Backward.HELD:
+            self.backward = Backward.HELD_LAST
 
     def _end_pass(self, even_if_empty: bool = False) -> None:
         launcher, self._launcher = self._launcher, None
-        if launcher is None:
-            self._deliver(self._agree_and_reduce(even_if_empty, ""))
-        else:
-            try:
+        try:
+            if launcher is not None:
                 launcher.launch_rest()
-                buckets = self._agree_and_reduce(even_if_empty, launcher.site)
+            buckets = self._agree_and_reduce(even_if_empty, launcher.site if launcher else "")
+            if launcher is not None:
                 launcher.wait()
-                self._deliver(buckets)
-            finally:
+            for bucket in buckets:
+                bucket.deliver(self.owner.scheduler)
+        finally:
+            if launcher is not None:
                 launcher.end()
         if self.warnings:
             self.give_warnings()
-
-    def _deliver(self, buckets: list[Bucket]) -> None:
-        scheduler = self.scheduler
-        for bucket in buckets:
-            bucket.deliver(scheduler)
 
     def _agree_and_reduce(self, even_if_empty: bool, site: str) -> list[Bucket]:
         self.follow_parameters()
         grad_states = []
         for gradients in self.sets.all():
-            if gradients.state.in_pass and gradients.state.syncing:
+            if gradients.in_pass and gradients.syncing:
                 grad_states.append((gradients.number, gradients.describe()))
-            elif gradients.state.in_pass:
+            elif gradients.in_pass:
                 gradients.end_local_pass()
         if not (grad_states or even_if_empty):
             return []
-        own, scheduler = self.rank_weight(), self.scheduler
+        own, scheduler = agreement.rank_weight(self.owner), self.owner.scheduler
         even = own.total == own.weight * scheduler.size
         extras = self.owner.pass_extras.copy()
         metadata = PassMetadata(
@@ -272,7 +266,7 @@ class Reducer:
         for stepper in () if absent else self.owner.steppers:
             if not reached.isdisjoint(each.number for each in stepper.ownership.sets):
                 checked = stepper
-        warning = self.pass_check.run(over(comm, self.scheduler.ranks), checked)
+        warning = self.pass_check.run(over(comm, self.owner.scheduler.ranks), checked)
         if warning and not absent:
             self.warnings.append((warning, comm.rank == min(map(min, present.values()))))
 
@@ -283,9 +277,9 @@ class Reducer:
         sets = {number: found for number in numbers if (found := self.sets.by_number.get(number))}
         mine = {number: gradients.describe() for number, gradients in sets.items()}
         rank_weights, grad_states = zip(*comm.compare((own, mine)), strict=True)
-        ranks = self.scheduler.ranks
+        ranks = self.owner.scheduler.ranks
         shares = agreement.shares(
-            rank_weights, ranks, partial(self.owner.history.compare, self.scheduler, comm)
+            rank_weights, ranks, partial(self.owner.history.compare, self.owner.scheduler, comm)
         )
         buckets = []
         for number, gradients in sets.items():
@@ -295,7 +289,7 @@ class Reducer:
                 buckets += self._reduce_set(comm, gradients, mine[number], decision, own)
             else:  # its optimizer is garbage, which some rank has already collected
                 gradients.discard_buckets()
-                gradients.state.abandon_pass()
+                gradients.in_pass = False
         return buckets
 
     def _reduce_set(
@@ -307,7 +301,7 @@ class Reducer:
         own: RankWeight,
     ) -> list[Bucket]:
         if not own.absent:
-            self.state.caught_up(self.owner.weight.own)
+            self.owner.note_caught_up()
         return gradients.end_reduced_pass(comm, held, decision, shadowed=own.absent)
 
     def shadow_pass(self) -> Operation:
@@ -316,11 +310,13 @@ class Reducer:
         def run(comm: Communicator, all_metadata: AllMetadata) -> None:
             self.follow_parameters()
             try:
-                self._reduce_pass(self.rank_weight(absent=True), (), comm, all_metadata)
+                self._reduce_pass(
+                    agreement.rank_weight(self.owner, absent=True), (), comm, all_metadata
+                )
             except MismatchError as error:
                 # Nobody waits for this operation, so the call that the rank is in must raise.
-                if awaited := self.scheduler.awaited():
-                    self.scheduler.withdraw(awaited[0], error)
+                if awaited := self.owner.scheduler.awaited():
+                    self.owner.scheduler.withdraw(awaited[0], error)
                 raise
 
         return Operation(_PASS, run)
@@ -335,7 +331,7 @@ def common_share(comm: Communicator, own: RankWeight, even: bool) -> float | Non
         if total is not None and total != summed.item():
             return None
         total = summed.item()
-    return agreement.share_of(own.weight, total, comm.size)
+    return share_of(own.weight, total, comm.size)
 
 
 def reducer_for(group: Group | None) -> Reducer:

@@ -107,7 +107,7 @@ class SetRegistry:
         owner.rest_set.hold([], (), {})
 
     def _assign(self) -> None:
-        earlier = {key: each.state for each in self.all() for key in each.ids}
+        earlier = {key: each for each in self.all() for key in each.ids}
         owners = list(self._ownerships)
         embedding_ids = {key for each in owners for key in each.model if key in each.embedding_ids}
         wanted = [(owner.own_set, owner.own) for owner in reversed(owners)]

@@ -88,13 +88,13 @@ class SetReducer(ABC):
 
     def grad_state(self, local: bool = False, has_earlier: bool = False) -> GradState:
         """Describes this rank's gradients for the other ranks."""
-        gradients = layout_cache.gradients_of(self.parameters)
         # This comes before the layout, since looking at a watched gradient counts as an edit.
         if self._rearranged:
             self.buckets.end_watches()
             stale = tuple(range(len(self.buckets.all)))
         else:
-            stale = self.buckets.stale(self.share(), gradients) if self.buckets.all else ()
+            stale = self.buckets.stale(self.share()) if self.buckets.all else ()
+        gradients = layout_cache.gradients_of(self.parameters)
         form = _native.form_of(gradients)
         if form is None or form != self._described_form:
             layout = _layout(gradients)

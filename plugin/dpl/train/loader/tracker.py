@@ -252,7 +252,7 @@ class BatchTracker:
         if self._size == 1 or reducer is None or not self._owner.steppers:
             return
         switch.begin_pass()
-        if all(each.state.syncing for each in reducer.sets.all()):
+        if all(each.syncing for each in reducer.sets.all()):
             after_pass.callback(switch.end_pass)
 
     def _train(

@@ -144,7 +144,7 @@ class Microbatches:
             count, total = max(own, fewest), sum(item.part_weights[:own])
             loop.begin(count)
             if reducer is not None:
-                reducer.state.hold()  # again, after a retry
+                reducer.hold()  # again, after a retry
             for number in range(count):
                 if reducer is not None and number == count - 1:
                     before_last()

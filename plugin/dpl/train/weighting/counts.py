@@ -5,7 +5,6 @@ takes part too, and tells the others whether it has samples that are missing fro
 """
 
 from collections.abc import Hashable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,11 +14,11 @@ from dpl.comm import world
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
-from dpl.train.gradients.state import COUNTS, Join
 from dpl.train.group import TrainingGroup
 
 Count = Tensor | float  # a tensor stays on its GPU
-_HEADER = Header(COUNTS, COUNTS)
+KIND = "counts of a loss"
+_HEADER = Header(KIND, KIND)
 
 
 class Counted(NamedTuple):
@@ -43,14 +42,8 @@ def add_up(owner: TrainingGroup, own: Counted, counts: Sequence[Count]) -> Count
     return totals
 
 
-def let_ranks_skip(owner: TrainingGroup) -> None:
-    owner.shadows[COUNTS] = partial(_shadow, owner)
-
-
-def _shadow(owner: TrainingGroup, _: Header) -> Operation:
-    assert owner.reducer is not None
-    has_left = owner.reducer.state.join in (Join.IN_STEP, Join.FINISHED)
-    return _operation(Counted(is_missing=owner.weight.own > 0 and not has_left), None, 0)
+def shadow(is_missing: bool) -> Operation:
+    return _operation(Counted(is_missing=is_missing), None, 0)
 
 
 def _operation(own: Counted, counts: Tensor | None, rows: Count) -> Operation:

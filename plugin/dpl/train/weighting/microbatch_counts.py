@@ -90,7 +90,7 @@ class MicrobatchCounts:
         sets = self._owner.gradient_sets
         self._is_early = (
             self._owner.scheduler.size == 1
-            or any(each.state.is_local or not each.state.syncing for each in sets)
+            or any(each.is_local or not each.syncing for each in sets)
             # Counts in the thousands could overflow float16, so it needs a unit too.
             or any(p.grad is not None or p.dtype is torch.float16 for p in self._shared().values())
         )

@@ -59,14 +59,14 @@ def weigh_by_counts(
     if reducer is None:
         return False
     first = None
-    if any(each.parameters and each.state.syncing for each in reducer.sets.all()):
+    if any(each.parameters and each.syncing for each in reducer.sets.all()):
         first = next(filter(None, map(reducer.set_that_reduces, call.leaves())), None)
     if first is None and not _needs_own_round(owner, batch, head, call):
         batch.had_local_pass = True
         return False
     weights.begin_pass(owner.group, accumulating=False)
     rows = batch.rows_in(head) if owner.weight.own else 0
-    terms = _terms_of(head, batch, rows, first is not None and first.state.is_local)
+    terms = _terms_of(head, batch, rows, first is not None and first.is_local)
     own = [mean.weight if rows else 0 for mean in head.means]
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
@@ -105,7 +105,7 @@ def _needs_own_round(
         return True
     sets = [each for each in owner.gradient_sets if each.parameters and each.reduces]
     is_hidden = bool(sets or owner.fsdp_models) and call.hides_parameters()
-    if is_hidden and all(each.state.syncing for each in sets):
+    if is_hidden and all(each.syncing for each in sets):
         return True
     # A local pass may be over a part of the share, whose count says nothing of the whole batch's.
     if not (owner.is_joined or loss_terms.spans_share(head, batch.rows_in(head), batch.rows)):

@@ -85,14 +85,13 @@ def pass_over(inputs: Any, group: Group | None) -> Iterator[None]:
 
 
 @no_compile
-def begin_step(group: Group | None, joined: bool) -> None:
+def begin_step(owner: TrainingGroup) -> None:
     """Collective: catches up after a skipped pass, and now and then compares the ranks' loaders."""
     for loop in _microbatch_loops():
         refuse_in_inner_loop("step()", "Call it once that loop has run to its end.")
         loop.check_finished()
-    owner = training_group(group)
     if owner.tracker:
-        owner.tracker.begin_step(joined)
+        owner.tracker.begin_step(owner.is_joined)
 
 
 @no_compile

@@ -25,10 +25,10 @@ class _JoinHook:
         self._scheduler = scheduler
         self.served = 0
 
-    def kinds(self, waiting: threading.Thread) -> frozenset[str]:
+    def kinds(self, awaited: Operation, waiting: threading.Thread) -> frozenset[str]:
         return _KINDS
 
-    def shadow(self, header: Header) -> Operation:
+    def shadow(self, header: Header, awaited: Operation) -> Operation:
         self.served += 1
         if header.kind == reductions.ALLREDUCE:
             return reductions.add_zeros(header, self._scheduler.size)
@@ -50,7 +50,7 @@ def join(session: Session) -> int:
         waited = time.monotonic() - arrival
         return comm.compare((hook.served, waited, bool(session.handles.unfinished(scheduler))))
 
-    scheduler.add_join_hook(hook, first=True)
+    earlier = scheduler.set_join_hook(hook)
     try:
         last = None
         while True:
@@ -71,5 +71,5 @@ def join(session: Session) -> int:
                 with contextlib.suppress(MismatchError):
                     scheduler.wait(unfinished)
     finally:
-        scheduler.remove_join_hook(hook)
+        scheduler.set_join_hook(earlier)
         session.epoch = object()

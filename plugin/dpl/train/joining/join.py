@@ -1,5 +1,6 @@
-"""Lets the ranks run loops of different lengths. gradients/state.py has the states of a join."""
+"""Lets the ranks run loops of different lengths. shadows.py says what a finished rank does."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +10,8 @@ from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train import seams
-from dpl.train.gradients.reducer import Reducer, reducer_for
-from dpl.train.optimizer import copy_model
+from dpl.train.group import TrainingGroup, training_group
+from dpl.train.joining.shadows import Shadows
 from dpl.train.replicas import copying
 from dpl.train.step import Stepper
 
@@ -45,18 +46,18 @@ def join(*objects: Any, group: Group | None = None) -> Iterator[None]:
             raise TypeError(
                 f"join() needs state_dict and load_state_dict of a {type(each).__name__}"
             )
-    reducer = reducer_for(group)
-    if reducer.state.is_joined:
+    owner = training_group(group)
+    if owner.is_joined:
         raise DplError("join() cannot be nested")
-    for stepper in reducer.owner.steppers:
+    for stepper in owner.steppers:
         _check_can_join(stepper)
-    reducer.state.enter_join()
+    owner.is_joined, owner.trainer = True, threading.current_thread()
     try:
         yield
-        if reducer.scheduler.size > 1:
-            _finish(reducer, objects)
+        if owner.scheduler.size > 1:
+            _finish(owner, objects)
     finally:
-        reducer.state.leave_join()
+        owner.is_joined = False
 
 
 def _check_can_join(stepper: Stepper) -> None:
@@ -69,26 +70,29 @@ def _check_can_join(stepper: Stepper) -> None:
     # If a later optimizer has taken its parameters over, a sharded one is refused only in step().
     if stepper.settings.shard and ownership.gradients is ownership.own_set:
         raise stepper.cannot_join()
-    if any(gradients.state.is_local for gradients in ownership.sets):
+    if any(gradients.is_local for gradients in ownership.sets):
         raise DplError("join() cannot begin between passes under no_sync() and their step")
 
 
-def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
+def _finish(owner: TrainingGroup, objects: tuple[Any, ...]) -> None:
     """Shadows the other ranks until all have finished, then copies the last one's state."""
 
     def compare(comm: Communicator, all_metadata: AllMetadata) -> list[tuple[int, list[Any]]]:
-        return comm.compare((reducer.state.shadowed_when_finished, list(steppers)))
+        return comm.compare((shadows.count, list(steppers)))
 
-    steppers = {each.channel: each for each in reducer.owner.steppers}
+    scheduler, shadows = owner.scheduler, Shadows(owner, has_finished=True)
+    steppers = {each.channel: each for each in owner.steppers}
     header = Header("join", "join", (("objects", tuple(type(o).__name__ for o in objects)),))
     operation = Operation(header, compare)
     operation.advice = (
         "A rank that has finished its join() block takes part in backward, step(), set_weight(), "
         "average(), should_stop() and batch norm. Move other collectives out of the block."
     )
-    reducer.state.finish_join()
-    shadowed, alive = zip(*reducer.scheduler.run(operation), strict=True)
-    reducer.state.end_wait()
+    earlier = scheduler.set_join_hook(shadows)
+    try:
+        shadowed, alive = zip(*scheduler.run(operation), strict=True)
+    finally:
+        scheduler.set_join_hook(earlier)
     if not any(shadowed):
         return
     last = shadowed.index(min(shadowed))
@@ -97,11 +101,9 @@ def _finish(reducer: Reducer, objects: tuple[Any, ...]) -> None:
             _copy_from(stepper, last)
     # Wrapped optimizers have just been copied, in place.
     others = [each for each in objects if not seams.hooks_of(each).stepper]
-    is_last = reducer.scheduler.rank == last
+    is_last = scheduler.rank == last
     states = [each.state_dict() for each in others] if is_last else None
-    for each, state in zip(
-        others, copying.copy_of(reducer.scheduler, header, states, last), strict=True
-    ):
+    for each, state in zip(others, copying.copy_of(scheduler, header, states, last), strict=True):
         if not is_last:
             each.load_state_dict(state)
 
@@ -115,7 +117,7 @@ def _copy_from(stepper: Stepper, root: int) -> None:
 
     scheduler, header = stepper.scheduler, Header(stepper.channel, "join")
     stepper.follow_parameters()
-    copy_model(stepper, header, root)
+    stepper.copy_model(header, root)
     copying.copy_optimizer(scheduler, header, stepper.optimizer, root)
     scheduler.run(Operation(header, copy_gradients))
     stepper.end_update()
