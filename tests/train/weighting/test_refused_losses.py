@@ -76,13 +76,19 @@ def test_a_sum_over_a_count_that_the_script_has_added_up_is_refused():
     def plainly(summed, whole, ranks):
         return summed / whole / 2
 
-    with refused("already added up over the ranks"):
-        train(Together({}), plainly)
+    for divide in (
+        plainly,
+        lambda summed, whole, ranks: 0.5 * summed / whole,
+        lambda summed, whole, ranks: summed / whole * summed.new_tensor(0.5),
+    ):
+        with refused("already added up over the ranks"):
+            train(Together({}), divide)
     strict()
     assert_trains_as_one(functools.partial(train, divide=plainly, loss_reduction="sum"))
     for as_for_ddp in (
         lambda summed, whole, ranks: summed / whole * ranks,
         lambda summed, whole, ranks: summed * ranks / whole,
+        lambda summed, whole, ranks: 0.5 * (ranks * summed) / whole,
         lambda summed, whole, ranks: summed / (whole.double() / ranks),
     ):
         assert_trains_as_one(functools.partial(train, divide=as_for_ddp))

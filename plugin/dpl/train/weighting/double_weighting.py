@@ -8,7 +8,6 @@ import math
 
 from dpl.comm.builders import values_if_all_give_one
 from dpl.comm.engine.operation import Header
-from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.drift import is_due
 from dpl.train.weighting import sources, terms
@@ -24,7 +23,8 @@ _WEIGHTED_TWICE = (
 )
 _WHOLE_COUNT = (
     "this loss divides a rank's sum by a count that is already added up over the ranks. dpl adds "
-    "up the counts itself, so the gradient would be too small. Leave the all-reduce out."
+    "up the counts itself, so the gradient would be too small. Leave the all-reduce out, and with "
+    "it any factor that holds the number of ranks."
 )
 _MOST_TERMS = 8  # since reading each one waits for the GPU
 
@@ -48,10 +48,9 @@ def refuse_whole_counts(owner: TrainingGroup, head: Head, call: BackwardCall) ->
     """Refuses a rank's sum that is divided by the result of an all-reduce."""
     for mean in head.means:
         if mean.divides and owner.history.is_sum_over_ranks(terms.constant_of(mean.node)):
-            # A factor may be the number of ranks, which makes the gradient right again.
-            is_multiplied = "Mul" in map(kind_of, [*mean.scalings, *inputs_of(mean.node)])
-            is_right = is_multiplied or sources.depends_on_gather(mean.node)
-            if not is_right and call.reached(owner.steppers):
+            if terms.has_factor(mean, owner.scheduler.size):  # as in a script for DDP
+                continue
+            if not sources.depends_on_gather(mean.node) and call.reached(owner.steppers):
                 owner.objections.refuse(_WHOLE_COUNT, owner.scheduler.rank == 0)
 
 

@@ -222,6 +222,16 @@ def constant_of(scaling: Any) -> Any:
     return _kept(scaling, "other" if scaling.next_functions[0][0] else "self")
 
 
+def has_factor(mean: MeanTerm, number: float) -> bool:
+    """Says whether the term is multiplied by this Python number, before its division or after."""
+    scalings, (node,) = list(mean.scalings), inputs_of(mean.node)
+    while is_scaling(node):
+        scalings.append(node)
+        (node,) = inputs_of(node)
+    factors = (constant_of(each) for each in scalings if kind_of(each) == "Mul")
+    return any(is_number(each) and float(each) == number for each in factors)
+
+
 def is_number(value: Any) -> bool:
     """Autograd saves a Python number as a tensor, which still gives way in type promotion."""
     if not isinstance(value, Tensor):
