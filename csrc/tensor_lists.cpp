@@ -78,6 +78,19 @@ PyObject* form_of(Arguments& args) {
   return PyLong_FromUnsignedLongLong(form.digest());
 }
 
+// As form_of, but the digest also changes when a tensor moves to other memory.
+PyObject* places_of(Arguments& args) {
+  Form form;
+  const bool described = view_each(args.object(), [&](PyObject*, const TensorView* view) {
+    if (view == nullptr) throw std::invalid_argument("None is no tensor");
+    form.add(*view);
+    form.add_object(view->address());
+    return true;
+  });
+  if (!described) return none();
+  return PyLong_FromUnsignedLongLong(form.digest());
+}
+
 PyObject* sample_of(Arguments& args) {
   Form form;
   const bool described = view_each(args.object(), [&](PyObject*, const TensorView* view) {
@@ -206,8 +219,9 @@ PyObject* identities_of(Arguments& args) {
 }  // namespace
 
 PyMethodDef tensor_list_methods[] = {
-    CALL(use_exchange_table), CALL(stream_of), CALL(form_of), CALL(sample_of), CALL(can_overwrite),
-    CALL(count_gradient), CALL(read_gradients), CALL(end_watch), CALL(set_each), CALL(identities_of),
+    CALL(use_exchange_table), CALL(stream_of), CALL(form_of), CALL(places_of), CALL(sample_of),
+    CALL(can_overwrite), CALL(count_gradient), CALL(read_gradients), CALL(end_watch), CALL(set_each),
+    CALL(identities_of),
     {nullptr, nullptr, 0, nullptr},
 };
 

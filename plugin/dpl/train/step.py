@@ -175,8 +175,7 @@ class Stepper:
         finally:
             self._model_scanned = False  # only now, as the rank may have shadowed a pass
         owner.note_caught_up()
-        if self.reducer.warnings:
-            self.reducer.give_warnings()
+        owner.objections.raise_deferred()
         if self.replica.inventory.sharded and is_due(self.drift.steps):
             self.drift.compare_shards()
         self._sampled.after_round(self.drift.steps, owner.is_joined)

@@ -151,7 +151,7 @@ class StepRound:
             buffers = self._buffers.summarize(is_due(self.drift.steps))
             announcement = Announcement(buffers=buffers, has_data=self._had_data)
             self.owner.scheduler.run(self._copying_buffers(announcement))
-            self.reducer.give_warnings()
+            self.owner.objections.raise_deferred()
 
     def _copying_buffers(self, announcement: Announcement) -> Operation:
         def run(comm: Communicator, everyone: AllMetadata) -> None:
@@ -206,9 +206,8 @@ class StepRound:
         return [(self.ranks[rank], each) for each, ranks in announced.items() for rank in ranks]
 
     def _refuse_later(self, comm: Communicator, active: AllMetadata, fault: str | None) -> None:
-        """An error inside the round would break the group, so the reducer raises it afterwards."""
         if fault is not None and _is_among(comm, active):
-            self.reducer.warnings.append((fault, comm.rank == _lowest_rank(active)))
+            self.owner.objections.refuse_after_round(fault, comm.rank == _lowest_rank(active))
 
     # Outside step().
 
@@ -219,7 +218,7 @@ class StepRound:
             self._refuse_later(comm, everyone, self.replica.synchronize(comm, self.ranks))
 
         self.owner.scheduler.run(Operation(header, run))
-        self.reducer.give_warnings()
+        self.owner.objections.raise_deferred()
 
     def verify(self) -> None:
         """Collective: raises MismatchError if the replicas have drifted apart."""
@@ -234,7 +233,7 @@ class StepRound:
         self.owner.scheduler.run(
             Operation(Header(self.channel, "verify replicas"), run, announcement)
         )
-        self.reducer.give_warnings()
+        self.owner.objections.raise_deferred()
 
 
 class _StepOperation(Operation):

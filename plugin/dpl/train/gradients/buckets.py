@@ -266,6 +266,9 @@ class Bucket:
         tensors.copy_each(memory.views, gradients)
         return memory.flat, False
 
+    def has_watch(self) -> bool:
+        return self._watch is not None
+
     def end_watch(self) -> None:
         if self._watch is not None:
             self._watch.end()
@@ -300,6 +303,11 @@ class Buckets:
 
     def stale(self, share: float) -> tuple[int, ...]:
         return tuple([i for i, bucket in enumerate(self.all) if bucket.is_stale(share)])
+
+    def unchecked_slots(self, stale: tuple[int, ...]) -> list[int] | None:
+        """Lists the slots in no bucket, if all buckets hold their gradients just as planned."""
+        is_checked = self.all and not stale and all(map(Bucket.has_watch, self.all))
+        return self._unbucketed if is_checked else None
 
     def slots_outside(self, buckets: list[Bucket]) -> list[int]:
         others = [bucket.slots for bucket in self.all if bucket not in buckets]

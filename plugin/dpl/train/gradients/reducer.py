@@ -25,7 +25,6 @@ from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.no_compile import no_compile
-from dpl.comm.warn import refuse
 from dpl.comm.world import Group, rank
 from dpl.errors import MismatchError
 from dpl.train.gradients import agreement
@@ -71,9 +70,6 @@ class Reducer:
         self.owner, self.backward = owner, Backward.IDLE
         self.sets = SetRegistry()
         self.pass_check = PassCheck()
-        # Faults found inside operations are reported afterwards. Each has its message, and whether
-        # this rank is the one to print it.
-        self.warnings: list[tuple[str, bool]] = []
         self._launcher: PassLauncher | None = None  # of the pass under way
 
     def begin_session(self) -> None:
@@ -95,11 +91,6 @@ class Reducer:
     def follow_parameters(self) -> None:
         for stepper in self.owner.steppers:
             stepper.follow_parameters(in_pass=True)
-
-    def give_warnings(self) -> None:
-        found, self.warnings = self.warnings, []
-        for message, speaks in found:
-            refuse(message, speaks)
 
     # Sending buckets while the pass goes on.
 
@@ -202,8 +193,7 @@ class Reducer:
         finally:
             if launcher is not None:
                 launcher.end()
-        if self.warnings:
-            self.give_warnings()
+        self.owner.objections.raise_deferred()
 
     def _agree_and_reduce(self, even_if_empty: bool, site: str) -> list[Bucket]:
         self.follow_parameters()
@@ -268,7 +258,8 @@ class Reducer:
                 checked = stepper
         warning = self.pass_check.run(over(comm, self.owner.scheduler.ranks), checked)
         if warning and not absent:
-            self.warnings.append((warning, comm.rank == min(map(min, present.values()))))
+            speaks = comm.rank == min(map(min, present.values()))
+            self.owner.objections.refuse_after_round(warning, speaks)
 
     def reduce_uneven(
         self, comm: Communicator, own: RankWeight, numbers: Iterable[int]
@@ -309,10 +300,9 @@ class Reducer:
 
         def run(comm: Communicator, all_metadata: AllMetadata) -> None:
             self.follow_parameters()
+            own = agreement.rank_weight(self.owner, absent=True)
             try:
-                self._reduce_pass(
-                    agreement.rank_weight(self.owner, absent=True), (), comm, all_metadata
-                )
+                self._reduce_pass(own, (), comm, all_metadata)
             except MismatchError as error:
                 # Nobody waits for this operation, so the call that the rank is in must raise.
                 if awaited := self.owner.scheduler.awaited():

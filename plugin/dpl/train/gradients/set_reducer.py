@@ -94,10 +94,11 @@ class SetReducer(ABC):
             stale = tuple(range(len(self.buckets.all)))
         else:
             stale = self.buckets.stale(self.share()) if self.buckets.all else ()
-        gradients = layout_cache.gradients_of(self.parameters)
-        form = _native.form_of(gradients)
+        slots = self.buckets.unchecked_slots(stale)
+        unchecked = self.parameters if slots is None else layout_cache.pick(self.parameters, slots)
+        form = _native.form_of(layout_cache.gradients_of(unchecked))
         if form is None or form != self._described_form:
-            layout = _layout(gradients)
+            layout = _layout(layout_cache.gradients_of(self.parameters))
             self._description = layout, _fingerprint(self.parameters, self._embedding_slots)
             # Each gradient has its parameter's shape, so a full set of them stands for both.
             self._described_form = None if None in layout else form
@@ -134,6 +135,7 @@ class SetReducer(ABC):
             if embedding_rows.goes_by_rows(comm, self.parameters[slot], layout[slot])
         ]
         self.buckets.plan(comm, self.parameters, layout, self._by_rows)
+        self._described_form = None
 
     def forget_plan(self) -> None:
         """Drops the buckets, which were planned for a group's earlier backends."""

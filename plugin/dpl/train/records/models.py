@@ -1,8 +1,9 @@
 """Remembers what one group has trained, for as long as the script keeps it."""
 
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -34,6 +35,10 @@ class GroupModels:
         self.unwrapped = WeakIdKeyDictionary()
         # By another interface's optimizer: what to tell a script that uses torch's SyncBatchNorm.
         self.batch_norm_remedies = WeakIdKeyDictionary()
+        # That interface's reducers, and how many of them there have been under each name.
+        self.other_reducers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.reducer_names: Counter[Hashable] = Counter()
+        self.ddp_verdicts = WeakIdKeyDictionary()  # by the wrapper; see replicas/ddp_wrapper.py
         self.final_weights: dict[Hashable, FinalWeights] = {}  # see replicas/outside_step.py
         self._models: list[WrappedModel] = []
         self._modules_at_wrapping = WeakIdKeyDictionary()

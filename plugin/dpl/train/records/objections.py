@@ -1,4 +1,4 @@
-"""Refuses what a script may do at every pass. It warns only once, and never waits for a GPU."""
+"""Refuses what a script does in training, without breaking a round or waiting for a GPU."""
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ class Objections:
     def __init__(self) -> None:
         self._warned_of: set[str] = set()
         self._unread: dict[str, tuple[Tensor, bool, str]] = {}  # by message
+        self._deferred: list[tuple[str, bool]] = []  # each message, and whether this rank prints it
 
     def refuse(self, message: str, speaks: bool = True, site: str | None = None) -> None:
+        """Under --no-strict it warns only once, since the script may do the same at every pass."""
         if message not in self._warned_of:
             refuse(message, speaks, site)
             self._warned_of.add(message)
@@ -28,6 +30,15 @@ class Objections:
             self._unread[message][0].logical_or_(is_wrong)
         elif message not in self._warned_of:
             self._unread[message] = is_wrong.to(torch.bool, copy=True), speaks, call_site()
+
+    def refuse_after_round(self, message: str, speaks: bool) -> None:
+        """An error inside a round would break the group, so its caller uses `raise_deferred`."""
+        self._deferred.append((message, speaks))
+
+    def raise_deferred(self) -> None:
+        found, self._deferred = self._deferred, []
+        for message, speaks in found:
+            refuse(message, speaks)
 
     def read(self) -> None:
         """Called by the steps that wait for the GPU anyway, to compare the replicas."""

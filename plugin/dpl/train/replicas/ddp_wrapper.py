@@ -9,16 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
-from dpl.train.group import all_steppers
-
-_verdicts = (
-    WeakIdKeyDictionary()
-)  # by wrapper: the optimizers that it was judged by, and the answer
+from dpl.train.group import all_steppers, training_group
 
 
 @functools.cache
@@ -42,10 +37,12 @@ def wrap_forward() -> None:
 
 @no_compile
 def _is_trained_by_dpl(wrapper: DistributedDataParallel) -> bool:
-    steppers = all_steppers() if world.is_initialized() else []
+    if not world.is_initialized():
+        return False
+    steppers, verdicts = all_steppers(), training_group(None).models.ddp_verdicts
     key = [(id(each), each.site, each.replica.revision) for each in steppers]
-    if (verdict := _verdicts.get(wrapper)) is None or verdict[0] != key:
-        verdict = _verdicts[wrapper] = key, _judge(wrapper, steppers)
+    if (verdict := verdicts.get(wrapper)) is None or verdict[0] != key:
+        verdict = verdicts[wrapper] = key, _judge(wrapper, steppers)
     return bool(verdict[1])
 
 

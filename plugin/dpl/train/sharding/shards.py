@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dpl import _torch
-from dpl.comm import tensors
+from dpl.comm import _native, tensors
 from dpl.comm.backends.base import ranges_of
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import Header, Operation
@@ -36,7 +36,7 @@ class Shards:
     def __init__(self, rank: int, size: int, use_slices: bool, replica: Replica) -> None:
         self._rank, self._size, self._use_slices = rank, size, use_slices
         self._replica, self._revision = replica, -1
-        self._addresses: list[int] = []  # of `_shared`
+        self._places: int | None = None  # a digest of the forms and addresses in `_shared`
         # Keyed by slices' proxies and by whole parameters. Wrappers may add to any parameter's.
         self.states: dict[Any, ParamState] = defaultdict(dict)
         self.sharded_sets: list[ShardedSet] = []
@@ -51,8 +51,9 @@ class Shards:
         self._has_news = False  # so the ranks must compare `keys`
 
     def _follow(self) -> None:
-        replica = self._replica
-        if self._revision == replica.revision and self._addresses == self._find_addresses():
+        """Catches up with parameters that have come, gone, or moved in memory."""
+        replica, places = self._replica, _native.places_of(list(self._shared.values()))
+        if self._revision == replica.revision and places is not None and places == self._places:
             return
         if not self._placed.isdisjoint(map(id, replica.local)):
             raise DplError("with shard=True, call dpl.local() before the parameter has state")
@@ -66,10 +67,10 @@ class Shards:
         self._groups = {id(parameter): index for index, parameter in listed}
         clusters = plan.clusters([_extent(parameter) for _, parameter in listed])
         self._aliases = {id(listed[place][1]): first for place, first in clusters.items()}
-        self._revision, self._addresses = replica.revision, self._find_addresses()
-
-    def _find_addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self._shared.values()))
+        for sharded_set in self.sharded_sets:
+            sharded_set.follow(self._groups, self.states)
+        self._revision = replica.revision
+        self._places = _native.places_of(list(self._shared.values()))
 
     def _refuse_divided_aliases(self) -> None:
         """Parameters that have come to share memory after they were placed may have two owners."""
@@ -102,7 +103,9 @@ class Shards:
                 alike[self._groups[id(parameter)], *kind].append(parameter)
             else:
                 whole[id(parameter)].append(parameter)
-        self.sharded_sets += [ShardedSet(each, self._rank, self._size) for each in alike.values()]
+        for each in alike.values():
+            self.sharded_sets.append(sharded_set := ShardedSet(each, self._rank, self._size))
+            sharded_set.follow(self._groups, self.states)
         costs = [sum(map(self._cost_of, each)) for each in whole.values()]
         taken = {self._aliases.get(id(p)): owner for p, owner in self.owners.items()}
         for each, owner in zip(whole.values(), plan.assign_owners(costs, self._loads), strict=True):
@@ -150,6 +153,7 @@ class Shards:
         for sharded_set in self.sharded_sets:
             if sharded_set.forget(parameter, self.states):
                 self._placed.discard(id(parameter))
+                self._places = None  # so that the set follows its other members anew
         self.sharded_sets = [each for each in self.sharded_sets if not each.is_empty]
 
     def forget_all(self) -> None:

@@ -141,12 +141,10 @@ class ShardedSet:
     def __init__(self, parameters: list[Tensor], rank: int, size: int) -> None:
         self._members: list[Tensor | None] = list(parameters)  # None once a state is deleted
         self._forms = list(map(_form, parameters))  # as the members were when they got their state
-        # `_follow` sets these, for the members that are in the optimizer.
-        self._present: ownership.Present = []
+        # `follow` sets these two, for the members that are in the optimizer.
         self.parameters: list[Tensor] = []
         self.geometry = 0
-        self._followed: Mapping[int, int] | None = None
-        self._sorted_by: Mapping[int, int] | None = None
+        self._is_sorted = False  # each slice has its group, as when all parameters have gradients
         kind = ownership.OneRange if parameters[0].is_cpu else ownership.EvenBlocks
         self.ownership = kind(parameters, rank, size)
         self._replaced: fusion.Replaced = []  # gradients whose layout is not their parameter's
@@ -159,41 +157,37 @@ class ShardedSet:
     def is_empty(self) -> bool:
         return all(each is None for each in self._members)
 
-    def _follow(self, groups: Mapping[int, int], states: dict[Tensor, ParamState]) -> None:
-        """Leaves out the parameters that are not in the optimizer, whose memory may be another's.
+    def follow(self, groups: Mapping[int, int], states: dict[Tensor, ParamState]) -> None:
+        """Points the slices at the members' present memory. `groups` is as for `active_slices`.
 
+        It leaves out the members that are not in the optimizer, whose memory may be another's.
         Their state stays, in case they come back.
         """
-        self._present = [each if id(each) in groups else None for each in self._members]
-        self.parameters = [each for each in self._present if each is not None]
-        forms = zip(self._forms, self._present, strict=True)
+        present = [each if id(each) in groups else None for each in self._members]
+        self.parameters = [each for each in present if each is not None]
+        forms = zip(self._forms, present, strict=True)
         self.geometry = _checksum([form for form, each in forms if each is not None])
-        self._split({id(each): True for each in self.parameters}, states)
-
-    def active_slices(
-        self, states: dict[Tensor, ParamState], groups: Mapping[int, int]
-    ) -> list[Slice]:
-        """Returns the slices to update. `groups` gives a parameter's group by its id.
-
-        That mapping is a new object whenever a parameter has come, gone or moved in memory. A slice
-        is split if only some of its parameters have gradients, or some have left the group.
-        """
-        if is_new := groups is not self._followed:
-            self._follow(groups, states)
         if _geometry(self.parameters) != self.geometry:
             raise DplError(
                 "with shard=True, a parameter's shape, dtype, device and memory format must not "
                 "change once it has optimizer state. Convert the model before the first step, or "
                 "make and wrap a new optimizer"
             )
-        if is_new:
-            self._followed = groups
-            self.ownership.point_at(self._present)
-            for each in self.slices:
-                if id(each.pieces[0].parameter) in groups:
-                    each.make_views()
+        self._split({id(each): True for each in self.parameters}, states)
+        self.ownership.point_at(present)
+        for each in self.slices:
+            if id(each.pieces[0].parameter) in groups:
+                each.make_views()
+
+    def active_slices(
+        self, states: dict[Tensor, ParamState], groups: Mapping[int, int]
+    ) -> list[Slice]:
+        """Returns the slices to update. `groups` gives a parameter's group by its id.
+
+        A slice is split if only some of its parameters have gradients, or some have left the group.
+        """
         all_used = _geometry(layout_cache.gradients_of(self.parameters)) == self.geometry
-        if not (all_used and groups is self._sorted_by):
+        if not (all_used and self._is_sorted):
             labels = {id(p): groups.get(id(p)) for p in self.parameters if p.grad is not None}
             for parameter in self.parameters:
                 if labels.get(id(parameter)) is not None:
@@ -201,7 +195,7 @@ class ShardedSet:
             self._split(labels, states)
             for each in self.slices:
                 each.group = labels.get(id(each.pieces[0].parameter))
-            self._sorted_by = groups if all_used else None
+            self._is_sorted = all_used
         return [each for each in self.slices if each.group is not None]
 
     def _conform_gradient(self, parameter: Tensor) -> None:
@@ -212,7 +206,7 @@ class ShardedSet:
 
     def _split(self, labels: Mapping[int, Hashable], states: dict[Tensor, ParamState]) -> None:
         self.slices = [part for each in self.slices for part in _parted(each, labels, states)]
-        self._sorted_by = None
+        self._is_sorted = False
 
     def forget(self, parameter: Tensor, states: dict[Tensor, ParamState]) -> bool:
         """Lets go of a parameter and of its state. Says whether it was a member."""
@@ -220,7 +214,6 @@ class ShardedSet:
             return False
         self._members = [None if each is parameter else each for each in self._members]
         self.slices = [rest for each in self.slices for rest in _without(parameter, each, states)]
-        self._followed = None
         return True
 
     def restore_gradients(self) -> None:

@@ -6,10 +6,8 @@ rank, parameters in another order, a compressor of the script's own, an op such 
 general way: that operation only agrees, and ordinary all-reduces follow.
 """
 
-import weakref
 import zlib
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,15 +29,13 @@ from dpl.train.gradients import agreement, fusion
 from dpl.train.gradients.agreement import GradState, Sparse, Storage
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.set_reducer import SetReducer
+from dpl.train.group import training_group
 
 KIND = "hvd.DistributedOptimizer.synchronize"
 
 Listing = dict[str, tuple[str, Storage]]  # by name: what a parameter is, and its gradient
 # Reduces tensors by way of the script's compressor, and returns the results.
 ReduceAll = Callable[[list[Tensor]], Sequence[Tensor]]
-
-_live: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
-_twins: Counter[Hashable] = Counter()  # how many optimizers have had the same ranks and names
 
 
 class SyncMetadata(NamedTuple):
@@ -72,16 +68,18 @@ class Gradients(SetReducer):
         self._epoch: object = None
 
         key = tuple(process_set.ranks), _checksum(sorted(names.values()))
-        _twins[key] += 1
+        models = training_group(None).models
+        models.reducer_names[key] += 1  # several optimizers may have the same ranks and names
         settings = (
             ("op", reductions.op_name(op)),
             ("gradient_predivide_factor", predivide),
             ("compression", compression if reduce_all is None else "custom"),
         )
-        self._header = Header((KIND, key[1], _twins[key]), KIND, settings)
+        self._header = Header((KIND, key[1], models.reducer_names[key]), KIND, settings)
         super().__init__(self._header.channel, compression)
         self._scheduler: GroupScheduler | None = None
-        _live.add(self)
+        self._reducers = models.other_reducers
+        self._reducers.add(self)
         self.adopt(names)
 
     @property
@@ -169,7 +167,7 @@ class Gradients(SetReducer):
     def mark_reduced(self) -> None:
         """Marks the gradients as reduced, also in other optimizers that have these parameters."""
         self._passes = dict.fromkeys(self.ids, 0)
-        for other in _live:
+        for other in self._reducers:
             if other is not self:
                 other._passes.update(dict.fromkeys(other.ids & self.ids, 0))
 
