@@ -4,6 +4,7 @@ Under no_sync() the ranks need not make the same passes. So a rank that waits in
 takes part too, and tells the others whether it has samples that are missing from the sum.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -75,6 +76,13 @@ def on_device(counts: Sequence[Count]) -> Tensor:
 def plain_if_on_cpu(count: Tensor | float) -> Count:
     """Plain numbers cost less, where reading them costs no wait."""
     return float(count) if not isinstance(count, Tensor) or count.is_cpu else count.double()
+
+
+def scaled_part(factor: Count, part: Count, total: Count) -> Count:
+    """Returns `factor * part / total`, or 0 where the total is 0 and nothing is left to weight."""
+    if isinstance(total, Tensor):  # this takes half the kernels that `unless_zero` would
+        return (factor / total).nan_to_num_(math.nan, 0, 0) * part
+    return factor * float(part) / total if total else 0.0
 
 
 def unless_zero(count: Count, otherwise: float) -> Count:

@@ -5,7 +5,6 @@ A term that should count otherwise gets a factor at its node in the graph: the p
 have, over that share. Counts and factors stay on the device.
 """
 
-import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -145,8 +144,7 @@ def _scale_terms(
 ) -> None:
     for mean, weight, total in zip(head.means, own, totals, strict=True):
         part = mean.further_product if mean.divides else weight
-        # A total of 0 leaves nothing to weight, and this way gives a factor of 0.
-        factor = inverse_share * counts.plain_if_on_cpu(part) / counts.unless_zero(total, math.inf)
+        factor = counts.scaled_part(inverse_share, part, total)
         if mean.divides:
             call.replace_division(mean.node, factor)
         else:
