@@ -84,6 +84,18 @@ def test_one_that_a_hook_edits_is_sent_twice_only_once_and_recovers():
     assert seen == [(2, True), (2, False), (2, False), (3, False)]
 
 
+@on_ranks("2-mpi", "2-sim")
+@small_thresholds()
+@without_gaps()
+def test_all_go_early_where_the_ranks_negotiate_their_weights():
+    run = Together({})
+    model, optimizer = prepared(run)
+    train(run, model, optimizer, 2)
+    optimizer.zero_grad()
+    dpl.set_weight(dpl.rank())
+    assert traffic_of_a_pass(run, model) == (3, 1)
+
+
 @on_ranks("2-mpi")
 @small_thresholds()
 def test_those_that_left_under_another_weight_are_sent_again():
@@ -99,3 +111,25 @@ def test_those_that_left_under_another_weight_are_sent_again():
     model[0].weight.register_hook(change_the_weight)
     mean_loss(model, x).backward()
     torch.testing.assert_close([p.grad for p in model.parameters()], list(map(dpl.average, own)))
+
+
+@on_ranks("2-mpi", "2-sim")
+@pytest.mark.parametrize("reached", [slice(None), slice(2)], ids=["all", "the first layer"])
+@pytest.mark.parametrize("through_data", [False, True])
+@small_thresholds()
+def test_those_of_a_pass_that_met_no_other_are_not_used_in_the_next(through_data, reached):
+    run = Together({})
+    model, optimizer = prepared(run)
+    train(run, model, optimizer, 2)
+    parameters, loss = list(model.parameters()), mean_loss(model, run.batch())
+    optimizer.zero_grad()
+    with pytest.raises(dpl.MismatchError):
+        loss.backward() if dpl.rank() == 0 else dpl.barrier()
+    for gradient in (p.grad for p in parameters if p.grad is not None):
+        (gradient.data if through_data else gradient).zero_()
+    # The other rank fills all its buckets, so each meets one of the failed pass.
+    x, inputs = run.batch(), parameters[reached] if dpl.rank() == 0 else parameters
+    own = [*torch.autograd.grad(mean_loss(model, x), inputs)]
+    own += map(torch.zeros_like, parameters[len(own) :])
+    mean_loss(model, x).backward(inputs=inputs)
+    torch.testing.assert_close([p.grad for p in parameters], list(map(dpl.average, own)))

@@ -57,12 +57,9 @@ def test_an_earlier_alias_counts_as_an_edit(parameters):
     assert watch.end()
 
 
-def test_only_a_change_counts_after_the_end(parameters):
+def test_a_watch_that_has_ended_vouches_for_nothing(parameters):
     watch = watch_over(parameters)
-    watch.end()
-    parameters[0].grad.sum()
     assert not watch.end()
-    backward(parameters)
     assert watch.end()
 
 

@@ -44,21 +44,20 @@ class EditWatch:
         # autograd has made them all in this pass. It changes any others in place.
         self.all_new = not any(versions)
         self._unchecked = [] if newest is None else [newest]  # for aliases
-        self._class: type = Tensor
-        self._is_edited = False
 
     def begin(self) -> None:
         """From here on, any use of the gradients counts as an edit."""
-        self._class = _Unused
         _native.set_each(self.gradients, "__class__", _Unused)
 
     def end(self) -> bool:
-        """Gives the gradients their class back, and says if they were edited. May be repeated."""
-        gradients, watched, self._class = self.gradients, self._class, Tensor
-        self._is_edited |= _native.end_watch(
-            self._parameters, gradients, self._versions, watched, Tensor, _torch.version
+        """Gives the gradients their class back, and says if they may have been edited.
+
+        So a second call says that they may, as after a pass whose last round has failed.
+        """
+        gradients = self.gradients
+        return _native.end_watch(
+            self._parameters, gradients, self._versions, _Unused, Tensor, _torch.version
         ) or _have_alias(self._unchecked, gradients)
-        return self._is_edited
 
 
 def prepare_watch(parameters: list[Tensor], newest: Tensor | None) -> EditWatch | None:

@@ -65,7 +65,7 @@ def reduce_owed(
             own = RankWeight(reducer.owner.weight.own, None, absent)
             # No bucket is launched for such gradients, so none is left to deliver.
             gradients.discard_buckets()
-            reducer.reduce_uneven(comm, own, [number])
+            reducer.reduce_uneven(comm, own, [number], {})
             gradients.is_shadowed = False
         else:
             # The script may have changed the gradients, but only where it made the pass.

@@ -11,7 +11,7 @@ an optimizer's parameters. Its `backward` says whether a pass is under way:
         the gradients are reduced
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
@@ -197,10 +197,10 @@ class Reducer:
 
     def _agree_and_reduce(self, even_if_empty: bool, site: str) -> list[Bucket]:
         self.follow_parameters()
-        grad_states = []
+        grad_states = {}
         for gradients in self.sets.all():
             if gradients.in_pass and gradients.syncing:
-                grad_states.append((gradients.number, gradients.describe()))
+                grad_states[gradients.number] = gradients.describe()
             elif gradients.in_pass:
                 gradients.end_local_pass()
         if not (grad_states or even_if_empty):
@@ -209,9 +209,10 @@ class Reducer:
         even = own.total == own.weight * scheduler.size
         extras = self.owner.pass_extras.copy()
         metadata = PassMetadata(
-            tuple(grad_states), own.total, own.batch, even, own.weight != 0, tuple(extras)
+            tuple(grad_states.items()), own.total, own.batch, even, own.weight != 0, tuple(extras)
         )
-        operation = Operation(_PASS, partial(self._reduce_pass, own, extras.values()), metadata)
+        reduce = partial(self._reduce_pass, own, grad_states, extras.values())
+        operation = Operation(_PASS, reduce, metadata)
         operation.site, operation.advice = site, SKIPPED_PASS
         buckets: list[Bucket] = scheduler.run(operation)
         return buckets
@@ -221,6 +222,7 @@ class Reducer:
     def _reduce_pass(
         self,
         own: RankWeight,
+        described: Mapping[int, GradState],
         extras: Collection[Callable[..., None]],
         comm: Communicator,
         all_metadata: AllMetadata,
@@ -237,9 +239,9 @@ class Reducer:
         share = common_share(comm, own, metadata.even) if len(all_metadata) == 1 else None
         if share is None:
             reached = {number for each in all_metadata if each for number, _ in each.grad_states}
-            return self.reduce_uneven(comm, own, sorted(reached))
+            return self.reduce_uneven(comm, own, sorted(reached), described)
         buckets = []
-        for number, held in metadata.grad_states:
+        for number, held in described.items():
             decision = Decision(
                 held.layout, 1 / comm.size if held.local else share, frozenset(held.stale)
             )
@@ -262,11 +264,18 @@ class Reducer:
             self.owner.objections.refuse_after_round(warning, speaks)
 
     def reduce_uneven(
-        self, comm: Communicator, own: RankWeight, numbers: Iterable[int]
+        self,
+        comm: Communicator,
+        own: RankWeight,
+        numbers: Iterable[int],
+        described: Mapping[int, GradState],
     ) -> list[Bucket]:
-        """Reduces gradients when the ranks differ in weight or in the parameters that they used."""
+        """Reduces gradients when the ranks differ in weight or in the parameters that they used.
+
+        `described` has the sets that this rank's own pass has reached, by their numbers.
+        """
         sets = {number: found for number in numbers if (found := self.sets.by_number.get(number))}
-        mine = {number: gradients.describe() for number, gradients in sets.items()}
+        mine = {number: described.get(number) or each.describe() for number, each in sets.items()}
         rank_weights, grad_states = zip(*comm.compare((own, mine)), strict=True)
         ranks = self.owner.scheduler.ranks
         shares = agreement.shares(
@@ -302,7 +311,7 @@ class Reducer:
             self.follow_parameters()
             own = agreement.rank_weight(self.owner, absent=True)
             try:
-                self._reduce_pass(own, (), comm, all_metadata)
+                self._reduce_pass(own, {}, (), comm, all_metadata)
             except MismatchError as error:
                 # Nobody waits for this operation, so the call that the rank is in must raise.
                 if awaited := self.owner.scheduler.awaited():

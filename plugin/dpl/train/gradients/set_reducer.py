@@ -87,7 +87,7 @@ class SetReducer(ABC):
         return changed
 
     def grad_state(self, local: bool = False, has_earlier: bool = False) -> GradState:
-        """Describes this rank's gradients for the other ranks."""
+        """Describes this rank's gradients for the others. A second call finds buckets stale."""
         # This comes before the layout, since looking at a watched gradient counts as an edit.
         if self._rearranged:
             self.buckets.end_watches()
