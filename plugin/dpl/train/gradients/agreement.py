@@ -33,6 +33,7 @@ class GradState(NamedTuple):
     fingerprint: int  # of the parameters' sizes and dtypes, and which are embeddings
     local: bool  # from passes under no_sync(), already scaled for a share of 1/N
     stale: tuple[int, ...] = ()  # buckets sent early whose gradients have changed since
+    reserved: tuple[int, ...] = ()  # buckets whose results a reservation has brought
     has_earlier: bool = False  # a copy of the gradients to which its local passes have added
 
 
@@ -131,6 +132,9 @@ def decide(
         correction = excess * size / sum(keepers) if keepers[me] else 0.0
         return Decision(layout, final[me], None, correction, layouts_differ)
     stale = frozenset(bucket for each in grad_states for bucket in each.stale)
+    # A rank whose pass has failed may have given up a reservation that the others still hold.
+    reserved = [set(each.reserved) for each in grad_states]
+    stale |= set.union(*reserved) - set.intersection(*reserved)
     return Decision(layout, final[me], stale, layouts_differ=layouts_differ)
 
 

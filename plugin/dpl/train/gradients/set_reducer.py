@@ -102,7 +102,8 @@ class SetReducer(ABC):
             self._description = layout, _fingerprint(self.parameters, self._embedding_slots)
             # Each gradient has its parameter's shape, so a full set of them stands for both.
             self._described_form = None if None in layout else form
-        return GradState(*self._description, local, stale, has_earlier)
+        reserved = tuple([i for i, bucket in enumerate(self.buckets.all) if bucket.reserved])
+        return GradState(*self._description, local, stale, reserved, has_earlier)
 
     # These run inside a matched operation.
 

@@ -53,7 +53,8 @@ class Batch(Traceable):
         self.for_training = torch.is_grad_enabled()
         self.trained = False
         self.had_local_pass = False
-        self.opening: Any = None  # what the ranks agreed on for a pass that then raised
+        # What the ranks agreed on for passes that then raised. See weighting/term_factors.py.
+        self.failed_openings: dict[bool, Any] = {}
         self.was_pinned = False  # all ranks have named it as the one in use
 
     @property

@@ -70,12 +70,18 @@ def weigh_by_counts(
 
     # Only this rank may be repeating a pass that has raised, so it must not open a second.
     # Where the batch is unknown, only the counts tell a repetition from the next batch.
-    opening = batch.opening
+    has_own_round = first is None
+    opening = batch.failed_openings.pop(has_own_round, None)
     if opening is None or not (batch.is_known or opening.has_counts(own)):
         if batch.is_known and terms is not _BY_SAMPLE:
             double_weighting.refuse_own_weights(owner, head, rows)
         opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own))
-    call.hooks.push(lambda error, *_: setattr(batch, "opening", opening if error else None))
+
+    def keep_if_failed(error: object, *_: object) -> None:
+        if error:
+            batch.failed_openings[has_own_round] = opening
+
+    call.hooks.push(keep_if_failed)
     if opening.totals is None or opening.terms != terms:
         if rows and terms is not _BY_SAMPLE and rows not in head.divisors:
             message = _NOT_ADDED_UP if batch.is_known else _OUTSIDE_LOOP
@@ -85,7 +91,7 @@ def weigh_by_counts(
     if rows:
         on_cpu = opening.totals.is_cpu  # where plain numbers cost less
         *totals, last = opening.totals.tolist() if on_cpu else opening.totals.unbind()
-        if first is None:
+        if has_own_round:
             inverse_share = last / owner.weight.own
         else:
             inverse_share = (batch.share.total - last) / batch.weight.own

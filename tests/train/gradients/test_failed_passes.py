@@ -1,0 +1,87 @@
+"""A pass that fails leaves nothing behind, wherever it fails and however the script goes on."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import data
+
+import dpl
+from support.oracle import assert_trains_as_one, case
+from support.ranks import on_ranks
+
+DEPTH = 4
+ZEROING = [
+    lambda model: model.zero_grad(),
+    lambda model: model.zero_grad(set_to_none=False),
+    lambda model: [p.grad.data.zero_() for p in model.parameters() if p.grad is not None],
+]
+
+
+def fail(_):
+    raise MemoryError
+
+
+def make_pass(model, x, y, failing_layer=None):
+    """The second layer changes only some samples, so a rank may not use it."""
+    for number, layer in enumerate(model):
+        chosen = (x[:, 0] > (0.3 if number == 1 else -99)).nonzero()[:, 0]
+        x = x.index_add(0, chosen, layer(x[chosen]).tanh()) if len(chosen) else x
+        if number == failing_layer:
+            x.register_hook(fail)
+    F.cross_entropy(x, y).backward()
+
+
+def batches(run, draw):
+    x, y = run.whole(40, 6).cpu(), run.whole(40, 6).argmax(-1).cpu()
+    size = draw.choice([6, 7])
+    if run.alone or draw.random() < 0.5:
+        loader = (data.DataLoader if run.alone else dpl.DataLoader)(data.TensorDataset(x, y), size)
+        yield from loader
+        return
+    for whole in zip(x.split(size), y.split(size), strict=True):
+        own = [each[dpl.rank() :: dpl.size()] for each in whole]
+        dpl.set_weight(len(own[0]))
+        yield own
+
+
+def random_script(seed):
+    def script(run):
+        draw, draw_apart = random.Random(seed), random.Random(f"{seed} {dpl.rank()}")
+        model = run.build(lambda: nn.ModuleList(nn.Linear(6, 6).double() for _ in range(DEPTH)))
+        plain = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = run.wrap(plain, model, max_grad_norm=draw.choice([None, 0.5]))
+        for batch in batches(run, random.Random(seed)):
+            x, y = (each.to(run.device) for each in batch)
+            fault = draw.choice([None, "some fail", "all fail", "one is elsewhere"])
+            zero, skips = draw.choice(ZEROING), draw.random() < 0.4
+            accumulates, elsewhere = draw.random() < 0.3, draw.randrange(dpl.size())
+            if fault and not run.alone:
+                zero(model)
+                if fault == "one is elsewhere":
+                    with pytest.raises(dpl.MismatchError):
+                        dpl.barrier() if dpl.rank() == elsewhere else make_pass(model, x + 1, y)
+                elif fault == "all fail" or draw_apart.random() < 0.5:
+                    with pytest.raises(MemoryError):
+                        make_pass(model, x + 1, y, draw_apart.randrange(DEPTH))
+            if skips and fault in ("all fail", "one is elsewhere"):
+                continue
+            zero(model)
+            if accumulates:
+                with run.no_sync(optimizer) if skips else contextlib.nullcontext():
+                    make_pass(model, x * 2, y)
+            make_pass(model, x, y)
+            optimizer.step()
+        return model
+
+    return script
+
+
+@on_ranks("2-mpi", "3-sim", "3-shm")
+@pytest.mark.parametrize("seed", range(40))
+def test_random_failures(seed):
+    with case(seed):
+        assert_trains_as_one(random_script(seed), 1e-9, shard=seed % 4 == 0)
