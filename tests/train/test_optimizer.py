@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.optim import SGD, AdamW
 
 import dpl
@@ -112,6 +113,17 @@ def test_a_dropped_optimizer_lets_go_at_once():
             mean_loss(model, own_batch()).backward()
         del model
         assert weight_alive() is None
+
+
+@on_ranks("2-shm")
+def test_a_kept_error_does_not_keep_a_dropped_optimizer_in_use():
+    """A notebook keeps the last traceback, while the script goes on with a new optimizer."""
+    model, optimizer = wrapped()
+    for x in dpl.DataLoader(torch.ones(2, 6, dtype=torch.float64), 2):
+        with pytest.raises(dpl.DplError, match="adds a torch loss") as _kept:
+            (F.mse_loss(model(x), x[:, :3], reduction="sum") + model(x).mean()).backward()
+    optimizer = dpl.DistributedOptimizer(SGD(model.parameters(), lr=0.1), model)
+    one_step(model, optimizer)
 
 
 @on_ranks("2-shm", "2-mpi")

@@ -83,7 +83,9 @@ class TrainingGroup:
     @property
     def steppers(self) -> list["Stepper"]:
         """The wrapped optimizers that are alive, the oldest first."""
-        return list(filter(None, map(call, self._steppers)))
+        # A traceback may hold a stepper for longer than the script holds its optimizer.
+        alive = filter(None, map(call, self._steppers))
+        return [each for each in alive if each.ownership.has_optimizer]
 
     def add_stepper(self, stepper: "Stepper") -> None:
         self._steppers = list(map(weakref.ref, [*self.steppers, stepper]))

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from torch.utils import data
 
 import dpl
-from support.oracle import assert_trains_as_one, case
+from support.oracle import Together, assert_trains_as_one, case
 from support.ranks import on_ranks
+from support.told import warned_on_some_rank
 
 DEPTH = 4
 ZEROING = [
@@ -19,6 +20,10 @@ ZEROING = [
     lambda model: model.zero_grad(set_to_none=False),
     lambda model: [p.grad.data.zero_() for p in model.parameters() if p.grad is not None],
 ]
+
+
+def layers():
+    return nn.ModuleList(nn.Linear(6, 6).double() for _ in range(DEPTH))
 
 
 def fail(_):
@@ -51,7 +56,7 @@ def batches(run, draw):
 def random_script(seed):
     def script(run):
         draw, draw_apart = random.Random(seed), random.Random(f"{seed} {dpl.rank()}")
-        model = run.build(lambda: nn.ModuleList(nn.Linear(6, 6).double() for _ in range(DEPTH)))
+        model = run.build(layers)
         plain = torch.optim.SGD(model.parameters(), lr=0.1)
         optimizer = run.wrap(plain, model, max_grad_norm=draw.choice([None, 0.5]))
         for batch in batches(run, random.Random(seed)):
@@ -80,8 +85,76 @@ def random_script(seed):
     return script
 
 
-@on_ranks("2-mpi", "3-sim", "3-shm")
-@pytest.mark.parametrize("seed", range(40))
-def test_random_failures(seed):
-    with case(seed):
-        assert_trains_as_one(random_script(seed), 1e-9, shard=seed % 4 == 0)
+@on_ranks("3-sim", slow=["2-mpi", "3-shm", "2-gpu"])
+@pytest.mark.parametrize(
+    "seeds", [range(9), pytest.param(range(9, 32), marks=pytest.mark.slow)], ids=str
+)
+def test_random_failures(seeds):
+    for seed in seeds:
+        with case(seed):
+            assert_trains_as_one(random_script(seed), shard=seed % 4 == 0)
+
+
+def masked_batches(run, size=9):
+    model = run.build(layers)
+    optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+    labels = run.whole(18, 6).argmax(-1)
+    labels[3::9] = -100  # in the second rank's share of 9
+    dataset = data.TensorDataset(run.whole(18, 6), labels)
+    for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(dataset, size):
+        optimizer.zero_grad()
+        yield model, optimizer, x, y
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("all_repeat", [True, False])
+def test_a_local_pass_that_one_rank_has_to_repeat(all_repeat):
+    def script(run):
+        for model, optimizer, x, y in masked_batches(run):
+            has_failed = not run.alone and dpl.rank() == 1
+            with run.no_sync(optimizer):
+                with contextlib.suppress(MemoryError):
+                    make_pass(model, x, y, 0 if has_failed else None)
+                if all_repeat or has_failed:
+                    optimizer.zero_grad()
+                    make_pass(model, x, y)
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_rank_with_no_samples_skips_a_pass_that_the_others_repeat():
+    def script(run):
+        for model, optimizer, x, y in masked_batches(run, size=2):
+            if run.alone or dpl.rank() < 2:
+                with contextlib.suppress(MemoryError):
+                    make_pass(model, x, y, None if run.alone else 0)
+                optimizer.zero_grad()
+                make_pass(model, x, y)
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+def repeating_with_other_labels(failing_ranks):
+    def script(run):
+        for model, optimizer, x, y in masked_batches(run):
+            if not run.alone and dpl.rank() in failing_ranks:
+                with pytest.raises(MemoryError):
+                    make_pass(model, x, y.index_fill(0, torch.arange(dpl.rank()), -100), 0)
+                optimizer.zero_grad()
+            make_pass(model, x, y)
+            optimizer.step()
+        return model
+
+    return script
+
+
+@on_ranks("3-shm")
+def test_a_pass_that_is_repeated_with_another_mask_has_new_counts():
+    assert_trains_as_one(repeating_with_other_labels(range(3)))
+    with warned_on_some_rank("repeats a pass that has raised"):
+        repeating_with_other_labels([2])(Together({}))

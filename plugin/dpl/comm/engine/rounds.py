@@ -186,14 +186,15 @@ class Rounds:
             self.wants_reset = False
             self.disconnect()
             return
+        served, serving_ranks = response.to_serve or (None, ())
         if response.fruitless:
             self._check()
         else:
             self._carry_out(response, heads, comm)
-            if hook and response.to_serve is not None and self._rank in response.to_serve[1]:
-                header = response.to_serve[0]
-                self._enqueue_shadow(header, hook, offers[header.kind])
-        if unmatched := [each for each in heads.values() if each.optional and not each.done]:
+            if hook and served and self._rank in serving_ranks:
+                self._enqueue_shadow(served, hook, offers[served.kind])
+        optional = [each for each in heads.values() if each.optional and each.header != served]
+        if unmatched := [each for each in optional if not each.done]:
             for operation in unmatched:
                 self._queue.finish(operation)
         elif response.fruitless:

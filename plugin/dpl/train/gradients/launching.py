@@ -27,6 +27,7 @@ from dpl.train.records.history import SKIPPED_PASS
 
 # A pass opens before autograd starts if it has counts to add up, and otherwise in its first hook.
 OPENING = Header("opening", "backward")
+REOPENING = Header("reopening", "backward")  # of a pass that has raised, perhaps on this rank alone
 RESERVATION = Header("reservation", "start of backward")
 
 
@@ -150,8 +151,8 @@ class PassLauncher:
                 bucket.clear()
 
 
-def shadow_opening() -> Operation:
-    return Operation(OPENING, partial(_sum_counts, None), ((), ()))
+def shadow_opening(header: Header) -> Operation:
+    return Operation(header, partial(_sum_counts, None), ((), ()))
 
 
 def _sum_counts(counts: Tensor | None, comm: Communicator, all_metadata: AllMetadata) -> bool:

@@ -31,7 +31,7 @@ from dpl.train.gradients import agreement
 from dpl.train.gradients.agreement import Decision, GradState, RankWeight
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
-from dpl.train.gradients.launching import OPENING, RESERVATION, PassLauncher
+from dpl.train.gradients.launching import RESERVATION, PassLauncher
 from dpl.train.gradients.registry import Ownership, SetRegistry
 from dpl.train.group import TrainingGroup, all_steppers, share_of, training_group, training_groups
 from dpl.train.records.history import SKIPPED_PASS
@@ -102,7 +102,12 @@ class Reducer:
         return None
 
     def open_pass(
-        self, first: GradientSet, terms: tuple[str, ...], counts: Tensor | None, optional: bool
+        self,
+        header: Header,
+        first: GradientSet,
+        terms: tuple[str, ...],
+        counts: Tensor | None,
+        optional: bool,
     ) -> bool:
         """Collective, before autograd starts: sums the loss's counts, and reserves the buckets.
 
@@ -112,7 +117,7 @@ class Reducer:
         if self._launcher is None:  # otherwise the last pass has raised, and this one continues it
             self._launcher = PassLauncher(self.owner.scheduler, first)
             self._launcher.expect(self.sets.all())
-        return self._launcher.open(OPENING, terms, counts, optional)
+        return self._launcher.open(header, terms, counts, optional)
 
     def begin_launching(self, first: GradientSet) -> PassLauncher | None:
         """Opens the pass from its first hook, unless it is open. None if buckets have to wait."""

@@ -56,8 +56,8 @@ class Shadows:
     def shadow(self, header: Header, awaited: Operation) -> Operation:
         owner = self._owner
         self.count += 1
-        if header == launching.OPENING:
-            return launching.shadow_opening()
+        if header in (launching.OPENING, launching.REOPENING):
+            return launching.shadow_opening(header)
         if header.kind == "backward":
             return self._reducer.shadow_pass()
         if header.kind == "step":

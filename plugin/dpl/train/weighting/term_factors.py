@@ -5,11 +5,13 @@ A term that should count otherwise gets a factor at its node in the graph: the p
 have, over that share. Counts and factors stay on the device.
 """
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from dpl.train.gradients.gradient_set import GradientSet
+from dpl.train.gradients.launching import OPENING, REOPENING
 from dpl.train.graphs import kind_of
 from dpl.train.group import TrainingGroup
 from dpl.train.weighting import counts, double_weighting, loss_terms, weights
@@ -37,6 +39,11 @@ _OUTSIDE_LOOP = (
     "since the ranks' losses have different terms or factors, or a factor is a tensor. Call "
     "dpl.set_weight(count) before the pass. If the script weights the ranks itself, give "
     'DistributedOptimizer loss_reduction="mean".'
+)
+_REPEATED_WITH_OTHER_COUNTS = (
+    "this rank repeats a pass that has raised, but its loss now has another count, as with a new "
+    "random mask. The other ranks have weighted their passes by the first one. Repeat the pass on "
+    "the same samples and mask, or on all ranks."
 )
 
 
@@ -68,21 +75,24 @@ def weigh_by_counts(
     terms = _terms_of(head, batch, rows, first is not None and first.is_local)
     own = [mean.weight if rows else 0 for mean in head.means]
 
-    # Only this rank may be repeating a pass that has raised, so it must not open a second.
-    # Where the batch is unknown, only the counts tell a repetition from the next batch.
     has_own_round = first is None
-    opening = batch.failed_openings.pop(has_own_round, None)
-    if opening is None or not (batch.is_known or opening.has_counts(own)):
-        if batch.is_known and terms is not _BY_SAMPLE:
-            double_weighting.refuse_own_weights(owner, head, rows)
-        opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own))
+    failed = batch.failed_openings.pop(has_own_round, None)
+    if batch.is_known and terms is not _BY_SAMPLE:
+        double_weighting.refuse_own_weights(owner, head, rows)
+    opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own, failed is not None))
+    # If only some ranks repeat a pass that has raised, the totals of its first try must serve.
+    if opening.totals is None and failed and failed.totals is not None and failed.terms == terms:
+        if failed.has_counts(own):
+            opening = failed
+        elif batch.is_known:
+            owner.objections.refuse(_REPEATED_WITH_OTHER_COUNTS)
 
     def keep_if_failed(error: object, *_: object) -> None:
         if error:
             batch.failed_openings[has_own_round] = opening
 
     call.hooks.push(keep_if_failed)
-    if opening.totals is None or opening.terms != terms:
+    if opening.totals is None:
         if rows and terms is not _BY_SAMPLE and rows not in head.divisors:
             message = _NOT_ADDED_UP if batch.is_known else _OUTSIDE_LOOP
             for mean in head.means:
@@ -90,12 +100,12 @@ def weigh_by_counts(
         return False
     if rows:
         on_cpu = opening.totals.is_cpu  # where plain numbers cost less
-        *totals, last = opening.totals.tolist() if on_cpu else opening.totals.unbind()
+        *by_term, last = opening.totals.tolist() if on_cpu else opening.totals.unbind()
         if has_own_round:
             inverse_share = last / owner.weight.own
         else:
             inverse_share = (batch.share.total - last) / batch.weight.own
-        _scale_terms(head, own, totals, inverse_share, call)
+        _scale_terms(head, own, by_term, inverse_share, call)
     return True
 
 
@@ -124,6 +134,7 @@ def _add_up(
     batch: "AnyBatch",
     terms: tuple[str, ...],
     own: list[counts.Count],
+    is_repeated: bool,
 ) -> Tensor | None:
     """All ranks come here, whatever their heads are, since those may differ."""
     reducer, rows = owner.reducer, owner.weight.own
@@ -133,7 +144,8 @@ def _add_up(
         # The last count is of the samples that a collate_fn has dropped, which changes the shares.
         dropped = batch.share.own - batch.weight.own
         summed = counts.on_device([*own, dropped]) if has_counts else None
-        is_open = reducer.open_pass(first, terms, summed, optional=batch.unsure)
+        header = REOPENING if is_repeated else OPENING
+        is_open = reducer.open_pass(header, first, terms, summed, is_repeated or batch.unsure)
         return summed if is_open else None
     name = "" if owner.is_joined else owner.weight.batch
     said = counts.Counted(terms if has_counts else (), name, terms is _BY_SAMPLE)
@@ -144,7 +156,7 @@ def _add_up(
 def _scale_terms(
     head: Head,
     own: list[counts.Count],
-    totals: list[counts.Count],
+    totals: Sequence[counts.Count],
     inverse_share: counts.Count,
     call: BackwardCall,
 ) -> None:
