@@ -71,10 +71,7 @@ def state_dict(thing: Any) -> dict[str, Any] | None:
     if not hasattr(thing, "state_dict"):
         raise TypeError(f"expected an object with state_dict(), not a {type(thing).__name__}")
     objects, transfers = {type(thing).__name__: thing}, transfers_for("state_dict")
-    transfers.compare(None)  # so that a call on rank 0 alone is reported under its own name
-    comparison.verify_replicas(objects)
-    snapshot = transfers.on_each(lambda: Snapshot(objects, encodes=False))
-    wholes = writing.whole_states(transfers, snapshot, transfers.on_each(snapshot.entries))
+    wholes = writing.whole_states(transfers, *_take_state(transfers, objects, encodes=False))
     confirm_transfers()
     return None if transfers.rank else wholes[type(thing).__name__]
 
@@ -130,7 +127,8 @@ def load(
 def transfers_for(call: str, names: Iterable[str] = (), **settings: Any) -> Transfers:
     """The ranks must agree on the names and the settings."""
     details = {"names": listed} if (listed := tuple(sorted(names))) else {}
-    return Transfers.of_job(Header(world.USER, call, tuple((details | settings).items())))
+    header = Header(world.USER, call, tuple((details | settings).items()))
+    return Transfers(world.scheduler_of(None), header)
 
 
 def check_names(things: Mapping[str, Any]) -> None:
@@ -151,10 +149,18 @@ def describe(
     transfers: Transfers, things: Mapping[str, Any]
 ) -> tuple[Snapshot, list[StateEntry], comparison.Findings]:
     """Collective: takes the state that is to be saved, and settles what is each rank's own."""
-    transfers.compare(None)  # so that a call on some ranks alone is reported under its own name
-    comparison.verify_replicas(things)
-    snapshot = transfers.on_each(lambda: Snapshot(things))
-    entries = transfers.on_each(snapshot.entries)
+    snapshot, entries = _take_state(transfers, things)
     findings = comparison.compare(transfers, snapshot, entries)
     comparison.refuse_drift(transfers, snapshot, findings)
     return snapshot, findings.applied_to(entries, transfers.rank), findings
+
+
+def _take_state(
+    transfers: Transfers, things: Mapping[str, Any], encodes: bool = True
+) -> tuple[Snapshot, list[StateEntry]]:
+    transfers.compare(None)  # so that a call on some ranks alone is reported under its own name
+    comparison.verify_replicas(things)
+    with transfers.together():
+        snapshot = Snapshot(things, encodes=encodes)
+    with transfers.together():
+        return snapshot, snapshot.entries()

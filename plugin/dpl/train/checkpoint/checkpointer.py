@@ -109,7 +109,8 @@ class Checkpointer:
         changed: Any = transfers.compare(run.frozen.changed(entries))
         run.frozen.save_from_now_on(chain(*changed))
         writers, draft = range(run.size), None
-        portion = transfers.on_each(lambda: run.portion(snapshot, entries, writers))
+        with transfers.together():
+            portion = run.portion(snapshot, entries, writers)
 
         def begin() -> tuple[int, str]:
             nonlocal draft
@@ -177,24 +178,21 @@ class Checkpointer:
         if (save := self._run.save) is None:
             return
         transfers = api.transfers_for("Checkpointer.wait")
+        save.written.wait()
+        error = transfers.first_given(save.error)
 
-        def own_part() -> Exception | None:
-            save.written.wait()
-            return save.error
-
-        def commit(has_failed: bool) -> Exception | None:
-            if has_failed or not save.ended.wait(_SECONDS_FOR_RECEIPTS):
+        def commit() -> Exception | None:
+            if error or not save.ended.wait(_SECONDS_FOR_RECEIPTS):
                 save.give_up()
-            if has_failed or save.error:
+            if error or save.error:
                 save.discard()
             return save.error
 
-        error = next(filter(None, transfers.on_all(own_part)), None)
-        of_commit = transfers.on_first(lambda: commit(error is not None))
+        of_commit = transfers.on_first(commit)
         self._run.save = None
         ending.of_process().watch(self._run, self._last_step)
-        if error := error or of_commit:
-            raise error
+        if failure := error or of_commit:
+            raise failure
 
     @no_compile
     def load(self) -> dict[str, Any]:

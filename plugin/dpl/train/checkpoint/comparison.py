@@ -209,7 +209,7 @@ def refuse_drift(transfers: Transfers, snapshot: Snapshot, findings: Findings) -
             continue
         model, is_first = snapshot.models.get(place[0]), transfers.rank == holders[0]
         own = (_advice(model, place[1]), call_site()) if is_first and model is not None else None
-        advice, site = next(filter(None, transfers.compare(own)), (_CHANGED, call_site()))
+        advice, site = transfers.first_given(own) or (_CHANGED, call_site())
         if advice == _DRIFTED:
             topic = (
                 f"the replicas have drifted apart: parameter {label_of(place)} differs at {site}"

@@ -1,6 +1,7 @@
 """Makes room for stored tensors: on the right device, sharded or whole, and as they were saved."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,26 +12,31 @@ from dpl.train.checkpoint import chunks, regions
 from dpl.train.checkpoint.chunks import Chunk
 from dpl.train.checkpoint.stored import Checkpoint, StoredTensor
 from dpl.train.dtensors import is_dtensor
+from dpl.train.transfer.transfers import Transfers
 
 
 class Placement:
-    """The tensors that it returns have their values once `deliver` has returned."""
+    """The tensors that it returns within a `stage` have their values once that has ended."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, transfers: Transfers, checkpoint: Checkpoint) -> None:
+        self._transfers, self._checkpoint = transfers, checkpoint
+        self._wanted: list[tuple[Chunk, StoredTensor]] = []
         self._made: dict[Hashable, Tensor] = {}
 
-    def deliver(self) -> None:
-        """Collective."""
-        self._made = {}
-        self._checkpoint.deliver()
+    @contextmanager
+    def stage(self) -> Iterator[None]:
+        """Collective. If the block fails on one rank, it raises on all."""
+        with self._transfers.together():
+            yield
+        wanted, self._wanted, self._made = self._wanted, [], {}
+        self._checkpoint.read(wanted)
 
     def fill_chunk(self, chunk: Chunk, saved: StoredTensor) -> None:
         if isinstance(saved.source, Tensor):
             box = chunks.within(saved.source.detach(), chunk.offsets, chunk.values.shape)
             chunk.values.copy_(box)
         elif chunk.values.numel():
-            self._checkpoint.request(chunk, saved)
+            self._wanted.append((chunk, saved))
 
     def fill(self, target: Tensor, saved: StoredTensor) -> Tensor:
         """Overwrites a tensor of the saved shape, or this rank's shard of one."""

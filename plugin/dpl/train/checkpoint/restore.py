@@ -4,9 +4,8 @@ Nothing is changed until all ranks know that their models and optimizers fit. Wh
 own `load_state_dict` can tell, it goes first, and gets its earlier state back if any refuses.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,29 +32,24 @@ def restore(
         raise DplError(f"{checkpoint.path} has no entry {missing[0]!r}; it holds {held}")
     saved: dict[str, Saved] = {}
     loadings: dict[str, _Loading] = {}
-
-    def check(name: str) -> None:
-        saved[name] = checkpoint.saved(name, targets.get(name))
-        if name in targets:
-            loadings[name] = _loading_of(targets[name], saved[name])
-            if problem := loadings[name].misfit():
-                raise checkpoint.misfit(name, problem)
-
     # Models first, since a difference there explains those in their optimizers.
     names = sorted({*targets, *checkpoint.values})
     for name in sorted(names, key=lambda name: not isinstance(targets.get(name), nn.Module)):
-        transfers.on_each(partial(check, name))
+        with transfers.together():
+            saved[name] = checkpoint.saved(name, targets.get(name))
+            if name in targets:
+                loadings[name] = _loading_of(targets[name], saved[name])
+                if problem := loadings[name].misfit():
+                    raise checkpoint.misfit(name, problem)
     own = tuple(name for name, each in loadings.items() if not each.is_known_to_fit)
     unsure = set[str]().union(*transfers.compare(own))
     _refuse_other_ranks(transfers, checkpoint, saved)
     seeded = transfers.compare(tuple(generators.digests().items()))
-    placement = Placement(checkpoint)
+    placement = Placement(transfers, checkpoint)
 
     def load(name: str) -> None:
         try:
-            for stage in loadings[name].stages(placement):
-                transfers.on_each(stage)
-                placement.deliver()
+            loadings[name].load(placement)
         except Exception as error:
             error.add_note(f"This happened while restoring {name!r} from {checkpoint.path}.")
             raise
@@ -67,12 +61,9 @@ def restore(
     for name in loadings:
         if name not in unsure:
             load(name)
-    values = {
-        name: nested.map_leaves(lambda _, leaf: placement.whole(leaf), saved[name].outline)
-        for name in checkpoint.values
-        if name not in targets
-    }
-    placement.deliver()
+    with placement.stage():
+        plain = {name: saved[name].outline for name in checkpoint.values if name not in targets}
+        values = nested.map_leaves(lambda _, leaf: placement.whole(leaf), plain)
     # A rank without generators of its own follows another where the script seeds the two alike.
     owner, states = checkpoint.generators()
     other = owner if owner < transfers.size else (transfers.rank - 1) % transfers.size
@@ -98,20 +89,17 @@ class _ObjectLoading:
     def misfit(self) -> str | None:
         return None
 
-    def stages(self, placement: Placement) -> list[Callable[[], object]]:
-        """Each stage may request tensors, which have come when the next one begins."""
-
-        def request() -> None:
-            now = dict(nested.leaves(state_if_any(self._target)))
-            self._state = nested.map_leaves(
-                lambda keys, leaf: placement.in_place_of(now.get(keys), leaf), self._state
-            )
-
-        def load() -> None:
-            state, self._state = self._state, None
+    def load(self, placement: Placement) -> None:
+        with placement.stage():
+            state = self._placed(placement)
+        with placement.stage():
             self._target.load_state_dict(encoding.decoded(state))
 
-        return [request, load]
+    def _placed(self, placement: Placement) -> Any:
+        now = dict(nested.leaves(state_if_any(self._target)))
+        return nested.map_leaves(
+            lambda keys, leaf: placement.in_place_of(now.get(keys), leaf), self._state
+        )
 
 
 _Loading = ModelLoading | OptimizerLoading | _ObjectLoading
@@ -150,7 +138,7 @@ def _refuse_other_ranks(
 ) -> None:
     then, now = checkpoint.size, transfers.size
     own = next(filter(None, (each.needs_same_ranks for each in saved.values())), None)
-    if then != now and (what := next(filter(None, transfers.compare(own)), None)):
+    if then != now and (what := transfers.first_given(own)):
         fate = "new ranks get rank 0's" if now > then else "that of the other ranks is left out"
         refuse(
             f"{checkpoint.path} keeps {what} for each of {then} ranks, but this job has {now}. "

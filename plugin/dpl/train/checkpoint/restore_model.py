@@ -3,7 +3,7 @@
 Where the script has its own code in `load_state_dict`, that code gets new tensors instead.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from itertools import accumulate, chain
 from typing import Any
 
@@ -53,11 +53,13 @@ class ModelLoading:
                 return problem
         return None
 
-    def stages(self, placement: Placement) -> list[Callable[[], object]]:
-        """Each stage may request tensors, which have come when the next one begins."""
-        return [lambda: self._request(placement), self._load]
+    def load(self, placement: Placement) -> None:
+        with placement.stage():
+            state = self._placed(placement)
+        with placement.stage():
+            self._load(state)
 
-    def _request(self, placement: Placement) -> None:
+    def _placed(self, placement: Placement) -> Any:
         present = dict(nested.leaves(self._now))
         may_overwrite = self.is_known_to_fit and not self._has_own_method
         in_place = set(map(_memory_of, _plainly_loaded(self._model))) if may_overwrite else set()
@@ -75,12 +77,13 @@ class ModelLoading:
                 return placement.in_place_of(now, saved)
             return placement.whole(saved)  # the module copies it, so it needs no room on the GPU
 
-        self._state = nested.map_leaves(place, self._state)
+        state = nested.map_leaves(place, self._state)
         for each in overwritten.values():
             placement.fill(*each)
+        return state
 
-    def _load(self) -> None:
-        model, state, self._state = self._model, self._state, None
+    def _load(self, state: Any) -> None:
+        model = self._model
         is_done = self.is_known_to_fit and all(state[key] is now for key, now in self._now.items())
         if is_done and not self._has_own_method and all(map(_has_no_hooks, model.modules())):
             # load_state_dict would copy each tensor onto itself, in a time that grows with the

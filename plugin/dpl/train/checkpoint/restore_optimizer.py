@@ -87,12 +87,19 @@ class OptimizerLoading:
                     return f"the saved state is another optimizer's, with the option {min(extra)}"
         return None
 
-    def stages(self, placement: Placement) -> list[Callable[[], object]]:
-        """Each stage may request tensors, which have come when the next one begins."""
-        first, second = self._request_options, self._request_state
-        return [partial(first, placement), partial(second, placement), self._finish]
+    def load(self, placement: Placement) -> None:
+        with placement.stage():
+            state = self._with_options(placement)
+        with placement.stage():
+            if is_loaded := self._load_placeholders(state):
+                self._replace_placeholders(placement)
+            else:
+                state = nested.map_leaves(partial(self._request, placement), state)
+        with placement.stage():
+            if not is_loaded:
+                self._optimizer.load_state_dict(state)
 
-    def _request_options(self, placement: Placement) -> None:
+    def _with_options(self, placement: Placement) -> Any:
         """Takes step counts too, since they decide how shard=True cuts the state."""
         options = dict(nested.leaves(self._optimizer.param_groups, ("param_groups",)))
 
@@ -103,14 +110,10 @@ class OptimizerLoading:
                 return placement.whole(leaf, ties=False)  # under shard=True, many share a count
             return placement.in_place_of(options.get(keys), leaf)
 
-        self._state = encoding.decoded(nested.map_leaves(request, self._state))
+        return encoding.decoded(nested.map_leaves(request, self._state))
 
-    def _request_state(self, placement: Placement) -> None:
+    def _replace_placeholders(self, placement: Placement) -> None:
         optimizer = self._optimizer
-        if not self._load_placeholders():
-            self._state = nested.map_leaves(partial(self._request, placement), self._state)
-            return
-        self._state = None
 
         def requested(_: nested.Keys, leaf: Any) -> Any:
             found = self._placeholders.get(id(leaf))
@@ -127,16 +130,11 @@ class OptimizerLoading:
             if isinstance(owner, Tensor):
                 state.update(nested.map_leaves(requested, state))
 
-    def _finish(self) -> None:
-        if self._state is not None:
-            self._optimizer.load_state_dict(self._state)
-        self._state, self._placeholders = None, {}
-
-    def _load_placeholders(self) -> bool:
+    def _load_placeholders(self, state: Any) -> bool:
         optimizer = self._optimizer
         if self._load is None:
             return False
-        light = nested.map_leaves(self._placeholder, self._state)
+        light = nested.map_leaves(self._placeholder, state)
         self._old = {} if hooks_of(optimizer).cut else dict(self._reusable())
         for group in light["param_groups"]:
             group["params"] = _Numbers(group["params"])

@@ -1,7 +1,7 @@
 """Declares what a store gives to `restore`: outlines of state, whose tensors are still on disk."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,12 +56,8 @@ class Checkpoint(ABC):
         """Returns a rank and its generators: this rank if they were saved, else the first one."""
 
     @abstractmethod
-    def request(self, chunk: Chunk, source: StoredTensor) -> None:
-        """Asks for the chunk's values to be overwritten with that box of the source."""
-
-    @abstractmethod
-    def deliver(self) -> None:
-        """Collective: fulfils the requests."""
+    def read(self, wanted: Iterable[tuple[Chunk, StoredTensor]]) -> None:
+        """Collective: overwrites each chunk's values with that box of its stored tensor."""
 
     def misfit(self, name: str, problem: str) -> DplError:
         return DplError(f"{name!r} does not fit {self.path}: {problem}")

@@ -22,7 +22,8 @@ def collect(transfers: Transfers, value: Any) -> Iterator[tuple[int, Any]]:
     The first rank's own are not copied if they are on the CPU.
     """
     packer = _Packer(file := io.BytesIO())
-    transfers.on_each(lambda: packer.dump(value))
+    with transfers.together():
+        packer.dump(value)
     own = packer.tensors
     layouts = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in own]
     packed = transfers.gather(messages.dumps((file.getvalue(), layouts)))

@@ -3,14 +3,14 @@
 Each function is collective, and uses host memory alone. Ranks count within the group.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from dpl import messages
-from dpl.comm import world
 from dpl.comm.backends.base import ranges_of
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.builders import Run, by_rank
@@ -45,10 +45,6 @@ class Transfers:
         self._scheduler, self._header = scheduler, header
         self.rank, self.size = scheduler.rank, scheduler.size
 
-    @classmethod
-    def of_job(cls, header: Header) -> Self:
-        return cls(world.scheduler_of(None), header)
-
     def _run(self, run: Run, metadata: Hashable = None) -> Any:
         operation = Operation(self._header, run, metadata)
         operation.on_host = True
@@ -58,6 +54,11 @@ class Transfers:
         """Returns each distinct value with the ranks that gave it. It is cheap if all agree."""
         found: AllMetadata = self._run(lambda comm, all_metadata: all_metadata, value)
         return found
+
+    def first_given(self, value: T | None) -> T | None:
+        """Returns a copy of the lowest rank's value that is not None. It may be an error."""
+        found = self.compare(None if value is None else messages.dumps(value))
+        return next((messages.loads(data) for data in found if data is not None), None)
 
     def broadcast(self, data: bytes) -> bytes:
         def run(comm: Communicator, _: AllMetadata) -> bytes:
@@ -111,49 +112,37 @@ class Transfers:
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on the first rank, and gives every rank a copy of its result or its error."""
-        outcome, failure = (b"", None) if self.rank else self._attempt(work, OSError, DplError)
+        outcome, failure = (b"", None) if self.rank else self._attempt(work)
         result: T
         result, copied = messages.loads(self.broadcast(outcome))
         if copied is not None:
             raise failure or copied
         return result
 
-    def on_all(self, work: Callable[[], T]) -> list[T]:
-        """Gives every rank the results of all, or raises the lowest rank's error on each."""
-        outcome, failure = self._attempt(work, OSError, DplError, ValueError, TypeError)
-        gathered = messages.loads(self.broadcast(messages.dumps(self.gather(outcome))))
-        outcomes = list(map(messages.loads, gathered))
-        for rank, (_, copied) in enumerate(outcomes):
-            if copied is not None:
-                raise failure if failure and rank == self.rank else copied
-        return [result for result, _ in outcomes]
-
-    def _attempt(
-        self, work: Callable[[], Any], *kept: type[Exception]
-    ) -> tuple[bytes, Exception | None]:
+    def _attempt(self, work: Callable[[], Any]) -> tuple[bytes, Exception | None]:
         """Returns the result and the error, packed, and the error itself."""
         try:
             return messages.dumps((work(), None)), None
         except Exception as error:
             failure = error
-            if not isinstance(error, kept):  # a message would not carry its class
+            if not isinstance(error, OSError | DplError):  # a message would not carry its class
                 failure = self._failure([self.rank], repr(error))
                 failure.__cause__ = error
                 for note in getattr(error, "__notes__", ()):
                     failure.add_note(note)
         return messages.dumps((None, failure)), failure
 
-    def on_each(self, work: Callable[[], T]) -> T:
-        """Runs `work` on every rank. If it fails on some, the others raise too, and name them."""
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on some ranks, the others raise too, and name them."""
         try:
-            result = work()
+            yield
         except Exception as error:
             self.compare(f"{type(error).__name__}: {error}")
             raise
         for problem, ranks in self.compare(None).items():
             if problem is not None:
                 raise self._failure(ranks, problem)
-        return result
 
     def _failure(self, ranks: Sequence[int], problem: str) -> DplError:
         culprits = [self._scheduler.ranks[rank] for rank in ranks]

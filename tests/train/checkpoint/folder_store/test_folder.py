@@ -253,6 +253,15 @@ def test_a_failed_write_is_raised_on_all_ranks_by_the_next_call(victim, tmp_path
     assert names_in(tmp_path) == checkpoints(2)
 
 
+@on_ranks("2-shm")
+def test_a_file_that_one_rank_cannot_read_is_an_os_error_on_all(tmp_path):
+    run, _ = saved(tmp_path, 1)
+    denied = mock.patch.object(folder, "checksum_of", side_effect=OSError(errno.EACCES, "denied"))
+    with denied if dpl.rank() else contextlib.nullcontext(), pytest.raises(PermissionError):
+        run.load()
+    assert run.load() == {"step": 1}
+
+
 FILLING = """
 import errno, os, sys, torch, dpl
 dpl.init()

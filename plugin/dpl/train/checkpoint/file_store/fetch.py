@@ -5,7 +5,7 @@ goes to that stage's ranks, and a shard to its owner.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 from io import FileIO
@@ -115,7 +115,6 @@ class _FileCheckpoint(Checkpoint):
         self.path, self._transfers, self._file, self._outline = path, transfers, file, outline
         self.size, self.objects, self.values = outline[:3]
         self._generators, self._parts = (owner, states), parts
-        self._wanted: dict[Region, list[Tensor]] = defaultdict(list)
 
     def saved(self, name: str, target: Any) -> Saved:
         first, own = self._outline.saved[name], self._parts.get(name)
@@ -127,19 +126,10 @@ class _FileCheckpoint(Checkpoint):
     def generators(self) -> tuple[int, generators.States]:
         return self._generators
 
-    def request(self, chunk: Chunk, source: StoredTensor) -> None:
-        assert source.shape is not None and source.strides is not None
-        whole = Region(source.source, source.shape, source.strides, source.dtype)
-        for piece, part in regions.pieces(
-            whole.box(chunk.offsets, chunk.values.shape), chunk.values
-        ):
-            self._wanted[piece].append(part)
-
-    def deliver(self) -> None:
-        transfers, wanted = self._transfers, self._wanted
-        self._wanted = defaultdict(list)
-        listing = messages.dumps(list(wanted))
-        alike = transfers.compare(blake2b(listing).digest() if wanted else None)
+    def read(self, wanted: Iterable[tuple[Chunk, StoredTensor]]) -> None:
+        transfers, targets = self._transfers, _by_piece(wanted)
+        listing = messages.dumps(list(targets))
+        alike = transfers.compare(blake2b(listing).digest() if targets else None)
         groups = [list(ranks) for digest, ranks in alike.items() if digest]
         if not groups:
             return
@@ -160,8 +150,19 @@ class _FileCheckpoint(Checkpoint):
         while batch := transfers.on_first(read_next):
             transfers.copy(buffer[: batch.length], 0, batch.ranks)
             for piece, place in batch.pieces if transfers.rank in batch.ranks else ():
-                for target in wanted[piece]:
+                for target in targets[piece]:
                     target.copy_(slot(piece, place))
+
+
+def _by_piece(wanted: Iterable[tuple[Chunk, StoredTensor]]) -> dict[Region, list[Tensor]]:
+    """Cuts what is wanted into pieces of the file, each with the tensors that it is to fill."""
+    targets = defaultdict(list)
+    for (offsets, values), stored in wanted:
+        assert stored.shape is not None and stored.strides is not None
+        whole = Region(stored.source, stored.shape, stored.strides, stored.dtype)
+        for piece, part in regions.pieces(whole.box(offsets, values.shape), values):
+            targets[piece].append(part)
+    return targets
 
 
 def _batches(groups: Sequence[list[int]], listings: Sequence[bytes]) -> Iterator[_Batch]:

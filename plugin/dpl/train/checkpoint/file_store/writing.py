@@ -33,7 +33,8 @@ def write(
         for name, each in objects.items()
         if isinstance(each, Optimizer)
     }
-    own = snapshot.generators, *transfers.on_each(lambda: _own_parts(snapshot, entries))
+    with transfers.together():
+        own = snapshot.generators, *_own_parts(snapshot, entries)
     for rank, (states, parts, on_gpu) in collect(transfers, own):
         record["random"].append(states)
         record["on_gpu"] += on_gpu
@@ -114,17 +115,13 @@ def _joined_dtensors(transfers: Transfers, entries: Sequence[StateEntry]) -> dic
         if is_dtensor(leaf)
     }
     shardings = chunks.Shardings(transfers.rank)
-
-    def own_chunks() -> list[tuple[Keys, chunks.Chunk]]:
-        sent = []
+    sent = []
+    with transfers.together():
         for keys, tensor in found.items():
             held = chunks.of(tensor, nested.describe(keys[0], keys[1:])).chunks
             sets, own = shardings.of(tensor)
             if own is not None and sets[own][0] == transfers.rank:
                 sent += [(keys, chunk) for chunk in held]
-        return sent
-
-    sent = transfers.on_each(own_chunks)
     wholes = {} if transfers.rank else _empty_wholes(found)
     filled: Counter[Keys] = Counter()
     # Ranks outside the meshes of rank 0 hold replicas.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +49,8 @@ def newest(
     yield None
 
 
-def _opened(transfers: Transfers, checkpoint: Path, held: ExitStack) -> Index | str:
+def _opened(transfers: Transfers, checkpoint: Path, held: ExitStack) -> Index | Exception:
     """Collective: returns the index, or why there is none. The ranks share the checking."""
-    found: list[Index] = []
 
     def hold() -> None:
         # If it is gone, or being removed, the checks will say that a file is missing.
@@ -60,19 +58,25 @@ def _opened(transfers: Transfers, checkpoint: Path, held: ExitStack) -> Index | 
             file = held.enter_context((checkpoint / MANIFEST).open("rb"))
             disk.hold(file.fileno())
 
-    def check(rank: int) -> str | None:
-        try:
-            manifest = folder.read_manifest(checkpoint)
-            own = sorted(manifest.files.keys() - {METADATA})[rank :: transfers.size]
-            for name in (METADATA, *own):
-                folder.check(checkpoint / name, manifest.files[name], thoroughly=True)
-            found.append(Index(checkpoint, manifest, rank))
-        except Damaged as error:
-            return str(error)
-        return None
-
     transfers.on_first(hold)
-    return next(filter(None, transfers.on_all(partial(check, transfers.rank))), None) or found[0]
+    with transfers.together():
+        found = _checked(checkpoint, transfers.rank, transfers.size)
+    problem = transfers.first_given(None if isinstance(found, Index) else found)
+    if isinstance(problem, DplError | OSError):
+        raise problem
+    return found if problem is None else problem
+
+
+def _checked(checkpoint: Path, rank: int, size: int) -> Index | Exception:
+    """Checks this rank's share of the files. An error is returned, for all ranks to see."""
+    try:
+        manifest = folder.read_manifest(checkpoint)
+        own = sorted(manifest.files.keys() - {METADATA})[rank::size]
+        for name in (METADATA, *own):
+            folder.check(checkpoint / name, manifest.files[name], thoroughly=True)
+        return Index(checkpoint, manifest, rank)
+    except (Damaged, DplError, OSError) as error:
+        return error
 
 
 def _mark(transfers: Transfers, checkpoint: Path, is_readable: bool) -> None:

@@ -1,7 +1,7 @@
 """Builds, from a checkpoint's entries, the state dict that each of this rank's objects takes."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,7 +30,6 @@ Records = dict[Keys, StoredEntry]  # of one object, by their places without its 
 class FolderCheckpoint(Checkpoint):
     def __init__(self, index: Index, targets: Mapping[str, Any]) -> None:
         self.path, self._index = index.path, index
-        self._wanted: list[tuple[Chunk, StoredTensor]] = []
         self._records: dict[str, Records] = defaultdict(dict)
         self._own: set[Keys] = set()  # the places of the entries that this very rank has saved
         is_old = index.manifest.version == 1
@@ -58,7 +57,7 @@ class FolderCheckpoint(Checkpoint):
             for key, value in state.items()
             if (name, key) in self._frozen and frozen.fingerprint(value) != self._frozen[name, key]
         ]
-        if first := next(filter(None, transfers.compare(next(iter(differing), None))), None):
+        if first := transfers.first_given(next(iter(differing), None)):
             refuse(
                 f"{self.path} leaves out the frozen parameter {first}, which had other values "
                 "then. Build the model from the same weights as the job that saved it.",
@@ -70,11 +69,7 @@ class FolderCheckpoint(Checkpoint):
         owner = index.rank if index.rank in index.ranks else index.ranks[0]
         return owner, dict(index.leaf((*own_place(owner), OWN_ENTRY, "random")))
 
-    def request(self, chunk: Chunk, source: StoredTensor) -> None:
-        self._wanted.append((chunk, source))
-
-    def deliver(self) -> None:
-        wanted, self._wanted = self._wanted, []
+    def read(self, wanted: Iterable[tuple[Chunk, StoredTensor]]) -> None:
         self._index.read(wanted)
 
     def saved(self, name: str, target: Any) -> Saved:

@@ -34,8 +34,8 @@ def share_folder(transfers: Transfers, path: Path) -> bool:
 
     with contextlib.ExitStack() as cleanup:
         name, is_single = transfers.on_first(leave_sign)
-        seen = transfers.on_all(lambda: transfers.rank == 0 or _exists(path / name))
-    if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+        seen = transfers.compare(transfers.rank == 0 or _exists(path / name))
+    if blind := sorted(seen.get(False, ())):
         hosts = ", ".join(dict.fromkeys(world.engine().job.host_names[rank] for rank in blind))
         raise DplError(
             f"a Checkpointer needs one folder that all ranks see, but what rank 0 writes to its "
