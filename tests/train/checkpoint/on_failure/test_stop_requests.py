@@ -115,3 +115,40 @@ def test_the_report_says_what_became_of_the_step_of_a_script_that_asks_too_late(
     assert status == 143
     # A slow machine may need more than the last third of the grace period.
     assert ("not saved" in report and "grace period" in report) or saved_step(tmp_path, report) == 2
+
+
+SEVERAL_CHECKPOINTERS = """if True:
+    import gc, signal, sys, weakref, torch, dpl
+    dpl.init()
+    models = weakref.WeakValueDictionary()
+
+    def checkpointer(name):
+        models[name] = model = torch.nn.Linear(2, 2)
+        return dpl.Checkpointer(f"{sys.argv[1]}/{name}", model=model)
+
+    def earlier_trial():
+        models["earlier"].run = run = checkpointer("earlier")  # a cycle, as in a framework
+        run.save_on_failure(step=1)
+
+    def train():
+        dropped, seldom, often = map(checkpointer, ["dropped", "seldom", "often"])
+        dropped.save_on_failure(step=1)
+        seldom.save_on_failure(step=1)
+        del dropped
+        for step in 1, 2:
+            often.save_on_failure(step=step)
+        gc.collect()
+        assert sorted(models) == ["often", "seldom"]
+        signal.raise_signal(signal.SIGTERM)
+        often.save_on_failure(step=3)
+
+    earlier_trial()
+    train()
+"""
+
+
+def test_all_checkpointers_in_use_save_though_the_exit_frees_them(tmp_path):
+    status, report = stopped([sys.executable, "-c", SEVERAL_CHECKPOINTERS, tmp_path])
+    assert status == 143, report
+    saved = re.findall(r"Saved step=(\d) as \S+/(\w+)/checkpoint", report)
+    assert sorted(saved) == [("1", "seldom"), ("3", "often")]

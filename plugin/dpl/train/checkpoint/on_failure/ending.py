@@ -31,7 +31,7 @@ class Ending:
         self._seconds = env_vars.save_timeout()
         self._runs: weakref.WeakKeyDictionary[LastStep, Run] = weakref.WeakKeyDictionary()
         # An exception may free the script's own references before the rescue has begun.
-        self._unsaved: LastStep | None = None
+        self._unsaved: list[LastStep] = []
         self._writing: set[Run] = set()  # which outlast their Checkpointers
         self._is_exiting = self._has_noted = False
         self._rescuing = threading.Lock()
@@ -51,7 +51,7 @@ class Ending:
     def watch(self, run: Run, last_step: LastStep) -> None:
         self._runs[last_step] = run
         if last_step.calls:
-            self._unsaved = None if last_step.is_saved else last_step
+            self._keep_unsaved(last_step)
         if last_step.calls and not self._has_noted:
             self._has_noted = True
             self._stops.listen()
@@ -61,6 +61,19 @@ class Ending:
             for each in (*self._writing, run)
             if each.save and (each.save.error or not each.save.ended.is_set())
         }
+
+    def _keep_unsaved(self, latest: LastStep) -> None:
+        """Keeps the unsaved notes of all Checkpointers that the script uses side by side.
+
+        One that was last used before `latest` was made belongs to an earlier training. It may be
+        alive only through a reference cycle, and keeping it would keep its model for good.
+        """
+        self._unsaved = [latest]  # which frees those that the script has dropped
+        self._unsaved = [
+            each
+            for each in list(self._runs)
+            if not each.is_saved and each.noted_at >= latest.made_at
+        ]
 
     def stop_if_asked(self) -> None:
         self._stops.at_note()
