@@ -17,12 +17,7 @@ from dpl.train.sharding.slices import is_per_element
 from dpl.train.sharding.state_view import StateView
 
 Group = dict[str, Any]
-PER_PARAMETER = ("params", "param_names")
 LATER_STAGES = "later_stages"  # of a pipeline, each with parameter groups of its own
-
-
-def options_of(group: Group) -> Group:
-    return {key: value for key, value in group.items() if key not in PER_PARAMETER}
 
 
 def identity_of(optimizer: Optimizer) -> dict[str, list[str]]:

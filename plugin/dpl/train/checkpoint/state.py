@@ -20,11 +20,11 @@ from dpl.errors import name_ranks
 from dpl.train.checkpoint import chunks, encoding, generators, optimizer_state
 from dpl.train.checkpoint.chunks import Ranks
 from dpl.train.checkpoint.nested import Keys
-from dpl.train.checkpoint.optimizer_state import LATER_STAGES, options_of, pipeline_of, shards_of
+from dpl.train.checkpoint.optimizer_state import LATER_STAGES, pipeline_of, shards_of
 from dpl.train.dtensors import is_dtensor
 from dpl.train.gradients import reducer
 from dpl.train.loader.data_loader import DataLoader
-from dpl.train.replicas.copying import parameters_of
+from dpl.train.replicas.copying import options_of, parameters_of
 from dpl.train.replicas.inventory import Inventory
 from dpl.train.replicas.local import has_local_buffers, is_local
 from dpl.train.seams import SplitModel, hooks_of, stepper_of

@@ -15,13 +15,13 @@ from dpl.comm import builders, world
 from dpl.comm.engine.operation import Header
 from dpl.errors import DplError
 from dpl.train.pipeline.tied_weights import Tie
+from dpl.train.replicas.copying import options_of
 from dpl.train.transfer.collect import collect
 from dpl.train.transfer.transfers import Transfers
 
 StateDict = dict[str, Any]
 # One stage's parameter groups. Each parameter has a key, which is equal for tied ones.
 Keys = list[list[str]]
-_PER_PARAMETER = ("params", "param_names")
 
 
 def gather(stage_group: world.Group, own: Any) -> list[Any] | None:
@@ -85,14 +85,14 @@ class Numbering:
 
 
 def join_optimizers(parts: Sequence[StateDict], keys: Sequence[Keys]) -> StateDict:
-    options = [[_options(group) for group in part["param_groups"]] for part in parts]
+    options = [[options_of(group) for group in part["param_groups"]] for part in parts]
     numbering = Numbering(keys, alike=all(_equal(each, options[0]) for each in options))
     state: dict[int, Any] = {}
     names: dict[str, str] = {}
     shared_options: dict[int, StateDict] = {}
     for part, own_keys, places in zip(parts, keys, numbering.places, strict=True):
         for group, group_keys, place in zip(part["param_groups"], own_keys, places, strict=True):
-            shared_options.setdefault(place, _options(group))
+            shared_options.setdefault(place, options_of(group))
             names = dict(zip(group_keys, group.get("param_names", ()), strict=False)) | names
             for key, number in zip(group_keys, group["params"], strict=True):
                 if number in part["state"]:
@@ -116,16 +116,12 @@ def part_of_optimizer(whole: StateDict, keys: Sequence[Keys], stage: int) -> Sta
         )
     saved_number = dict(zip(numbering.numbers, chain(*(g["params"] for g in saved)), strict=True))
     groups = [
-        {**_options(saved[place]), "params": [saved_number[key] for key in group]}
+        {**options_of(saved[place]), "params": [saved_number[key] for key in group]}
         for group, place in zip(keys[stage], numbering.places[stage], strict=True)
     ]
     own = {number for group in groups for number in group["params"]}
     state = {number: each for number, each in whole["state"].items() if number in own}
     return {**whole, "state": state, "param_groups": groups}
-
-
-def _options(group: StateDict) -> StateDict:
-    return {key: value for key, value in group.items() if key not in _PER_PARAMETER}
 
 
 def _equal(one: Any, other: Any) -> bool:

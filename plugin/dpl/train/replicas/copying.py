@@ -23,7 +23,7 @@ from dpl.train.dtensors import is_dtensor, replicated_shards
 from dpl.train.replicas.inventory import Named, is_plain, is_writable
 from dpl.train.replicas.local import is_local
 
-_PER_PARAMETER = {"params", "param_names"}
+PER_PARAMETER = ("params", "param_names")  # the entries of a parameter group that are no options
 
 
 def broadcast_fused(comm: Communicator, values: Iterable[Tensor], root: int) -> None:
@@ -140,6 +140,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in PER_PARAMETER}
+
+
 def copy_optimizer(
     scheduler: GroupScheduler, header: Header, optimizer: Optimizer, root: int
 ) -> None:
@@ -165,10 +169,7 @@ def copy_optimizer(
         for group in optimizer.param_groups
         if not (group["params"] and all(map(is_local, group["params"])))
     ]
-    own_options = [
-        _data_apart({k: v for k, v in group.items() if k not in _PER_PARAMETER})[0]
-        for group in groups
-    ]
+    own_options = [_data_apart(options_of(group))[0] for group in groups]
     states, options = copy_of(scheduler, header, (states, own_options), root)
     if scheduler.rank == root:
         return

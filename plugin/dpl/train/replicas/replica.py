@@ -145,7 +145,7 @@ class Replica:
             # Local parameters go last.
             places = [place.get(self._names.get(id(p), ""), len(names)) for p in group["params"]]
             order = sorted(range(len(places)), key=places.__getitem__)
-            for key in {"params", "param_names"} & group.keys():
+            for key in group.keys() & copying.PER_PARAMETER:
                 group[key] = [group[key][index] for index in order]
         self.list_again()
 

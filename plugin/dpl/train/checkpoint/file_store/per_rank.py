@@ -11,10 +11,10 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dpl.train.checkpoint import nested, optimizer_state
+from dpl.train.checkpoint import nested
 from dpl.train.checkpoint.state import Snapshot, StateEntry, label_of
 from dpl.train.dtensors import is_dtensor
-from dpl.train.replicas.copying import parameters_of
+from dpl.train.replicas.copying import PER_PARAMETER, parameters_of
 from dpl.train.seams import hooks_of
 
 Part = dict[str, Any]
@@ -57,7 +57,7 @@ def _part_of_optimizer(snapshot: Snapshot, name: str, own: Sequence[StateEntry])
         counter = count()
         part["param_groups"] = [
             group
-            | {key: live[key] for key in optimizer_state.PER_PARAMETER if key in live}
+            | {key: live[key] for key in PER_PARAMETER if key in live}
             | {"params": [next(counter) for _ in group["params"]]}
             for group, live in zip(groups, optimizer.param_groups, strict=True)
         ]

@@ -16,11 +16,11 @@ from dpl.train.checkpoint.folder_store import frozen, version_1
 from dpl.train.checkpoint.folder_store.division import own_place
 from dpl.train.checkpoint.folder_store.index import Index, StoredEntry
 from dpl.train.checkpoint.nested import Keys
-from dpl.train.checkpoint.optimizer_state import LATER_STAGES, PER_PARAMETER, Group, options_of
+from dpl.train.checkpoint.optimizer_state import LATER_STAGES, Group
 from dpl.train.checkpoint.state import OWN_ENTRY, label_of, state_if_any
 from dpl.train.checkpoint.stored import Checkpoint, Saved, StoredTensor
 from dpl.train.contents import walk
-from dpl.train.replicas.copying import parameters_of
+from dpl.train.replicas.copying import PER_PARAMETER, options_of, parameters_of
 from dpl.train.replicas.local import is_local
 from dpl.train.transfer.transfers import Transfers
 
