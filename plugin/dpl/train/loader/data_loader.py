@@ -88,7 +88,7 @@ class DataLoader(data.DataLoader[T_co]):
     _split = True
     _balance, _multiple_of = False, 1
     _balancer: Balancer | None = None
-    _trusts_stream_state = _is_local = False
+    _trusts_stream_state = False
     _epoch_calls = 0, 0  # how often set_epoch was called, and its last argument
 
     def __init__(
@@ -180,7 +180,8 @@ class DataLoader(data.DataLoader[T_co]):
         now, position = self._position.now, self._position
         state = vars(self) | dict.fromkeys(["_reader", "_position", "_count", "_balancer"])
         state |= {"_place": now, "_unused_epoch": now.next_epoch}  # as earlier releases have it
-        return state | {"_resumes": position.is_chosen, "_begun": position.begun}
+        state |= {"_resumes": position.is_chosen, "_begun": position.begun}
+        return state | {"_is_local": self._reader.is_local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _count=switch.loader_count)
@@ -189,7 +190,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._position = PositionKeeper(
             self._reader, place, state["_resumes"], state.get("_begun", -1)
         )
-        self._reader.is_local = self._is_local
+        self._reader.is_local = state.get("_is_local", False)
 
     @property
     def epoch(self) -> int:
@@ -373,8 +374,9 @@ class DataLoader(data.DataLoader[T_co]):
             drawn = switch.begin_epoch(self.generator, cut.size > 1)
             self._position.begun = start.epoch
         self._chosen_seed(drawn)
-        batches = self._iterate(start, cut, call_site(), tracker.fetches)
-        self._position.follow(batches, tracker)
+        began = tracker.fetches
+        batches = self._iterate(start, cut, call_site(), began)
+        self._position.follow(batches, tracker, began)
         return batches
 
     def _chosen_seed(self, drawn: int | None = None) -> int:
@@ -394,11 +396,8 @@ class DataLoader(data.DataLoader[T_co]):
         is_reused = idle and idle[0] == cut and not start.stream
         inner = idle[1] if idle and is_reused else epochs.inner_loader(self, cut)
         tracker = tracker_for(self._group)
-        self._reader.resume_after = iteration = tracker.begin(self._reader, site, self._auto_weight)
-        if not iteration.yielded:
-            iteration.start = start
-            if start.position and self._reader.is_trained_on:
-                iteration.trace()  # a prefetcher may take all that is left before any is used
+        iteration = tracker.begin(self._reader, start, site, self._auto_weight)
+        self._reader.resume_after = iteration
         # The length of a stream, or of a rank's own part, need not be exact.
         length = _length_of(self._source) if cut.split and not self._streams else None
         place = start
@@ -433,7 +432,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _declare_local(self) -> None:
         """Called by dpl.local."""
-        self._is_local = self._reader.is_local = True
+        self._reader.is_local = True
 
     def _present(self, item: Fetched, batch: Batch) -> Any:
         return item.batch

@@ -149,11 +149,10 @@ class CallCounts(NamedTuple):
 class Iteration:
     """One loop over a loader. It spans several epochs, if a prefetcher reads across their ends."""
 
-    start: "LoaderPlace"  # where the loader was before its first batch
-
     def __init__(
         self,
         owner: Reader,
+        start: "LoaderPlace",
         site: str,
         weighs: bool,
         member: tuple[int, int],
@@ -162,30 +161,40 @@ class Iteration:
         """Unless it `weighs`, the weights are left to the script."""
         self.owner, self.site, self.weighs, self.on_touch = owner, site, weighs, on_touch
         self.member = member  # this rank in the loader's group, and the group's size
+        self.start = start  # where the loader was before its first batch
+
+        # What the loader has done.
         self.thread = threading.current_thread()  # the thread that fetched last
         self.background = False  # a prefetcher's thread fetches, not the training thread
         self.open, self.exhausted = True, False
-        self.ran_model = False  # noted only in a loop that has made no pass
         self.yielded = self.rows = 0  # batches, and this rank's rows in them with filler
-        self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
         self.had_filler = False  # on any rank
         self.uneven = False  # some batch has had uneven shares
         self.newest: deque[Batch] = deque(maxlen=3)
+
+        # How far the script has come.
         self.waiting: deque[Batch] = deque()
         self.used: Batch | None = None  # the used batch that comes last in the loader's order
         # The batch that was used last. It is an earlier one where stored batches are used again.
         self.recent: Batch | None = None
+        self._recent_was_held = False
         self.calls = CallCounts(Counter(), Counter())
         self.fetched = False  # it has yielded since a batch was last used
-        self.traced = False  # all its batches are marked from now on
-        self.behind = False
+
+        # What kind of loop it is. A plain one is never traced, behind or blind.
+        # With `traced`, all its batches are marked from now on. The rest of a resumed epoch begins
+        # so, since a prefetcher may take all of that before any is used.
+        self.traced = bool(start.position) and owner.is_trained_on
+        self.behind = self.blind = False  # see the top of this file
         # True once dpl has seen which batch the script uses. A batch that is freed unused was then
         # skipped, not copied.
         self.shows_use = False
-        self.blind = False
         self.may_be_stored = False  # the script may hold batches, or copies, that have no marks
+
+        # What evaluations.py, audit.py and the microbatches note here, in that order.
+        self.ran_model = False  # noted only in a loop that has made no pass
+        self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
         self.has_had_pass = False  # over a microbatch, on this rank
-        self._recent_was_held = False
 
     @property
     def latest(self) -> Batch | None:
@@ -214,28 +223,32 @@ class Iteration:
         self.fetched = True
         self.uneven |= not batch.even
         # The loop's variable still holds the batch before this one, but no earlier batch.
-        if len(self.newest) == 3 and self._is_stored(self.newest[0]):
-            self.trace()
+        if len(self.newest) == 3 and self._is_kept_after_pass(self.newest[0]):
+            self._trace_stored()
 
     def end(self) -> None:
         self.open = False
         self.shows_use |= self.used is not None and not self.blind
-        if not self.newest:
-            return
-        first = self.waiting[0] if self.waiting and self.used is None else self.newest[-1]
-        if len(self.newest) > 1 and self._is_stored(self.newest[-2]):  # as by cycle(loader)
-            self.trace()
-        elif self.yielded == 1 or (first is not self.latest and first.intact):
-            # As by next(iter(loader)) or list(loader). The first is often only a sample input, as
-            # for an export, so it stays plain where its rows need no weights.
+        if self.yielded == 1:  # as by next(iter(loader))
             self.may_be_stored = True
-            if self.uneven or self.yielded > 1 or (self.exhausted and self.used is None):
+            # That is often only a sample input, as for an export, so it stays plain where its rows
+            # need no weights.
+            if self.uneven or (self.exhausted and self.used is None):
                 self.trace()
+        elif self.yielded and (self._is_listed() or self._is_kept_after_pass(self.newest[-2])):
+            self._trace_stored()
 
-    def _is_stored(self, batch: Batch) -> bool:
-        found = batch.trained and not (self.behind or self.background) and batch.intact
-        self.may_be_stored |= found
-        return found
+    def _is_listed(self) -> bool:
+        """Says whether the script has used no batch and still holds the first, as list() does."""
+        return self.used is None and len(self.waiting) > 1 and self.waiting[0].intact
+
+    def _is_kept_after_pass(self, batch: Batch) -> bool:
+        """Says whether a plain loop still holds a batch that it has trained on, as cycle() does."""
+        return batch.trained and not (self.behind or self.background) and batch.intact
+
+    def _trace_stored(self) -> None:
+        self.may_be_stored = True
+        self.trace()
 
     def trace(self) -> None:
         """Marks the batches that the script still holds, and all that are to come."""
@@ -282,7 +295,7 @@ class Iteration:
             return Choice(held)
         if self.blind or not (held is oldest or self.shows_use):
             return Choice(oldest, is_certain=False)
-        return Choice(held or newest) if held or self.open else None
+        return Choice(held or newest) if self.open else None
 
     def _has_moved_on(self) -> bool:
         if self.background:

@@ -55,9 +55,9 @@ class PositionKeeper:
         epoch = self.next_epoch  # this uses no globals, as `follow` may call it while Python exits
         self.advance(self.read._replace(epoch=epoch, position=0, stream=None, next_epoch=epoch))
 
-    def follow(self, batches: Iterator[Any], tracker: BatchTracker) -> None:
+    def follow(self, batches: Iterator[Any], tracker: BatchTracker, began: int) -> None:
         """Ends the epoch if zip() drops `batches`, as a loop that began with it runs out."""
-        began, self._batches = tracker.fetches, 0
+        self._batches = 0
 
         def on_drop(_: object) -> None:
             other = tracker.last_run_out

@@ -31,6 +31,7 @@ from dpl.train.weighting import pass_weight, weights
 from dpl.train.weighting.backward_call import BackwardCall
 
 if TYPE_CHECKING:
+    from dpl.train.loader.position import LoaderPlace
     from dpl.train.microbatches.loop import MicrobatchLoop
 
 
@@ -80,7 +81,7 @@ class BatchTracker:
 
     # What loaders report.
 
-    def begin(self, owner: Reader, site: str, weighs: bool) -> Iteration:
+    def begin(self, owner: Reader, start: "LoaderPlace", site: str, weighs: bool) -> Iteration:
         """Returns the record of a new epoch, or of the last if a prefetcher runs on from that."""
         with self._lock:
             thread = threading.current_thread()
@@ -92,7 +93,7 @@ class BatchTracker:
                     each.open, each.exhausted = True, False
                     return each
             member = self._scheduler.rank, self._size
-            return Iteration(owner, site, weighs, member, self._touch)
+            return Iteration(owner, start, site, weighs, member, self._touch)
 
     def deliver(self, batch: Batch) -> None:
         with self._lock:

@@ -39,8 +39,12 @@ class Microbatches:
         """A rank with no samples has filler as its parts."""
         self._item, self._batch, self._group = item, batch, group
         self._planner, self._collate = planner, collate
-        self._share = item.samples.share if item.samples else None
         self._number = 0  # of the part under way
+
+    @property
+    def _share(self) -> Share | None:
+        """The share as it is cut now, which a retry changes."""
+        return self._item.samples.share if self._item.samples else None
 
     def __len__(self) -> int:
         return 0 if self._batch.weight.filler else len(self._item.part_weights)
@@ -124,7 +128,7 @@ class Microbatches:
             return
         finer, kept = self._planner.cut_again(share), self._item.samples
         if kept and not (only_if_finer and finer.sizes == share.sizes):
-            self._share, self._item = finer, self._collate(finer, kept.samples())
+            self._item = self._collate(finer, kept.samples())
 
     @contextmanager
     def _as_one_pass(
