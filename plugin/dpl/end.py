@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dpl.comm.gpu.exits import end_process
 from dpl.errors import DplError
 from dpl.train.group import training_groups
-from dpl.train.loader import audit, evaluations
+from dpl.train.loader.checks import audit, evaluations
 from dpl.train.records.models import FinalWeights
 from dpl.train.replicas import outside_step
 

@@ -519,7 +519,7 @@ def _length_of(source: Any) -> int | None:
 
 
 def _work_in_use(tracker: BatchTracker, reader: Reader) -> Work:
-    if (batch := tracker.in_use) is None or batch.iteration.owner is not reader:
+    if (batch := tracker.weight.in_use) is None or batch.iteration.owner is not reader:
         return Work()
     share = batch.share
     return Work(share.cost, max(padded_sizes(share.sizes or (share.own,), share.lengths)))

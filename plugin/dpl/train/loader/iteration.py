@@ -191,7 +191,7 @@ class Iteration:
         self.shows_use = False
         self.may_be_stored = False  # the script may hold batches, or copies, that have no marks
 
-        # What evaluations.py, audit.py and the microbatches note here, in that order.
+        # What checks/ and the microbatches note about it.
         self.ran_model = False  # noted only in a loop that has made no pass
         self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
         self.has_had_pass = False  # over a microbatch, on this rank

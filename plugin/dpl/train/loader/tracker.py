@@ -1,8 +1,8 @@
-"""Gives a group the weight of the batch that the script is using, which need not be the newest.
+"""Follows a group's loops, to know the batch that the script is using. It need not be the newest.
 
 A plain loop uses each batch before it fetches the next, and leaves no choice. Once a batch is
 fetched while another waits, or by another thread, batches are marked (marks.py), and each call that
-needs a weight searches for its batch (search.py).
+needs a weight searches for its batch (search.py). batch_weight.py then gives the group its weight.
 """
 
 import math
@@ -23,7 +23,8 @@ from dpl.train.draws.switch import switch
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, Weight, training_group
 from dpl.train.loader import advice, marks
-from dpl.train.loader.audit import Audit
+from dpl.train.loader.batch_weight import BatchWeight
+from dpl.train.loader.checks.audit import Audit
 from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
 from dpl.train.loader.search import Answer, Question, Use, search
 from dpl.train.loader.stored import StoredBatchCheck, UnknownBatch
@@ -63,9 +64,7 @@ class BatchTracker:
         self._iterations: list[Iteration] = []  # the one last fetched from, or used, comes last
         self.fetches = 0  # from all loaders, by the threads that use batches
         self.last_run_out: RunOut | None = None
-        self._outside = owner.weight  # the weight where no batch gives one
-        self.in_use: Batch | None = None  # the batch whose weight the group has
-        self._declared: tuple[Batch | None, float, Weight] | None = None  # since the last pass
+        self.weight = BatchWeight(owner)
         self.is_pinned = False  # backward calls are the parts of one pass over the current batch
         self.microbatch_loop: MicrobatchLoop | None = None  # the latest
         # What the marks have shown: since the last search, and since the last pass.
@@ -76,8 +75,6 @@ class BatchTracker:
         self._objection: str | None = None
         self._loss: Tensor | None = None
         self._unknown_pass: BackwardCall | None = None  # under way, on no known batch
-        self._of_step: deque[Batch | None] = deque(maxlen=256)  # a script may never call step()
-        self._of_last_step: list[Batch] = []
 
     # What loaders report.
 
@@ -116,10 +113,9 @@ class BatchTracker:
             self.audit.evaluations.fetched(batch)
             if not batch.marked:
                 self._forget_touches()
-            if self._declared and (self._declared[0] or batch).iteration is iteration:
-                self._declared = None
-            if iteration.weighs or not (self.in_use and self.in_use.iteration.weighs):
-                self._activate(iteration.waiting[0] if iteration.behind else batch)
+            self.weight.note_fetch(iteration)
+            if iteration.weighs or not self.weight.weighed:
+                self.weight.use(iteration.waiting[0] if iteration.behind else batch)
 
     def _trace_if_ambiguous(self, batch: Batch) -> None:
         iteration = batch.iteration
@@ -154,8 +150,7 @@ class BatchTracker:
             if iteration.used is None and self.audit.evaluations.has_run_no_model(iteration):
                 self._stored.note_unused(iteration)
             self.audit.evaluations.ended(iteration)
-            if self._declared and self._declared[0] and self._declared[0].iteration is iteration:
-                self._declared = None
+            self.weight.note_end(iteration)
             latest = iteration.latest
             # A script may fetch between a forward pass and its backward pass.
             awaits_backward = latest in self._in_graphs and latest in iteration.waiting
@@ -168,7 +163,7 @@ class BatchTracker:
             may_come = iteration.used is None and iteration.has_marks and not has_seen_all
             if not (may_come or iteration.may_be_stored) and iteration in self._iterations:
                 self._iterations.remove(iteration)
-            if self.in_use and self.in_use.iteration is iteration:
+            if self.weight.in_use and self.weight.in_use.iteration is iteration:
                 self._return_to_outer_loop()
 
     def _put_last(self, iteration: Iteration) -> None:
@@ -180,8 +175,8 @@ class BatchTracker:
         running = [each for each in self._iterations if each.open and not each.background]
         outer = max(reversed(running), key=lambda each: each.weighs, default=None)
         batch = None if outer is None else outer.recent if outer.behind else outer.latest
-        if batch is not self.in_use:
-            self._activate(batch)
+        if batch is not self.weight.in_use:
+            self.weight.use(batch)
 
     # What marks report.
 
@@ -190,7 +185,7 @@ class BatchTracker:
         if (node is None and not self.is_user()) or _torch.current_task() != -1:
             return
         with self._lock:
-            before = self.in_use or self._touched
+            before = self.weight.in_use or self._touched
             self._touched, batch.iteration.shows_use = batch, True
             if batch.iteration not in self._iterations:  # the script has stored the batch
                 self._iterations.insert(0, batch.iteration)
@@ -205,7 +200,7 @@ class BatchTracker:
             is_same_loop = before and before is not batch and before.iteration is batch.iteration
             is_next = is_same_loop and batch in batch.iteration.waiting
             if batch.iteration.weighs and (is_new or is_next):
-                self._activate(batch)
+                self.weight.use(batch)
 
     def _forget_touches(self) -> None:
         self._touched = None
@@ -216,13 +211,13 @@ class BatchTracker:
     def before_backward(self, call: BackwardCall) -> None:
         """Gives the group the weight of the batch behind the loss, before any gradient is made."""
         if self.is_pinned:
-            return self.audit.evaluations.trained(self.in_use)
+            return self.audit.evaluations.trained(self.weight.in_use)
         marked, iterations = list(self._in_graphs), self._iterations
         if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
             has_marks = marked or any(each.has_marks for each in iterations)
             marked = cast(list[Batch], marks.sources_in_graph(call.roots)) if has_marks else []
         self._train(Use.PASS, marked, roots=call.roots)
-        if self._trained is None and self._is_even_outside:
+        if self._trained is None and self.weight.is_even_outside:
             self._unknown_pass = call
             call.hooks.callback(setattr, self, "_unknown_pass", None)
         self._share_draws_after(call.hooks)
@@ -265,7 +260,6 @@ class BatchTracker:
             for each in marked:
                 if each.trained and each.iteration.yielded == 1:  # it is the loop's only batch
                     each.iteration.calls = each.iteration.calls.with_next_batch()
-            declared, self._declared = self._declared, None
             if use is Use.PASS and answer.choices:
                 self._refuse_cycle_over_rest(answer.choices[-1].batch)
             batch = self._trained = self._accept(use, answer)
@@ -276,14 +270,11 @@ class BatchTracker:
                 choice.batch.trained = choice.batch.iteration.owner.is_trained_on = True
             for iteration in self._iterations:
                 iteration.fetched &= iteration.behind  # what this pass has left is not for training
-            weighed = batch if batch and batch.iteration.weighs else None
-            self._of_step.append(weighed)
-        if declared:
-            self._move(*declared, to=weighed)
+        is_declared = self.weight.note_pass(batch)
         self._objection = answer.objection
-        if answer.objection and (weighed.declared if weighed else declared):
+        if answer.objection and is_declared:
             # The script's own weight is right for whichever batch it uses, unless that is filler.
-            waiting = list(weighed.iteration.waiting) if weighed else ()
+            waiting = list(batch.iteration.waiting) if batch and batch.iteration.weighs else ()
             if all(each.share.fills(self._size) for each in waiting):
                 self._objection = None
 
@@ -301,20 +292,19 @@ class BatchTracker:
         if self._unknown_pass is not None:
             self._stored.note_pass(self._unknown_pass)
         batch = self._trained
-        if batch is None or batch is not self.in_use or not batch.iteration.weighs:
+        if batch is None or batch is not self.weight.in_use or not batch.iteration.weighs:
             return
         if batch.lacks_total and not batch.declared:
             total = weights.total_of(batch.weight.own, self._group)
             batch.weight = batch.weight._replace(total=total)
-            self._activate(batch)
+            self.weight.use(batch)
         if accumulating and math.isnan(self._owner.weight.total):
             raise DplError(advice.dropped_samples(batch), [world.rank()])
 
     def begin_step(self, joined: bool) -> None:
-        if not self._of_step:  # this rank has skipped its pass, or assigns gradients itself
+        if not self.weight.of_step:  # this rank has skipped its pass, or assigns gradients itself
             self._train(Use.STEP, list(self._in_graphs)[-1:])
-        self._of_last_step = list(filter(None, self._of_step))
-        self._of_step.clear()
+        self.weight.note_step()
         self.begin_pass(accumulating=False)
         self._stored.compare(joined)
         if self._trained and not joined:
@@ -329,34 +319,15 @@ class BatchTracker:
     @property
     def weighed_by_rows(self) -> Batch | UnknownBatch | None:
         """The batch of the last pass, unless the script has said how much that counts."""
-        return self.in_use_by_rows if self._trained is self.in_use else None
+        return self.in_use_by_rows if self._trained is self.weight.in_use else None
 
     @property
     def in_use_by_rows(self) -> Batch | UnknownBatch | None:
         """The batch in use, if the weight is its rows rather than the script's."""
-        if (batch := self.in_use) is None:
-            return self._stored.unknown_batch if self._is_even_outside else None
+        if (batch := self.weight.in_use) is None:
+            return self._stored.unknown_batch if self.weight.is_even_outside else None
         is_scripts = batch.declared or batch.iteration.owner.has_weight_fn
         return batch if batch.iteration.weighs and not is_scripts else None
-
-    @property
-    def _is_even_outside(self) -> bool:
-        return self._outside.own * self._size == self._outside.total
-
-    def closure_loss(self, loss: Any) -> Any:
-        batches = self._of_last_step
-        if not batches or batches[-1].iteration.open or batches[-1].iteration.behind:
-            return weights.average(loss, group=self._group)
-        first = batches[0]
-        alike = all(b is first or (b.is_like(first) and not b.declared) for b in batches)
-        weight = (first.declared or first.weight) if alike else self._outside
-        mean = weights.weighted_mean(loss, weight.own, self._group)
-        if not alike:
-            # The loss is right if the closure has averaged it, and then the ranks' values agree.
-            differs = not torch.as_tensor(mean).allclose(torch.as_tensor(loss), rtol=1e-6)
-            if weights.total_of(float(differs), self._group):
-                raise DplError(advice.closure_over(batches[-1].iteration))
-        return mean
 
     # Results and set_weight.
 
@@ -364,14 +335,12 @@ class BatchTracker:
         """Returns the weight of the batch that `value` is a result of."""
         self.audit.evaluations.means += for_many_batches
         self._find(Use.MEAN if for_many_batches else Use.AVERAGE, value)
-        batch = self.in_use
-        if batch is None or not batch.iteration.weighs:
-            return self._owner.weight
-        return batch.declared or batch.weight
+        batch = self.weight.weighed
+        return (batch.declared or batch.weight) if batch else self._owner.weight
 
     def rows_of_copy(self) -> float | None:
         """Returns the weight of a result of no known batch, if it may be of a stored copy."""
-        is_unknown = self.in_use is None and self._is_even_outside
+        is_unknown = self.weight.in_use is None and self.weight.is_even_outside
         return self._stored.rows_of_copy() if is_unknown else None
 
     def batch_of(self, owner: Reader, value: Any) -> Batch | None:
@@ -391,31 +360,10 @@ class BatchTracker:
 
     def declare(self, n: float, weight: Weight) -> None:
         with self._lock:
-            batch = self.in_use if self.in_use and self.in_use.iteration.weighs else None
-            if batch is None:
-                self._outside = weight._replace(batch="")
+            if not self.weight.weighed:
                 self._stored.forget()
                 self._iterations = [e for e in self._iterations if e.open or e.has_more]
-            else:
-                batch.declared = weight._replace(batch=batch.weight.batch)
-            self._declared = batch, n, weight
-            self._activate(self.in_use)
-
-    def _move(self, given_to: Batch | None, n: float, weight: Weight, to: Batch | None) -> None:
-        """Gives set_weight's weight to the batch that the pass has shown to be in use."""
-        owners = {each.iteration.owner for each in (given_to, to) if each}
-        if to is given_to or len(owners) > 1:  # then it was for a validation batch
-            return
-        if any(each and not each.share.fills(self._size) for each in (given_to, to)):
-            own = 0.0 if to and to.weight.filler else n
-            weight = weight._replace(own=own, total=weights.total_of(own, self._group))
-        if given_to:
-            given_to.declared = None
-        if to:
-            to.declared = to.weight._replace(own=weight.own, total=weight.total)
-        else:
-            self._outside = Weight(weight.own, weight.total)
-        self._activate(to or self.in_use)
+            self.weight.declare(n, weight)
 
     def _find(self, use: Use, value: Any) -> None:
         if any(each.thread is threading.current_thread() for each in self._iterations):
@@ -435,7 +383,7 @@ class BatchTracker:
     def _search(
         self, use: Use, marked: list[Batch], value: Any = None, roots: Sequence[Root] = ()
     ) -> Answer:
-        iterations, current = self._iterations, self.in_use
+        iterations, current = self._iterations, self.weight.in_use
         if current and not marked and iterations == [current.iteration] and current.is_plain:
             return Answer([Choice(current)])
         own = [batch for batch in marked if batch.iteration.on_touch == self._touch]
@@ -446,7 +394,7 @@ class BatchTracker:
         self._touched = None
         if not answer.choices:
             self._return_to_outer_loop()
-            return self.in_use
+            return self.weight.in_use
         for batch, is_certain in answer.choices:
             batch.iteration.take(batch, is_certain, use)
             if use.trains:
@@ -454,22 +402,9 @@ class BatchTracker:
             elif not batch.trained:
                 switch.leave(batch.iteration)  # as after the last result of an evaluation
         self._put_last(batch.iteration)
-        if batch is not self.in_use and (batch.iteration.weighs or use is not Use.GATHER):
-            self._activate(batch)
+        if batch is not self.weight.in_use and (batch.iteration.weighs or use is not Use.GATHER):
+            self.weight.use(batch)
         return batch
-
-    def _activate(self, batch: Batch | None) -> None:
-        self.in_use, weight = batch, self._outside
-        if batch is not None and batch.iteration.weighs and not batch.unsure:
-            weight = batch.declared or batch.weight
-        elif batch is not None and batch.iteration.weighs:
-            # As on a rank that cannot tell the batch, wherever that makes no difference.
-            even = Weight(1, self._size) if batch.even else None
-            weight = (batch.declared or even or batch.weight)._replace(batch="")
-        elif batch is not None and not batch.iteration.background:
-            weight = weight._replace(batch=batch.weight.batch)
-        if self._owner.tracker is self and not self._scheduler.broken:  # it may outlast shutdown()
-            self._owner.assign(weight)
 
     def is_user(self) -> bool:
         """Says whether this thread uses batches, rather than fetching them for another."""

@@ -112,7 +112,7 @@ def closure_loss(loss: Any, group: Group | None) -> Any:
         return weighted_mean(loss, counts, group) * total_of(counts, group)
     if head and uses_lbfgs:
         _require_exact_loss(owner, head, rows)
-    return owner.tracker.closure_loss(loss) if owner.tracker else average(loss, group=group)
+    return owner.tracker.weight.closure_loss(loss) if owner.tracker else average(loss, group=group)
 
 
 def _require_exact_loss(owner: TrainingGroup, head: Head, rows: float) -> None:

@@ -14,7 +14,7 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.warn import refuse
 from dpl.errors import disagreement, name_ranks
 from dpl.train.draws.switch import switch
-from dpl.train.loader.evaluations import Evaluations, Readings
+from dpl.train.loader.checks.evaluations import Evaluations, Readings
 from dpl.train.loader.fingerprint import Fingerprint, differing_field
 from dpl.train.loader.iteration import Iteration
 
