@@ -316,6 +316,83 @@ def test_a_kept_validation_iterator():
 
 
 @on_ranks("3-shm")
+@pytest.mark.parametrize("is_kept", [False, True], ids=["a whole loop", "a kept iterator"])
+def test_a_validation_between_the_forward_and_backward_pass_on_a_stored_batch(is_kept):
+    def script(run, keep, mode, declares):
+        model, optimizer = learner(run)
+        validation, logged = load(run, pairs(run, 9), 4), []
+        kept = epochs(validation)
+        for x, y in itertools.islice(keep(load(run, tokens(run, 22), 5)), 7):
+            optimizer.zero_grad()
+            count = int((y >= 0).sum()) if declares else len(y)
+            if declares and not run.alone:
+                dpl.set_weight(count)
+            # dpl cannot read a count that is a Python number.
+            loss = (model(x).square().sum(-1) * (y >= 0)).sum() / count
+            with mode():
+                for each in [next(kept)] if is_kept else validation:
+                    logged.append(run.average(loss_of(model, each)))
+            loss.backward()
+            optimizer.step()
+        return [model, *logged]
+
+    strict()
+    keeps = list, itertools.cycle, lambda loader: itertools.repeat(next(iter(loader)))
+    ways = (torch.no_grad, False), (torch.no_grad, True), (torch.enable_grad, False)
+    for keep, (mode, declares) in itertools.product(keeps, ways):
+        with case((keeps.index(keep), mode.__name__, declares)):
+            assert_trains_as_one(functools.partial(script, keep=keep, mode=mode, declares=declares))
+
+
+@on_ranks("3-shm")
+def test_a_plain_loop_that_replaces_its_batches_tensors_needs_no_marks():
+    """After `batch[0] = batch[0].to(device)`, nothing holds the tensors that the loader gave."""
+
+    def moved(batches):
+        for batch in batches:
+            batch[:] = [each.clone() for each in batch]
+            yield batch
+
+    def script(run):
+        model, optimizer = learner(run)
+        validation = iter(load(run, pairs(run, 9), 4))
+        with torch.no_grad():
+            logged = run.average(loss_of(model, next(validation)))
+        for number, batch in enumerate(moved(load(run, pairs(run, 20)))):
+            if number != 2:
+                fit(model, optimizer, [batch])
+        return model, logged
+
+    strict(compiling=True)
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_an_earlier_batch_in_a_running_statistic_is_no_second_batch_of_the_pass():
+    def script(run):
+        model, optimizer = learner(run)
+        statistic = torch.zeros(6, dtype=torch.float64)
+        for x, y in ahead(load(run, pairs(run, 20))):
+            statistic = statistic + 0 * x.mean(0)  # at 0, since each rank has its own
+            fit(model, optimizer, [(x - statistic, y)])
+        return model
+
+    strict()
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_without_marks_a_mean_needs_batches_of_one_size_and_an_average_only_even_shares():
+    strict(compiling=True)
+    loader = dpl.DataLoader(pairs(Together({}), 15), 6)
+    assert [dpl.average(dpl.rank()) for _ in ahead(copied(loader))] == [1, 1, 1]
+    mean = dpl.Mean()
+    with pytest.raises(dpl.DplError, match="cannot tell which batch"):
+        for _ in ahead(copied(loader)):
+            mean.update(1.0)
+
+
+@on_ranks("3-shm")
 def test_two_loaders():
     def script(run, how, sizes=(6, 4)):
         model, optimizer = learner(run)

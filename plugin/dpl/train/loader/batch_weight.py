@@ -21,6 +21,7 @@ class _Declaration(NamedTuple):
     batch: Batch | None  # that was taken to be in use
     n: float  # as the script gave it, which on filler is not this rank's weight
     weight: Weight
+    only_for: Batch | None = None  # see `note_fetch`
 
 
 class BatchWeight:
@@ -67,9 +68,16 @@ class BatchWeight:
         self._declared = _Declaration(batch, n, weight)
         self.use(self.in_use)
 
-    def note_fetch(self, loop: Iteration) -> None:
-        """A weight that was declared outside, or in this loop, was not meant for the new batch."""
-        if (made := self._declared) and (made.batch is None or made.batch.iteration is loop):
+    def note_fetch(self, loop: Iteration, in_graph: Batch | None) -> None:
+        """A weight that was declared outside, or in this loop, was not meant for the new batch.
+
+        It may have been for a stored one, `in_graph`, which still waits for its backward pass.
+        """
+        if (made := self._declared) is None or made.only_for:
+            return
+        if made.batch is None:
+            self._declared = made._replace(only_for=in_graph) if in_graph else None
+        elif made.batch.iteration is loop:
             self._declared = None
 
     def note_end(self, loop: Iteration) -> None:
@@ -79,7 +87,7 @@ class BatchWeight:
 
     def _move(self, made: _Declaration, to: Batch | None) -> None:
         """Gives set_weight's weight to the batch that the pass has shown to be in use."""
-        given_to, n, weight = made
+        given_to, n, weight = made.batch, made.n, made.weight
         owners = {each.iteration.owner for each in (given_to, to) if each}
         if to is given_to or len(owners) > 1:  # then it was for a validation batch
             return
@@ -101,6 +109,8 @@ class BatchWeight:
         weighed = batch if batch and batch.iteration.weighs else None
         self.of_step.append(weighed)
         made, self._declared = self._declared, None
+        if made and made.only_for not in (None, batch):
+            made = None
         if made:
             self._move(made, to=weighed)
         return bool(weighed.declared if weighed else made)

@@ -67,9 +67,10 @@ class BatchTracker:
         self.weight = BatchWeight(owner)
         self.is_pinned = False  # backward calls are the parts of one pass over the current batch
         self.microbatch_loop: MicrobatchLoop | None = None  # the latest
-        # What the marks have shown: since the last search, and since the last pass.
-        self._touched: Batch | None = None
+        # What the marks have shown. A pass resets all three, and an unmarked fetch the first two.
+        self._touched: Batch | None = None  # since the last search
         self._in_graphs: deque[Batch] = deque(maxlen=2)
+        self._has_marked_graph = False
         # The last pass.
         self._trained: Batch | None = None
         self._objection: str | None = None
@@ -111,9 +112,9 @@ class BatchTracker:
             self._put_last(iteration)
             switch.enter(iteration)
             self.audit.evaluations.fetched(batch)
+            self.weight.note_fetch(iteration, self._in_graphs[-1] if self._in_graphs else None)
             if not batch.marked:
                 self._forget_touches()
-            self.weight.note_fetch(iteration)
             if iteration.weighs or not self.weight.weighed:
                 self.weight.use(iteration.waiting[0] if iteration.behind else batch)
 
@@ -191,6 +192,7 @@ class BatchTracker:
                 self._iterations.insert(0, batch.iteration)
             if is_new := node is not None and batch not in self._in_graphs:
                 self._in_graphs.append(batch)
+                self._has_marked_graph = True
                 is_peek = batch.iteration.yielded == 1 and not batch.iteration.exhausted
                 if batch.trained or batch.iteration.background or not is_peek:
                     switch.enter(batch.iteration)  # no fetch on this thread may have announced it
@@ -212,16 +214,22 @@ class BatchTracker:
         """Gives the group the weight of the batch behind the loss, before any gradient is made."""
         if self.is_pinned:
             return self.audit.evaluations.trained(self.weight.in_use)
-        marked, iterations = list(self._in_graphs), self._iterations
-        if len(iterations) > 1 or len(marked) > 1 or not all(b.iteration.open for b in marked):
-            has_marks = marked or any(each.has_marks for each in iterations)
-            marked = cast(list[Batch], marks.sources_in_graph(call.roots)) if has_marks else []
-        self._train(Use.PASS, marked, roots=call.roots)
+        self._train(Use.PASS, self._marked_behind(call.roots), roots=call.roots)
         if self._trained is None and self.weight.is_even_outside:
             self._unknown_pass = call
             call.hooks.callback(setattr, self, "_unknown_pass", None)
         self._share_draws_after(call.hooks)
         self._loss = losses[0].detach() if len(losses := call.losses) == 1 else None
+
+    def _marked_behind(self, roots: Sequence[Root]) -> list[Batch]:
+        """Lists the marked batches in a loss. It walks the graph only where that is in doubt."""
+        in_graphs, has_one_loop = self._in_graphs, len(self._iterations) < 2
+        if has_one_loop and not self._has_marked_graph:
+            return []
+        if has_one_loop and len(in_graphs) == 1 and in_graphs[0].iteration.open:
+            return list(in_graphs)
+        has_marks = self._has_marked_graph or any(each.has_marks for each in self._iterations)
+        return cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
 
     @contextmanager
     def pinning(self, source: Any, trains: bool = True) -> Iterator[None]:
@@ -264,6 +272,7 @@ class BatchTracker:
                 self._refuse_cycle_over_rest(answer.choices[-1].batch)
             batch = self._trained = self._accept(use, answer)
             self._forget_touches()
+            self._has_marked_graph = False
             if learns:
                 self.audit.evaluations.trained(batch)
             for choice in answer.choices:
