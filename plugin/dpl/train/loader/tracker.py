@@ -124,8 +124,9 @@ class BatchTracker:
         if earlier and batch.for_training and not earlier.for_training:
             iteration.waiting.clear()  # no_grad() is how a script says that it has skipped them
         # A batch of this loader, perhaps of an earlier epoch, waits for its backward pass.
-        if any(each.iteration.owner is iteration.owner for each in self._in_graphs):
-            iteration.trace()
+        for pending in self._in_graphs:
+            if pending.iteration.owner is iteration.owner:
+                iteration.trace()
         for each in self._iterations:
             has_unused = bool(each.waiting) and (each.behind or (each.open and each.fetched))
             recent = None if each is iteration else each.recent

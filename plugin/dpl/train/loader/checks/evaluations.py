@@ -89,6 +89,8 @@ class Evaluations:
 
     def trained(self, batch: Batch | None) -> None:
         """A pass begins, so whatever was to be combined has been."""
+        if not (self._at_start or self._ended):
+            return
         self._at_start.clear()
         self._unwatch()
         for iteration in list(self._ended):
