@@ -22,6 +22,7 @@ from support.loops import (
     copied,
     epochs,
     fit,
+    in_chunks,
     in_fastest_thread,
     in_thread,
     learner,
@@ -390,6 +391,33 @@ def test_without_marks_a_mean_needs_batches_of_one_size_and_an_average_only_even
     with pytest.raises(dpl.DplError, match="cannot tell which batch"):
         for _ in ahead(copied(loader)):
             mean.update(1.0)
+
+
+@on_ranks("3-shm")
+def test_without_marks_windows_of_batches_match_or_raise():
+    def popped(batches):
+        batches = iter(batches)
+        while window := list(itertools.islice(batches, 3)):
+            while window:
+                yield window.pop(0)
+
+    def script(run, samples, saves=False, read=in_chunks):
+        model, optimizer = learner(run)
+        loader = load(run, pairs(run, samples))
+        for number, batch in enumerate(read(loader)):
+            fit(model, optimizer, [batch])
+            if saves and number == 4 and not run.alone:
+                loader.state_dict()
+        return model
+
+    strict(compiling=True)
+    for samples in 28, 46, 48:
+        with case(samples):
+            assert_trains_as_one(functools.partial(script, samples=samples))
+    for samples, saves in (34, False), (52, False), (48, True):
+        with case(samples), pytest.raises(dpl.DplError, match="cannot tell which batch"):
+            script(Together({}), samples, saves)
+        assert_trains_as_one(functools.partial(script, samples=samples, saves=saves, read=popped))
 
 
 @on_ranks("3-shm")

@@ -29,7 +29,8 @@ def untraced(iteration: Iteration) -> str:
         "position depend on that. A batch has vanished before it was used: it was skipped, or read "
         "ahead, as by a prefetcher that passes on copies. dpl follows only tensors, and under "
         "torch.compile no copies. Have the prefetcher keep each original batch for as long as its "
-        "copy is in use. To skip an epoch's first batches, fetch them under torch.no_grad(). For "
+        "copy is in use. If the script reads a list of batches ahead, take each out as it is used. "
+        "To skip an epoch's first batches, fetch them under torch.no_grad(). For "
         f"the weights, you can also {_BY_HAND}."
     )
 

@@ -260,11 +260,13 @@ class Iteration:
     def take(self, batch: Batch, is_certain: bool, kind_of_call: Hashable) -> None:
         """Notes that the script uses this batch, and so is done with the earlier ones."""
         passes_over = self.waiting and self.waiting[0].serial < batch.serial
+        # Without marks, several calls on one batch may have been one on each that is now gone.
+        is_gap = passes_over and self.behind and not batch.marked
+        self.blind = not is_certain or bool(is_gap and self.calls.now[kind_of_call] > 1)
         if batch is not self.recent and (self.recent or passes_over):
             self.calls = self.calls.with_next_batch()
         self.calls.now[kind_of_call] += 1
         self.recent, self._recent_was_held, self.fetched = batch, batch.held, False
-        self.blind = not is_certain
         if self.used is None or batch.serial > self.used.serial:
             self.used, self.owner.resume_after = batch, self
             while self.waiting and self.waiting[0].serial <= batch.serial:
