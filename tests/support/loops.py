@@ -1,6 +1,7 @@
 """Ways in which scripts take batches from a loader, and a model to train on them."""
 
 import collections
+import functools
 import itertools
 import os
 import queue
@@ -8,16 +9,28 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch.nn.functional import mse_loss
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils import data
 
 import dpl
 from dpl import _torch
-from support.oracle import mlp
+from support.oracle import assert_trains_as_one, case, mlp
 
 
 def pairs(run, count):
     return data.TensorDataset(run.whole(count, 6).cpu(), run.whole(count, 3).cpu())
+
+
+def tokens(run, count=19):
+    labels = run.whole(count, 4, 3).cpu().argmax(-1)
+    labels[:, 1:][run.whole(count, 3).cpu() > 0] = -100
+    return data.TensorDataset(run.whole(count, 4, 6).cpu(), labels)
+
+
+def token_loss(model, batch, **options):
+    x, y = batch.values() if isinstance(batch, dict) else batch
+    device = next(model.parameters()).device
+    return cross_entropy(model(x.to(device)).flatten(0, 1), y.to(device).flatten(), **options)
 
 
 def load(run, dataset, batch_size=6, weight_fn=None, **options):
@@ -124,6 +137,24 @@ READERS = {
     "list": list,
     "list of copies": lambda batches: list(copied(batches)),
 }
+
+
+def for_each_reader(script, names=READERS):
+    for name in names:
+        with case(name):
+            assert_trains_as_one(functools.partial(script, read=READERS[name]))
+
+
+def rows(batch):
+    return len(batch[0])
+
+
+class Listed(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples)
 
 
 def strict(compiling=False):

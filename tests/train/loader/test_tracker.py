@@ -5,16 +5,14 @@ import copy
 import functools
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import mse_loss
 from torch.utils import data
 
 import dpl
-from dpl.train.loader.tracker import BatchTracker
 from support import losses
 from support.loops import (
     READERS,
@@ -22,27 +20,20 @@ from support.loops import (
     copied,
     epochs,
     fit,
-    in_chunks,
-    in_fastest_thread,
+    for_each_reader,
     in_thread,
     learner,
     load,
     loss_of,
     pairs,
     strict,
+    tokens,
 )
 from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.pipelines import Twins, mlp_batch, mlp_stages
 from support.ranks import on_ranks
-from support.told import refused
 
 UNCOPIED = ("plain", "ahead", "three ahead", "thread", "slowest thread", "fastest thread")
-
-
-def for_each_reader(script, names=READERS):
-    for name in names:
-        with case(name):
-            assert_trains_as_one(functools.partial(script, read=READERS[name]))
 
 
 def with_logging(run, read):
@@ -157,52 +148,6 @@ def test_skipped_batches_are_no_reading_ahead():
         strict(compiling)
         for skipped in (2,), (1, 2, 3), *([] if compiling else [(0,)]):
             assert_trains_as_one(functools.partial(script, skipped=skipped))
-
-
-@on_ranks("3-shm")
-def test_without_marks_the_first_batches_are_skipped_under_no_grad():
-    """Otherwise nothing tells that from a prefetcher that passes on copies."""
-
-    def script(run, mode, count=19):
-        model, optimizer = learner(run)
-        batches = iter(load(run, pairs(run, count)))
-        with mode():
-            next(batches)
-        return fit(model, optimizer, batches)
-
-    strict(compiling=True)
-    assert_trains_as_one(functools.partial(script, mode=torch.no_grad))
-    assert_trains_as_one(functools.partial(script, mode=torch.enable_grad, count=21))
-    with pytest.raises(dpl.DplError, match=r"skipped.*torch\.no_grad\(\)"):
-        script(Together({}), torch.enable_grad)
-
-
-@on_ranks("3-shm")
-def test_without_marks_the_rows_of_the_loss_tell_a_short_last_batch():
-    def script(run, count, depth):
-        arrays = lambda samples: [each.numpy() for each in data.default_collate(samples)]  # noqa: E731
-        loader = load(run, pairs(run, count), 9, collate_fn=arrays)
-        copies = ([torch.tensor(array) for array in batch] for batch in loader)
-        return fit(*learner(run), ahead(copies, depth))
-
-    strict()
-    for count, depth in (37, 1), (40, 1), (41, 2):
-        assert_trains_as_one(functools.partial(script, count=count, depth=depth))
-    with pytest.raises(dpl.DplError, match="cannot tell which batch"):
-        script(Together({}), 44, 1)  # on two ranks, the last share is as large as the others
-
-
-@on_ranks("3-shm")
-def test_stored_batches_without_marks_are_refused_if_uneven():
-    def script(run, keep, size):
-        loader = load(run, pairs(run, 2 * size), size)
-        return fit(*learner(run), itertools.islice(keep(loader), 5))
-
-    strict(compiling=True)
-    for keep in itertools.cycle, list, lambda loader: itertools.repeat(next(iter(loader))):
-        assert_trains_as_one(functools.partial(script, keep=keep, size=6))
-        with pytest.raises(dpl.DplError, match="stored or read ahead"):
-            script(Together({}), keep, 5)
 
 
 @on_ranks("3-shm")
@@ -346,29 +291,6 @@ def test_a_validation_between_the_forward_and_backward_pass_on_a_stored_batch(is
 
 
 @on_ranks("3-shm")
-def test_a_plain_loop_that_replaces_its_batches_tensors_needs_no_marks():
-    """After `batch[0] = batch[0].to(device)`, nothing holds the tensors that the loader gave."""
-
-    def moved(batches):
-        for batch in batches:
-            batch[:] = [each.clone() for each in batch]
-            yield batch
-
-    def script(run):
-        model, optimizer = learner(run)
-        validation = iter(load(run, pairs(run, 9), 4))
-        with torch.no_grad():
-            logged = run.average(loss_of(model, next(validation)))
-        for number, batch in enumerate(moved(load(run, pairs(run, 20)))):
-            if number != 2:
-                fit(model, optimizer, [batch])
-        return model, logged
-
-    strict(compiling=True)
-    assert_trains_as_one(script)
-
-
-@on_ranks("3-shm")
 def test_an_earlier_batch_in_a_running_statistic_is_no_second_batch_of_the_pass():
     def script(run):
         model, optimizer = learner(run)
@@ -380,44 +302,6 @@ def test_an_earlier_batch_in_a_running_statistic_is_no_second_batch_of_the_pass(
 
     strict()
     assert_trains_as_one(script)
-
-
-@on_ranks("3-shm")
-def test_without_marks_a_mean_needs_batches_of_one_size_and_an_average_only_even_shares():
-    strict(compiling=True)
-    loader = dpl.DataLoader(pairs(Together({}), 15), 6)
-    assert [dpl.average(dpl.rank()) for _ in ahead(copied(loader))] == [1, 1, 1]
-    mean = dpl.Mean()
-    with pytest.raises(dpl.DplError, match="cannot tell which batch"):
-        for _ in ahead(copied(loader)):
-            mean.update(1.0)
-
-
-@on_ranks("3-shm")
-def test_without_marks_windows_of_batches_match_or_raise():
-    def popped(batches):
-        batches = iter(batches)
-        while window := list(itertools.islice(batches, 3)):
-            while window:
-                yield window.pop(0)
-
-    def script(run, samples, saves=False, read=in_chunks):
-        model, optimizer = learner(run)
-        loader = load(run, pairs(run, samples))
-        for number, batch in enumerate(read(loader)):
-            fit(model, optimizer, [batch])
-            if saves and number == 4 and not run.alone:
-                loader.state_dict()
-        return model
-
-    strict(compiling=True)
-    for samples in 28, 46, 48:
-        with case(samples):
-            assert_trains_as_one(functools.partial(script, samples=samples))
-    for samples, saves in (34, False), (52, False), (48, True):
-        with case(samples), pytest.raises(dpl.DplError, match="cannot tell which batch"):
-            script(Together({}), samples, saves)
-        assert_trains_as_one(functools.partial(script, samples=samples, saves=saves, read=popped))
 
 
 @on_ranks("3-shm")
@@ -444,193 +328,6 @@ def test_two_loaders():
     assert_trains_as_one(functools.partial(script, how="scaled"))
     with pytest.raises(dpl.DplError, match=r"two loaders.*test_tracker.py.*auto_weight=False"):
         script(Together({}), "summed")
-
-
-def tokens(run, count=19):
-    labels = run.whole(count, 4, 3).cpu().argmax(-1)
-    labels[:, 1:][run.whole(count, 3).cpu() > 0] = -100
-    return data.TensorDataset(run.whole(count, 4, 6).cpu(), labels)
-
-
-def token_loss(model, batch, **options):
-    x, y = batch.values() if isinstance(batch, dict) else batch
-    device = next(model.parameters()).device
-    return cross_entropy(model(x.to(device)).flatten(0, 1), y.to(device).flatten(), **options)
-
-
-@on_ranks("3-shm", slow=["3-sim", "2+1"])
-def test_weight_fn():
-    classes = torch.tensor([0.5, 1, 3]).double()
-
-    def script(run, read):
-        model, optimizer = learner(run)
-        count = lambda batch: classes[batch[1][batch[1] >= 0]].sum()  # noqa: E731
-        loader, logged = load(run, tokens(run), weight_fn=count), []
-        for number, batch in enumerate(read(epochs(loader, 2)), 1):
-            loss = token_loss(model, batch, weight=classes.to(run.device))
-            logged.append(run.average(loss))
-            with run.no_sync(optimizer) if number % 3 == 1 else contextlib.nullcontext():
-                loss.backward()
-            if number % 3 != 1:
-                optimizer.step()
-                optimizer.zero_grad()
-        return [model, *logged]
-
-    strict()
-    for_each_reader(script, ["plain", "copies ahead", "thread"])
-    before = dpl.stats()
-    list(dpl.DataLoader(range(9), 4, weight_fn=len))
-    assert dpl.stats() == before
-    with pytest.raises(ValueError, match="a weight must be a finite number"):
-        list(dpl.DataLoader(range(9), 9, weight_fn=lambda _: -1))
-
-
-@on_ranks("3-shm")
-def test_a_rank_with_filler_may_skip_its_pass_under_a_weight_fn():
-    def script(run):
-        model, optimizer = learner(run)
-        loader = load(run, tokens(run), weight_fn=lambda batch: (batch[1] >= 0).sum())
-        for batch in epochs(loader, 2):
-            optimizer.zero_grad()
-            if run.alone or loader.samples:
-                token_loss(model, batch).backward()
-            optimizer.step()
-        return model
-
-    strict()
-    assert_trains_as_one(script)
-
-
-@on_ranks("3-shm")
-@pytest.mark.slow
-def test_set_weight_goes_to_the_batch_in_use():
-    def script(run, read, number=int):
-        model, optimizer = learner(run)
-        for batch in read(epochs(load(run, tokens(run)), 2)):
-            labels = batch["y"] if isinstance(batch, dict) else batch[1]
-            if not run.alone:
-                dpl.set_weight(number((labels >= 0).sum()))
-            fit(model, optimizer, [batch], token_loss)
-        return model
-
-    strict()
-    for_each_reader(script)
-    for_each_reader(functools.partial(script, number=torch.as_tensor))
-
-
-def without_large(samples):
-    return data.default_collate([each for each in samples if each is not None and each[0][0] < 9])
-
-
-@on_ranks("3-shm", slow=["3-sim", "2+1"])
-def test_a_collate_fn_that_drops_samples():
-    def script(run, local=False, **options):
-        model, optimizer = learner(run)
-        dataset = list(pairs(run, 27))
-        dataset[1] = dataset[2] = dataset[26] = None
-        dataset[12][0][0] = 10
-        for batch in load(run, dataset, 9, collate_fn=without_large, **options):
-            with run.no_sync(optimizer) if local else contextlib.nullcontext():
-                loss_of(model, batch).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return model
-
-    strict()
-    assert_trains_as_one(script)
-    assert_trains_as_one(functools.partial(script, local=True, weight_fn=lambda b: len(b[0])))
-    samples = [each for pair in pairs(Together({}), 3) for each in (None, pair)]
-    dropping = dpl.DataLoader(samples, 6, collate_fn=without_large)  # each rank drops one
-    model, optimizer = learner(Together({}))
-    with pytest.raises(dpl.DplError, match=r"left out samples.*weight_fn"), optimizer.no_sync():
-        fit(model, optimizer, dropping)
-
-
-def or_nothing(samples):
-    kept = [each for each in samples if each is not None and each[0][0] < 9]
-    return data.default_collate(kept) if kept else None
-
-
-@on_ranks("3-shm")
-def test_a_share_that_collate_fn_empties_counts_0():
-    def script(run, collate, kind=list, **options):
-        model, optimizer = learner(run)
-        dataset = list(pairs(run, 20))
-        dataset[0] = dataset[1] = dataset[2] = dataset[18] = None
-        for large in 12, 13, 14:
-            dataset[large][0][0] = 10
-        if collate is or_nothing:  # a whole batch, which all ranks must skip
-            dataset = [None] * 9 + dataset
-        loader, seen = load(run, kind(dataset), 9, collate_fn=collate, **options), []
-        for batch in filter(None, loader):
-            fit(model, optimizer, [batch])
-            seen.append(batch[1] if run.alone else loader.gather(batch[1]))
-        return [model, *seen]
-
-    strict()
-    for collate in without_large, or_nothing:
-        assert_trains_as_one(functools.partial(script, collate=collate))
-    assert_trains_as_one(functools.partial(script, collate=without_large, kind=Listed))
-    assert_trains_as_one(functools.partial(script, collate=or_nothing, weight_fn=rows))
-    # A collate_fn that fails for another reason is not passed over.
-    ragged = [torch.ones(1), torch.ones(2)] * 3
-    with pytest.raises(RuntimeError, match="got 2 of the batch's 6 samples"):
-        next(iter(dpl.DataLoader(ragged, 6, collate_fn=torch.stack)))
-
-
-def rows(batch):
-    return len(batch[0])
-
-
-class Listed(data.IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
-
-    def __iter__(self):
-        return iter(self.samples)
-
-
-@on_ranks("3-shm")
-@pytest.mark.parametrize("samples", [13, 17])  # the last batch has filler, or shares of 2, 2 and 1
-@pytest.mark.parametrize("compiling", [False, True])
-def test_batches_that_leave_no_trace_never_get_equal_weights(samples, compiling):
-    strict(compiling)
-    model, optimizer = learner(run := Together({}))
-    loader, stored = load(run, pairs(run, samples)), []
-    if compiling:
-        stored = list(loader)
-    for batch in loader:
-        fit(model, optimizer, [batch])
-        stored += [] if compiling else [[each.clone() for each in batch]]
-    fit(model, optimizer, [pairs(run, 4).tensors])  # other data, of one size on all ranks
-    with refused("may be on a batch that was stored"):
-        fit(model, optimizer, stored)
-    dpl.set_weight(1)
-    fit(model, optimizer, stored)
-
-
-@on_ranks("3-shm")
-def test_a_closure_that_runs_over_a_loader():
-    def script(run, count, averages=False):
-        model = run.build(mlp)
-        search = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
-        optimizer, loader = run.wrap(search, model), load(run, pairs(run, count), 4)
-
-        def closure():
-            optimizer.zero_grad()
-            total = 0
-            for batch in loader:
-                (loss := loss_of(model, batch)).backward()
-                total += (run.average(loss) if averages else loss).item()
-            return total
-
-        return [model, torch.tensor(optimizer.step(closure), dtype=torch.float64)]
-
-    strict()
-    assert_trains_as_one(functools.partial(script, count=8))
-    assert_trains_as_one(functools.partial(script, count=9, averages=True))
-    with pytest.raises(dpl.DplError, match=r"closure runs over.*dpl\.average\(loss\)"):
-        script(Together({}), 9)
 
 
 @on_ranks("3-shm")
@@ -672,39 +369,6 @@ def test_a_resume_goes_on_after_the_batch_last_trained_on():
         for_each_reader(functools.partial(script, stop=stop), names)
 
 
-@on_ranks("3-shm")
-def test_batches_that_cannot_be_traced_are_named_and_the_remedies_work():
-    def script(run, read, remedy=None, count=19):
-        model, optimizer = learner(run)
-        by_hand = remedy == "by hand" and not run.alone
-        loader = load(run, pairs(run, count), **{"auto_weight": False} if by_hand else {})
-
-        def moved():
-            for batch in loader:
-                kept = batch if remedy == "keep" else None
-                yield next(copied([batch])), by_hand and loader.samples, kept
-
-        for batch, samples, _original in read(moved()):
-            if by_hand:
-                dpl.set_weight(samples)
-            fit(model, optimizer, [batch])
-        return model
-
-    strict(compiling=True)
-    for read in ahead, in_thread, in_fastest_thread:
-        for remedy in "keep", "by hand":
-            assert_trains_as_one(functools.partial(script, read=read, remedy=remedy))
-    assert_trains_as_one(functools.partial(script, read=ahead))  # its last batch is short enough
-    for read, count in (ahead, 23), (in_fastest_thread, 19):
-        with pytest.raises(dpl.DplError, match="read ahead, as by a prefetcher"):
-            script(Together({}), read, count=count)
-    loader = dpl.DataLoader(pairs(Together({}), 24), 6)  # even, so only the position is in doubt
-    fit(*learner(Together({})), itertools.islice(batches := ahead(copied(loader)), 2))
-    with pytest.raises(dpl.DplError, match="the position"):
-        loader.state_dict()
-    batches.close()
-
-
 @on_ranks("2-shm")
 @pytest.mark.slow
 def test_reading_ahead_compiles_nothing_more():
@@ -721,22 +385,6 @@ def test_reading_ahead_compiles_nothing_more():
     for read in READERS.values():
         fit(compiled, optimizer, read(loader))
     assert len(graphs) == 1
-
-
-@on_ranks("2-shm")
-@pytest.mark.slow
-def test_only_one_rank_can_tell_the_batch_of_a_compiled_model_behind_a_thread():
-    """Without marks, that depends on how far each rank's thread has come."""
-
-    def script(run):
-        model, optimizer = learner(run)
-        compiled = model if run.alone else torch.compile(model, backend="eager")
-        fit(compiled, optimizer, READERS["copies in a thread"](load(run, pairs(run, 24))))
-        return model
-
-    unaware = mock.patch.object(BatchTracker, "weighed_by_rows", None)
-    with unaware if dpl.rank() == 1 else contextlib.nullcontext():
-        assert_trains_as_one(script)
 
 
 @on_ranks("2-shm")
