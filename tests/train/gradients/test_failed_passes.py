@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import time
 
 import pytest
 import torch
@@ -107,17 +108,22 @@ def masked_batches(run, size=9):
 
 
 @on_ranks("3-shm")
+@pytest.mark.parametrize("goes_on", [False, True], ids=["then a step", "then another pass"])
 @pytest.mark.parametrize("all_repeat", [True, False])
-def test_a_local_pass_that_one_rank_has_to_repeat(all_repeat):
+def test_a_local_pass_that_one_rank_has_to_repeat(all_repeat, goes_on):
     def script(run):
         for model, optimizer, x, y in masked_batches(run):
-            has_failed = not run.alone and dpl.rank() == 1
+            repeats = not run.alone and dpl.rank() == 1
             with run.no_sync(optimizer):
                 with contextlib.suppress(MemoryError):
-                    make_pass(model, x, y, 0 if has_failed else None)
-                if all_repeat or has_failed:
+                    make_pass(model, x, y, 0 if repeats else None)
+                if all_repeat and not run.alone:
+                    repeats = dpl.allreduce(torch.tensor(repeats), "max")
+                if repeats:
                     optimizer.zero_grad()
                     make_pass(model, x, y)
+                if goes_on:
+                    make_pass(model, x, y.clamp(min=0))
             optimizer.step()
         return model
 
@@ -144,8 +150,10 @@ def repeating_with_other_labels(failing_ranks):
         for model, optimizer, x, y in masked_batches(run):
             if not run.alone and dpl.rank() in failing_ranks:
                 with pytest.raises(MemoryError):
-                    make_pass(model, x, y.index_fill(0, torch.arange(dpl.rank()), -100), 0)
+                    masked = y.index_fill(0, torch.arange(dpl.rank()), -100)
+                    make_pass(model, x, masked, DEPTH - 1 if run.is_first else 0)
                 optimizer.zero_grad()
+                time.sleep(0.1 * dpl.rank())  # meanwhile, its buckets that have left make rounds
             make_pass(model, x, y)
             optimizer.step()
         return model
@@ -153,7 +161,7 @@ def repeating_with_other_labels(failing_ranks):
     return script
 
 
-@on_ranks("3-shm")
+@on_ranks("3-mpi")
 def test_a_pass_that_is_repeated_with_another_mask_has_new_counts():
     assert_trains_as_one(repeating_with_other_labels(range(3)))
     with warned_on_some_rank("repeats a pass that has raised"):

@@ -30,6 +30,7 @@ class RequestList(NamedTuple):
     certain: bool = True  # no other thread could announce more while this rank waits
     shadows: frozenset[str] = frozenset()  # kinds that it would serve while it waits
     wants_reset: bool = False
+    is_waiting: bool = False  # or else its progress thread has come, while the script goes on
 
 
 class Failure(NamedTuple):

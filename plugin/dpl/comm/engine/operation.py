@@ -55,7 +55,7 @@ class Operation:
     awaited_since: float | None = None
     timeout: float | None = None  # the script's own limit on that wait, beside the stall timeout
     patient = False  # a long wait is its purpose, and only `timeout` ends that
-    optional = False  # it ends with no result, unless it matches or is shadowed in its first round
+    optional = False  # it ends with no result if another rank waits elsewhere, and cannot shadow it
     warned = False
     result: Any = None
     error: BaseException | None = None

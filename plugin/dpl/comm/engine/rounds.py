@@ -174,8 +174,9 @@ class Rounds:
             all(map(self._detector.sole_caller, waiters.values())),
             frozenset(offers),
             self.wants_reset,
+            bool(waiters),
         )
-        response = negotiate(comm.compare(own), self._ranks)
+        response = negotiate(everyone := comm.compare(own), self._ranks)
         self.lacking = response.lacking
         self._end_probes(heads.values())
         if response.unexplained:
@@ -193,8 +194,14 @@ class Rounds:
             self._carry_out(response, heads, comm)
             if hook and served and self._rank in serving_ranks:
                 self._enqueue_shadow(served, hook, offers[served.kind])
-        optional = [each for each in heads.values() if each.optional and each.header != served]
-        if unmatched := [each for each in optional if not each.done]:
+        # An optional operation gives way to a rank that waits in another, but not to a late one.
+        late = {
+            channel
+            for channel, lacking in response.lacking.items()
+            if not any(everyone[rank].is_waiting for rank in lacking)
+        }
+        optional = [each for key, each in heads.items() if each.optional and key not in late]
+        if unmatched := [each for each in optional if not each.done and each.header != served]:
             for operation in unmatched:
                 self._queue.finish(operation)
         elif response.fruitless:

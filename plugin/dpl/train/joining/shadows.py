@@ -63,7 +63,7 @@ class Shadows:
         if header.kind == "step":
             return next(s for s in owner.steppers if s.channel == header.channel).shadow()
         if header.kind == counts.KIND:
-            return counts.shadow(is_missing=owner.weight.own > 0 and not self._has_run_out(awaited))
+            return counts.shadow(header, owner.weight.own > 0 and not self._has_run_out(awaited))
         if header.kind == exchange.KIND:
             return exchange.shadow(owner, header)
         if header.kind == confirmation.KIND:

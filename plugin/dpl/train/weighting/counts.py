@@ -20,6 +20,7 @@ from dpl.train.group import TrainingGroup
 Count = Tensor | float  # a tensor stays on its GPU
 KIND = "counts of a loss"
 _HEADER = Header(KIND, KIND)
+_REPEATED = Header("counts of a repeated pass", KIND)
 
 
 class Counted(NamedTuple):
@@ -36,18 +37,24 @@ class CountTotals(NamedTuple):
     wishes: frozenset[Hashable]
 
 
-def add_up(owner: TrainingGroup, own: Counted, counts: Sequence[Count]) -> CountTotals:
-    """Collective. Without terms, `counts` holds just the rows."""
+def add_up(
+    owner: TrainingGroup, own: Counted, counts: Sequence[Count], is_repeated: bool = False
+) -> CountTotals:
+    """Collective. Without terms, `counts` holds just the rows.
+
+    With `is_repeated` it meets only ranks that say the same, and gives way to any other call.
+    """
     summed = on_device(counts) if own.terms else None
-    totals: CountTotals = owner.scheduler.run(_operation(own, summed, counts[-1]))
-    return totals
+    operation = _operation(_REPEATED if is_repeated else _HEADER, own, summed, counts[-1])
+    operation.optional = is_repeated
+    return owner.scheduler.run(operation) or CountTotals(None, frozenset())
 
 
-def shadow(is_missing: bool) -> Operation:
-    return _operation(Counted(is_missing=is_missing), None, 0)
+def shadow(header: Header, is_missing: bool) -> Operation:
+    return _operation(header, Counted(is_missing=is_missing), None, 0)
 
 
-def _operation(own: Counted, counts: Tensor | None, rows: Count) -> Operation:
+def _operation(header: Header, own: Counted, counts: Tensor | None, rows: Count) -> Operation:
     def run(comm: Communicator, everyone: AllMetadata) -> CountTotals:
         wishes = frozenset(each.wish for each in everyone)
         terms, batches = ({each[field] for each in everyone if each[field]} for field in (0, 1))
@@ -57,7 +64,7 @@ def _operation(own: Counted, counts: Tensor | None, rows: Count) -> Operation:
         comm.allreduce([summed], Reduction())
         return CountTotals(summed, wishes)
 
-    operation = Operation(_HEADER, run, own)
+    operation = Operation(header, run, own)
     operation.on_host_if_equal = counts is None
     return operation
 

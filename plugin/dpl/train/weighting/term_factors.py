@@ -51,6 +51,7 @@ class _Opening(NamedTuple):
     terms: tuple[str, ...]
     own: list[counts.Count]  # this rank's counts for those
     totals: Tensor | None  # all ranks'; None if their terms differ
+    combinations: int  # the group's count of calls that have brought the ranks' values together
 
     def has_counts(self, own: list[counts.Count]) -> bool:
         """On a GPU this waits for the counts."""
@@ -75,21 +76,13 @@ def weigh_by_counts(
     terms = _terms_of(head, batch, rows, first is not None and first.is_local)
     own = [mean.weight if rows else 0 for mean in head.means]
 
-    has_own_round = first is None
-    failed = batch.failed_openings.pop(has_own_round, None)
     if batch.is_known and terms is not _BY_SAMPLE:
         double_weighting.refuse_own_weights(owner, head, rows)
-    opening = _Opening(terms, own, _add_up(owner, first, batch, terms, own, failed is not None))
-    # If only some ranks repeat a pass that has raised, the totals of its first try must serve.
-    if opening.totals is None and failed and failed.totals is not None and failed.terms == terms:
-        if failed.has_counts(own):
-            opening = failed
-        elif batch.is_known:
-            owner.objections.refuse(_REPEATED_WITH_OTHER_COUNTS)
+    opening = _open(owner, first, batch, terms, own)
 
     def keep_if_failed(error: object, *_: object) -> None:
         if error:
-            batch.failed_openings[has_own_round] = opening
+            batch.failed_openings[first is None] = opening
 
     call.hooks.push(keep_if_failed)
     if opening.totals is None:
@@ -101,7 +94,7 @@ def weigh_by_counts(
     if rows:
         on_cpu = opening.totals.is_cpu  # where plain numbers cost less
         *by_term, last = opening.totals.tolist() if on_cpu else opening.totals.unbind()
-        if has_own_round:
+        if first is None:
             inverse_share = last / owner.weight.own
         else:
             inverse_share = (batch.share.total - last) / batch.weight.own
@@ -128,6 +121,27 @@ def _needs_own_round(
     return is_hidden or any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
 
 
+def _open(
+    owner: TrainingGroup,
+    first: GradientSet | None,
+    batch: "AnyBatch",
+    terms: tuple[str, ...],
+    own: list[counts.Count],
+) -> _Opening:
+    """Adds up the counts, also for a pass that has raised and that only some ranks repeat."""
+    failed: _Opening | None = batch.failed_openings.pop(first is None, None)
+    combinations = owner.history.combinations
+    # Ranks on which a local pass has not failed may repeat it too, once they have been told.
+    is_told = failed is not None and first is None and failed.combinations != combinations
+    totals = _add_up(owner, first, batch, terms, own, failed is not None and not is_told)
+    if totals is None and failed and failed.totals is not None and failed.terms == terms:
+        if failed.has_counts(own):  # the other ranks have used the totals of the first try
+            return failed
+        if batch.is_known:
+            owner.objections.refuse(_REPEATED_WITH_OTHER_COUNTS)
+    return _Opening(terms, own, totals, combinations)
+
+
 def _add_up(
     owner: TrainingGroup,
     first: GradientSet | None,
@@ -149,7 +163,7 @@ def _add_up(
         return summed if is_open else None
     name = "" if owner.is_joined else owner.weight.batch
     said = counts.Counted(terms if has_counts else (), name, terms is _BY_SAMPLE)
-    totals = counts.add_up(owner, said, [*own, rows]).counts
+    totals = counts.add_up(owner, said, [*own, rows], is_repeated).counts
     return totals if has_counts else None
 
 
