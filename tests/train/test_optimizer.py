@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.optim import SGD, AdamW
 
 import dpl
+from dpl.train.step import Stepper
 from support.oracle import (
     Together,
     assert_trains_as_one,
@@ -124,6 +125,24 @@ def test_a_kept_error_does_not_keep_a_dropped_optimizer_in_use():
             (F.mse_loss(model(x), x[:, :3], reduction="sum") + model(x).mean()).backward()
     optimizer = dpl.DistributedOptimizer(SGD(model.parameters(), lr=0.1), model)
     one_step(model, optimizer)
+
+
+@on_ranks("2-shm")
+@pytest.mark.parametrize("call", ["look_for_lost_hooks", "follow_parameters"])
+def test_an_optimizer_may_be_collected_just_as_a_pass_looks_at_it(call):
+    original = getattr(Stepper, call)
+
+    def collecting(stepper, *args, **kwargs):
+        held.clear()
+        original(stepper, *args, **kwargs)
+
+    model, optimizer = wrapped()
+    _idle_model, *held = wrapped()
+    with mock.patch.object(Stepper, call, collecting):
+        for x in dpl.DataLoader(torch.ones(2, 6, dtype=torch.float64), 2):
+            mean_loss(model, x).backward()
+            optimizer.step()
+    assert not held
 
 
 @on_ranks("2-shm", "2-mpi")

@@ -81,7 +81,9 @@ def _finish(owner: TrainingGroup, objects: tuple[Any, ...]) -> None:
         return comm.compare((shadows.count, list(steppers)))
 
     scheduler, shadows = owner.scheduler, Shadows(owner, has_finished=True)
-    steppers = {each.channel: each for each in owner.steppers}
+    # The optimizers are held, so that none is collected once the ranks have compared theirs.
+    held = {each: each.replica.optimizer_if_alive() for each in owner.steppers}
+    steppers = {each.channel: each for each, optimizer in held.items() if optimizer is not None}
     header = Header("join", "join", (("objects", tuple(type(o).__name__ for o in objects)),))
     operation = Operation(header, compare)
     operation.advice = (

@@ -25,7 +25,7 @@ class Replica:
     """Holds the optimizer weakly. Only `synchronize` communicates."""
 
     def __init__(self, optimizer: Optimizer, model: nn.Module) -> None:
-        self._optimizer, self.model = weakref.ref(optimizer), model
+        self.optimizer_if_alive, self.model = weakref.ref(optimizer), model
         self.kind = type(optimizer).__name__
         self.revision = 0  # rises whenever the lists below change
         self._agreed: dict[int, Tensor] = {}  # the trained parameters at the last `synchronize`
@@ -34,23 +34,24 @@ class Replica:
 
     @property
     def optimizer(self) -> Optimizer:
-        optimizer = self._optimizer()
+        optimizer = self.optimizer_if_alive()
         assert optimizer is not None
         return optimizer
 
     def follow(self, model_too: bool = True) -> None:
-        """Brings the lists up to date."""
-        if self.groups_have_changed() or (model_too and self.inventory.is_outdated()):
+        """Brings the lists up to date. The garbage collector may have taken the optimizer."""
+        if (optimizer := self.optimizer_if_alive()) is None:
+            return
+        has_changed = _identify_groups(optimizer) != self._identities
+        if has_changed or (model_too and self.inventory.is_outdated()):
             self.list_again()
 
     def groups_have_changed(self) -> bool:
-        return self._identify_groups() != self._identities
-
-    def _identify_groups(self) -> int:
-        return _native.identities_of(list(map(_PARAMETERS, self.optimizer.param_groups)), [])
+        optimizer = self.optimizer_if_alive()
+        return optimizer is not None and _identify_groups(optimizer) != self._identities
 
     def list_again(self) -> None:
-        self.inventory, self._identities = Inventory(self.model), self._identify_groups()
+        self.inventory, self._identities = Inventory(self.model), _identify_groups(self.optimizer)
         self._groups = [list(map(id, group["params"])) for group in self.optimizer.param_groups]
         self._listed = {id(p): p for p in copying.parameters_of(self.optimizer)}
         self.local = [p for p in self._listed.values() if is_local(p)]
@@ -148,6 +149,10 @@ class Replica:
             for key in group.keys() & copying.PER_PARAMETER:
                 group[key] = [group[key][index] for index in order]
         self.list_again()
+
+
+def _identify_groups(optimizer: Optimizer) -> int:
+    return _native.identities_of(list(map(_PARAMETERS, optimizer.param_groups)), [])
 
 
 def _require_equal(topic: str, listings: Sequence[list[str]], ranks: tuple[int, ...]) -> None:
