@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils import data
 
 import dpl
+from support.loops import strict
 from support.oracle import Together, assert_trains_as_one, case
 from support.ranks import on_ranks
 from support.told import warned_on_some_rank
@@ -91,6 +92,7 @@ def random_script(seed):
     "seeds", [range(9), pytest.param(range(9, 32), marks=pytest.mark.slow)], ids=str
 )
 def test_random_failures(seeds):
+    strict()  # after torch.compile, skipped batches would look like reading ahead
     for seed in seeds:
         with case(seed):
             assert_trains_as_one(random_script(seed), shard=seed % 4 == 0)
