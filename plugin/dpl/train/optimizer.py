@@ -295,7 +295,8 @@ def replace_method(optimizer: Optimizer, name: str, replacement: Callable[..., A
     def method(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if (alive := reference()) is None:
             raise ReferenceError(f"keep a reference to the optimizer, not just to its {name}")
-        return replacement(earlier or getattr(type(alive), name).__get__(alive), *args, **kwargs)
+        # torch.compile would read `__get__` as a lookup on the instance, and find this method.
+        return replacement(earlier or partial(getattr(type(alive), name), alive), *args, **kwargs)
 
     # LR schedulers expect a bound method. Bound to the optimizer itself, it would form a cycle.
     setattr(optimizer, name, MethodType(method, weakref.proxy(optimizer)))
