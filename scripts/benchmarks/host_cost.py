@@ -31,6 +31,7 @@ from dpl.train.sharding.ownership import EvenBlocks
 BATCH = 1, 16  # no kernel computes, so its size changes only the memory
 WARM_UP = 10  # steps, of which the last has no check for drift
 COLD = "all threads, cold"
+ELAPSED = "elapsed"  # until the step is queued, with the waits for the other rank
 Step = Callable[[], None]
 Sample = dict[str, float]
 
@@ -128,7 +129,9 @@ def sample_in_turns(steps: dict[str, Step], rounds: int) -> dict[str, list[Sampl
         cold = clock.seconds_for(steps[name])["all threads"]
         timing.line_up()
         before = counted()
+        start = time.perf_counter()
         seconds = clock.seconds_for(steps[name]) | {COLD: cold}
+        seconds[ELAPSED] = time.perf_counter() - start
         counts = {key: n - before.get(key, 0) for key, n in counted().items()}
         samples[name].append(seconds | counts)
     by_rank = dpl.allgather_object(samples)
@@ -142,7 +145,7 @@ def summary(samples: list[Sample], silent: list[Sample]) -> dict[str, Sample]:
         "whole": {key: statistics.median(s.get(key, 0) for s in samples) for key in samples[-1]},
         "added": {
             key: statistics.median(own[key] - base[key] for own, base in pairs)
-            for key in ("all threads", COLD)
+            for key in (*timing.ProcessorClock.NAMES, COLD, ELAPSED)
         },
     }
 

@@ -67,7 +67,6 @@ class TrainingGroup:
         earlier, self.scheduler = self.scheduler, world.scheduler_of(self.group)
         self.scheduler.set_join_hook(earlier.rounds.join_hook)
         self.weight = Weight(1, self.scheduler.size)
-        self.share = 1 / self.scheduler.size  # this rank's fraction of the total weight
         # It has had weight 0 since its last pass or step. A loader may have set another by now.
         self.may_skip_pass = False
         self.tracker: BatchTracker | None = None  # from the first loader on
@@ -102,9 +101,14 @@ class TrainingGroup:
     def gradient_sets(self) -> list["GradientSet"]:
         return self.reducer.sets.all() if self.reducer else []
 
+    @property
+    def share(self) -> float:
+        """This rank's fraction of the total weight."""
+        return share_of(self.weight.own, self.weight.total, self.scheduler.size)
+
     def assign(self, weight: Weight) -> None:
         """Sets the weight with no communication. Every rank must give the same total."""
-        self.weight, self.share = weight, share_of(weight.own, weight.total, self.scheduler.size)
+        self.weight = weight
         self.history.note_batch(weight.batch)
         if weight.own == 0:
             self.may_skip_pass = True

@@ -25,6 +25,9 @@ def windows(
     tensors: Sequence[Tensor], dtype: torch.dtype, written: bool = True
 ) -> Iterator[Tensor]:
     """Yields a tensor's own memory, or a packed copy of several that is written back afterwards."""
+    if len(tensors) == 1 and 0 < tensors[0].nbytes <= LONGEST_BYTES:
+        yield flat(tensors[0], dtype)
+        return
     for parts in _runs(tensors, dtype):
         if len(parts) == 1:
             yield parts[0]

@@ -17,7 +17,7 @@ from dpl.comm.engine.operation import Header
 from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.events import Mark
 from dpl.comm.gpu import nccl_library
-from dpl.comm.gpu.fusion_buffer import LONGEST_BYTES, flat, shared_windows, windows
+from dpl.comm.gpu.fusion_buffer import flat, shared_windows, windows
 from dpl.comm.gpu.launch_order import NcclLaunchOrder
 from dpl.comm.gpu.reservation import Reservation
 from dpl.comm.gpu.watchdog import NcclWatchdog, NcclWork
@@ -106,12 +106,8 @@ class NcclBackend(Backend):
         self.can_reserve = scheduler.key == WORLD_KEY
 
     def allreduce(self, tensors: Sequence[Tensor], how: Reduction) -> None:
-        first = tensors[0]
-        dtype = first.dtype.to_real()
-        is_whole = len(tensors) == 1 and first.dtype is dtype and 0 < first.nbytes <= LONGEST_BYTES
-
         def queue(stream: int) -> None:
-            for window in [first.data] if is_whole else windows(tensors, dtype):
+            for window in windows(tensors, tensors[0].dtype.to_real()):
                 _reduce(window, window, how, self._queue_allreduce, stream)
 
         self._launch(queue)
@@ -202,8 +198,8 @@ class NcclBackend(Backend):
         return order.reservation
 
     def _queue_sum(self, tensor: Tensor, stream: int) -> None:
-        for part in [tensor] if tensor.nbytes <= LONGEST_BYTES else windows([tensor], tensor.dtype):
-            self._queue_allreduce(part, part, "sum", stream)
+        for window in windows([tensor], tensor.dtype):
+            self._queue_allreduce(window, window, "sum", stream)
 
     def end_reservation(self) -> None:
         if self.can_reserve and (reservation := self._launch_order.reservation):

@@ -190,7 +190,6 @@ class GradientSet(SetReducer):
     @no_compile
     def follow_weights(self) -> None:
         """Sets the factor for local passes. Called whenever it may have changed."""
-        # A set is emptied when its model is collected, which may be after shutdown().
         if (self.syncing and not self.is_local) or self.dormant or not self.parameters:
             self.accumulation.clear()
             return
