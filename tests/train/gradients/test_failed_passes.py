@@ -1,4 +1,4 @@
-"""A pass that fails leaves nothing behind, wherever it fails and however the script goes on."""
+"""After a pass that has failed, a script that repeats it or skips the batch trains as one."""
 
 import contextlib
 import random
@@ -141,6 +141,27 @@ def test_a_rank_with_no_samples_skips_a_pass_that_the_others_repeat():
                     make_pass(model, x, y, None if run.alone else 0)
                 optimizer.zero_grad()
                 make_pass(model, x, y)
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-sim", slow=["2-mpi", "3-shm", "2-gpu"])
+@pytest.mark.parametrize("others_fail", [True, False])
+def test_a_rank_at_weight_0_skips_its_pass_after_one_has_failed(others_fail):
+    def script(run):
+        model = run.build(layers)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        for step, counts in enumerate([[3, 2, 2], [0, 4, 3], [3, 2, 2]] * 2):
+            x, fails = run.batch(counts), step % 3 == 1 and not run.alone
+            if fails and (others_fail or run.is_first):
+                with pytest.raises(MemoryError):
+                    ones = x.new_ones(2, 6)
+                    make_pass(model, ones, ones.argmax(-1), step // 3)
+            optimizer.zero_grad()
+            if run.takes_part(counts):
+                make_pass(model, x, x.argmax(-1))
             optimizer.step()
         return model
 

@@ -68,6 +68,7 @@ class Operation:
     on_host_if_equal = False  # the same, but only if all ranks have given equal metadata
     stream: torch.cuda.Stream | None = None
     awaited_on: torch.cuda.Stream | None = None  # the stream of the thread that waits for it
+    awaited_in_backward = False
     ready: Mark | None = None
     finished: Mark | None = None
 

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import torch
 
-from dpl import tracing
+from dpl import _torch, tracing
 from dpl.comm import _native, cuda
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
@@ -174,6 +174,7 @@ class GroupScheduler:
     def _add_waiter(self, operation: Operation) -> None:
         if self.rounds.streams is not None:
             operation.awaited_on = cuda.current_stream(self.device)
+        operation.awaited_in_backward = _torch.current_task() != -1
         self._queue.add_waiter(operation, self._detector.note_caller())
 
     def _refuse_reentry(self) -> None:

@@ -315,6 +315,9 @@ class Reducer:
         def run(comm: Communicator, all_metadata: AllMetadata) -> None:
             self.follow_parameters()
             own = agreement.rank_weight(self.owner, absent=True)
+            if self._launcher is not None:  # this rank's own pass has raised
+                self._launcher.end()
+                self._launcher = None
             try:
                 self._reduce_pass(own, {}, (), comm, all_metadata)
             except MismatchError as error:

@@ -18,7 +18,7 @@ from dpl.comm.engine.operation import Header, Operation
 from dpl.train import sums
 from dpl.train.batch_norm import exchange
 from dpl.train.gradients import launching
-from dpl.train.gradients.reducer import reducer_for
+from dpl.train.gradients.reducer import Backward, reducer_for
 from dpl.train.group import TrainingGroup
 from dpl.train.weighting import counts
 
@@ -47,7 +47,9 @@ class Shadows:
             return frozenset()
         # If the rank shadows a pass that it owed, the weights do not add up, and all ranks raise.
         may_lack_data = owner.is_joined or owner.may_skip_pass
-        return _WITH_NO_DATA if may_lack_data and not self._reducer.is_in_pass else _ALWAYS
+        has_raised = self._reducer.backward is Backward.RUNNING and not awaited.awaited_in_backward
+        is_between_passes = has_raised or not self._reducer.is_in_pass
+        return _WITH_NO_DATA if may_lack_data and is_between_passes else _ALWAYS
 
     def _has_run_out(self, awaited: Operation) -> bool:
         """Says whether the rank is sure to make no further pass for the others' current step."""
