@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.loops import learner, load, pairs, strict
@@ -44,6 +45,41 @@ def test_a_selection_is_refused_though_its_width_is_the_rows_of_a_share():
 
     with warned_on_some_rank("function of a mean.*weight_fn"):
         script(Together({}), lambda out, y: loss(out, y) if len(y) == 3 else out.mean(), size=9)
+
+
+def offloaded_once(loss, out, y):
+    """As an offloader does, it gives each tensor back only once."""
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: [each.detach()], list.pop):
+        return loss(out, y)
+
+
+HIDING = {
+    "offloaded": offloaded_once,
+    "checkpointed": functools.partial(checkpoint, use_reentrant=False),
+}
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+@pytest.mark.parametrize(
+    ("name", "hiding", "in_parts"),
+    [
+        ("ignore_index", "offloaded", False),
+        ("over a sequence", "checkpointed", False),
+        ("label smoothing", "offloaded", True),
+        ("a sum over a count", "offloaded", False),
+        ("a summed loss over a count", "checkpointed", True),
+        ("a guard against NaN", "offloaded", False),
+        ("nan_to_num", "checkpointed", False),
+    ],
+)
+def test_a_masked_mean_whose_count_is_behind_hooks_is_refused(name, hiding, in_parts):
+    loss = functools.partial(HIDING[hiding], LOSSES[name])
+    train = functools.partial(script, loader=IN_PARTS if in_parts else None)
+    strict()
+    assert_trains_as_one(functools.partial(train, loss=lambda out, y: loss(out, y.clamp(min=0))))
+    train(Together({}), loss, loss_reduction="mean")
+    with warned_on_some_rank("saved_tensors_hooks.*weight_fn"):
+        train(Together({}), loss)
 
 
 WEIGHTED_BY_THE_SCRIPT = {

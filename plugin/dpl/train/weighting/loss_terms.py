@@ -56,17 +56,19 @@ class Head(NamedTuple):
             return False
         return rows == 1 or not any(terms.spans(mean.node, rows) for mean in self.means)
 
-    def means_inside_others(self) -> Iterator[MeanTerm]:
-        """Yields the means of which the other terms are functions, such as roots or products."""
+    def scalars_inside_others(self) -> Iterator[Any]:
+        """Yields the scalars of which the other terms are functions, such as roots or products.
+
+        It goes no further than a mean.
+        """
         nodes = list(self.others)
         for node in islice(nodes, terms.NEAR_NODES):
             for source, number in node.next_functions:
                 if source is None or _torch.output_shape(source, number):
                     continue
-                if (mean := terms.as_mean(source)) is None:
+                yield source
+                if terms.as_mean(source) is None:
                     nodes.append(source)
-                else:
-                    yield mean
 
     def factors(self) -> tuple[float, ...] | None:
         """Returns the numbers that scale the terms, or None if one of them is a tensor."""

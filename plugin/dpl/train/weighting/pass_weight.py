@@ -17,6 +17,7 @@ from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.weighting import (
     double_weighting,
+    hidden_counts,
     loss_terms,
     negatives,
     sources,
@@ -25,7 +26,7 @@ from dpl.train.weighting import (
 )
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
-from dpl.train.weighting.terms import leaves_out
+from dpl.train.weighting.terms import as_mean, leaves_out
 
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
@@ -136,6 +137,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     if batch is not None and head is not None:
         rows = int((loop.weight if loop else batch.rows_in(head)) or 0)
         _refuse_functions_of_masked_means(owner, head, rows, call)
+        hidden_counts.refuse_if_masked(owner, head, rows, call)
         if batch.is_known:
             double_weighting.refuse_whole_counts(owner, head, call)
         # A loss is of one kind throughout, and a single batch could look like any by chance.
@@ -171,7 +173,7 @@ def _refuse_functions_of_masked_means(
     owner: TrainingGroup, head: Head, rows: int, call: BackwardCall
 ) -> None:
     """A function of each sample's own mean is right, and that may be all that a single row has."""
-    for mean in head.means_inside_others() if rows > 1 else ():
+    for mean in filter(None, map(as_mean, head.scalars_inside_others())) if rows > 1 else ():
         if call.reached(owner.steppers) and not sources.depends_on_gather(mean.node):
             owner.objections.refuse_if(leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
 

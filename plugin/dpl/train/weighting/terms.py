@@ -82,6 +82,21 @@ def as_mean(node: Any, rows: float = 0) -> MeanTerm | None:
     return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
 
 
+def hides_count(node: Any, rows: float) -> bool:
+    """Says whether the node would be a mean over the share, if its count could be read."""
+    if kind_of(node) in kinds.LOSSES_BY_TOTAL_WEIGHT:
+        is_mean = _torch.saved(node, "reduction") == _MEAN
+        return is_mean and _kept(node, "total_weight") is None and spans(node, rows)
+    if kind_of(node) != "Div" or not is_scaling(node) or _kept(node, "other") is not None:
+        return False
+    return _adds_up_samples(inputs_of(node)[0], rows) and spans(node, rows)
+
+
+def summed_size(division: Any) -> int:
+    """Returns the number of elements in the first sum that the node divides."""
+    return input_size(next(filter(_is_sum, _summands(division))))
+
+
 def divisor_of(node: Any) -> Tensor | float | None:
     """Returns None unless the node divides by a Python number, or by a constant of one element."""
     divisor = _kept(node, "other") if kind_of(node) == "Div" and is_scaling(node) else None
@@ -173,8 +188,7 @@ def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
             count = math.prod(_torch.output_shape(selection, 0)[:1])
         return count % rows != 0
     if mean.divides:  # what it adds up may have several elements for each that it counts
-        summed = next(filter(_is_sum, _summands(mean.node)))
-        return (count == 0) | (input_size(summed) % count.double().clamp(min=1) != 0)
+        return (count == 0) | (summed_size(mean.node) % count.double().clamp(min=1) != 0)
     shape = _input_shape(mean.node)
     return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels
 
