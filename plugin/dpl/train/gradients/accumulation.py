@@ -14,6 +14,12 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.comm.no_compile import no_compile
+from dpl.errors import DplError
+
+_COMPILED_AUTOGRAD = (
+    "compiled autograd runs none of autograd's nodes, which dpl needs to weight this pass under "
+    "no_sync(). Leave no_sync() out, or accumulate with dpl.MicrobatchLoader."
+)
 
 
 @contextmanager
@@ -54,9 +60,11 @@ class Accumulation:
         # hook runs just before the node's hooks, and finds the node that the forward pass has made.
         @no_compile
         def hook_node(key: int, gradient: Tensor) -> None:
+            if (node := _torch.current_node()) is None:
+                raise DplError(_COMPILED_AUTOGRAD)
             if key in self._node_hooks:
                 self._node_hooks[key]()
-            self._node_hooks[key] = _torch.current_node().register_prehook(scale).remove
+            self._node_hooks[key] = node.register_prehook(scale).remove
 
         for parameter in self._parameters if len(self._hooks) < len(self._parameters) else ():
             if (key := id(parameter)) not in self._hooks:
