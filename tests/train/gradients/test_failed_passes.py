@@ -111,21 +111,22 @@ def masked_batches(run, size=9):
 
 @on_ranks("3-shm")
 @pytest.mark.parametrize("goes_on", [False, True], ids=["then a step", "then another pass"])
-@pytest.mark.parametrize("all_repeat", [True, False])
-def test_a_local_pass_that_one_rank_has_to_repeat(all_repeat, goes_on):
+@pytest.mark.parametrize("others", ["repeat it", "are told", "are not told"])
+def test_a_local_pass_that_one_rank_has_to_repeat(others, goes_on):
     def script(run):
         for model, optimizer, x, y in masked_batches(run):
             repeats = not run.alone and dpl.rank() == 1
             with run.no_sync(optimizer):
                 with contextlib.suppress(MemoryError):
                     make_pass(model, x, y, 0 if repeats else None)
-                if all_repeat and not run.alone:
-                    repeats = dpl.allreduce(torch.tensor(repeats), "max")
+                if others != "are not told" and not run.alone:
+                    has_failed = dpl.allreduce(torch.tensor(repeats), "max")
+                    repeats = has_failed if others == "repeat it" else repeats
                 if repeats:
                     optimizer.zero_grad()
                     make_pass(model, x, y)
                 if goes_on:
-                    make_pass(model, x, y.clamp(min=0))
+                    make_pass(model, x, y.where(x[:, 0] < 1, -100))
             optimizer.step()
         return model
 

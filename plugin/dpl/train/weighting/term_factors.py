@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     AnyBatch = Batch | UnknownBatch
 
 _BY_SAMPLE: tuple[str, ...] = ("a term for each sample",)
+_REPEATS, _GOES_ON = "repeats a pass", "adds to its last pass"
 _NOT_ADDED_UP = (
     "this loss is a mean over a count that differs between the ranks, as with ignore_index or a "
     "mask. dpl cannot add those counts up, since the ranks' losses have different terms, or some "
@@ -78,7 +79,7 @@ def weigh_by_counts(
 
     if batch.is_known and terms is not _BY_SAMPLE:
         double_weighting.refuse_own_weights(owner, head, rows)
-    opening = _open(owner, first, batch, terms, own)
+    opening = _open(owner, call, first, batch, terms, own)
 
     def keep_if_failed(error: object, *_: object) -> None:
         if error:
@@ -123,6 +124,7 @@ def _needs_own_round(
 
 def _open(
     owner: TrainingGroup,
+    call: BackwardCall,
     first: GradientSet | None,
     batch: "AnyBatch",
     terms: tuple[str, ...],
@@ -131,9 +133,10 @@ def _open(
     """Adds up the counts, also for a pass that has raised and that only some ranks repeat."""
     failed: _Opening | None = batch.failed_openings.pop(first is None, None)
     combinations = owner.history.combinations
-    # Ranks on which a local pass has not failed may repeat it too, once they have been told.
-    is_told = failed is not None and first is None and failed.combinations != combinations
-    totals = _add_up(owner, first, batch, terms, own, failed is not None and not is_told)
+    if first is not None:
+        totals = _add_up_at_opening(owner, first, batch, terms, own, failed is not None)
+    else:
+        totals = _add_up_in_own_round(owner, call, terms, own, failed)
     if totals is None and failed and failed.totals is not None and failed.terms == terms:
         if failed.has_counts(own):  # the other ranks have used the totals of the first try
             return failed
@@ -142,29 +145,63 @@ def _open(
     return _Opening(terms, own, totals, combinations)
 
 
-def _add_up(
+# All ranks come to one of these two, whatever their heads are, since those may differ.
+
+
+def _add_up_at_opening(
     owner: TrainingGroup,
-    first: GradientSet | None,
+    first: GradientSet,
     batch: "AnyBatch",
     terms: tuple[str, ...],
     own: list[counts.Count],
     is_repeated: bool,
 ) -> Tensor | None:
-    """All ranks come here, whatever their heads are, since those may differ."""
-    reducer, rows = owner.reducer, owner.weight.own
-    assert reducer is not None
-    has_counts = bool(terms) and terms is not _BY_SAMPLE
-    if first is not None:
-        # The last count is of the samples that a collate_fn has dropped, which changes the shares.
-        dropped = batch.share.own - batch.weight.own
-        summed = counts.on_device([*own, dropped]) if has_counts else None
-        header = REOPENING if is_repeated else OPENING
-        is_open = reducer.open_pass(header, first, terms, summed, is_repeated or batch.unsure)
-        return summed if is_open else None
-    name = "" if owner.is_joined else owner.weight.batch
-    said = counts.Counted(terms if has_counts else (), name, terms is _BY_SAMPLE)
-    totals = counts.add_up(owner, said, [*own, rows], is_repeated).counts
-    return totals if has_counts else None
+    assert owner.reducer is not None
+    # The last count is of the samples that a collate_fn has dropped, which changes the shares.
+    dropped = batch.share.own - batch.weight.own
+    summed = counts.on_device([*own, dropped]) if _has_counts(terms) else None
+    header = REOPENING if is_repeated else OPENING
+    is_open = owner.reducer.open_pass(header, first, terms, summed, is_repeated or batch.unsure)
+    return summed if is_open else None
+
+
+def _add_up_in_own_round(
+    owner: TrainingGroup,
+    call: BackwardCall,
+    terms: tuple[str, ...],
+    own: list[counts.Count],
+    failed: _Opening | None,
+) -> Tensor | None:
+    """A repeated pass must not be added up with the next pass of the ranks that had no failure.
+
+    Those cannot repeat it unless a collective has told them, or while they keep its gradients.
+    """
+    is_untold = failed is not None and failed.combinations == owner.history.combinations
+    said = counts.Counted(
+        terms if _has_counts(terms) else (),
+        "" if owner.is_joined else owner.weight.batch,
+        is_missing=terms is _BY_SAMPLE,
+        wish=_REPEATS if failed else _GOES_ON if _adds_to_local_pass(owner, call) else None,
+    )
+    while True:
+        totals = counts.add_up(owner, said, [*own, owner.weight.own], is_untold)
+        if not totals.wishes >= {_REPEATS, _GOES_ON}:
+            return totals.counts if said.terms else None
+        if failed:  # the other ranks ask again, for this rank's next pass
+            return None
+
+
+def _adds_to_local_pass(owner: TrainingGroup, call: BackwardCall) -> bool:
+    return any(
+        each.is_local
+        and any(id(leaf) in each.ids for leaf in call.leaves())
+        and not each.accumulation.changed_by_script()
+        for each in owner.gradient_sets
+    )
+
+
+def _has_counts(terms: tuple[str, ...]) -> bool:
+    return bool(terms) and terms is not _BY_SAMPLE
 
 
 def _scale_terms(
