@@ -296,7 +296,9 @@ def replace_method(optimizer: Optimizer, name: str, replacement: Callable[..., A
         if (alive := reference()) is None:
             raise ReferenceError(f"keep a reference to the optimizer, not just to its {name}")
         # torch.compile would read `__get__` as a lookup on the instance, and find this method.
-        return replacement(earlier or partial(getattr(type(alive), name), alive), *args, **kwargs)
+        return replacement(
+            earlier or MethodType(getattr(type(alive), name), alive), *args, **kwargs
+        )
 
     # LR schedulers expect a bound method. Bound to the optimizer itself, it would form a cycle.
     setattr(optimizer, name, MethodType(method, weakref.proxy(optimizer)))

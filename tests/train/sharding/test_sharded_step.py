@@ -1,6 +1,7 @@
 """Sharding changes nothing else: the script's own step, its hooks and its use of the state."""
 
 from collections import defaultdict
+from unittest import mock
 
 import pytest
 import torch
@@ -130,6 +131,21 @@ def test_what_a_wrapper_keeps_in_the_state_is_saved(kind, tmp_path):
         return model
 
     assert_trains_as_one(script, shard=True)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_plain_step_runs_the_classs_update_only_once(scheduled):
+    """A step that the script has wrapped runs it twice: for the slices, and for whole tensors."""
+    run = Together({"shard": True})
+    model = run.build(mlp)
+    optimizer = Adam(model.parameters())
+    if scheduled:
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    run.wrap(optimizer, model)
+    with mock.patch.object(optimizer, "_init_group", wraps=optimizer._init_group) as updates:
+        train(run, model, optimizer, steps=3)
+    assert updates.call_count == 3
 
 
 @sharded
