@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -69,6 +69,9 @@ def _sample() -> Tensor:
 
 current_task: Callable[[], int] = _required("torch._C:_current_graph_task_id")
 current_node: Callable[[], Any] = _required("torch._C:_current_autograd_node")
+# Each thread numbers the nodes that it makes. This gives the next number, and the other a node's.
+next_node_number: Callable[[], int] = _required("torch._C:_autograd._get_sequence_nr")
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 at_end_of_task: Callable[[Callable[[], None]], None] = _required(
     "torch.autograd:Variable._execution_engine.queue_callback"
 )

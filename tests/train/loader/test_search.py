@@ -25,7 +25,7 @@ from support.loops import (
     pairs,
     strict,
 )
-from support.oracle import Together, assert_trains_as_one, case
+from support.oracle import Together, assert_trains_as_one, case, mean_loss
 from support.ranks import on_ranks
 from support.told import refused
 
@@ -203,3 +203,36 @@ def test_only_one_rank_can_tell_the_batch_of_a_compiled_model_behind_a_thread():
     unaware = mock.patch.object(BatchTracker, "weighed_by_rows", None)
     with unaware if dpl.rank() == 1 else contextlib.nullcontext():
         assert_trains_as_one(script)
+
+
+def forward_passes_first(run, read, count, order):
+    """The losses are plain means, so no count of theirs can make up for a wrong batch."""
+    model, optimizer = learner(run)
+    lists = [each.tolist() for each in torch.arange(28).split([6, 7, 8, 7])]
+    kind = data.DataLoader if run.alone else dpl.DataLoader
+    losses = []
+    for batch in read(kind(pairs(run, 28), batch_sampler=lists)):
+        x, _ = batch.values() if isinstance(batch, dict) else batch
+        losses.append(mean_loss(model, x))
+        if len(losses) == count:
+            for loss in order(losses):
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.clear()
+    return model
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("order", [iter, reversed], ids=["in turn", "in reverse"])
+def test_several_forward_passes_before_the_first_backward_pass(order):
+    strict()
+    for name, count in ("plain", 2), ("plain", 3), ("ahead", 3), ("copies ahead", 2):
+        with case((name, count)):
+            read = READERS[name]
+            assert_trains_as_one(
+                functools.partial(forward_passes_first, read=read, count=count, order=order)
+            )
+    if order is reversed:
+        with pytest.raises(dpl.DplError, match="computed before the latest batches"):
+            forward_passes_first(Together({}), iter, 4, order)

@@ -35,6 +35,14 @@ def untraced(iteration: Iteration) -> str:
     )
 
 
+def older_loss(iteration: Iteration) -> str:
+    return (
+        f"this loss was computed before the latest batches of {_loader(iteration)} were used. "
+        "dpl cannot tell which batch it is of, and their shares differ. Call backward() on each "
+        f"loss before you fetch the next batch, or {_BY_HAND}."
+    )
+
+
 def stored(site: str) -> str:
     return (
         f"a pass comes after the end of the dpl.DataLoader read at {site}, whose shares are "

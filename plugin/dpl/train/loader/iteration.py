@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from dpl import _torch
 from dpl.comm.builders import even_split
 from dpl.train.group import Weight
 from dpl.train.loader.fetch import Fetched
@@ -51,6 +52,9 @@ class Batch(Traceable):
         self.is_last = is_last  # of its epoch, if that has a known length
         self.declared: Weight | None = None  # by set_weight
         self.for_training = torch.is_grad_enabled()
+        # No node of the fetching thread with a lower number depends on it.
+        self._first_node = _torch.next_node_number()
+        self._has_entered_graph = False
         self.trained = False
         self.had_local_pass = False
         # What the ranks agreed on for passes that then raised. See weighting/term_factors.py.
@@ -108,10 +112,18 @@ class Batch(Traceable):
         is_newer = trained is None or self.serial > trained.serial
         return is_newer and self.for_training and self.iteration.open and not self.trained
 
+    def came_after(self, node: float) -> bool:
+        """Says whether this thread had made the node of that number before it used the batch."""
+        return node < self._first_node and self.iteration.thread is threading.current_thread()
+
     def is_same_size(self, other: "Batch | None") -> bool:
         return self.is_like(other) and (other is None or other.share.total == self.share.total)
 
     def touched(self, node: Any) -> None:
+        if node is not None and not self._has_entered_graph:
+            self._has_entered_graph = True
+            if self.followed and self.iteration.thread is threading.current_thread():
+                self._first_node = _torch.node_number(node)
         self.iteration.on_touch(self, node)
 
 
@@ -170,6 +182,7 @@ class Iteration:
         self.yielded = self.rows = 0  # batches, and this rank's rows in them with filler
         self.had_filler = False  # on any rank
         self.uneven = False  # some batch has had uneven shares
+        self.varies = False  # some batch was divided otherwise than the one before
         self.newest: deque[Batch] = deque(maxlen=3)
 
         # How far the script has come.
@@ -213,6 +226,7 @@ class Iteration:
     def add(self, batch: Batch) -> None:
         if self.traced:
             batch.follow()
+        self.varies |= bool(self.newest) and not batch.is_like(self.newest[-1])
         self.newest.append(batch)
         self.waiting.append(batch)
         if len(self.waiting) > _MOST_WAITING and not self.waiting[_MOST_WAITING // 2].held:

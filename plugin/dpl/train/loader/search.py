@@ -7,6 +7,8 @@ The evidence, in this order:
 2. the order of the batches, and which of them the script still holds (iteration.py);
 3. the number of rows that the loss is over.
 
+A batch that was fetched, or first used, after the loss was computed is ruled out.
+
 Where that leaves several batches, and their shares differ, the search objects.
 
 A prefetcher ends the iteration before the script's loop ends, and nothing announces that end. The
@@ -86,6 +88,22 @@ def search(call: Question, iterations: Sequence[Iteration]) -> Answer:
         return answer
     stores = [each for each in iterations if use is Use.PASS and _may_be_trained_unseen(each)]
     return Answer(objection=advice.stored(stores[-1].site) if stores else None)
+
+
+def made_in_time(answer: Answer, loss_node: float) -> Answer:
+    """Corrects the answer for a pass whose loss is older than the batch that was chosen.
+
+    That happens where several forward passes come before the first backward pass.
+    """
+    if len(answer.choices) != 1 or not answer.choices[0].batch.came_after(loss_node):
+        return answer
+    iteration = answer.choices[0].batch.iteration
+    known = dict.fromkeys([*iteration.waiting, *iteration.newest])
+    older = [each for each in known if not (each.trained or each.came_after(loss_node))]
+    if older and all(each.is_like(older[0]) for each in older):
+        return Answer([Choice(max(older, key=lambda each: each.serial))])
+    matters = iteration.weighs and iteration.varies
+    return answer._replace(objection=advice.older_loss(iteration)) if matters else answer
 
 
 def _last_in_use(call: Question, iterations: Sequence[Iteration]) -> Batch | None:

@@ -26,7 +26,7 @@ from dpl.train.loader import advice, marks
 from dpl.train.loader.batch_weight import BatchWeight
 from dpl.train.loader.checks.audit import Audit
 from dpl.train.loader.iteration import Batch, Choice, Iteration, Reader
-from dpl.train.loader.search import Answer, Question, Use, search
+from dpl.train.loader.search import Answer, Question, Use, made_in_time, search
 from dpl.train.loader.stored import StoredBatchCheck, UnknownBatch
 from dpl.train.weighting import pass_weight, weights
 from dpl.train.weighting.backward_call import BackwardCall
@@ -71,6 +71,7 @@ class BatchTracker:
         self._touched: Batch | None = None  # since the last search
         self._in_graphs: deque[Batch] = deque(maxlen=2)
         self._has_marked_graph = False
+        self._since_node = 0  # they say nothing of a loss whose node is older
         # The last pass.
         self._trained: Batch | None = None
         self._objection: str | None = None
@@ -193,7 +194,7 @@ class BatchTracker:
                 self._iterations.insert(0, batch.iteration)
             if is_new := node is not None and batch not in self._in_graphs:
                 self._in_graphs.append(batch)
-                self._has_marked_graph = True
+                self._has_marked_graph, self._since_node = True, _torch.node_number(node)
                 is_peek = batch.iteration.yielded == 1 and not batch.iteration.exhausted
                 if batch.trained or batch.iteration.background or not is_peek:
                     switch.enter(batch.iteration)  # no fetch on this thread may have announced it
@@ -215,20 +216,27 @@ class BatchTracker:
         """Gives the group the weight of the batch behind the loss, before any gradient is made."""
         if self.is_pinned:
             return self.audit.evaluations.trained(self.weight.in_use)
-        self._train(Use.PASS, self._marked_behind(call.roots), roots=call.roots)
+        nodes = [loss.grad_fn for loss in call.losses]
+        made = max(map(_torch.node_number, nodes), default=math.inf)
+        self._train(Use.PASS, self._marked_behind(call.roots, made), roots=call.roots, made=made)
+        self._since_node = _torch.next_node_number()
         if self._trained is None and self.weight.is_even_outside:
             self._unknown_pass = call
             call.hooks.callback(setattr, self, "_unknown_pass", None)
         self._share_draws_after(call.hooks)
         self._loss = losses[0].detach() if len(losses := call.losses) == 1 else None
 
-    def _marked_behind(self, roots: Sequence[Root]) -> list[Batch]:
-        """Lists the marked batches in a loss. It walks the graph only where that is in doubt."""
-        in_graphs, has_one_loop = self._in_graphs, len(self._iterations) < 2
-        if has_one_loop and not self._has_marked_graph:
-            return []
-        if has_one_loop and len(in_graphs) == 1 and in_graphs[0].iteration.open:
-            return list(in_graphs)
+    def _marked_behind(self, roots: Sequence[Root], made: float) -> list[Batch]:
+        """Lists the marked batches in a loss. It walks the graph only where that is in doubt.
+
+        `made` is the number of the loss's node.
+        """
+        in_graphs = self._in_graphs
+        if len(self._iterations) < 2 and made >= self._since_node:
+            if not self._has_marked_graph:
+                return []
+            if len(in_graphs) == 1 and in_graphs[0].iteration.open:
+                return list(in_graphs)
         has_marks = self._has_marked_graph or any(each.has_marks for each in self._iterations)
         return cast(list[Batch], marks.sources_in_graph(roots)) if has_marks else []
 
@@ -261,11 +269,16 @@ class BatchTracker:
             after_pass.callback(switch.end_pass)
 
     def _train(
-        self, use: Use, marked: list[Batch], learns: bool = True, roots: Sequence[Root] = ()
+        self,
+        use: Use,
+        marked: list[Batch],
+        learns: bool = True,
+        roots: Sequence[Root] = (),
+        made: float = math.inf,
     ) -> None:
         self._add_user()
         with self._lock:
-            answer = self._search(use, marked, roots=roots)
+            answer = made_in_time(self._search(use, marked, roots=roots), made)
             for each in marked:
                 if each.trained and each.iteration.yielded == 1:  # it is the loop's only batch
                     each.iteration.calls = each.iteration.calls.with_next_batch()
