@@ -83,6 +83,8 @@ increment_versions: Callable[[Iterable[Tensor]], None] = (
 )
 # The node of activation checkpointing with use_reentrant=True.
 ReentrantNode: Any = _optional("torch.utils.checkpoint:CheckpointFunction._backward_cls")
+# The node on either side of a module that has a full backward hook. It changes no value.
+ModuleHookNode: Any = _optional("torch.nn.modules._functions:BackwardHookFunction._backward_cls")
 _RUN_BACKWARD = "_engine_run_backward"
 _run_backward = _required(f"torch.autograd:{_RUN_BACKWARD}")
 

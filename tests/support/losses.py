@@ -68,6 +68,18 @@ def offloaded(out, y):
         return tokens(out, y)
 
 
+def both(loss, out, y):
+    return torch.stack([loss(out, y), loss(2 * out, y)])
+
+
+def hooked(loss, out, y):
+    """The loss comes from a module with a backward hook, among other results."""
+    module = torch.nn.Module()
+    module.forward = lambda out: (out, out.mean(), loss(out, y))
+    module.register_full_backward_hook(lambda *_: None)
+    return module(out)[-1]
+
+
 LOSSES = {
     "ignore_index": tokens,
     "over a sequence": lambda out, y: F.cross_entropy(out.mT, y),
@@ -89,6 +101,22 @@ LOSSES = {
     "terms in a vector": in_a_vector,
     "a dot product of terms": lambda out, y: torch.dot(
         torch.stack([tokens(out, y), tokens(2 * out, y)]), out.new_tensor([1, 0.5])
+    ),
+    "Python's sum of a stack": lambda out, y: sum(both(tokens, out, y)),
+    "a slice of a stack": lambda out, y: both(tokens, out, y)[1:].sum(),
+    "a stack that is split": lambda out, y: both(tokens, out, y).split(1)[0],
+    "two stacks": lambda out, y: (both(tokens, out, y) - 0.2 * both(masked_mean, out, y)).mean(),
+    "behind a backward hook": functools.partial(hooked, tokens),
+    "a sum behind a backward hook": functools.partial(hooked, summed),
+    "a sum behind a backward hook, over a count": lambda out, y: (
+        hooked(functools.partial(tokens, reduction="sum"), out, y) / (y >= 0).sum()
+    ),
+    "Python's sum of stacked sums": lambda out, y: sum(both(summed, out, y).clone()),
+    "a function of each sample's sum": lambda out, y: (
+        torch.stack([*map(summed, out, y)]).sqrt().mean()
+    ),
+    "a function of each sample's masked mean": lambda out, y: (
+        torch.stack([*map(F.cross_entropy, out, y.index_fill(1, y.new_zeros(1), 0))]).exp().mean()
     ),
     "stacked sums": lambda out, y: torch.stack([summed(out, y), summed(2 * out, y)]).sum(),
     "a stack of the samples' terms": lambda out, y: torch.stack(each_samples(out, y)).mean(),

@@ -8,6 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from dpl import _torch
+
 Root = Tensor | GradientEdge  # what backward() starts from
 Edge = tuple[Any, int]  # a node, and the number of one of its operation's results
 
@@ -31,12 +33,24 @@ def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
             yield leaf, node
 
 
+def behind_hooks(edge: Edge) -> Edge:
+    """Skips the nodes of modules' backward hooks, which pass each tensor through as it is."""
+    while type(edge[0]) is _torch.ModuleHookNode:
+        edge = edge[0].next_functions[edge[1]]
+    return edge
+
+
+def first_edge(node: Any) -> Edge:
+    """Its node is None if the operation's first input has no gradient."""
+    return behind_hooks(node.next_functions[0])
+
+
 def edges_of(node: Any) -> list[Edge]:
-    return [edge for edge in node.next_functions if edge[0] is not None]
+    return [behind_hooks(edge) for edge in node.next_functions if edge[0] is not None]
 
 
 def inputs_of(node: Any) -> list[Any]:
-    return [each for each, _ in node.next_functions if each is not None]
+    return [behind_hooks(edge)[0] for edge in node.next_functions if edge[0] is not None]
 
 
 def kind_of(node: Any) -> str:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.loops import learner, load, pairs, strict
-from support.losses import IN_PARTS, LOSSES, script, tokens
+from support.losses import IN_PARTS, LOSSES, script, summed, tokens
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
 from support.told import refused, warned_on_some_rank
@@ -18,6 +18,12 @@ OF_A_TERM = {
     "a root": lambda term, out: (term + 1).sqrt(),
     "a guard around several terms": lambda term, out: (term + out.mean()).nan_to_num(),
     "a learnt weight": lambda term, out: term * out.new_zeros((), requires_grad=True).exp(),
+    "learnt weights in a vector": lambda term, out: (
+        torch.stack([term, 2 * term]) * out.new_zeros(2, requires_grad=True).exp()
+    ).sum(),
+    "the largest of a vector": lambda term, out: torch.stack([term, 2 * term]).max(),
+    "nanmean of a vector": lambda term, out: torch.stack([term, 2 * term]).nanmean(),
+    "a root of one element": lambda term, out: (term + 1).view(1, 1).sqrt(),
 }
 
 
@@ -35,6 +41,50 @@ def test_a_function_of_a_masked_mean_is_refused(function, term, in_parts):
     train(lambda out, y: loss(out, y.clamp(min=0)))
     with warned_on_some_rank("function of a mean.*weight_fn"):
         train(loss)
+
+
+class Identity(torch.autograd.Function):
+    forward = staticmethod(lambda _, loss: loss.clone())
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
+OF_A_SUM = {
+    "a guard": torch.nan_to_num,
+    "a clamp": lambda term: term.clamp(max=1e9),
+    "a script's Function": Identity.apply,
+    "nansum of a vector": lambda term: torch.stack([term, term]).nansum(),
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("in_parts", [False, True])
+@pytest.mark.parametrize("function", OF_A_SUM)
+def test_a_function_of_a_summed_loss_is_refused(function, in_parts):
+    def loss(out, y):
+        return OF_A_SUM[function](summed(out, y))
+
+    strict()
+    train = functools.partial(script, loader=IN_PARTS if in_parts else None)
+    assert_trains_as_one(functools.partial(train, loss=loss, loss_reduction="sum"))
+    assert_trains_as_one(functools.partial(train, loss=lambda out, y: loss(out, y) / len(y)))
+    with refused('function of a torch loss.*loss_reduction="sum"'):
+        train(Together({}), loss)
+
+
+@on_ranks("3-shm")
+def test_a_function_of_a_sum_that_every_rank_has_whole_is_right():
+    def train(run):
+        model, optimizer = learner(run)
+        loader = load(run, pairs(run, 12))
+        for x, _ in loader:
+            optimizer.zero_grad()
+            out = model(x) if run.alone else loader.gather(model(x), grad=True)
+            (summed(out, None).sqrt() + summed(next(model.parameters()), None).sqrt()).backward()
+            optimizer.step()
+        return model
+
+    strict()
+    assert_trains_as_one(train)
 
 
 @on_ranks("3-shm")

@@ -18,6 +18,7 @@ from support.told import refused, warned_on_some_rank
 
 REFUSED = "sum", "two sums", "stacked sums", "the sum of a loss that is not reduced"
 REFUSED += "scaled as by a GradScaler", "stacked terms with weights"
+REFUSED += "Python's sum of stacked sums", "a sum behind a backward hook"
 
 
 def copies(loader):

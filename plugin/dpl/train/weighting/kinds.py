@@ -19,6 +19,8 @@ POINTWISE = LINEAR | {
     *("Acos", "Asin", "Atan", "Atan2", "Cos", "Sin", "Tanh"),
     *("Elu", "Gelu", "Hardtanh", "LeakyRelu", "LogSigmoid", "Relu", "Sigmoid", "Silu", "Softplus"),
 }
+# One of these may make a mean of a sum.
+MULTIPLYING = {"Addcdiv", "Addcmul", "Div", "Dot", "Lerp", "Mean", "Mul", "Mv"}
 
 # Moving elements.
 RESHAPING = {"Alias", "ReshapeAlias", "Squeeze", "Unsqueeze", "UnsafeView", "View"}
@@ -29,6 +31,7 @@ SPLITTING = {"Split", "SplitWithSizes"}
 SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
 
 # Combining elements.
+SUMMING = {"Nansum", "Sum"}
 REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
 POOLING = REDUCING | PICKING | {"Amax", "Amin", "Logsumexp", "Max", "Min", "Prod"}
 # These give a row for each row of their input, unless they pool those or their length differs.
@@ -39,5 +42,6 @@ KEEPING_DIVISORS = LINEAR | RESHAPING | SELECTING | {"Sum"}
 
 # Putting scalar terms into a vector, and making one loss of that.
 COLLECTING_TERMS = STACKING | {"CopySlices"}  # the last is for `terms[0] = ...`
-ARRANGING_TERMS = ARRANGING | COLLECTING_TERMS | {"AsStrided", "Expand", "Select"}
+ARRANGING_TERMS = ARRANGING | COLLECTING_TERMS | LINEAR | PICKING | SPLITTING
+ARRANGING_TERMS |= {"AsStrided", "Expand", "Slice"}
 JOINING_TERMS = ARRANGING_TERMS | {"Dot", "Mean", "Sum"}

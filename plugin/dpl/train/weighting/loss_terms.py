@@ -4,14 +4,15 @@ The *head* of a loss is the part of its graph that only stacks terms, adds them 
 terms.py reads each single term.
 """
 
-from collections.abc import Iterator
-from itertools import islice
+import math
+from collections.abc import Callable, Iterator
+from itertools import filterfalse, islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from dpl import _torch
-from dpl.train.graphs import inputs_of, kind_of
+from dpl.train.graphs import behind_hooks, edges_of, inputs_of, kind_of
 from dpl.train.weighting import kinds, sources, terms
 from dpl.train.weighting.terms import MeanTerm
 
@@ -22,6 +23,7 @@ class Head(NamedTuple):
     means: list[MeanTerm]
     sums: list[Any]  # the nodes that add up torch's losses over the samples, if nothing scales them
     others: list[Any]  # the nodes of the terms of which the graph does not say what they are over
+    unscaled: list[Any]  # those of `others` that nothing scales
     divisors: set[float]  # the Python numbers by which the head divides
     scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
     collects: bool  # terms are put into a vector, or scaled and added up as by Python's sum()
@@ -61,14 +63,12 @@ class Head(NamedTuple):
 
         It goes no further than a mean.
         """
-        nodes = list(self.others)
-        for node in islice(nodes, terms.NEAR_NODES):
-            for source, number in node.next_functions:
-                if source is None or _torch.output_shape(source, number):
-                    continue
-                yield source
-                if terms.as_mean(source) is None:
-                    nodes.append(source)
+        return _scalars_inside(self.others, lambda node: terms.as_mean(node) is not None)
+
+    def sums_inside_others(self) -> Iterator[Any]:
+        """Yields the summed losses inside the other terms, unless something scales them."""
+        inside = _scalars_inside(self.unscaled, lambda node: kind_of(node) in kinds.MULTIPLYING)
+        return filter(terms.is_summed_loss, inside)
 
     def factors(self) -> tuple[float, ...] | None:
         """Returns the numbers that scale the terms, or None if one of them is a tensor."""
@@ -78,10 +78,11 @@ class Head(NamedTuple):
 
 def read_head(*losses: Tensor, rows: float = 0) -> Head:
     """Several losses are read as their sum. `rows` are those of the pass, if they are known."""
-    head = Head([], [], [], set(), [], collects=False)
+    head = Head([], [], [], [], set(), [], collects=False)
     joining: set[Any] = set()
     # For each node, those that may scale it on its way to the loss.
-    above: dict[Any, tuple[Any, ...]] = {loss.grad_fn: () for loss in losses}
+    roots = (behind_hooks((loss.grad_fn, loss.output_nr))[0] for loss in losses)
+    above: dict[Any, tuple[Any, ...]] = dict.fromkeys(roots, ())
     nodes = list(above)  # which grows during the loop
     for node in nodes:
         kind, inputs, has_room = kind_of(node), inputs_of(node), len(nodes) < terms.MOST_NODES
@@ -112,6 +113,8 @@ def read_head(*losses: Tensor, rows: float = 0) -> Head:
                 head.divisors.add(divisor)
         else:
             head.others.append(node)
+            if not above[node]:
+                head.unscaled.append(node)
         on_the_way = (*above[node], node) if scales else above[node]
         new = {each: on_the_way for each in below if each not in above}
         above |= new
@@ -119,6 +122,18 @@ def read_head(*losses: Tensor, rows: float = 0) -> Head:
     stacks = not kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining))
     adds_up = bool(head.scalings) and any(map(_adds_a_number, nodes))
     return head._replace(collects=stacks or adds_up)
+
+
+def _scalars_inside(outer: list[Any], stops_at: Callable[[Any], bool]) -> Iterator[Any]:
+    """It also looks through vectors, since terms may be stacked."""
+    nodes = list(outer)
+    for node in islice(filterfalse(stops_at, nodes), terms.NEAR_NODES):
+        for source, number in edges_of(node):
+            shape = _torch.output_shape(source, number)
+            if not shape:
+                yield source
+            if (len(shape) < 2 or math.prod(shape) == 1) and source not in nodes:
+                nodes.append(source)
 
 
 def _adds_a_number(node: Any) -> bool:

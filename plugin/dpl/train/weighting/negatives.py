@@ -34,7 +34,7 @@ def refuse_in_batch_negatives(owner: TrainingGroup, head: Head, rows: int, all_r
     for node in [mean.node for mean in head.means] + head.sums if 0 < rows < all_rows else ():
         if kind_of(node) != "NllLoss":
             continue
-        source, number = node.next_functions[0]
+        source, number = graphs.first_edge(node)
         *anchors, candidates = _torch.output_shape(source, number)
         # Each sample may bring several views or hard negatives, but not more than there are rows.
         is_of_share = candidates % rows == 0 and candidates <= rows * rows

@@ -54,6 +54,12 @@ _FUNCTION_OF_A_MEAN = (
     "constant. To weight the whole loss by that count, give the loader a weight_fn that returns "
     'it. To weight the ranks by their samples, give DistributedOptimizer loss_reduction="mean".'
 )
+_FUNCTION_OF_A_SUM = (
+    'this loss is a function of a torch loss with reduction="sum", and dpl cannot tell whether it '
+    'is still a sum over the samples. If so, give DistributedOptimizer loss_reduction="sum"; if it '
+    'is a mean over them, "mean". Compute anything else, such as a root, on the whole batch, from '
+    "loader.gather(..., grad=True)."
+)
 _SUM_AFTER_A_GATHER = (
     "this summed loss depends on a gather, and dpl cannot tell whether it is over the whole batch "
     'or over a share. If over a share, give DistributedOptimizer loss_reduction="sum". If every '
@@ -166,6 +172,8 @@ def _head_of(owner: TrainingGroup, call: BackwardCall, rows: float) -> Head:
         owner.objections.refuse(_SUM_AFTER_A_GATHER)
     if head.sums and (head.means or head.others):
         raise DplError(_MIXED)
+    if not all(map(sources.is_whole, head.sums_inside_others())) and call.reached(owner.steppers):
+        owner.objections.refuse(_FUNCTION_OF_A_SUM)
     return head
 
 

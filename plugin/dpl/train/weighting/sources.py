@@ -15,7 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from dpl import _torch
 from dpl.train import graphs
-from dpl.train.graphs import Edge, edges_of, inputs_of, kind_of
+from dpl.train.graphs import Edge, edges_of, first_edge, inputs_of, kind_of
 from dpl.train.group import training_group
 from dpl.train.weighting import kinds
 
@@ -28,21 +28,22 @@ def selection_of(term: Any) -> Any:
 
     A term with no selection may be over layers or time steps, so its elements count no samples.
     """
-    node = _selection_behind(term.next_functions[0])
+    node = _selection_behind(first_edge(term))
     # A script that loops over the samples means a mean over those, whatever each selects.
     return None if node is None or entry_of(node) else node
 
 
 def joins_selections(term: Any) -> bool:
     """Says whether the term is over a `torch.cat` that has a selection among its parts."""
-    behind = (node for node, _ in _row_by_row(term.next_functions[0]))
+    behind = (node for node, _ in _row_by_row(first_edge(term)))
     parts = next((node.next_functions for node in behind if kind_of(node) == "Cat"), ())
-    selections = list(filter(None, map(_selection_behind, parts[:_MOST_NODES])))
+    found = (_selection_behind(graphs.behind_hooks(part)) for part in parts[:_MOST_NODES])
+    selections = list(filter(None, found))
     entries = list(map(entry_of, selections))
     if len(parts) > 1 and any(entries) and all(each == entries[0] for each in entries):
         return False  # all are from one sample, as in a loop over the samples
     # What is selected from a mean or a sum over the batch does not grow with the share.
-    edges = (edge for each in selections for edge in _row_by_row(each.next_functions[0]))
+    edges = (edge for each in selections for edge in _row_by_row(first_edge(each)))
     is_pooled = any(kind_of(node) in ("Mean", "Sum") and _pools_rows(node, n) for node, n in edges)
     return bool(selections) and not is_pooled
 
@@ -68,10 +69,10 @@ def entry_of(term: Any) -> TensorEntry | None:
     The entries of a stack are heads or steps that the script has listed, and so do not count. Nor
     does one that is counted from the end, as the last layer is.
     """
-    for node, number in _row_by_row(term.next_functions[0]):
+    for node, number in _row_by_row(first_edge(term)):
         if kind_of(node) in kinds.PICKING and _torch.saved(node, "dim") == 0:
             place = _torch.saved(node, "index") if kind_of(node) == "Select" else number
-            edge = node.next_functions[0]
+            edge = first_edge(node)
             shape = _torch.output_shape(*edge)
             is_sample = kind_of(edge[0]) != "Stack" and place in range(shape[0])
             return TensorEntry(place, shape) if is_sample else None
@@ -86,7 +87,7 @@ def _row_by_row(edge: Edge) -> Iterator[Edge]:
         # A slice may keep only some rows, as of padded steps. A product has those of its first
         # operand, and if that is a constant, such as a graph's adjacency, it mixes the second's.
         if kind_of(node) in ("Mm", "Slice") and node.next_functions[0][0] is not None:
-            edges.append(node.next_functions[0])
+            edges.append(first_edge(node))
         elif kind_of(node) in kinds.KEEPING_ROWS and not _pools_rows(node, number):
             edges += [each for each in _sources_of_rows(node, number) if each not in edges]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dpl import _torch
-from dpl.train.graphs import edges_of, inputs_of, kind_of
+from dpl.train.graphs import edges_of, first_edge, inputs_of, kind_of
 from dpl.train.weighting import kinds, sources
 
 MOST_NODES = 1024  # in the head of a loss
@@ -107,7 +107,7 @@ def divisor_of(node: Any) -> Tensor | float | None:
 
 def _divisors_inside(term: Any) -> Iterator[Tensor | float | None]:
     """Yields what a term's elements are divided by already, as the rows in `errors.mean(0)`."""
-    node, number = term.next_functions[0]
+    node, number = first_edge(term)
     for _ in range(NEAR_NODES):
         kind, shape, edges = kind_of(node), _torch.output_shape(node, number), edges_of(node)
         if kind == "Mean":
@@ -148,7 +148,8 @@ def _adds_up_samples(numerator: Any, rows: float) -> bool:
     parts = list(_summands(numerator))
     if not all(_is_sum(each) or is_scaling(each) for each in parts):
         return False
-    joining = {each for node in parts if kind_of(node) == "Sum" for each in vectors_of_terms(node)}
+    sums = (node for node in parts if kind_of(node) in kinds.SUMMING)
+    joining = {each for node in sums for each in vectors_of_terms(node)}
     if kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining)):
         joining = set()  # as in `(loss * count).sum() / count`, which gives a loss a count
     joined = [term for each in joining for term in inputs_of(each) if term not in joining]
@@ -161,7 +162,7 @@ def _adds_up_samples(numerator: Any, rows: float) -> bool:
 
 
 def _is_sum(node: Any) -> bool:
-    return kind_of(node) in ("Sum", "Nansum") or is_summed_loss(node)
+    return kind_of(node) in kinds.SUMMING or is_summed_loss(node)
 
 
 def is_summed_loss(node: Any) -> bool:
@@ -215,8 +216,8 @@ def vectors_of_terms(node: Any) -> set[Any]:
     """
     nodes, seen = [node], {node}
     for each in nodes:
-        for source, number in each.next_functions:
-            if source is None or source in seen or not _torch.output_shape(source, number):
+        for source, number in edges_of(each):
+            if source in seen or not _torch.output_shape(source, number):
                 continue
             if not (kind_of(source) in kinds.ARRANGING_TERMS or is_scaling(source)):
                 return set()
