@@ -217,6 +217,62 @@ def test_a_mean_that_the_script_turns_into_one_over_the_samples(size):
     assert_trains_as_one(declared)
 
 
+OVER_A_NUMBER = {
+    "a summed loss": lambda out, y, count: tokens(out, y, reduction="sum") / count,
+    "a masked sum": lambda out, y, count: (out.square().sum(-1) * (y >= 0)).sum() / (count + 1e-9),
+    "among other terms": lambda out, y, count: (
+        (tokens(out, y) + 0.5 * tokens(2 * out, y, reduction="none").sum() / count) / 4
+    ),
+}
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+@pytest.mark.parametrize("size", [3, 6, 7])
+@pytest.mark.parametrize("name", OVER_A_NUMBER)
+def test_a_sum_over_a_count_that_is_a_python_number_is_refused(name, size):
+    def loss(out, y):
+        y = y.index_fill(1, y.new_zeros(1), 0)
+        return OVER_A_NUMBER[name](out, y, (y >= 0).sum().item())
+
+    def without_mask(out, y):
+        return loss(out, y.clamp(min=0))
+
+    strict()
+    train = functools.partial(script, size=size)
+    assert_trains_as_one(functools.partial(train, loss=without_mask))
+    train(Together({}), loss, loss_reduction="mean")
+    with refused("by a Python number.*tensor"):
+        train(Together({}), loss)
+
+
+def by_length(out, y):
+    y = y.index_fill(1, y.new_zeros(1), 0)
+    lengths = (y >= 0).sum(1).tolist()
+    sums = (F.cross_entropy(a, b, reduction="sum") for a, b in zip(out, y, strict=True))
+    return [each / length for each, length in zip(sums, lengths, strict=True)]
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("size", [3, 6, 7, 12])
+def test_each_samples_sum_over_its_length_is_a_mean_over_the_samples(size):
+    strict()
+    for loss in (
+        lambda out, y: sum(by_length(out, y)) / len(y),
+        lambda out, y: torch.stack(by_length(out, y)).mean(),
+    ):
+        assert_trains_as_one(functools.partial(script, loss=loss, size=size))
+
+
+@on_ranks("3-shm")
+def test_sums_over_the_elements_match_where_some_ranks_leave_one_out():
+    def loss(out, y):
+        labelled = tokens(out, y, reduction="sum") / y.numel() if (y >= 0).any() else 0
+        return labelled + summed(out, y) / out.numel()
+
+    strict()
+    assert_trains_as_one(functools.partial(script, loss=loss))
+
+
 @on_ranks("3-shm")
 def test_a_factor_that_differs_between_the_ranks_is_no_count():
     strict()

@@ -23,7 +23,7 @@ class Head(NamedTuple):
     means: list[MeanTerm]
     sums: list[Any]  # the nodes that add up torch's losses over the samples, if nothing scales them
     others: list[Any]  # the nodes of the terms of which the graph does not say what they are over
-    unscaled: list[Any]  # those of `others` that nothing scales
+    above: dict[Any, tuple[Any, ...]]  # for each node, those that scale it on its way to the loss
     divisors: set[float]  # the Python numbers by which the head divides
     scalings: list[Any]  # the nodes that multiply or divide a term, other than for a GradScaler
     collects: bool  # terms are put into a vector, or scaled and added up as by Python's sum()
@@ -67,7 +67,8 @@ class Head(NamedTuple):
 
     def sums_inside_others(self) -> Iterator[Any]:
         """Yields the summed losses inside the other terms, unless something scales them."""
-        inside = _scalars_inside(self.unscaled, lambda node: kind_of(node) in kinds.MULTIPLYING)
+        unscaled = [node for node in self.others if not self.above[node]]
+        inside = _scalars_inside(unscaled, lambda node: kind_of(node) in kinds.MULTIPLYING)
         return filter(terms.is_summed_loss, inside)
 
     def factors(self) -> tuple[float, ...] | None:
@@ -78,11 +79,10 @@ class Head(NamedTuple):
 
 def read_head(*losses: Tensor, rows: float = 0) -> Head:
     """Several losses are read as their sum. `rows` are those of the pass, if they are known."""
-    head = Head([], [], [], [], set(), [], collects=False)
-    joining: set[Any] = set()
-    # For each node, those that may scale it on its way to the loss.
     roots = (behind_hooks((loss.grad_fn, loss.output_nr))[0] for loss in losses)
     above: dict[Any, tuple[Any, ...]] = dict.fromkeys(roots, ())
+    head = Head([], [], [], above, set(), [], collects=False)
+    joining: set[Any] = set()
     nodes = list(above)  # which grows during the loop
     for node in nodes:
         kind, inputs, has_room = kind_of(node), inputs_of(node), len(nodes) < terms.MOST_NODES
@@ -113,8 +113,6 @@ def read_head(*losses: Tensor, rows: float = 0) -> Head:
                 head.divisors.add(divisor)
         else:
             head.others.append(node)
-            if not above[node]:
-                head.unscaled.append(node)
         on_the_way = (*above[node], node) if scales else above[node]
         new = {each: on_the_way for each in below if each not in above}
         above |= new

@@ -16,10 +16,10 @@ from dpl.errors import DplError
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.weighting import (
-    double_weighting,
     hidden_counts,
     loss_terms,
     negatives,
+    script_factors,
     sources,
     term_factors,
     weights,
@@ -145,7 +145,7 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
         _refuse_functions_of_masked_means(owner, head, rows, call)
         hidden_counts.refuse_if_masked(owner, head, rows, call)
         if batch.is_known:
-            double_weighting.refuse_whole_counts(owner, head, call)
+            script_factors.refuse_whole_counts(owner, head, call)
         # A loss is of one kind throughout, and a single batch could look like any by chance.
         if not all(stepper.drift.steps for stepper in steppers):
             all_rows = batch.share.total * (1 if batch.is_known else rows)

@@ -14,7 +14,7 @@ from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.gradients.launching import OPENING, REOPENING
 from dpl.train.graphs import kind_of
 from dpl.train.group import TrainingGroup
-from dpl.train.weighting import counts, double_weighting, loss_terms, weights
+from dpl.train.weighting import counts, loss_terms, script_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.terms import leaves_out
@@ -78,7 +78,7 @@ def weigh_by_counts(
     own = [mean.weight if rows else 0 for mean in head.means]
 
     if batch.is_known and terms is not _BY_SAMPLE:
-        double_weighting.refuse_own_weights(owner, head, rows)
+        script_factors.compare_factors(owner, head, rows)
     opening = _open(owner, call, first, batch, terms, own)
 
     def keep_if_failed(error: object, *_: object) -> None:

@@ -48,14 +48,15 @@ class MeanTerm(NamedTuple):
         rest = tuple(each for each in scalings if each not in after and is_scaling(each))
         return self._replace(scalings=rest, further_divisors=further)
 
-    def whole_factor(self) -> float:
-        """Multiplies out `scalings`, which waits for a GPU. It is 0 if one of them is no number."""
-        product = 1.0
-        for node in self.scalings:
-            value = constant_of(node)
-            number = 0.0 if value is None or torch.as_tensor(value).numel() != 1 else float(value)
-            product *= 1 / number if number and kind_of(node) == "Div" else number
-        return product if math.isfinite(product) else 0.0
+
+def product_of(scalings: Iterable[Any]) -> float:
+    """Multiplies out their constants, which waits for a GPU. It is 0 if one is no number."""
+    product = 1.0
+    for node in scalings:
+        value = constant_of(node)
+        number = 0.0 if value is None or torch.as_tensor(value).numel() != 1 else float(value)
+        product *= 1 / number if number and kind_of(node) == "Div" else number
+    return product if math.isfinite(product) else 0.0
 
 
 def _product(numbers: Iterable[Tensor | float]) -> Tensor | float:
@@ -78,7 +79,7 @@ def as_mean(node: Any, rows: float = 0) -> MeanTerm | None:
     if isinstance(count, Tensor):
         return MeanTerm(node, count, divides=True) if _adds_up_samples(numerator, rows) else None
     # A Python number is known as a count only where it divides a sum over a selection.
-    is_count = all(_is_sum(each) and sources.selection_of(each) for each in _summands(numerator))
+    is_count = all(is_sum(each) and sources.selection_of(each) for each in _summands(numerator))
     return MeanTerm(node, int(count), divides=True) if is_count and count % 1 == 0 else None
 
 
@@ -94,7 +95,7 @@ def hides_count(node: Any, rows: float) -> bool:
 
 def summed_size(division: Any) -> int:
     """Returns the number of elements in the first sum that the node divides."""
-    return input_size(next(filter(_is_sum, _summands(division))))
+    return input_size(next(filter(is_sum, _summands(division))))
 
 
 def divisor_of(node: Any) -> Tensor | float | None:
@@ -146,14 +147,14 @@ def _adds_up_samples(numerator: Any, rows: float) -> bool:
     The tasks' losses are each a mean over the whole share, so their sum is no such numerator.
     """
     parts = list(_summands(numerator))
-    if not all(_is_sum(each) or is_scaling(each) for each in parts):
+    if not all(is_sum(each) or is_scaling(each) for each in parts):
         return False
     sums = (node for node in parts if kind_of(node) in kinds.SUMMING)
     joining = {each for node in sums for each in vectors_of_terms(node)}
     if kinds.COLLECTING_TERMS.isdisjoint(map(kind_of, joining)):
         joining = set()  # as in `(loss * count).sum() / count`, which gives a loss a count
     joined = [term for each in joining for term in inputs_of(each) if term not in joining]
-    means = [term for term in joined if not all(map(_is_sum, _summands(term)))]
+    means = [term for term in joined if not all(map(is_sum, _summands(term)))]
     means += [inputs_of(each)[0] for each in parts if isinstance(divisor_of(each), Tensor)]
     if not means or any(map(sources.entry_of, means)):
         return True
@@ -161,7 +162,7 @@ def _adds_up_samples(numerator: Any, rows: float) -> bool:
     return is_only_sample or (rows > 0 and not all(spans(each, rows) for each in means))
 
 
-def _is_sum(node: Any) -> bool:
+def is_sum(node: Any) -> bool:
     return kind_of(node) in kinds.SUMMING or is_summed_loss(node)
 
 
