@@ -204,32 +204,32 @@ def test_a_count_that_is_added_up_suits_the_gathered_batch_but_no_microbatch():
 
 
 @on_ranks("3-shm")
-@pytest.mark.parametrize("size", [6, 11])
-def test_a_mean_that_the_script_turns_into_one_over_the_samples(size):
+@pytest.mark.parametrize(("size", "loader"), [(6, None), (11, None), (11, IN_PARTS)])
+def test_a_mean_that_the_script_turns_into_one_over_the_samples(size, loader):
     def loss(out, y):
         labels = torch.cat([y[:, :1].clamp(min=0), y[:, 1:]], 1)
         by_sample = tokens(out, labels) * (labels >= 0).sum() / len(y)
         return by_sample + F.mse_loss(out, torch.ones_like(out))
 
     with refused('multiplies a mean by its own count.*loss_reduction="mean"'):
-        script(Together({}), loss, size=size)
+        script(Together({}), loss, size=size, loader=loader)
     declared = functools.partial(script, loss=loss, size=size, loss_reduction="mean")
-    assert_trains_as_one(declared)
+    assert_trains_as_one(functools.partial(declared, loader=loader))
 
 
 OVER_A_NUMBER = {
     "a summed loss": lambda out, y, count: tokens(out, y, reduction="sum") / count,
     "a masked sum": lambda out, y, count: (out.square().sum(-1) * (y >= 0)).sum() / (count + 1e-9),
     "among other terms": lambda out, y, count: (
-        (tokens(out, y) + 0.5 * tokens(2 * out, y, reduction="none").sum() / count) / 4
+        (out.square().mean() + 0.5 * tokens(2 * out, y, reduction="none").sum() / count) / 4
     ),
 }
 
 
 @on_ranks("3-shm", slow=["2-gpu"])
-@pytest.mark.parametrize("size", [3, 6, 7])
+@pytest.mark.parametrize(("size", "in_parts"), [(3, False), (7, False), (3, True), (11, True)])
 @pytest.mark.parametrize("name", OVER_A_NUMBER)
-def test_a_sum_over_a_count_that_is_a_python_number_is_refused(name, size):
+def test_a_sum_over_a_count_that_is_a_python_number_is_refused(name, size, in_parts):
     def loss(out, y):
         y = y.index_fill(1, y.new_zeros(1), 0)
         return OVER_A_NUMBER[name](out, y, (y >= 0).sum().item())
@@ -238,7 +238,7 @@ def test_a_sum_over_a_count_that_is_a_python_number_is_refused(name, size):
         return loss(out, y.clamp(min=0))
 
     strict()
-    train = functools.partial(script, size=size)
+    train = functools.partial(script, size=size, loader=IN_PARTS if in_parts else None)
     assert_trains_as_one(functools.partial(train, loss=without_mask))
     train(Together({}), loss, loss_reduction="mean")
     with refused("by a Python number.*tensor"):
@@ -260,7 +260,8 @@ def test_each_samples_sum_over_its_length_is_a_mean_over_the_samples(size):
         lambda out, y: sum(by_length(out, y)) / len(y),
         lambda out, y: torch.stack(by_length(out, y)).mean(),
     ):
-        assert_trains_as_one(functools.partial(script, loss=loss, size=size))
+        for loader in None, IN_PARTS:
+            assert_trains_as_one(functools.partial(script, loss=loss, size=size, loader=loader))
 
 
 @on_ranks("3-shm")

@@ -18,7 +18,7 @@ from dpl.comm import world
 from dpl.train import clipping, dtensors
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.local import is_local
-from dpl.train.weighting import counts
+from dpl.train.weighting import counts, script_factors
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.counts import Count, Counted
 from dpl.train.weighting.loss_terms import Head
@@ -61,6 +61,7 @@ class MicrobatchCounts:
         self._rows: list[float] = []
         self._counts: list[list[Count]] = []  # of each microbatch's terms; the first is its weight
         self._counted: set[int] = set()  # the microbatches whose losses have a count
+        self._factors: tuple[script_factors.PassFactors, ...] = ()
         self._unit: Count = 1.0  # what the gradients are divided by for now
 
     # The backward calls.
@@ -69,7 +70,10 @@ class MicrobatchCounts:
         """Takes a microbatch's first call. Returns its count, and that as a weight for now."""
         if self._is_early is None:
             self._prepare()
-        has_count = bool(rows and head.means) and not head.is_by_sample(rows)
+        is_by_sample = bool(rows and head.means) and head.is_by_sample(rows)
+        has_count = bool(rows and head.means) and not is_by_sample
+        if not is_by_sample:
+            self._factors += script_factors.read_factors(self._owner, head, rows)
         self._rows.append(rows)
         self._counts.append(self._counts_of(head, call) if has_count else [rows])
         count = weight = self._counts[-1][0]
@@ -128,6 +132,8 @@ class MicrobatchCounts:
         """Collective if `meets`."""
         owner, own = self._owner, self._own_sums()
         totals, is_early = own if self._counted else None, True
+        if meets:
+            script_factors.compare_factors(owner, self._factors)
         if meets and owner.scheduler.size > 1:
             said = Counted(_SUMS if self._counted else (), wish=bool(self._is_early))
             summed, wishes = counts.add_up(owner, said, own)

@@ -10,7 +10,7 @@ The ranks compare their factors about as often as the drift check waits for the 
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dpl.comm.builders import values_if_all_give_one
 from dpl.comm.engine.operation import Header
@@ -23,9 +23,9 @@ from dpl.train.weighting.loss_terms import Head
 _HEADER = Header("factors", "comparison of the loss's factors")
 _WEIGHTED_TWICE = (
     "this loss multiplies a mean by its own count on each rank, and dpl weights the ranks by that "
-    "count already. If the factor is there to weight the ranks, leave it out, or give the loader "
-    'auto_weight=False. If it is to make a sum, give DistributedOptimizer loss_reduction="sum". '
-    'If it is to make a mean over the samples, give loss_reduction="mean".'
+    "count already. If the factor is there to weight the ranks, leave it out, or give a "
+    "dpl.DataLoader auto_weight=False. If it is to make a sum, give DistributedOptimizer "
+    'loss_reduction="sum". If it is to make a mean over the samples, give loss_reduction="mean".'
 )
 _WHOLE_COUNT = (
     "this loss divides a rank's sum by a count that is already added up over the ranks. dpl adds "
@@ -33,39 +33,50 @@ _WHOLE_COUNT = (
     "it any factor that holds the number of ranks."
 )
 _COUNT_AS_NUMBER = (
-    "this loss divides a sum by a Python number that differs between the ranks, out of proportion "
-    "to their samples. If that is a count, divide by it as a tensor, without .item(), or give the "
-    "loader a weight_fn that returns it. To weight the ranks by their samples, give "
-    'DistributedOptimizer loss_reduction="mean".'
+    "this loss divides a sum by a Python number that differs between the ranks or the "
+    "microbatches, out of proportion to their samples. If that is a count, divide by it as a "
+    "tensor, without .item(), or give the loader a weight_fn that returns it. To weight by "
+    'samples, give DistributedOptimizer loss_reduction="mean".'
 )
 _MOST_TERMS = 8  # since reading each one waits for the GPU
-_Factors = tuple[float, float, float]  # a rank's rows, and two numbers of one term
+_Factors = tuple[float, float, float]  # a pass's rows, and two numbers of one term
 
 
-def compare_factors(owner: TrainingGroup, head: Head, rows: float) -> None:
-    """At some steps it is a round of its own, if the other ranks have such a loss too."""
+class PassFactors(NamedTuple):
+    means: tuple[_Factors, ...]
+    sums: tuple[_Factors, ...]
+
+
+def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFactors, ...]:
+    """Returns nothing, unless the loss has factors and this step compares them."""
     scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
     divided = [node for node in head.others if terms.is_sum(node) and _divisions(head, node)]
     # The steps of all optimizers are added up, since an idle one's count could stay due for ever.
     # They take turns, so a check lasts for as many steps as there are optimizers.
     steps = [stepper.drift.steps for stepper in owner.steppers] if scaled or divided else []
     if not any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1)):
-        return
+        return ()
     means = tuple((rows, float(m.denominator), terms.product_of(m.scalings)) for m in scaled)
     sums = tuple(_factors_of_sum(head, node, rows) for node in divided[:_MOST_TERMS])
-    given = values_if_all_give_one(owner.scheduler, _HEADER, (means, sums))
-    for term in _by_term([means for means, _ in given]):
-        if _is_weighted(term):
-            owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
-    for term in _by_term([sums for _, sums in given]):
-        if _is_over_count(term):
-            owner.objections.refuse(_COUNT_AS_NUMBER, owner.scheduler.rank == 0)
+    return (PassFactors(means, sums),)
 
 
-def _by_term(by_rank: list[tuple[_Factors, ...]]) -> Iterator[list[_Factors]]:
-    """Leaves out the ranks that lack some of the terms, or some number of a term."""
-    most = max(map(len, by_rank), default=0)
-    for term in zip(*(each for each in by_rank if len(each) == most), strict=True):
+def compare_factors(owner: TrainingGroup, own: tuple[PassFactors, ...]) -> None:
+    """Takes a rank's passes over one batch. It is a round, if the other ranks have factors too."""
+    if not own:
+        return
+    given = values_if_all_give_one(owner.scheduler, _HEADER, tuple(map(tuple, own)))
+    passes = [PassFactors(*each) for of_rank in given for each in of_rank]
+    if any(map(_is_weighted, _by_term([each.means for each in passes]))):
+        owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
+    if any(map(_is_over_count, _by_term([each.sums for each in passes]))):
+        owner.objections.refuse(_COUNT_AS_NUMBER, owner.scheduler.rank == 0)
+
+
+def _by_term(by_pass: list[tuple[_Factors, ...]]) -> Iterator[list[_Factors]]:
+    """Leaves out the passes that lack some of the terms, or some number of a term."""
+    most = max(map(len, by_pass), default=0)
+    for term in zip(*(each for each in by_pass if len(each) == most), strict=True):
         yield list(filter(all, term))
 
 
@@ -90,24 +101,24 @@ def refuse_whole_counts(owner: TrainingGroup, head: Head, call: BackwardCall) ->
                 owner.objections.refuse(_WHOLE_COUNT, owner.scheduler.rank == 0)
 
 
-def _is_weighted(by_rank: list[_Factors]) -> bool:
-    """Takes each rank's rows, count and factor. The factor may be the count, or that per row."""
-    if not by_rank or _are_close([count for _, count, _ in by_rank], 1e-3):
+def _is_weighted(by_pass: list[_Factors]) -> bool:
+    """Takes each pass's rows, count and factor. The factor may be the count, or that per row."""
+    if not by_pass or _are_close([count for _, count, _ in by_pass], 1e-3):
         return False  # then the factor may differ for another reason, such as the rows
     for per_row in False, True:
-        counts = [count / rows if per_row else count for rows, count, _ in by_rank]
-        ratios = [factor / count for count, (*_, factor) in zip(counts, by_rank, strict=True)]
+        counts = [count / rows if per_row else count for rows, count, _ in by_pass]
+        ratios = [factor / count for count, (*_, factor) in zip(counts, by_pass, strict=True)]
         if _are_close(ratios, 1e-5) and not _are_close(counts, 1e-3):
             return True
     return False
 
 
-def _is_over_count(by_rank: list[_Factors]) -> bool:
-    """Takes each rank's rows, and the sum's factor from its divisions alone and from all.
+def _is_over_count(by_pass: list[_Factors]) -> bool:
+    """Takes each pass's rows, and the sum's factor from its divisions alone and from all.
 
     Either one shows that the term is right, if it is a constant or a constant over the rows.
     """
-    candidates = ((part, part * rows, whole, whole * rows) for rows, part, whole in by_rank)
+    candidates = ((part, part * rows, whole, whole * rows) for rows, part, whole in by_pass)
     are_equal = [_are_close(each, 1e-5) for each in zip(*candidates, strict=True)]
     return bool(are_equal) and not any(are_equal)
 

@@ -78,7 +78,7 @@ def weigh_by_counts(
     own = [mean.weight if rows else 0 for mean in head.means]
 
     if batch.is_known and terms is not _BY_SAMPLE:
-        script_factors.compare_factors(owner, head, rows)
+        script_factors.compare_factors(owner, script_factors.read_factors(owner, head, rows))
     opening = _open(owner, call, first, batch, terms, own)
 
     def keep_if_failed(error: object, *_: object) -> None:
