@@ -1,12 +1,15 @@
-"""The ledger behind --status knows the GPU's memory, and never makes the host wait for the GPU."""
+"""--status knows the GPU's memory and autograd's thread, and never makes the host wait."""
 
+from itertools import islice
 from unittest import mock
 
 import torch
 
 import dpl
 from dpl.profiling import torch_probes
+from dpl_launcher.runtime import stack_requests
 from dpl_launcher.runtime.accounting.ledger import ledger
+from dpl_launcher.supervisor.stacks import parse_dump
 from support.ranks import on_ranks
 
 
@@ -29,3 +32,22 @@ def test_steps_and_memory_are_noted_without_a_synchronization():
     reading = ledger.read()
     assert reading.steps == 3
     assert reading.gpu_memory >= 2 * weight.nbytes
+
+
+@on_ranks("2-gpu")
+def test_a_stack_goes_on_into_the_thread_that_runs_backward():
+    dumps = []
+
+    def slow_hook(_):
+        agents_end, ranks_end = stack_requests.make_channel()
+        stack_requests.answer_on(ranks_end)
+        with agents_end:
+            dumps.extend(islice(filter(None, map(stack_requests.ask, [agents_end] * 60)), 1))
+
+    weight = torch.ones(2, device=dpl.device(), requires_grad=True)
+    weight.register_hook(slow_hook)
+    weight.sum().backward()
+    frames = parse_dump(*dumps)
+    own = [function for file, _, function in frames if file == __file__]
+    assert own == ["test_a_stack_goes_on_into_the_thread_that_runs_backward", "slow_hook"]
+    assert frames[-1][2] == "ask"

@@ -24,6 +24,8 @@ _LIBRARY = re.compile(
         ]
     )
 )
+_WAITING_FOR_AUTOGRAD = "/torch/autograd/graph.py"
+_STARTING_THREADS = "/threading.py", "/stack_requests.py"  # torch starts its own from C++
 _DEEPEST = 20
 ANSWER_TIME = 1.5  # for an agent to send its rank's stack
 _MOST_STACKS = 4
@@ -34,12 +36,16 @@ Frame = tuple[str, int, str]
 def parse_dump(dump: str) -> list[Frame]:
     """Returns the frames of a `faulthandler` dump, outermost first.
 
-    They are those of the thread that crashed, else of the main thread.
+    They are those of the thread that crashed, else of the main thread. If that waits for a backward
+    pass on a GPU, they go on with those of autograd's own thread.
     """
     threads = [block for block in dump.split("\n\n") if _FRAME.search(block)]
     if "Fatal Python error" in dump:
         threads = [block for block in threads if block.startswith("Current thread")] or threads
-    frames = _FRAME.findall(threads[-1]) if threads else []  # the main thread comes last
+    *others, frames = [_FRAME.findall(block) for block in threads] or [[]]  # the main one is last
+    if frames and frames[0][0].endswith(_WAITING_FOR_AUTOGRAD):
+        of_autograd = (each for each in others if not each[-1][0].endswith(_STARTING_THREADS))
+        frames = next(of_autograd, []) + frames
     return [
         (_unescape(file), int(line), function)
         for file, line, function in reversed(frames)
