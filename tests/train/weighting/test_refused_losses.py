@@ -88,6 +88,13 @@ def test_a_function_of_a_sum_that_every_rank_has_whole_is_right():
 
 
 @on_ranks("3-shm")
+def test_a_function_of_each_samples_mean_matches_though_it_has_as_many_steps_as_the_share_rows():
+    strict()
+    loss = LOSSES["a function of each sample's masked mean"]
+    assert_trains_as_one(functools.partial(script, loss=loss, size=12))
+
+
+@on_ranks("3-shm")
 def test_a_selection_is_refused_though_its_width_is_the_rows_of_a_share():
     def loss(out, y):
         boxes = out[:, 0][y[:, 1] >= 0]
@@ -227,7 +234,9 @@ OVER_A_NUMBER = {
 
 
 @on_ranks("3-shm", slow=["2-gpu"])
-@pytest.mark.parametrize(("size", "in_parts"), [(3, False), (7, False), (3, True), (11, True)])
+@pytest.mark.parametrize(
+    ("size", "in_parts"), [(3, False), (7, False), (12, False), (3, True), (11, True)]
+)
 @pytest.mark.parametrize("name", OVER_A_NUMBER)
 def test_a_sum_over_a_count_that_is_a_python_number_is_refused(name, size, in_parts):
     def loss(out, y):

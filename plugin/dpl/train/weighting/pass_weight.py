@@ -182,6 +182,8 @@ def _refuse_functions_of_masked_means(
 ) -> None:
     """A function of each sample's own mean is right, and that may be all that a single row has."""
     for mean in filter(None, map(as_mean, head.scalars_inside_others())) if rows > 1 else ():
+        if sources.is_of_one_sample(mean.node, rows):
+            continue
         if call.reached(owner.steppers) and not sources.depends_on_gather(mean.node):
             owner.objections.refuse_if(leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
 

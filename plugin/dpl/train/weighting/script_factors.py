@@ -57,6 +57,8 @@ def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFac
     if not any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1)):
         return ()
     means = tuple((rows, float(m.denominator), terms.product_of(m.scalings)) for m in scaled)
+    if rows and rows in head.divisors and len(divided) % rows == 0:  # a term for each sample
+        rows = 0
     sums = tuple(_factors_of_sum(head, node, rows) for node in divided[:_MOST_TERMS])
     return (PassFactors(means, sums),)
 
@@ -85,8 +87,8 @@ def _divisions(head: Head, node: Any) -> list[Any]:
 
 
 def _factors_of_sum(head: Head, node: Any, rows: float) -> _Factors:
-    """The rows are 0 unless the sum is over the whole share, and not divided by just those."""
-    is_of_share = rows not in head.divisors and terms.spans(node, rows)
+    """The rows are 0 unless the sum is over the whole share."""
+    is_of_share = terms.spans(node, rows) and not sources.is_of_one_sample(node, rows)
     by_divisions = terms.product_of(_divisions(head, node))
     return rows if is_of_share else 0, by_divisions, terms.product_of(head.above[node])
 

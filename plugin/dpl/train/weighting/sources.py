@@ -79,6 +79,10 @@ def entry_of(term: Any) -> TensorEntry | None:
     return None
 
 
+def is_of_one_sample(term: Any, rows: float) -> bool:
+    return (entry := entry_of(term)) is not None and entry.shape[0] == rows
+
+
 def _row_by_row(edge: Edge) -> Iterator[Edge]:
     """Yields an edge and those behind it, as far as each operation keeps its input's rows."""
     edges = [edge]
