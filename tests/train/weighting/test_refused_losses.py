@@ -1,6 +1,7 @@
 """A masked mean that dpl cannot weight by its count, or would weight twice, is refused."""
 
 import functools
+from itertools import islice
 
 import pytest
 import torch
@@ -92,6 +93,25 @@ def test_a_function_of_each_samples_mean_matches_though_it_has_as_many_steps_as_
     strict()
     loss = LOSSES["a function of each sample's masked mean"]
     assert_trains_as_one(functools.partial(script, loss=loss, size=12))
+
+
+@on_ranks("3-shm")
+def test_one_of_as_many_layers_as_the_share_has_rows_is_not_taken_for_a_sample():
+    def first_layer(out):
+        return out.expand(2, *out.shape)[0]
+
+    def root(out, y):
+        return (F.cross_entropy(first_layer(out[:, 1]), y[:, 1]) + 1).sqrt()
+
+    def over_a_number(out, y):
+        errors = first_layer(out).square().sum(-1) * (y >= 0)
+        return errors.sum() / max((y >= 0).sum().item(), 1)
+
+    train = functools.partial(script, read=lambda loader: islice(loader, 2), size=6)
+    with warned_on_some_rank("function of a mean.*weight_fn"):
+        train(Together({}), root)
+    with refused("by a Python number.*tensor"):
+        train(Together({}), over_a_number)
 
 
 @on_ranks("3-shm")

@@ -42,13 +42,8 @@ class Head(NamedTuple):
     def loops_over_share(self, rows: float) -> bool:
         """Says whether each mean is over one sample, which the script has picked from the share."""
         is_collected = self.collects or (rows > 1 and len(self.means) > 1)
-        found = (sources.entry_of(mean.node) for mean in self.means) if is_collected else ()
-        entries = [each for each in found if each and each.shape[0] == rows]
-        if not entries or len(entries) < len(self.means):
-            return False
-        # If an entry has that many rows too, it may be the last of as many layers of an RNN.
-        takes_all = len({each.place for each in entries}) == rows
-        return takes_all or all(each.shape[1:2] != [rows] for each in entries)
+        nodes = {mean.node for mean in self.means} if is_collected else set()
+        return bool(nodes) and sources.terms_of_samples(nodes, rows) == nodes
 
     def is_by_sample(self, rows: float) -> bool:
         """Says whether the loss has terms for each sample, whatever each of those is over."""

@@ -181,8 +181,10 @@ def _refuse_functions_of_masked_means(
     owner: TrainingGroup, head: Head, rows: int, call: BackwardCall
 ) -> None:
     """A function of each sample's own mean is right, and that may be all that a single row has."""
-    for mean in filter(None, map(as_mean, head.scalars_inside_others())) if rows > 1 else ():
-        if sources.is_of_one_sample(mean.node, rows):
+    means = list(filter(None, map(as_mean, head.scalars_inside_others()))) if rows > 1 else []
+    of_samples = sources.terms_of_samples((mean.node for mean in means), rows) if means else ()
+    for mean in means:
+        if mean.node in of_samples:
             continue
         if call.reached(owner.steppers) and not sources.depends_on_gather(mean.node):
             owner.objections.refuse_if(leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)

@@ -57,9 +57,12 @@ def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFac
     if not any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1)):
         return ()
     means = tuple((rows, float(m.denominator), terms.product_of(m.scalings)) for m in scaled)
-    if rows and rows in head.divisors and len(divided) % rows == 0:  # a term for each sample
-        rows = 0
-    sums = tuple(_factors_of_sum(head, node, rows) for node in divided[:_MOST_TERMS])
+    is_by_sample = rows and rows in head.divisors and len(divided) % rows == 0
+    of_samples = set(divided) if is_by_sample else sources.terms_of_samples(divided, rows)
+    sums = tuple(
+        _factors_of_sum(head, node, 0 if node in of_samples else rows)
+        for node in divided[:_MOST_TERMS]
+    )
     return (PassFactors(means, sums),)
 
 
@@ -87,8 +90,8 @@ def _divisions(head: Head, node: Any) -> list[Any]:
 
 
 def _factors_of_sum(head: Head, node: Any, rows: float) -> _Factors:
-    """The rows are 0 unless the sum is over the whole share."""
-    is_of_share = terms.spans(node, rows) and not sources.is_of_one_sample(node, rows)
+    """Gives 0 as the rows of a sum that is not over the whole share, so that it is not compared."""
+    is_of_share = terms.spans(node, rows)
     by_divisions = terms.product_of(_divisions(head, node))
     return rows if is_of_share else 0, by_divisions, terms.product_of(head.above[node])
 

@@ -6,7 +6,7 @@
 - The parameters alone, as in a penalty on their size. Every rank has that value too.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -79,8 +79,13 @@ def entry_of(term: Any) -> TensorEntry | None:
     return None
 
 
-def is_of_one_sample(term: Any, rows: float) -> bool:
-    return (entry := entry_of(term)) is not None and entry.shape[0] == rows
+def terms_of_samples(terms: Iterable[Any], rows: float) -> set[Any]:
+    """Finds the terms that are each over one sample, which the script has picked from the share."""
+    found = ((term, entry_of(term)) for term in terms)
+    entries = {term: entry for term, entry in found if entry and entry.shape[0] == rows}
+    # If an entry has that many rows too, it may be the last of as many layers of an RNN.
+    takes_all = len({entry.place for entry in entries.values()}) == rows
+    return {term for term, entry in entries.items() if takes_all or entry.shape[1:2] != [rows]}
 
 
 def _row_by_row(edge: Edge) -> Iterator[Edge]:
