@@ -1,6 +1,5 @@
 """--status knows the GPU's memory and autograd's thread, and never makes the host wait."""
 
-from itertools import islice
 from unittest import mock
 
 import torch
@@ -42,7 +41,10 @@ def test_a_stack_goes_on_into_the_thread_that_runs_backward():
         agents_end, ranks_end = stack_requests.make_channel()
         stack_requests.answer_on(ranks_end)
         with agents_end:
-            dumps.extend(islice(filter(None, map(stack_requests.ask, [agents_end] * 60)), 1))
+            for _ in range(60):  # on a busy host, an answer may come too late
+                if dump := stack_requests.ask(agents_end):
+                    dumps.append(dump)
+                    break
 
     weight = torch.ones(2, device=dpl.device(), requires_grad=True)
     weight.register_hook(slow_hook)

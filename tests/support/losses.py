@@ -68,6 +68,11 @@ def offloaded(out, y):
         return tokens(out, y)
 
 
+def first_labelled(y):
+    """Gives each sample a label at its first step, so that no sample's mean is over nothing."""
+    return y.index_fill(1, y.new_zeros(1), 0)
+
+
 def both(loss, out, y):
     return torch.stack([loss(out, y), loss(2 * out, y)])
 
@@ -94,13 +99,13 @@ LOSSES = {
     "the mean of a scalar, as after DataParallel": lambda out, y: tokens(out, y).mean(),
     "the mean of a selection's mean": lambda out, y: (2 * out[y >= 0].square().mean()).mean(),
     "reshaped": lambda out, y: tokens(out, y).unsqueeze(0).view(1, 1).squeeze().sum(),
-    "stacked terms": lambda out, y: torch.stack([tokens(out, y), tokens(2 * out, y)]).mean(),
+    "stacked terms": lambda out, y: both(tokens, out, y).mean(),
     "stacked terms with weights": lambda out, y: (
-        torch.stack([tokens(out, y), tokens(2 * out, y)]) * out.new_tensor([1, 0.5])
+        both(tokens, out, y) * out.new_tensor([1, 0.5])
     ).sum(),
     "terms in a vector": in_a_vector,
     "a dot product of terms": lambda out, y: torch.dot(
-        torch.stack([tokens(out, y), tokens(2 * out, y)]), out.new_tensor([1, 0.5])
+        both(tokens, out, y), out.new_tensor([1, 0.5])
     ),
     "Python's sum of a stack": lambda out, y: sum(both(tokens, out, y)),
     "a slice of a stack": lambda out, y: both(tokens, out, y)[1:].sum(),
@@ -116,9 +121,9 @@ LOSSES = {
         torch.stack([*map(summed, out, y)]).sqrt().mean()
     ),
     "a function of each sample's masked mean": lambda out, y: (
-        torch.stack([*map(F.cross_entropy, out, y.index_fill(1, y.new_zeros(1), 0))]).exp().mean()
+        torch.stack([*map(F.cross_entropy, out, first_labelled(y))]).exp().mean()
     ),
-    "stacked sums": lambda out, y: torch.stack([summed(out, y), summed(2 * out, y)]).sum(),
+    "stacked sums": lambda out, y: both(summed, out, y).sum(),
     "a stack of the samples' terms": lambda out, y: torch.stack(each_samples(out, y)).mean(),
     "a stack of the samples' sums": lambda out, y: torch.stack([*map(summed, out, y)]).mean(),
     "a mean of what a mask selects": lambda out, y: out.square().sum(-1)[y >= 0].mean(),

@@ -25,7 +25,8 @@ _LIBRARY = re.compile(
     )
 )
 _WAITING_FOR_AUTOGRAD = "/torch/autograd/graph.py"
-_STARTING_THREADS = "/threading.py", "/stack_requests.py"  # torch starts its own from C++
+# Python's threads begin in these files. torch starts autograd's threads from C++.
+_STARTING_THREADS = "/threading.py", "/stack_requests.py"
 _DEEPEST = 20
 ANSWER_TIME = 1.5  # for an agent to send its rank's stack
 _MOST_STACKS = 4
@@ -36,8 +37,8 @@ Frame = tuple[str, int, str]
 def parse_dump(dump: str) -> list[Frame]:
     """Returns the frames of a `faulthandler` dump, outermost first.
 
-    They are those of the thread that crashed, else of the main thread. If that waits for a backward
-    pass on a GPU, they go on with those of autograd's own thread.
+    They are those of the thread that crashed, else of the main thread. Where the main thread waits
+    for a backward pass on a GPU, the frames of autograd's own thread follow.
     """
     threads = [block for block in dump.split("\n\n") if _FRAME.search(block)]
     if "Fatal Python error" in dump:

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.loops import learner, load, pairs, strict
-from support.losses import IN_PARTS, LOSSES, script, summed, tokens
+from support.losses import IN_PARTS, LOSSES, first_labelled, script, summed, tokens
 from support.oracle import Together, assert_trains_as_one
 from support.ranks import on_ranks
 from support.told import refused, warned_on_some_rank
@@ -260,7 +260,7 @@ OVER_A_NUMBER = {
 @pytest.mark.parametrize("name", OVER_A_NUMBER)
 def test_a_sum_over_a_count_that_is_a_python_number_is_refused(name, size, in_parts):
     def loss(out, y):
-        y = y.index_fill(1, y.new_zeros(1), 0)
+        y = first_labelled(y)
         return OVER_A_NUMBER[name](out, y, (y >= 0).sum().item())
 
     def without_mask(out, y):
@@ -275,7 +275,7 @@ def test_a_sum_over_a_count_that_is_a_python_number_is_refused(name, size, in_pa
 
 
 def by_length(out, y):
-    y = y.index_fill(1, y.new_zeros(1), 0)
+    y = first_labelled(y)
     lengths = (y >= 0).sum(1).tolist()
     sums = (F.cross_entropy(a, b, reduction="sum") for a, b in zip(out, y, strict=True))
     return [each / length for each, length in zip(sums, lengths, strict=True)]

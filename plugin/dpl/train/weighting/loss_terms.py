@@ -118,14 +118,15 @@ def read_head(*losses: Tensor, rows: float = 0) -> Head:
 
 
 def _scalars_inside(outer: list[Any], stops_at: Callable[[Any], bool]) -> Iterator[Any]:
-    """It also looks through vectors, since terms may be stacked."""
-    nodes = list(outer)
+    """Yields the scalars behind these nodes, also behind vectors, since terms may be stacked."""
+    nodes, seen = list(outer), set(outer)
     for node in islice(filterfalse(stops_at, nodes), terms.NEAR_NODES):
         for source, number in edges_of(node):
             shape = _torch.output_shape(source, number)
             if not shape:
                 yield source
-            if (len(shape) < 2 or math.prod(shape) == 1) and source not in nodes:
+            if (len(shape) < 2 or math.prod(shape) == 1) and source not in seen:
+                seen.add(source)
                 nodes.append(source)
 
 

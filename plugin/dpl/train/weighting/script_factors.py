@@ -49,12 +49,11 @@ class PassFactors(NamedTuple):
 
 def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFactors, ...]:
     """Returns nothing, unless the loss has factors and this step compares them."""
+    if not (head.scalings and _is_due(owner)):
+        return ()
     scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
     divided = [node for node in head.others if terms.is_sum(node) and _divisions(head, node)]
-    # The steps of all optimizers are added up, since an idle one's count could stay due for ever.
-    # They take turns, so a check lasts for as many steps as there are optimizers.
-    steps = [stepper.drift.steps for stepper in owner.steppers] if scaled or divided else []
-    if not any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1)):
+    if not (scaled or divided):
         return ()
     means = tuple((rows, float(m.denominator), terms.product_of(m.scalings)) for m in scaled)
     is_by_sample = rows and rows in head.divisors and len(divided) % rows == 0
@@ -64,6 +63,13 @@ def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFac
         for node in divided[:_MOST_TERMS]
     )
     return (PassFactors(means, sums),)
+
+
+def _is_due(owner: TrainingGroup) -> bool:
+    # The steps of all optimizers are added up, since an idle one's count could stay due for ever.
+    # They take turns, so a check lasts for as many steps as there are optimizers.
+    steps = [stepper.drift.steps for stepper in owner.steppers]
+    return any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1))
 
 
 def compare_factors(owner: TrainingGroup, own: tuple[PassFactors, ...]) -> None:
@@ -79,7 +85,7 @@ def compare_factors(owner: TrainingGroup, own: tuple[PassFactors, ...]) -> None:
 
 
 def _by_term(by_pass: list[tuple[_Factors, ...]]) -> Iterator[list[_Factors]]:
-    """Leaves out the passes that lack some of the terms, or some number of a term."""
+    """Leaves out the passes that have fewer terms than others, or a 0 among a term's numbers."""
     most = max(map(len, by_pass), default=0)
     for term in zip(*(each for each in by_pass if len(each) == most), strict=True):
         yield list(filter(all, term))
@@ -119,9 +125,9 @@ def _is_weighted(by_pass: list[_Factors]) -> bool:
 
 
 def _is_over_count(by_pass: list[_Factors]) -> bool:
-    """Takes each pass's rows, and the sum's factor from its divisions alone and from all.
+    """Takes each pass's rows, the factor that the sum's divisions give, and its whole factor.
 
-    Either one shows that the term is right, if it is a constant or a constant over the rows.
+    The term is right if either factor is the same in all passes, alone or multiplied by the rows.
     """
     candidates = ((part, part * rows, whole, whole * rows) for rows, part, whole in by_pass)
     are_equal = [_are_close(each, 1e-5) for each in zip(*candidates, strict=True)]
