@@ -12,7 +12,9 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import repeat
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -24,11 +26,13 @@ from torch import Tensor, nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dpl
 from dpl.train.sharding.ownership import EvenBlocks
 
-BATCH = 1, 16  # no kernel computes, so its size changes only the memory
+TOKENS = 16  # of a sample. No kernel computes, so its size changes only the memory.
+SAMPLES = 1 << 16  # so that no job comes to the end of an epoch
 WARM_UP = 10  # steps, of which the last has no check for drift
 COLD = "all threads, cold"
 ELAPSED = "elapsed"  # until the step is queued, with the waits for the other rank
@@ -40,20 +44,43 @@ class System(NamedTuple):
     kind: str
     clips: bool = False
     shards: bool = False
+    passes: int = 0  # on a loader's samples, one each. With 0 there is one, on tokens that stay.
+    loader: Callable[..., Iterable[Any]] = dpl.DataLoader  # under dpl
 
 
-YARDSTICKS = {"No communication": System("silent"), "DDP": System("ddp")}
+def _with_yardsticks(systems: dict[str, System], passes: int = 0) -> dict[str, System]:
+    systems = {"No communication": System("silent"), "DDP": System("ddp")} | systems
+    return {name: system._replace(passes=passes) for name, system in systems.items()}
+
+
+def _weighted(*args: Any, **options: Any) -> Iterable[Any]:
+    """The ranks have different numbers of tokens, as they do on real text."""
+    return dpl.DataLoader(*args, weight_fn=lambda _: TOKENS - dpl.rank(), **options)
+
+
 # A job has one of these. Each pass looks at all wrapped models, and a script seldom has several.
 VARIANTS = {
-    "plain": {"DDP, bucket views": System("ddp-view"), "dpl": System("dpl")},
-    "clipped": {
-        "DDP, bucket views, clipped": System("ddp-view", clips=True),
-        "dpl, `max_grad_norm`": System("dpl", clips=True),
-    },
-    "sharded": {
-        "DDP, bucket views, ZeRO": System("ddp-view", shards=True),
-        "dpl, `shard=True`": System("dpl", shards=True),
-    },
+    "plain": _with_yardsticks({"DDP, bucket views": System("ddp-view"), "dpl": System("dpl")}),
+    "clipped": _with_yardsticks(
+        {
+            "DDP, bucket views, clipped": System("ddp-view", clips=True),
+            "dpl, `max_grad_norm`": System("dpl", clips=True),
+        }
+    ),
+    "sharded": _with_yardsticks(
+        {
+            "DDP, bucket views, ZeRO": System("ddp-view", shards=True),
+            "dpl, `shard=True`": System("dpl", shards=True),
+        }
+    ),
+    "loader": _with_yardsticks({"dpl, `DataLoader`": System("dpl")}, passes=1),
+    "accumulation": _with_yardsticks({"dpl, `no_sync()`": System("dpl")}, passes=4),
+    "weighted": _with_yardsticks(
+        {"dpl, `no_sync()`, `weight_fn`": System("dpl", loader=_weighted)}, passes=4
+    ),
+    "microbatches": _with_yardsticks(
+        {"dpl, `MicrobatchLoader`": System("dpl", loader=dpl.MicrobatchLoader)}, passes=4
+    ),
 }
 
 
@@ -73,10 +100,22 @@ class Gpt2(nn.Module):
         return nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
 
+def batches_for(system: System) -> Iterator[Any]:
+    if not system.passes:
+        return repeat([torch.zeros(1, TOKENS, dtype=torch.int64, device=dpl.device())])
+    dataset = TensorDataset(torch.zeros(SAMPLES, TOKENS, dtype=torch.int64))
+    if system.kind != "dpl":
+        sampler: Any = DistributedSampler(dataset, dpl.size(), dpl.rank())
+        return iter(DataLoader(dataset, sampler=sampler))
+    if system.loader is dpl.MicrobatchLoader:
+        whole = system.passes * dpl.size()
+        return iter(system.loader(dataset, whole, microbatch_size=1, shuffle=True))
+    return iter(system.loader(dataset, dpl.size(), shuffle=True))
+
+
 def build(system: System) -> Step:
     with dpl.device():
-        model: nn.Module = Gpt2()
-        tokens = torch.zeros(BATCH, dtype=torch.int64)
+        model: Any = Gpt2()
     parameters = list(model.parameters())
     optimizer: Optimizer = AdamW(parameters, fused=True)
     if system.kind == "dpl":
@@ -89,10 +128,28 @@ def build(system: System) -> Step:
             )
         model = DistributedDataParallel(model, gradient_as_bucket_view=system.kind == "ddp-view")
     clips_itself = system.clips and system.kind != "dpl"
+    batches, device = batches_for(system), dpl.device()
+    no_sync = getattr(optimizer if system.kind == "dpl" else model, "no_sync", nullcontext)
+    # dpl's loader has this function wrapped. The peers are built before that, and must not pay.
+    run_backward = torch.autograd._engine_run_backward
+
+    def loss_of(batch: Sequence[Tensor]) -> Any:
+        return model(batch[0].to(device, non_blocking=True))
+
+    def accumulate() -> None:
+        for number in range(1, system.passes + 1):
+            with no_sync() if number < system.passes else nullcontext():
+                (loss_of(next(batches)) / system.passes).backward()
 
     def step() -> None:
+        torch.autograd._engine_run_backward = run_backward
         optimizer.zero_grad()
-        model(tokens).backward()
+        if system.loader is dpl.MicrobatchLoader:
+            next(batches).backward(loss_of)
+        elif system.passes > 1:
+            accumulate()
+        else:
+            loss_of(next(batches)).backward()
         if clips_itself:
             nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
@@ -172,7 +229,7 @@ def main() -> None:
     dist.init_process_group("nccl")
     build(System("silent"))()  # cuBLAS's workspaces stay, and belong to no system
     steps, peaks = {}, {}
-    for name, system in (YARDSTICKS | VARIANTS[arguments.variant]).items():
+    for name, system in VARIANTS[arguments.variant].items():
         steps[name], peaks[name] = warmed_up(system)
     samples = sample_in_turns(steps, arguments.rounds)
     silent = next(iter(samples.values()))
