@@ -146,14 +146,22 @@ def output_shape(node: Any, number: int) -> Sequence[int]:
 def hook_after_accumulating(
     parameter: Tensor, hook: Callable[[Tensor], None]
 ) -> torch.utils.hooks.RemovableHandle:
-    """After swap_tensors, torch would add the hook to a dict that autograd no longer calls."""
+    """It takes a frozen parameter too. torch refuses that, but keeps a hook once it is there."""
+    is_trained = parameter.requires_grad
+    parameter.requires_grad_(True)
     handle: torch.utils.hooks.RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)
+    parameter.requires_grad_(is_trained)
+    # After swap_tensors, torch has added the hook to a dict that autograd no longer calls.
     parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks  # links it again
     return handle
 
 
+def count_hooks_after_accumulating(parameters: Iterable[Tensor]) -> int:
+    return sum(map(len, filter(None, map(attrgetter("_post_accumulate_grad_hooks"), parameters))))
+
+
 def hook_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], None]:
-    """As `register_hook`, which has the same trouble. Returns the call that removes the hook."""
+    """As `register_hook`, also after swap_tensors. Returns the call that removes the hook."""
     handle: torch.utils.hooks.RemovableHandle = parameter.register_hook(
         torch.utils.hooks.unserializable_hook(hook)  # or torch.save would warn of it
     )

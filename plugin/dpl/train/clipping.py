@@ -135,11 +135,12 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
 
 @tracing.traced(tracing.Kind.CLIPPING)
 @torch.no_grad()
-def scale_gradients(gradients: Gradients, factor: Tensor) -> None:
+def scale_gradients(gradients: Gradients, factor: Tensor | float) -> None:
+    factor = factor if isinstance(factor, Tensor) else _on_cpu(factor)
     if factor.is_cpu and factor.item() == 1:
         return
     kinds = _by_kind(gradients)
-    on_device = {device: factor.to(device) for device in {kind.device for kind, _ in kinds}}
+    on_device = {device: _moved(factor, device) for device in {kind.device for kind, _ in kinds}}
     for (device, dtype, is_sparse, is_small), alike in kinds:
         if is_sparse:
             alike = list(map(_torch.stored_values, alike))
@@ -157,6 +158,13 @@ def scale_gradients(gradients: Gradients, factor: Tensor) -> None:
             single = on_device[device].float()
             for gradient in alike:
                 gradient.mul_(single.view((1,) * gradient.dim()))
+
+
+def _moved(factor: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host would wait for the GPU, which a fill does not."""
+    if factor.is_cpu and device.type != "cpu":
+        return torch.full((), factor.item(), dtype=factor.dtype, device=device)
+    return factor.to(device)
 
 
 @layout_cache.by_layout

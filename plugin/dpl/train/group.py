@@ -114,8 +114,6 @@ class TrainingGroup:
             self.may_skip_pass = True
             if not is_foreign(thread := threading.current_thread()):
                 self.trainer = thread
-        for gradients in self.gradient_sets:
-            gradients.follow_weights()
 
     def note_caught_up(self) -> None:
         """This rank has made a pass or a step with the others, so only its weight now counts."""

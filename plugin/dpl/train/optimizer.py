@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from dpl import comparing
 from dpl.comm.engine.operation import Header
+from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train import mode_changes, seams
@@ -20,6 +21,7 @@ from dpl.train.batch_norm import SyncBatchNorm, interception
 from dpl.train.fsdp import model as fsdp
 from dpl.train.gradients.fusion import COMPRESSIONS
 from dpl.train.gradients.reducer import reducer_for
+from dpl.train.gradients.registry import Ownership
 from dpl.train.group import training_groups
 from dpl.train.joining.shadows import Shadows
 from dpl.train.replicas import copying, ddp_wrapper, outside_step
@@ -215,7 +217,7 @@ def DistributedOptimizer(
     replace_method(optimizer, "zero_grad", zero_grad)
     for inner in _optimizers_inside(optimizer).values():
         replace_method(inner, "step", partial(_step_inner, weakref.ref(stepper)))
-    vars(optimizer).update(no_sync=ownership.no_sync, grad_norm=None)
+    vars(optimizer).update(no_sync=partial(_no_sync, ownership), grad_norm=None)
     seams.set_hooks(optimizer, hooks)
     if isinstance(model, SplitModel):
         model._adopt(optimizer, stepper.rounds_by_stage)
@@ -258,6 +260,12 @@ def _register_model(stepper: Stepper) -> None:
         ddp_wrapper.wrap_forward()
     if stepper.settings.syncs_batch_norm:
         interception.wrap_plain_layers(apart_from=SyncBatchNorm)
+
+
+@no_compile
+def _no_sync(ownership: Ownership) -> AbstractContextManager[None]:
+    pass_weight.watch_backward_calls()
+    return ownership.no_sync()
 
 
 def _optimizers_inside(thing: object) -> dict[str, Optimizer]:

@@ -20,9 +20,10 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import Header, Operation, digest_of
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.events import Mark
-from dpl.train import layout_cache
+from dpl.train import clipping, layout_cache
 from dpl.train.gradients import edits, fusion
 from dpl.train.gradients.agreement import Layout, Sparse, Storage
+from dpl.train.gradients.pending_scale import Factor
 
 # The last bucket cannot overlap, so it should be a small part of the whole. Each one also costs a
 # round trip, so it should not be tiny.
@@ -115,7 +116,9 @@ class Bucket:
         # What follows holds for one pass.
         self.missing = set(self.ids)
         self.tally = self.missing, writers, self._stream_number
-        self.share = 0.0  # as it was when the bucket became full
+        # These two are as they were when the bucket became full. See pending_scale.py.
+        self.share = 0.0
+        self.pending_factor: Factor = 1.0
         self.operation: Operation | None = None
         self.reserved = False
         self._watch: edits.EditWatch | None = None
@@ -169,7 +172,10 @@ class Bucket:
             if self._writers.keys() != {stream.cuda_stream}:
                 self._follow_writers(watch.gradients, stream)
         _torch.foreach_copy_(memory.views, watch.gradients)
-        tensors.weigh(memory.flat, factor)
+        if isinstance(self.pending_factor, Tensor) and factor:
+            clipping.scale_gradients([memory.flat], self.pending_factor * factor)
+        else:
+            tensors.weigh(memory.flat, factor and factor * float(self.pending_factor))
         self._watch = watch
         watch.begin()
         return True

@@ -9,7 +9,7 @@ A set says what `p.grad` holds. A pass's first hook sets `in_pass`. It ends in o
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,6 +19,7 @@ from dpl import _torch
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
+from dpl.errors import DplError
 from dpl.train.gradients import fusion
 from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
@@ -28,6 +29,11 @@ from dpl.train.gradients.set_reducer import SetReducer
 if TYPE_CHECKING:
     from dpl.train.gradients.launching import PassLauncher
     from dpl.train.gradients.reducer import Reducer
+
+_UNSEEN_CALL = (
+    "this backward pass has not come through backward() or torch.autograd.backward(), so dpl could "
+    "not weight it under no_sync(). Use one of those, or leave no_sync() out."
+)
 
 
 class _AtEndOfTask:
@@ -67,6 +73,7 @@ class GradientSet(SetReducer):
         # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
         self._filling: dict[int, Bucket] | None = None
         self._launcher: PassLauncher | None = None
+        self._is_weighed = False  # `begin_call` has seen the backward call that is under way
         self._share = 0.0  # this rank's share when the current backward call began
 
     @property
@@ -96,16 +103,14 @@ class GradientSet(SetReducer):
         if not self.parameters:
             self.accumulation.clear()
             self.filled_at = {}
-        self.follow_weights()
-        unreduced = []
+        has_unreduced = False
         for parameter in self.parameters:
             key = id(parameter)
             if key not in had and key in earlier:
                 self._inherit(earlier[key])
             elif key in rehooked and parameter.grad is not None:
-                unreduced.append(parameter)
-        if unreduced:
-            self.accumulation.scale_late(unreduced)
+                has_unreduced = True
+        if has_unreduced:
             if self._reducer.is_in_pass:
                 self.in_pass = True
             else:
@@ -131,37 +136,24 @@ class GradientSet(SetReducer):
 
     @no_compile
     def _accumulated(self, parameter: Tensor) -> None:
-        if self._filling is None:
-            self._enter_task()
+        self.enter_task()
         filling = self._filling
         if filling and (bucket := filling.get(id(parameter))) and bucket.receive(parameter):
             assert self._launcher is not None
-            bucket.share = self._share
+            bucket.share, bucket.pending_factor = self._share, self.pending.factor
             self._launcher.launch(bucket, parameter, self.compression)
 
-    def _about_to_accumulate(self) -> None:
+    def enter_task(self) -> None:
+        """Does nothing but at the first gradient of a backward call."""
         if self._filling is not None:
             return
-        begins = not self.in_pass
-        self._enter_task()  # which completes the weight
-        if begins and self.is_local:
-            self.accumulation.drop_earlier_if_changed()
-        elif begins and not self.syncing and (self.reduced_since_step or self._covers_others()):
-            self.accumulation.keep_earlier()
-
-    def _covers_others(self) -> bool:
-        """True if this rank's share is so large that another may have weight 0, and skip the pass.
-
-        Only then is it worth copying gradients from before the last step, which are mostly zeros.
-        """
-        return self._owner.share * (self.scheduler.size - 1) > 1 - 1e-9
-
-    def _enter_task(self) -> None:
         self._filling = {}
         _AtEndOfTask(self._leave_task)
         if self.reduces:
             self.in_pass = True
             self._reducer.watch_task()
+            if not self._is_weighed and self._local_weight() != 1:
+                raise DplError(_UNSEEN_CALL)
             if self.sends_early and (launcher := self._reducer.begin_launching(self)):
                 self._launcher, self._filling, self._share = launcher, self.buckets.of, self.share()
         self._tallies[:] = [self.buckets.tallies if self._filling else {}]
@@ -181,27 +173,52 @@ class GradientSet(SetReducer):
     def no_sync(self) -> Iterator[None]:
         self._no_sync_depth += 1
         try:
-            self.follow_weights()
             yield
         finally:
             self._no_sync_depth -= 1
-            self.follow_weights()
+            if not self._stays_local:  # as after a pass that has raised
+                self.accumulation.clear()
 
-    @no_compile
-    def follow_weights(self) -> None:
-        """Sets the factor for local passes. Called whenever it may have changed."""
-        if (self.syncing and not self.is_local) or self.dormant or not self.parameters:
-            self.accumulation.clear()
-            return
+    @property
+    def _stays_local(self) -> bool:
+        """Says whether a pass would add to gradients that are later reduced at a share of 1/N."""
+        return (self.is_local or not self.syncing) and not self.dormant
+
+    def _local_weight(self) -> float:
+        """While the total weight is unknown this is NaN, and so differs from 1."""
         size, share = self.scheduler.size, self._owner.share
-        factor = 1.0 if share == 1 / size else share * size
-        self.accumulation.factor = factor
-        # While the total weight is unknown the factor is NaN, and so differs from 1.
-        if factor != 1 or self.reduced_since_step:
-            self.accumulation.intercept(self._about_to_accumulate)
+        return share * size if self._stays_local and share != 1 / size else 1.0
+
+    @property
+    def weighs_calls(self) -> bool:
+        """Says whether the set needs `begin_call`, also outside a loop over microbatches."""
+        if not self._stays_local:
+            return False
+        return self._local_weight() != 1 or self.reduced_since_step or self.accumulation.has_earlier
+
+    def begin_call(self, call_ends: ExitStack) -> float:
+        """Comes before a backward call that will reach the set. Returns how much that counts."""
+        begins = not (self.in_pass or self._is_weighed)
+        if begins and self.is_local:
+            self.accumulation.drop_earlier_if_changed()
+        elif begins and not self.syncing and (self.reduced_since_step or self._covers_others()):
+            self.accumulation.keep_earlier()
+        call_ends.callback(setattr, self, "_is_weighed", self._is_weighed)
+        self._is_weighed = True
+        # A pending factor rounds differently on each rank, so what it has scaled must be reduced.
+        self.in_pass |= self._reducer.is_held
+        return self._local_weight()
+
+    def _covers_others(self) -> bool:
+        """True if this rank's share is so large that another may have weight 0, and skip the pass.
+
+        Only then is it worth copying gradients from before the last step, which are mostly zeros.
+        """
+        return self._owner.share * (self.scheduler.size - 1) > 1 - 1e-9
 
     def end_local_pass(self) -> None:
         self.in_pass, self.is_local, self.is_shadowed = False, True, False
+        self.pending.apply()
         self.accumulation.after_pass()
         self.buckets.expect_again()
 
@@ -215,13 +232,12 @@ class GradientSet(SetReducer):
     ) -> list[Bucket]:
         """Returns the buckets that the caller must still deliver."""
         if decision.correction:
+            self.pending.apply()
             self.accumulation.take_off_earlier(decision.correction)
         usable = self.reduce(comm, held, decision)
         self.in_pass = self.is_local = self.has_unreduced = False
         self.reduced_since_step, self.is_shadowed = True, shadowed
         self.accumulation.clear()
-        if not self.syncing:  # step() has reduced inside no_sync()
-            self.follow_weights()
         return usable
 
     def broadcast_from(self, comm: Communicator, root: int) -> None:

@@ -88,6 +88,15 @@ class Reducer:
     def is_in_pass(self) -> bool:
         return self.backward is not Backward.IDLE
 
+    @property
+    def is_held(self) -> bool:
+        return self.backward in (Backward.HELD, Backward.HELD_LAST)
+
+    def end_call(self) -> None:
+        """Leaves the script the true gradients, also after a backward call that has raised."""
+        for gradients in () if self.is_held else self.sets.all():
+            gradients.pending.apply()
+
     def follow_parameters(self) -> None:
         for stepper in self.owner.steppers:
             stepper.follow_parameters(in_pass=True)
@@ -177,6 +186,7 @@ class Reducer:
                 self._end_pass(meeting)
         finally:
             self.backward = Backward.IDLE
+            self.end_call()
 
     def hold(self) -> None:
         self.backward = Backward.HELD

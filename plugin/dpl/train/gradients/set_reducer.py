@@ -24,10 +24,10 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.train import layout_cache
 from dpl.train.gradients import embedding_rows, fusion, norm_cache
-from dpl.train.gradients.accumulation import requiring_grad
 from dpl.train.gradients.agreement import Decision, GradState, Layout, Sparse
 from dpl.train.gradients.buckets import Bucket, Buckets
 from dpl.train.gradients.norm_cache import NormCache
+from dpl.train.gradients.pending_scale import PendingScale
 
 
 class SetReducer(ABC):
@@ -37,6 +37,7 @@ class SetReducer(ABC):
         self.parameters: list[Tensor] = []
         self.ids: set[int] = set()
         self.buckets = Buckets(name)
+        self.pending = PendingScale(self.parameters, own_hooks=1)
         self.wants_norm = False
         self.norm_cache: NormCache | None = None
         self._embedding_slots: tuple[int, ...] = ()  # see embedding_rows.py
@@ -64,6 +65,7 @@ class SetReducer(ABC):
 
     def hook(self, parameters: Iterable[Tensor], embedding_ids: Container[int] = ()) -> set[int]:
         """Makes these the parameters. Returns the ids of those that have gained or lost a hook."""
+        self.pending.apply()
         members = {id(p): p for p in parameters if _can_have_gradient(p)}
         changed = set()
         for key, (hook, attributes) in list(self._hooks.items()):
@@ -74,8 +76,7 @@ class SetReducer(ABC):
         counting = partial(_native.count_gradient, self._tallies, self._accumulated)
         for key, parameter in members.items():
             if key not in self._hooks:
-                with requiring_grad(parameter):
-                    hook = _torch.hook_after_accumulating(parameter, counting)
+                hook = _torch.hook_after_accumulating(parameter, counting)
                 self._hooks[key] = hook, vars(parameter)
                 changed.add(key)
         self._rearranged |= list(map(id, self.parameters)) != list(members)
@@ -111,6 +112,7 @@ class SetReducer(ABC):
         """Reduces what no bucket has. Returns the buckets that the caller must still deliver."""
         usable = self.buckets.settle(self.scheduler, decision.stale)
         left = self.buckets.slots_outside(usable) if usable else range(len(self.parameters))
+        self.pending.apply(left)
         if self._planned_for != (decision.layout, held.fingerprint) or self._rearranged:
             self._plan(comm, decision.layout)
             self._planned_for, self._rearranged = (decision.layout, held.fingerprint), False

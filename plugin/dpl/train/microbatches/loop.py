@@ -1,31 +1,34 @@
 """Weights the backward calls inside one loop over microbatches, and notices misuse of that loop.
 
-Each gradient is multiplied by its microbatch's fraction of this rank's weight as it arrives at its
-parameter. So `p.grad` sums to the gradient of the mean over the rank's share, and the reduction
-weights that like any other pass. Scaling the loss instead would scale a backward pass in stages
-twice, and would miss a gradient that a `Function` injects.
+Each microbatch's gradient counts by its fraction of this rank's weight: see weighting/incoming.py.
+So `p.grad` sums to the gradient of the mean over the rank's share, and the reduction weights that
+like any other pass.
 
 Where the loss has a count of its own, weighting/microbatch_counts.py corrects that fraction.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dpl import _torch
-from dpl.comm.no_compile import no_compile
+from dpl.comm import world
 from dpl.errors import DplError
-from dpl.train import graphs
+from dpl.train.gradients.pending_scale import PendingScale
 from dpl.train.group import TrainingGroup
 from dpl.train.loader.iteration import Batch
+from dpl.train.weighting import counts
 from dpl.train.weighting.backward_call import BackwardCall, is_parameter
+from dpl.train.weighting.earlier_gradients import EarlierGradients
 from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.microbatch_counts import MicrobatchCounts
+
+# The fraction for a count of 0 that lies on a GPU. It is as good as 0, but can be divided by.
+_NEXT_TO_NOTHING = 2.0**-50
 
 
 class MicrobatchLoop:
@@ -38,17 +41,21 @@ class MicrobatchLoop:
         self.weight: float | None = None
         self.fraction: Tensor | float = 1.0
         self.is_filler = self._has_count = False
-        self.counts = MicrobatchCounts(owner)
+        # The gradients of a world of one are in no gradient set, which would have such a scale.
+        steppers = owner.steppers if world.size() == 1 else ()
+        wrapped = {id(p): p for each in steppers for p in each.replica.parameters}
+        self.wrapped_ids = wrapped.keys()
+        self.pending = PendingScale(list(wrapped.values()), own_hooks=0)
+        self.earlier = EarlierGradients(owner, self.pending)
+        self.counts = MicrobatchCounts(owner, self.earlier)
+        self.may_retry = False
         self.parts = 0  # the microbatches that this rank runs, filler included
         # What the last backward call's loss has counted as a mean over. None if it was a sum.
         self.counted: Tensor | float | None = None
         self.communicator = ""  # names what makes the passes collective, if anything does
-        # Told of the parameters that a backward call is about to reach.
-        self.on_parameters: Callable[[list[Tensor]], None] | None = None
         self.calls = 0  # of backward()
         self.has_unused = False  # a microbatch has had no such call
         self.is_unfinished = False  # the script has left the loop after one
-        self._scaled: set[Any] = set()  # the accumulating nodes that have a hook
         # For each optimizer, a parameter, and its gradient as the last call left it.
         self._left: list[tuple[weakref.ref[Tensor], tuple[int, int] | None]] = []
 
@@ -86,44 +93,25 @@ class MicrobatchLoop:
             self.counted, weight = self.counts.add_microbatch(head, self.weight, call)
             if self.weight and (isinstance(weight, Tensor) or weight != self.weight):
                 self.fraction = weight * (self.fraction / self.weight)
+                if isinstance(self.fraction, Tensor):
+                    self.fraction = counts.unless_zero(self.fraction, _NEXT_TO_NOTHING)
         else:
             self.counted = self.weight
         if is_sum:
             self.counted = None
-        self.scale_gradients(call)
 
-    def scale_gradients(self, call: BackwardCall) -> None:
-        """Leaves other leaves alone, such as the tensor at which the script has cut its graph."""
+    @property
+    def needs_parameters(self) -> bool:
+        """Says whether it matters which parameters the next backward call reaches."""
         is_whole = not isinstance(self.fraction, Tensor) and self.fraction == 1
-        if is_whole and self.on_parameters is None and not self.counts.has_counts:
-            return
-        behind, steppers = graphs.leaves_behind(call.roots), self._owner.steppers
-        reached = [(leaf, node) for leaf, node in behind if is_parameter(leaf, steppers)]
-        parameters = [parameter for parameter, _ in reached]
-        if self.on_parameters is not None:
-            self.on_parameters(parameters)
-        self.counts.reach(parameters)
-        if is_whole:
-            return
-        nodes = [node for _, node in reached if node not in self._scaled]
-        handles = [node.register_prehook(self._scale) for node in nodes]
-        self._scaled.update(nodes)
+        return not is_whole or self.may_retry or self.counts.has_counts
 
-        def unhook() -> None:
-            self._scaled.difference_update(nodes)
-            for handle in handles:
-                handle.remove()
-
-        call.hooks.callback(unhook)
-
-    @no_compile
-    def _scale(self, gradients: Sequence[Tensor | None]) -> tuple[Tensor] | None:
-        if (gradient := gradients[0]) is None:
-            return None
-        if isinstance(self.fraction, Tensor):
-            return ((gradient * self.fraction).to(gradient),)
-        # A mean over no terms is NaN, which no factor would remove.
-        return (gradient * self.fraction if self.fraction else torch.zeros_like(gradient),)
+    def keep_earlier(self, reached: Mapping[int, tuple[Tensor, Any]]) -> None:
+        """Takes the leaves of a backward call by their ids, before that changes their gradients."""
+        if self.may_retry or self.counts.has_counts:
+            steppers, new = self._owner.steppers, reached.keys() - self.earlier.reached.keys()
+            leaves = (reached[key][0] for key in new)
+            self.earlier.keep([leaf for leaf in leaves if is_parameter(leaf, steppers)])
 
     def _note_gradients(self) -> None:
         self._left = []

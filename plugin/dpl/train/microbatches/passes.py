@@ -99,7 +99,7 @@ class Microbatches:
             with self._as_one_pass(call_site()) as (loop, parts):
                 if world.size(self._group) < world.size():
                     loop.communicator = "a group= that may be for tensor parallelism"
-                loop.on_parameters = None if loop.communicator else rollback.add_gradients
+                loop.may_retry = not loop.communicator
                 while True:
                     try:
                         for part in parts():
@@ -111,6 +111,7 @@ class Microbatches:
                         search.failed(self._with_samples(), self._number, loop.communicator)
                     gc.collect()  # the failed pass may hold its activations in a cycle
                     rollback.restore()
+                    loop.earlier.restore()
                     loss.reset()
                     self._cut_again()
         finally:
@@ -176,7 +177,8 @@ class Microbatches:
                 loop.is_unfinished = loop.calls > 0
                 raise
             finally:
-                loop.weight = loop.on_parameters = None
+                loop.weight = None
+                loop.pending.apply()
                 self._batch.iteration.has_had_pass |= loop.calls > 0
         loop.counts.after_reduction()
         if trains and owner.scheduler.size == 1:  # whose passes end in no round

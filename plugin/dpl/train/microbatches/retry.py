@@ -37,10 +37,9 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class Rollback:
-    """The buffers of all wrapped models, and the gradients, as they were before the share began."""
+    """The buffers of all wrapped models, as they were before the share began."""
 
     def __init__(self) -> None:
-        self._gradients: dict[int, tuple[Tensor, Tensor | None]] = {}
         modules: dict[int, nn.Module] = {}
         for group in training_groups():
             for stepper in group.steppers:
@@ -61,13 +60,6 @@ class Rollback:
             else:
                 self._versions.append((name, buffer, _torch.version(buffer)))
 
-    def add_gradients(self, parameters: list[Tensor]) -> None:
-        """Called before each backward call. After zero_grad() there is nothing to copy."""
-        for parameter in parameters:
-            if id(parameter) not in self._gradients:
-                earlier = None if parameter.grad is None else parameter.grad.detach().clone()
-                self._gradients[id(parameter)] = parameter, earlier
-
     @torch.no_grad()
     def restore(self) -> None:
         for name, buffer, version in self._versions:
@@ -81,12 +73,6 @@ class Rollback:
                 buffer.copy_(earlier)
             else:
                 buffer.data = earlier.clone()
-        for parameter, saved in self._gradients.values():
-            # In place, since a bucket that has left would keep a dropped gradient's memory in use.
-            if parameter.grad is not None:
-                parameter.grad.zero_()
-                if saved is not None:
-                    parameter.grad.add_(saved)
 
 
 def _can_change(buffer: Tensor) -> bool:

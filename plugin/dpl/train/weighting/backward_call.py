@@ -28,6 +28,11 @@ class BackwardCall(NamedTuple):
     hooks: ExitStack  # closed when the call returns
 
     @property
+    def is_nested(self) -> bool:
+        """True for a part of another pass, as under reentrant checkpointing."""
+        return _torch.current_task() != -1
+
+    @property
     def losses(self) -> list[Tensor]:
         """The roots, if all of them are scalars that an operation has made."""
         found = [r for r in self.roots if isinstance(r, Tensor) and r.numel() == 1 and r.grad_fn]
@@ -38,6 +43,13 @@ class BackwardCall(NamedTuple):
         if self.inputs:
             return (getattr(getattr(each, "node", 0), "variable", each) for each in self.inputs)
         return (leaf for leaf, _ in graphs.leaves_behind(self.roots))
+
+    def accumulating_nodes(self) -> dict[int, tuple[Tensor, Any]]:
+        """Finds each leaf that gets a gradient, by its id, with the node that accumulates it."""
+        found = {id(pair[0]): pair for pair in graphs.leaves_behind(self.roots)}
+        if not self.inputs:
+            return found
+        return {key: found[key] for key in found.keys() & map(id, self.leaves())}
 
     def hides_parameters(self) -> bool:
         """True if all that the call can train lies inside reentrant checkpoints.

@@ -9,18 +9,16 @@ Usually the division comes after the reduction, so that buckets can leave during
 """
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from dpl.comm import world
-from dpl.train import clipping, dtensors
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.local import is_local
 from dpl.train.weighting import counts, script_factors
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.counts import Count, Counted
+from dpl.train.weighting.earlier_gradients import EarlierGradients
 from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.terms import MeanTerm
 
@@ -46,10 +44,8 @@ _HELD_BACK = (
 class MicrobatchCounts:
     """Follows one loop over microbatches."""
 
-    def __init__(self, owner: TrainingGroup) -> None:
-        self._owner = owner
-        self._reached: dict[int, Tensor] = {}
-        self._earlier: dict[int, Tensor] = {}  # by a parameter's id: a copy of what it held
+    def __init__(self, owner: TrainingGroup, earlier: EarlierGradients) -> None:
+        self._owner, self._earlier = owner, earlier
         self._is_early: bool | None = None  # decided at the first backward call
         self._was_held_back = False
         self._late_factor: Count = 1.0
@@ -99,7 +95,7 @@ class MicrobatchCounts:
             or any(p.grad is not None or p.dtype is torch.float16 for p in self._shared().values())
         )
         self._was_held_back = self._fsdp_holds_back()
-        self._keep_earlier(self._shards())
+        self._earlier.keep(self._shards())
 
     def _counts_of(self, head: Head, call: BackwardCall) -> list[Count]:
         for mean in head.means:
@@ -113,18 +109,6 @@ class MicrobatchCounts:
     @property
     def has_counts(self) -> bool:
         return bool(self._counted)
-
-    def reach(self, parameters: Iterable[Tensor]) -> None:
-        """Takes the parameters of a backward call, before that changes their gradients."""
-        if self._counted:
-            self._keep_earlier(parameters)
-
-    def _keep_earlier(self, parameters: Iterable[Tensor]) -> None:
-        for parameter in parameters:
-            if id(parameter) not in self._reached:
-                self._reached[id(parameter)] = parameter
-                if (gradient := _gradient_of(parameter)) is not None:
-                    self._earlier[id(parameter)] = gradient.detach().clone()
 
     # The end of the loop.
 
@@ -142,21 +126,23 @@ class MicrobatchCounts:
                 is_early = any(wishes)
         if totals is None:
             return
-        factor, reached = self._unit * _rows_per_count(totals), self._reached
+        factor, reached = self._unit * _rows_per_count(totals), self._earlier.reached
         if owner.reducer and not all(is_local(reached[key]) for key in self._not_shared()):
             owner.reducer.follow_parameters()  # they may be new in the model
         own_keys = self._not_shared()
-        self._divide([reached[key] for key in own_keys], self._unit * _rows_per_count(own))
+        if own_keys:
+            own_factor = self._unit * _rows_per_count(own)
+            self._earlier.scale_added([reached[key] for key in own_keys], own_factor)
         if is_early:
-            self._divide([reached[key] for key in reached.keys() - own_keys], factor)
+            self._earlier.scale_added([reached[key] for key in reached.keys() - own_keys], factor)
         else:
             self._late_factor = factor
         self._totals = totals
 
     def after_reduction(self) -> None:
-        factor, self._earlier, self._reached = self._late_factor, {}, {}
-        if isinstance(factor, Tensor) or factor != 1:
-            self._divide(self._shared().values(), factor)
+        self._earlier.clear()
+        if isinstance(factor := self._late_factor, Tensor) or factor != 1:
+            self._earlier.scale_added(list(self._shared().values()), factor)
         if (totals := self._totals) is not None:
             self._check(totals)
 
@@ -182,22 +168,6 @@ class MicrobatchCounts:
         if self._was_held_back or self._fsdp_holds_back():
             objections.refuse_if(excess != 0, _HELD_BACK, speaks)
 
-    @torch.no_grad()
-    def _divide(self, parameters: Iterable[Tensor], factor: Count) -> None:
-        """Scales what the loop has added to these parameters' gradients."""
-        if not isinstance(factor, Tensor) and factor == 1:
-            return
-        held = {id(p): g for p in parameters if (g := _gradient_of(p)) is not None}
-        pairs = [(held[key], earlier) for key, earlier in self._earlier.items() if key in held]
-        for gradient, earlier in pairs:
-            gradient.sub_(earlier)
-        if held:
-            if not isinstance(factor, Tensor):
-                factor = torch.full((), factor, dtype=torch.float64, device=world.device())
-            clipping.scale_gradients(list(held.values()), factor)
-        for gradient, earlier in pairs:
-            gradient.add_(earlier)
-
     def _shards(self) -> list[Tensor]:
         steppers = self._owner.steppers
         return [p for each in steppers for _, p in each.replica.inventory.sharded]
@@ -209,7 +179,7 @@ class MicrobatchCounts:
         return {id(p): p for p in (*reduced, *self._shards())}
 
     def _not_shared(self) -> set[int]:
-        return self._reached.keys() - self._shared().keys()
+        return self._earlier.reached.keys() - self._shared().keys()
 
     def _fsdp_holds_back(self) -> bool:
         return any(model.holds_gradients_back for model in self._owner.fsdp_models)
@@ -223,11 +193,6 @@ def _spread(first: Count, *others: Count) -> Count:
 def _divisor_in_pass(mean: MeanTerm) -> Count:
     """A sum has a gradient even where its count is 0, as a loss over the positive anchors has."""
     return counts.unless_zero(counts.plain_if_on_cpu(mean.denominator), 1)
-
-
-def _gradient_of(parameter: Tensor) -> Tensor | None:
-    gradient = parameter.grad
-    return dtensors.shard_of(gradient) if gradient is not None else None
 
 
 def _rows_per_count(sums: list[Count]) -> Count:

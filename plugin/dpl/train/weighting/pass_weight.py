@@ -17,6 +17,7 @@ from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
 from dpl.train.weighting import (
     hidden_counts,
+    incoming,
     loss_terms,
     negatives,
     script_factors,
@@ -29,6 +30,7 @@ from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.terms import as_mean, leaves_out
 
 if TYPE_CHECKING:
+    from dpl.train.microbatches.loop import MicrobatchLoop
     from dpl.train.step import Stepper
 
 _MIXED = (
@@ -110,17 +112,18 @@ def weigh_pass(owner: TrainingGroup, call: BackwardCall) -> None:
     2. The counts and reductions that autograd has recorded at the head of the loss.
     3. The rows of this rank's share of the loader's batch.
     """
-    tracker = owner.tracker
-    loop = tracker.microbatch_loop if tracker else None
-    if _torch.current_task() != -1:  # a part of another pass, as under reentrant checkpointing
-        if loop and loop.weight is not None:
-            loop.scale_gradients(call)
-        return
-    steppers = owner.steppers
+    loop = owner.tracker.microbatch_loop if owner.tracker else None
+    if not call.is_nested:
+        loop = loop if loop and loop.begin_call(call) else None
+        _weigh_loss(owner, call, loop)
+    incoming.scale_incoming(owner, call, loop if loop and loop.weight is not None else None)
+
+
+def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop | None") -> None:
+    """Chooses the batch's weight, and scales the terms of the loss that count otherwise."""
+    tracker, steppers = owner.tracker, owner.steppers
     for stepper in steppers:
         stepper.look_for_lost_hooks()
-    if loop and not loop.begin_call(call):
-        loop = None
     if tracker:
         tracker.before_backward(call)  # which sets the script's weight, or rows
     # A pipeline has its own weights.

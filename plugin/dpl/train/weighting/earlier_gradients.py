@@ -1,0 +1,60 @@
+"""Tells what a loop over microbatches has added to the gradients from what they held before.
+
+The loop's own part may have to be divided by a count, or be taken out again for a retry. After a
+plain zero_grad() nothing was there before, and nothing is copied.
+"""
+
+import torch
+from torch import Tensor
+
+from dpl.train import clipping, dtensors
+from dpl.train.gradients.pending_scale import Factor, PendingScale
+from dpl.train.group import TrainingGroup
+from dpl.train.layout_cache import gradients_of
+
+
+class EarlierGradients:
+    def __init__(self, owner: TrainingGroup, pending: PendingScale) -> None:
+        """`pending` is the loop's own, beside those of the group's gradient sets."""
+        self._owner, self._pending = owner, pending
+        self.reached: dict[int, Tensor] = {}  # the parameters, by their ids
+        self._copies: dict[int, Tensor] = {}  # likewise
+
+    def keep(self, parameters: list[Tensor]) -> None:
+        """Takes parameters that the loop is about to reach for the first time."""
+        self.reached.update(zip(map(id, parameters), parameters, strict=True))
+        for key, gradient in self._true_gradients(parameters).items():
+            self._copies[key] = gradient.detach().clone()
+
+    @torch.no_grad()
+    def scale_added(self, parameters: list[Tensor], factor: Factor) -> None:
+        """Scales what the loop has added to these parameters' gradients."""
+        if not isinstance(factor, Tensor) and factor == 1:
+            return
+        held = self._true_gradients(parameters)
+        pairs = [(held[key], earlier) for key, earlier in self._copies.items() if key in held]
+        for gradient, earlier in pairs:
+            gradient.sub_(earlier)
+        clipping.scale_gradients(list(held.values()), factor)
+        for gradient, earlier in pairs:
+            gradient.add_(earlier)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for key, gradient in self._true_gradients(list(self.reached.values())).items():
+            # In place, since a bucket that has left would keep a dropped gradient's memory in use.
+            gradient.zero_()
+            if key in self._copies:
+                gradient.add_(self._copies[key])
+
+    def clear(self) -> None:
+        self.reached, self._copies = {}, {}
+
+    def _true_gradients(self, parameters: list[Tensor]) -> dict[int, Tensor]:
+        """Returns those that exist, by their parameters' ids, with no factor pending."""
+        held = [p for p in parameters if p.grad is not None]
+        ids = set(map(id, held))
+        for scale in self._pending, *(each.pending for each in self._owner.gradient_sets):
+            if ids and not ids.isdisjoint(map(id, scale.parameters)):
+                scale.apply()
+        return dict(zip(map(id, held), map(dtensors.shard_of, gradients_of(held)), strict=True))
