@@ -27,10 +27,20 @@ def nodes_behind(roots: Iterable[Root]) -> Iterator[Any]:
 
 
 def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
-    """Yields each tensor that gets a gradient, with the node that accumulates it."""
-    for node in nodes_behind(roots):
-        if not node.next_functions and isinstance(leaf := getattr(node, "variable", None), Tensor):
+    """Yields each tensor that gets a gradient, with the node that accumulates it.
+
+    It does not use `nodes_behind`, since each microbatch pays for this walk of the whole graph.
+    """
+    nodes = list(dict.fromkeys(filter(None, map(_node_of, roots))))
+    seen = {None, *nodes}
+    for node in nodes:
+        edges = node.next_functions
+        if not edges and isinstance(leaf := getattr(node, "variable", None), Tensor):
             yield leaf, node
+        for following, _ in edges:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
 
 
 def behind_hooks(edge: Edge) -> Edge:

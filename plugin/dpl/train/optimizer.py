@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from dpl import comparing
 from dpl.comm.engine.operation import Header
-from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train import mode_changes, seams
@@ -21,7 +20,6 @@ from dpl.train.batch_norm import SyncBatchNorm, interception
 from dpl.train.fsdp import model as fsdp
 from dpl.train.gradients.fusion import COMPRESSIONS
 from dpl.train.gradients.reducer import reducer_for
-from dpl.train.gradients.registry import Ownership
 from dpl.train.group import training_groups
 from dpl.train.joining.shadows import Shadows
 from dpl.train.replicas import copying, ddp_wrapper, outside_step
@@ -191,19 +189,12 @@ def DistributedOptimizer(
     weakref.finalize(model, reducer.sets.release, ownership, True).atexit = False
     if reset_on_mode_change:
         mode_changes.wrap_train()
-    if loss_reduction == "sum":
-        pass_weight.watch_backward_calls()
 
     def add_param_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         stepper.follow_parameters()
         if len(stepper.ranks) > 1:
             stepper.round.copy_new_parameters(Header(stepper.channel, "add_param_group"))
-
-    def zero_grad(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        stepper.look_for_lost_hooks()
-        return result
 
     hooks = StateHooks(stepper)
     if shard:
@@ -214,10 +205,9 @@ def DistributedOptimizer(
     else:
         replace_method(optimizer, "step", stepper.step)
     replace_method(optimizer, "add_param_group", add_param_group)
-    replace_method(optimizer, "zero_grad", zero_grad)
     for inner in _optimizers_inside(optimizer).values():
         replace_method(inner, "step", partial(_step_inner, weakref.ref(stepper)))
-    vars(optimizer).update(no_sync=partial(_no_sync, ownership), grad_norm=None)
+    vars(optimizer).update(no_sync=ownership.no_sync, grad_norm=None)
     seams.set_hooks(optimizer, hooks)
     if isinstance(model, SplitModel):
         model._adopt(optimizer, stepper.rounds_by_stage)
@@ -249,23 +239,18 @@ def _start_from_first_rank(stepper: Stepper, compared: tuple[tuple[str, Any], ..
 
 
 def _register_model(stepper: Stepper) -> None:
-    """Makes the model known to the engine, to batch norm's layers, and to a DDP wrapper."""
+    """Makes the model known to the engine, to backward(), to batch norm and to a DDP wrapper."""
     owner, model = stepper.owner, stepper.replica.model
     recency = 1 + max(each.models.recency for each in training_groups())
     microbatches = model.microbatches if isinstance(model, SplitModel) else 1
     owner.models.add(model, recency, stepper.settings.syncs_batch_norm, microbatches)
     owner.scheduler.set_join_hook(Shadows(owner))
     if len(stepper.ranks) > 1:
+        pass_weight.watch_backward_calls()
         interception.wrap_torchs_sync_layer()
         ddp_wrapper.wrap_forward()
     if stepper.settings.syncs_batch_norm:
         interception.wrap_plain_layers(apart_from=SyncBatchNorm)
-
-
-@no_compile
-def _no_sync(ownership: Ownership) -> AbstractContextManager[None]:
-    pass_weight.watch_backward_calls()
-    return ownership.no_sync()
 
 
 def _optimizers_inside(thing: object) -> dict[str, Optimizer]:

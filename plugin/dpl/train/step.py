@@ -223,7 +223,6 @@ class Stepper:
         self._update_ownership()
         self._model_scanned = in_pass
 
-    @no_compile
     def look_for_lost_hooks(self) -> None:
         """Notices that all trained parameters have been replaced, as no hook is left to do so."""
         if self.replica.groups_have_changed() or self.replica.inventory.first_is_outdated():

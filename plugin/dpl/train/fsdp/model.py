@@ -24,7 +24,7 @@ from dpl.train.gradients import agreement
 from dpl.train.gradients.reducer import common_share
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas import inventory
-from dpl.train.weighting import pass_weight, weights
+from dpl.train.weighting import weights
 
 # One reduce-scatter: the module, and the parameters in it that this rank had no gradient for.
 Reduced = tuple[str, tuple[str, ...]]
@@ -56,7 +56,6 @@ def adopt(model: nn.Module, owner: TrainingGroup) -> None:
     if modules and not hasattr(root := modules[0][1], _RESHARDS):
         vars(root)[_RESHARDS] = root.register_forward_hook(_reshard_after_evaluation)
     if owner.scheduler.size > 1:
-        pass_weight.watch_backward_calls()
         labelled = [(name or type(model).__name__, unit) for name, unit in units]
         owner.add_fsdp_model(FsdpModel(owner, labelled, {id(m) for _, m in modules}))
 

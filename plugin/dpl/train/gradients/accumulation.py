@@ -4,6 +4,9 @@ What they leave is later reduced with a share of 1/N. So each of them counts N t
 see `GradientSet.begin_call`. With equal weights that factor is 1.
 """
 
+from itertools import compress, repeat
+from operator import is_not
+
 import torch
 from torch import Tensor
 
@@ -15,7 +18,8 @@ class Accumulation:
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
         self._earlier: dict[int, Tensor] = {}  # by the parameter's id: the gradient they add to
-        self._left: list[tuple[Tensor, Tensor, int]] = []
+        # The parameters that had a gradient after the latest pass, those, and their versions.
+        self._left: tuple[list[Tensor], list[Tensor], list[int]] = [], [], []
 
     def forget(self, key: int) -> None:
         """Lets go of the parameter with this id."""
@@ -34,14 +38,18 @@ class Accumulation:
             self._earlier = {}
 
     def after_pass(self) -> None:
-        pairs = zip(self._parameters, gradients_of(self._parameters), strict=True)
-        self._left = [(p, g, _torch.version(g)) for p, g in pairs if g is not None]
+        found = gradients_of(self._parameters)
+        exists = list(map(is_not, found, repeat(None)))
+        parameters, gradients = (list(compress(each, exists)) for each in (self._parameters, found))
+        self._left = parameters, gradients, list(map(_torch.version, gradients))
 
     def changed_by_script(self) -> bool:
-        return any(p.grad is not g or _torch.version(g) != version for p, g, version in self._left)
+        parameters, gradients, versions = self._left
+        is_replaced = any(map(is_not, gradients_of(parameters), gradients))
+        return is_replaced or list(map(_torch.version, gradients)) != versions
 
     def discarded_by_script(self) -> bool:
-        return all(p.grad is None or not p.grad.to_dense().any() for p, _, _ in self._left)
+        return all(g is None or not g.to_dense().any() for g in gradients_of(self._left[0]))
 
     @torch.no_grad()
     def take_off_earlier(self, amount: float) -> None:
@@ -51,4 +59,4 @@ class Accumulation:
                 parameter.grad.add_(earlier, alpha=-amount)
 
     def clear(self) -> None:
-        self._earlier, self._left = {}, []
+        self._earlier, self._left = {}, ([], [], [])

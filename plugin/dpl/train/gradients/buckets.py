@@ -230,7 +230,11 @@ class Bucket:
         if self._watch.all_new:  # nothing has used their memory, so it can change with no copy
             _native.set_each(gradients, "data", views)
         else:
-            _torch.foreach_copy_(gradients, views)
+            if self._dtype.is_complex:  # the call for lists cannot write to a conjugate view
+                for gradient, view in zip(gradients, views, strict=True):
+                    gradient.copy_(view)
+            else:
+                _torch.foreach_copy_(gradients, views)
             fusion.align(self.parameters, self._of_set)
         self.operation, self._watch, self.reserved = None, None, False
         self.missing |= self.ids

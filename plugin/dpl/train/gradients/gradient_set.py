@@ -24,6 +24,7 @@ from dpl.train.gradients import fusion
 from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
+from dpl.train.gradients.pending_scale import is_same
 from dpl.train.gradients.set_reducer import SetReducer
 
 if TYPE_CHECKING:
@@ -193,8 +194,9 @@ class GradientSet(SetReducer):
     def weighs_calls(self) -> bool:
         """Says whether the set needs `begin_call`, also outside a loop over microbatches."""
         if not self._stays_local:
-            return False
-        return self._local_weight() != 1 or self.reduced_since_step or self.accumulation.has_earlier
+            return not is_same(self.pending.factor, 1)  # as after a pass that has raised
+        is_scaled = self._local_weight() != 1 or not is_same(self.pending.factor, 1)
+        return is_scaled or self.reduced_since_step or self.accumulation.has_earlier
 
     def begin_call(self, call_ends: ExitStack) -> float:
         """Comes before a backward call that will reach the set. Returns how much that counts."""
@@ -218,7 +220,6 @@ class GradientSet(SetReducer):
 
     def end_local_pass(self) -> None:
         self.in_pass, self.is_local, self.is_shadowed = False, True, False
-        self.pending.apply()
         self.accumulation.after_pass()
         self.buckets.expect_again()
 

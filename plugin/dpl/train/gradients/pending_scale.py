@@ -36,12 +36,12 @@ class PendingScale:
 
         If it could not, no factor is left pending, and the caller must scale each new gradient.
         """
-        if _is_same(fraction, self._parts[0]) and weight == self._parts[1]:
+        if is_same(fraction, self._parts[0]) and weight == self._parts[1]:
             if _torch.current_task() == -1:
                 _scale(self.parameters, 1.0)
             return True
         factor = fraction if weight == 1 else fraction * weight
-        if _is_same(factor, 0) or weight == 0 or not self._can_wait():
+        if is_same(factor, 0) or weight == 0 or not self._can_wait():
             self.apply()
             return False
         _scale(self.parameters, self.factor / factor)
@@ -56,13 +56,13 @@ class PendingScale:
 
     def apply(self, slots: Sequence[int] | None = None) -> None:
         """Makes the gradients the true ones. Those outside `slots` are about to be overwritten."""
-        if not _is_same(factor := self.factor, 1):
+        if not is_same(factor := self.factor, 1):
             parameters = self.parameters
             _scale(parameters if slots is None else layout_cache.pick(parameters, slots), factor)
         self.factor, self._parts = 1.0, (1.0, 1.0)
 
 
-def _is_same(first: Factor, second: Factor) -> bool:
+def is_same(first: Factor, second: Factor) -> bool:
     """Comparing a tensor's value would wait for its GPU."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return first is second

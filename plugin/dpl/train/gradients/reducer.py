@@ -11,6 +11,7 @@ an optimizer's parameters. Its `backward` says whether a pass is under way:
         the gradients are reduced
 """
 
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -71,6 +72,7 @@ class Reducer:
         self.sets = SetRegistry()
         self.pass_check = PassCheck()
         self._launcher: PassLauncher | None = None  # of the pass under way
+        self._compiled_on: int | None = None  # the thread, if compiled autograd runs that pass
 
     def begin_session(self) -> None:
         """Moves to a new engine, and forgets what was planned for the one before shutdown()."""
@@ -92,7 +94,7 @@ class Reducer:
     def is_held(self) -> bool:
         return self.backward in (Backward.HELD, Backward.HELD_LAST)
 
-    def end_call(self) -> None:
+    def apply_pending_scales(self) -> None:
         """Leaves the script the true gradients, also after a backward call that has raised."""
         for gradients in () if self.is_held else self.sets.all():
             gradients.pending.apply()
@@ -147,7 +149,16 @@ class Reducer:
             tracker.begin_pass(accumulating=local)
         if self.backward is Backward.IDLE:
             self.backward = Backward.RUNNING
+        # Compiled autograd calls hooks with no node running, and drops the callback.
+        self._compiled_on = threading.get_ident() if _torch.current_node() is None else None
         _torch.at_end_of_task(self._task_ended)
+
+    def end_call(self, error: object, *_: object) -> None:
+        """An exit callback of each outermost backward call, on the script's thread."""
+        if self._compiled_on == threading.get_ident():
+            self._compiled_on = None
+            if not error:
+                self._task_ended()
 
     @no_compile
     def _task_ended(self) -> None:
@@ -186,7 +197,7 @@ class Reducer:
                 self._end_pass(meeting)
         finally:
             self.backward = Backward.IDLE
-            self.end_call()
+            self.apply_pending_scales()
 
     def hold(self) -> None:
         self.backward = Backward.HELD
@@ -212,12 +223,13 @@ class Reducer:
 
     def _agree_and_reduce(self, even_if_empty: bool, site: str) -> list[Bucket]:
         self.follow_parameters()
-        grad_states = {}
-        for gradients in self.sets.all():
-            if gradients.in_pass and gradients.syncing:
-                grad_states[gradients.number] = gradients.describe()
-            elif gradients.in_pass:
-                gradients.end_local_pass()
+        reached = [each for each in self.sets.all() if each.in_pass]
+        grad_states = {each.number: each.describe() for each in reached if each.syncing}
+        local = [each for each in reached if not each.syncing]
+        for gradients in local:  # all of them first, since their gradients may share a version
+            gradients.pending.apply()
+        for gradients in local:
+            gradients.end_local_pass()
         if not (grad_states or even_if_empty):
             return []
         own, scheduler = agreement.rank_weight(self.owner), self.owner.scheduler

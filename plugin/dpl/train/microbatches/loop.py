@@ -9,26 +9,23 @@ Where the loss has a count of its own, weighting/microbatch_counts.py corrects t
 
 import threading
 import weakref
-from collections.abc import Mapping
 from itertools import chain
-from typing import Any
 
 from torch import Tensor
 
 from dpl import _torch
 from dpl.comm import world
 from dpl.errors import DplError
-from dpl.train.gradients.pending_scale import PendingScale
+from dpl.train.gradients.pending_scale import PendingScale, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.loader.iteration import Batch
-from dpl.train.weighting import counts
-from dpl.train.weighting.backward_call import BackwardCall, is_parameter
+from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.earlier_gradients import EarlierGradients
 from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.microbatch_counts import MicrobatchCounts
 
-# The fraction for a count of 0 that lies on a GPU. It is as good as 0, but can be divided by.
-_NEXT_TO_NOTHING = 2.0**-50
+# A count on a GPU may be 0, unknown to the host. With this added, it can still be divided by.
+_NEXT_TO_NOTHING = 2.0**-60
 
 
 class MicrobatchLoop:
@@ -44,7 +41,7 @@ class MicrobatchLoop:
         # The gradients of a world of one are in no gradient set, which would have such a scale.
         steppers = owner.steppers if world.size() == 1 else ()
         wrapped = {id(p): p for each in steppers for p in each.replica.parameters}
-        self.wrapped_ids = wrapped.keys()
+        self.wrapped_ids = set(wrapped)
         self.pending = PendingScale(list(wrapped.values()), own_hooks=0)
         self.earlier = EarlierGradients(owner, self.pending)
         self.counts = MicrobatchCounts(owner, self.earlier)
@@ -94,7 +91,7 @@ class MicrobatchLoop:
             if self.weight and (isinstance(weight, Tensor) or weight != self.weight):
                 self.fraction = weight * (self.fraction / self.weight)
                 if isinstance(self.fraction, Tensor):
-                    self.fraction = counts.unless_zero(self.fraction, _NEXT_TO_NOTHING)
+                    self.fraction += _NEXT_TO_NOTHING
         else:
             self.counted = self.weight
         if is_sum:
@@ -103,15 +100,13 @@ class MicrobatchLoop:
     @property
     def needs_parameters(self) -> bool:
         """Says whether it matters which parameters the next backward call reaches."""
-        is_whole = not isinstance(self.fraction, Tensor) and self.fraction == 1
-        return not is_whole or self.may_retry or self.counts.has_counts
+        return self.may_retry or self.counts.has_counts or not is_same(self.fraction, 1)
 
-    def keep_earlier(self, reached: Mapping[int, tuple[Tensor, Any]]) -> None:
-        """Takes the leaves of a backward call by their ids, before that changes their gradients."""
+    def keep_earlier(self, parameters: dict[int, Tensor]) -> None:
+        """Takes those of a backward call by their ids, before that changes their gradients."""
         if self.may_retry or self.counts.has_counts:
-            steppers, new = self._owner.steppers, reached.keys() - self.earlier.reached.keys()
-            leaves = (reached[key][0] for key in new)
-            self.earlier.keep([leaf for leaf in leaves if is_parameter(leaf, steppers)])
+            new = parameters.keys() - self.earlier.reached.keys()
+            self.earlier.keep(list(map(parameters.__getitem__, new)))
 
     def _note_gradients(self) -> None:
         self._left = []

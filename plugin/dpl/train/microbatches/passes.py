@@ -19,9 +19,9 @@ from dpl.train.loader.iteration import Batch
 from dpl.train.loader.shares import Share
 from dpl.train.loader.tracker import tracker_for
 from dpl.train.microbatches import plan, retry
+from dpl.train.microbatches.batch_loss import BatchLoss
 from dpl.train.microbatches.loop import MicrobatchLoop
 from dpl.train.microbatches.planner import Planner
-from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting import weights
 
 
@@ -93,7 +93,7 @@ class Microbatches:
             raise DplError("batch.backward() needs gradients. To evaluate, loop over the batch.")
         self._cut_again(only_if_finer=True)
         rollback, search = retry.Rollback(), retry.LimitSearch(self._planner)
-        loss, extras = _BatchLoss(), training_group(self._group).pass_extras
+        loss, extras = BatchLoss(), training_group(self._group).pass_extras
         try:
             extras["loss"] = loss.add_up
             with self._as_one_pass(call_site()) as (loop, parts):
@@ -223,37 +223,3 @@ def _backward(
     if loss.requires_grad or loop.calls == calls:  # or else `loss_fn` has called backward itself
         torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
     return loss.detach()
-
-
-class _BatchLoss:
-    """Weights the microbatches' losses as their gradients were. Nothing here waits for a GPU."""
-
-    def __init__(self) -> None:
-        self._sums = torch.zeros(2, dtype=torch.float64, device=world.device())
-        self._terms, self._count = self._sums.unbind()
-        self._is_whole = False
-
-    def add(self, loss: Tensor, loop: MicrobatchLoop) -> None:
-        counted, loss = loop.counted, loss.reshape(()).to(self._sums.device)
-        if not loop.weight:  # filler, or a mean over nothing, which is NaN
-            return
-        if counted is None:
-            self._terms.add_(loss)
-            return
-        if isinstance(counted, Tensor):
-            self._terms.addcmul_(torch.where(counted == 0, 0, loss), counted)
-        elif counted:
-            self._terms.add_(loss, alpha=counted)
-        self._count.add_(counted)
-
-    def reset(self) -> None:
-        self._sums.zero_()
-
-    def add_up(self, over_ranks: Callable[[Tensor], object]) -> None:
-        over_ranks(self._sums)
-        self._is_whole = True
-
-    def of_whole_batch(self, group: world.Group | None) -> Tensor:
-        if not self._is_whole:  # the pass had no round, or the ranks carried different things in it
-            sum_over_ranks(self._sums, "average", group)
-        return self._terms / torch.where(self._count == 0, 1, self._count)  # a sum has no count

@@ -44,12 +44,11 @@ class BackwardCall(NamedTuple):
             return (getattr(getattr(each, "node", 0), "variable", each) for each in self.inputs)
         return (leaf for leaf, _ in graphs.leaves_behind(self.roots))
 
-    def accumulating_nodes(self) -> dict[int, tuple[Tensor, Any]]:
-        """Finds each leaf that gets a gradient, by its id, with the node that accumulates it."""
-        found = {id(pair[0]): pair for pair in graphs.leaves_behind(self.roots)}
-        if not self.inputs:
-            return found
-        return {key: found[key] for key in found.keys() & map(id, self.leaves())}
+    def accumulating_nodes(self) -> Iterator[tuple[Tensor, Any]]:
+        """Yields the leaves that get a gradient, each with the node that accumulates it."""
+        found = graphs.leaves_behind(self.roots)
+        wanted = set(map(id, self.leaves())) if self.inputs else None
+        return found if wanted is None else (pair for pair in found if id(pair[0]) in wanted)
 
     def hides_parameters(self) -> bool:
         """True if all that the call can train lies inside reentrant checkpoints.

@@ -6,7 +6,7 @@ takes part too, and tells the others whether it has samples that are missing fro
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from dpl.comm import world
 from dpl.comm.backends.base import Reduction
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.train.gradients.pending_scale import is_same
 from dpl.train.group import TrainingGroup
 
 Count = Tensor | float  # a tensor stays on its GPU
@@ -72,6 +73,8 @@ def _operation(header: Header, own: Counted, counts: Tensor | None, rows: Count)
 def on_device(counts: Sequence[Count]) -> Tensor:
     if (device := world.device()).type == "cpu":
         return torch.tensor(list(map(float, counts)), dtype=torch.float64, device=device)
+    if all(isinstance(count, Tensor) and count.device == device for count in counts):
+        return torch.stack(cast(list[Tensor], counts)).double()
     # A copy from the host would wait for the GPU, which a fill does not.
     filled = torch.zeros(len(counts), dtype=torch.float64, device=device)
     for place, count in enumerate(counts):
@@ -83,6 +86,16 @@ def on_device(counts: Sequence[Count]) -> Tensor:
 def plain_if_on_cpu(count: Tensor | float) -> Count:
     """Plain numbers cost less, where reading them costs no wait."""
     return float(count) if not isinstance(count, Tensor) or count.is_cpu else count.double()
+
+
+def dot(first: Sequence[Count], second: Sequence[Count]) -> Count:
+    """Adds up the products. A factor that is the number 0 or 1 costs no kernel."""
+    total: Count = 0.0
+    for a, b in zip(first, second, strict=True):
+        if not (is_same(a, 0) or is_same(b, 0)):
+            product = a if is_same(b, 1) else a * b
+            total = product if is_same(total, 0) else total + product
+    return total
 
 
 def scaled_part(factor: Count, part: Count, total: Count) -> Count:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dpl.train import clipping, dtensors
-from dpl.train.gradients.pending_scale import Factor, PendingScale
+from dpl.train.gradients.pending_scale import Factor, PendingScale, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.layout_cache import gradients_of
 
@@ -29,7 +29,7 @@ class EarlierGradients:
     @torch.no_grad()
     def scale_added(self, parameters: list[Tensor], factor: Factor) -> None:
         """Scales what the loop has added to these parameters' gradients."""
-        if not isinstance(factor, Tensor) and factor == 1:
+        if is_same(factor, 1):
             return
         held = self._true_gradients(parameters)
         pairs = [(held[key], earlier) for key, earlier in self._copies.items() if key in held]
@@ -52,9 +52,13 @@ class EarlierGradients:
 
     def _true_gradients(self, parameters: list[Tensor]) -> dict[int, Tensor]:
         """Returns those that exist, by their parameters' ids, with no factor pending."""
-        held = [p for p in parameters if p.grad is not None]
-        ids = set(map(id, held))
+        pairs = zip(map(id, parameters), gradients_of(parameters), strict=True)
+        held = {key: gradient for key, gradient in pairs if gradient is not None}
         for scale in self._pending, *(each.pending for each in self._owner.gradient_sets):
-            if ids and not ids.isdisjoint(map(id, scale.parameters)):
-                scale.apply()
-        return dict(zip(map(id, held), map(dtensors.shard_of, gradients_of(held)), strict=True))
+            scaled = () if is_same(scale.factor, 1) else map(id, scale.parameters)
+            if held and not held.keys().isdisjoint(scaled):
+                scale.apply()  # which may replace some of them
+                return self._true_gradients(parameters)
+        if set(map(type, held.values())) <= {Tensor}:
+            return held
+        return {key: dtensors.shard_of(gradient) for key, gradient in held.items()}

@@ -8,7 +8,7 @@ A wrapped model's gradients take the factor as a whole (gradients/pending_scale.
 parameter gets a hook, since a library such as FSDP may take its gradient away during backward.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from dpl.comm.no_compile import no_compile
-from dpl.train.gradients.pending_scale import Factor
+from dpl.train.gradients.gradient_set import GradientSet
+from dpl.train.gradients.pending_scale import Factor, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.weighting import weights
 from dpl.train.weighting.backward_call import BackwardCall, is_parameter
@@ -27,41 +28,55 @@ if TYPE_CHECKING:
 
 def scale_incoming(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop | None") -> None:
     """Collective under a `weight_fn`, if the call adds to gradients that stay local."""
-    is_weighted = any(each.weighs_calls for each in owner.gradient_sets)
-    if not (is_weighted or (loop and loop.needs_parameters)):
-        return
-    if is_weighted and owner.reducer and not call.is_nested:
-        for stepper in owner.steppers:
+    if any(each.weighs_calls for each in owner.gradient_sets):
+        for stepper in () if call.is_nested else owner.steppers:
             stepper.follow_parameters()  # which may be new in the model
-        call.hooks.callback(owner.reducer.end_call)
-    reached, fraction = call.accumulating_nodes(), 1.0 if loop is None else loop.fraction
-    if loop:
-        loop.keep_earlier(reached)
-    for gradients in owner.gradient_sets:
-        if gradients.reduces and not gradients.ids.isdisjoint(reached):
-            if gradients.weighs_calls:
-                weights.begin_pass(owner.group, accumulating=True)  # which completes the total
-            weight = gradients.begin_call(call.hooks)
-            if not gradients.pending.change_to(fraction, weight):
-                own = (reached[key][1] for key in gradients.ids & reached.keys())
-                dropping = partial(_drop, gradients.enter_task)
-                _hook(owner, call, own, partial(_scale, fraction * weight) if weight else dropping)
-            reached = {key: reached[key] for key in reached.keys() - gradients.ids}
-    if loop and reached:
-        if loop.pending.change_to(fraction):
-            reached = {key: reached[key] for key in reached.keys() - loop.wrapped_ids}
-        steppers = owner.steppers
-        others = (node for leaf, node in reached.values() if is_parameter(leaf, steppers))
-        if isinstance(fraction, Tensor) or fraction != 1:
-            _hook(owner, call, others, partial(_scale, fraction))
+    elif not (loop and loop.needs_parameters):
+        return
+    sets = [each for each in owner.gradient_sets if each.ids and each.reduces]
+    if loop is None:
+        # Each walk ends at the set's first parameter, which is usually next to the loss.
+        weighted = (each for each in sets if each.weighs_calls)
+        reached = [each for each in weighted if not each.ids.isdisjoint(map(id, call.leaves()))]
+        return _scale_sets(owner, call, reached, 1.0)
+    leaves = {id(leaf): leaf for leaf, _ in call.accumulating_nodes()}
+    steppers = owner.steppers
+    outside = set(leaves).difference(loop.wrapped_ids, *(each.ids for each in sets))
+    for key in outside:
+        if not is_parameter(leaves[key], steppers):
+            del leaves[key]
+    loop.keep_earlier(leaves)
+    reached = [each for each in sets if not each.ids.isdisjoint(leaves)]
+    _scale_sets(owner, call, reached, loop.fraction)
+    if loop.wrapped_ids and not loop.pending.change_to(loop.fraction):
+        outside |= loop.wrapped_ids
+    if (outside := outside & leaves.keys()) and not is_same(loop.fraction, 1):
+        _hook(owner, call, outside, partial(_scale, loop.fraction))
+
+
+def _scale_sets(
+    owner: TrainingGroup, call: BackwardCall, sets: list[GradientSet], fraction: Factor
+) -> None:
+    if any(each.weighs_calls for each in sets):
+        weights.begin_pass(owner.group, accumulating=True)  # which completes the total
+    if sets and owner.reducer and not call.is_nested:
+        call.hooks.callback(owner.reducer.apply_pending_scales)
+    # All sets look for the script's edits before any is scaled. Gradients of different sets may be
+    # slices of one tensor, as after `cat`, and then share its version.
+    for gradients, weight in [(each, each.begin_call(call.hooks)) for each in sets]:
+        if not gradients.pending.change_to(fraction, weight):
+            hook: Callable[..., Any] = partial(_scale, fraction * weight)
+            if weight == 0:
+                hook = partial(_drop, gradients.enter_task)
+            _hook(owner, call, gradients.ids, hook)
 
 
 def _hook(
-    owner: TrainingGroup, call: BackwardCall, nodes: Iterable[Any], hook: Callable[..., Any]
+    owner: TrainingGroup, call: BackwardCall, ids: set[int], hook: Callable[..., Any]
 ) -> None:
-    """A nested call may reach a node that has its hook from the outer call."""
-    for node in nodes:
-        if owner not in node.metadata:
+    """Hooks the parameters with these ids. A nested call may find the outer call's hook there."""
+    for leaf, node in call.accumulating_nodes():
+        if id(leaf) in ids and owner not in node.metadata:
             node.metadata[owner] = handle = node.register_prehook(hook)
             call.hooks.callback(handle.remove)
             call.hooks.callback(node.metadata.pop, owner)

@@ -9,10 +9,12 @@ Usually the division comes after the reduction, so that buckets can leave during
 """
 
 import math
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from dpl.train.gradients.pending_scale import is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.replicas.local import is_local
 from dpl.train.weighting import counts, script_factors
@@ -79,7 +81,7 @@ class MicrobatchCounts:
             self._unit = counts.unless_zero(count, rows) / rows
         if has_count and (first := head.means[0]).divides:
             weight = _divisor_in_pass(first) * counts.plain_if_on_cpu(first.further_product)
-        return count, weight / self._unit
+        return count, weight if is_same(self._unit, 1) else weight / self._unit
 
     def add_call(self, head: Head, call: BackwardCall) -> None:
         """Takes a further call of the same microbatch, as in a backward pass in stages."""
@@ -92,7 +94,7 @@ class MicrobatchCounts:
             self._owner.scheduler.size == 1
             or any(each.is_local or not each.syncing for each in sets)
             # Counts in the thousands could overflow float16, so it needs a unit too.
-            or any(p.grad is not None or p.dtype is torch.float16 for p in self._shared().values())
+            or any(p.grad is not None or p.dtype is torch.float16 for p in self._shared())
         )
         self._was_held_back = self._fsdp_holds_back()
         self._earlier.keep(self._shards())
@@ -141,21 +143,19 @@ class MicrobatchCounts:
 
     def after_reduction(self) -> None:
         self._earlier.clear()
-        if isinstance(factor := self._late_factor, Tensor) or factor != 1:
-            self._earlier.scale_added(list(self._shared().values()), factor)
+        if not is_same(self._late_factor, 1):
+            self._earlier.scale_added(self._shared(), self._late_factor)
         if (totals := self._totals) is not None:
             self._check(totals)
 
     def _own_sums(self) -> list[Count]:
         rows = sum(self._rows)
-        pairs = [(_spread(*each), each[0]) for each in self._counts]
-        products = (
-            sum(spread * spread for spread, _ in pairs),
-            sum(spread * count for spread, count in pairs),
-            sum(count * count for _, count in pairs),
-        )
+        own = [each[0] for each in self._counts]
+        spreads = [_spread(*each) for each in self._counts]
+        count = counts.dot(own, [1.0] * len(own))
+        products = counts.dot(spreads, spreads), counts.dot(spreads, own), counts.dot(own, own)
         counted_rows = sum(self._rows[number] for number in self._counted)
-        return [sum(count for _, count in pairs) - rows, *products, counted_rows, rows]
+        return [count - rows, *products, counted_rows, rows]
 
     def _check(self, totals: list[Count]) -> None:
         excess, spreads, products, squares, counted_rows, rows = totals
@@ -172,14 +172,13 @@ class MicrobatchCounts:
         steppers = self._owner.steppers
         return [p for each in steppers for _, p in each.replica.inventory.sharded]
 
-    def _shared(self) -> dict[int, Tensor]:
-        """Finds the parameters whose gradients the ranks add up, by their ids."""
-        sets = self._owner.gradient_sets
-        reduced = [p for each in sets if each.reduces for p in each.parameters]
-        return {id(p): p for p in (*reduced, *self._shards())}
+    def _shared(self) -> list[Tensor]:
+        """Lists the parameters whose gradients the ranks add up."""
+        reduced = (each.parameters for each in self._owner.gradient_sets if each.reduces)
+        return [*chain.from_iterable(reduced), *{id(p): p for p in self._shards()}.values()]
 
     def _not_shared(self) -> set[int]:
-        return self._earlier.reached.keys() - self._shared().keys()
+        return self._earlier.reached.keys() - map(id, self._shared())
 
     def _fsdp_holds_back(self) -> bool:
         return any(model.holds_gradients_back for model in self._owner.fsdp_models)

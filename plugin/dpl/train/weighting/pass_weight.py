@@ -102,6 +102,8 @@ def _backward(
         call = BackwardCall(roots, list(gradients), inputs, hooks)
         for owner in training_groups() if world.is_initialized() else ():
             weigh_pass(owner, call)
+            if owner.reducer and not call.is_nested:
+                hooks.push(owner.reducer.end_call)
         return run(call.gradients)
 
 
