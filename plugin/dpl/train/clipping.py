@@ -151,13 +151,14 @@ def scale_gradients(gradients: Gradients, factor: Tensor | float) -> None:
             number = on_device[device].item()
             for gradient in reversed(alike):  # the norm has left the last ones in the cache
                 gradient.mul_(number)
-        elif dtype.to_real().itemsize >= 4:
+        elif dtype.itemsize >= 4 and not dtype.is_complex:
             _torch.foreach_mul_(alike, on_device[device].to(dtype))
         else:
-            # A factor with no dimensions would be rounded to half precision, perhaps to 0.
-            single = on_device[device].float()
+            # A factor with no dimensions would be rounded to half precision, perhaps to 0. And the
+            # call for lists cannot write to a conjugate view.
+            wide = on_device[device].to(torch.promote_types(dtype.to_real(), torch.float32))
             for gradient in alike:
-                gradient.mul_(single.view((1,) * gradient.dim()))
+                gradient.mul_(wide.view((1,) * gradient.dim()))
 
 
 def _moved(factor: Tensor, device: torch.device) -> Tensor:
