@@ -54,6 +54,30 @@ def test_a_steady_step_takes_three_rounds_and_submits_nothing():
     assert (world.rounds.entered - before, seen) == (3, ["own"] * 3)
 
 
+@on_ranks("2-gpu")  # the double makes a launch wait for the one before
+def test_a_rank_with_one_microbatch_ends_it_before_the_others_come_to_their_last(tmp_path):
+    def script(run):
+        model, optimizer = prepared(run)
+        options = {"microbatch_size": 4 if run.is_first else 1}
+        for step, samples in enumerate(run.whole(6, 4 * dpl.size(), 6)):
+            loader = dpl.MicrobatchLoader(samples, len(samples), **options)
+            optimizer.zero_grad()
+            seen.clear()
+            for batch in [[samples]] if run.alone else loader:
+                for number, part in enumerate(batch):
+                    if number == 1:
+                        wait_for(tmp_path / str(step))
+                    mean_loss(model, part).backward()
+                    if run.is_first and not run.alone:
+                        (tmp_path / str(step)).touch()
+            optimizer.step()
+        return model
+
+    with launches() as seen:
+        assert_trains_as_one(script)
+    assert seen == ["own"] * 3
+
+
 class Branches(nn.Module):
     """Backward reaches `head`, then `extra` if it is used, then `middle`'s hook, then `body`."""
 

@@ -169,6 +169,10 @@ class Microbatches:
             if reducer is not None:
                 one_pass = reducer.one_pass((), lambda: trains or loop.calls > 0)
                 before_last = stack.enter_context(one_pass)
+                # Where a pass communicates, the ranks stay together anyway.
+                syncs = any(stepper.syncs_batch_norm for stepper in owner.steppers)
+                if trains and not (loop.communicator or syncs):
+                    reducer.open_loop()
             try:
                 yield loop, parts
                 meets = trains and tracker.weighed_by_rows is not None
