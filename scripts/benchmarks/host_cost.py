@@ -130,8 +130,6 @@ def build(system: System) -> Step:
     clips_itself = system.clips and system.kind != "dpl"
     batches, device = batches_for(system), dpl.device()
     no_sync = getattr(optimizer if system.kind == "dpl" else model, "no_sync", nullcontext)
-    # dpl's loader has this function wrapped. The peers are built before that, and must not pay.
-    run_backward = torch.autograd._engine_run_backward
 
     def loss_of(batch: Sequence[Tensor]) -> Any:
         return model(batch[0].to(device, non_blocking=True))
@@ -142,7 +140,6 @@ def build(system: System) -> Step:
                 (loss_of(next(batches)) / system.passes).backward()
 
     def step() -> None:
-        torch.autograd._engine_run_backward = run_backward
         optimizer.zero_grad()
         if system.loader is dpl.MicrobatchLoader:
             next(batches).backward(loss_of)
@@ -154,7 +151,7 @@ def build(system: System) -> Step:
             nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
 
-    return step
+    return step if system.kind == "dpl" else timing.as_peer(step)
 
 
 def warmed_up(system: System) -> tuple[Step, int]:

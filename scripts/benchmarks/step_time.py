@@ -66,7 +66,7 @@ def build(name: str, workload: Workload) -> Callable[[], None]:
         clip()
         optimizer.step()
 
-    return step
+    return step if system in _DPL_OPTIONS else timing.as_peer(step)
 
 
 def main() -> None:

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed
+from torch.autograd import graph
 
 import dpl
+from dpl.replacing import replaced
 
 
 def wait_for_device() -> None:
@@ -61,6 +63,16 @@ def turns(names: Collection[str], rounds: int) -> Iterator[str]:
     """Back and forth, so that no contender always inherits the same one's caches."""
     for number in range(rounds):
         yield from reversed(list(names)) if number % 2 else names
+
+
+def as_peer(step: Callable[[], None]) -> Callable[[], None]:
+    """Spares a contender what dpl, elsewhere in the same process, adds to every backward()."""
+
+    def plain_step() -> None:
+        with replaced(torch.autograd, _engine_run_backward=graph._engine_run_backward):
+            step()
+
+    return plain_step
 
 
 class ProcessorClock:
