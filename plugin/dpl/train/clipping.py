@@ -136,36 +136,37 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
 @tracing.traced(tracing.Kind.CLIPPING)
 @torch.no_grad()
 def scale_gradients(gradients: Gradients, factor: Tensor | float) -> None:
-    factor = factor if isinstance(factor, Tensor) else _on_cpu(factor)
-    if factor.is_cpu and factor.item() == 1:
+    if isinstance(factor, Tensor) and factor.is_cpu:
+        factor = factor.item()
+    if not isinstance(factor, Tensor) and factor == 1:
         return
-    kinds = _by_kind(gradients)
-    on_device = {device: _moved(factor, device) for device in {kind.device for kind, _ in kinds}}
-    for (device, dtype, is_sparse, is_small), alike in kinds:
+    for (device, dtype, is_sparse, is_small), alike in _by_kind(gradients):
         if is_sparse:
             alike = list(map(_torch.stored_values, alike))
         if is_small:
-            kernels.scale(alike, on_device[device].item())
+            kernels.scale(alike, float(factor))
             _torch.increment_versions(alike)
         elif device.type == "cpu":
-            number = on_device[device].item()
+            number = float(factor)
             for gradient in reversed(alike):  # the norm has left the last ones in the cache
                 gradient.mul_(number)
-        elif dtype.itemsize >= 4 and not dtype.is_complex:
-            _torch.foreach_mul_(alike, on_device[device].to(dtype))
         else:
-            # A factor with no dimensions would be rounded to half precision, perhaps to 0. And the
-            # call for lists cannot write to a conjugate view.
-            wide = on_device[device].to(torch.promote_types(dtype.to_real(), torch.float32))
-            for gradient in alike:
-                gradient.mul_(wide.view((1,) * gradient.dim()))
+            _scale_on_gpu(alike, factor.to(device) if isinstance(factor, Tensor) else factor, dtype)
 
 
-def _moved(factor: Tensor, device: torch.device) -> Tensor:
-    """A copy from the host would wait for the GPU, which a fill does not."""
-    if factor.is_cpu and device.type != "cpu":
-        return torch.full((), factor.item(), dtype=factor.dtype, device=device)
-    return factor.to(device)
+def _scale_on_gpu(alike: list[Tensor], factor: Tensor | float, dtype: torch.dtype) -> None:
+    if dtype.is_complex:  # the call for lists cannot write to a conjugate view
+        for gradient in alike:
+            gradient.mul_(factor)
+    elif not isinstance(factor, Tensor):
+        _torch.foreach_mul_(alike, factor)
+    elif dtype.itemsize >= 4:
+        _torch.foreach_mul_(alike, factor.to(dtype))
+    else:
+        # A factor with no dimensions would be rounded to half precision, perhaps to 0.
+        single = factor.float()
+        vector = single.view(1)
+        _torch.foreach_mul_(alike, [vector if each.dim() else single for each in alike])
 
 
 @layout_cache.by_layout
