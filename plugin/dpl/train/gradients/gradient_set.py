@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from dpl.train.gradients.launching import PassLauncher
     from dpl.train.gradients.reducer import Reducer
 
-# By a line of the script: the buckets, of any set, that the last two passes there have filled.
-FilledAt = dict[str, tuple[list[Bucket], list[Bucket]]]
 _UNSEEN_CALL = (
     "this backward pass has not come through backward() or torch.autograd.backward(), so dpl could "
     "not weight it under no_sync(). Use one of those, or leave no_sync() out."
@@ -70,7 +68,9 @@ class GradientSet(SetReducer):
         # No wrapped optimizer of these parameters is left. One rank may then make a pass alone, so
         # only those on a loader's shares are reduced.
         self.dormant = False
-        self.filled_at: FilledAt = {}  # of the passes that began with this set
+        # By the line of backward(): the buckets, of any set, filled by the last two passes that
+        # began with this set.
+        self.filled_at: dict[str, tuple[list[Bucket], list[Bucket]]] = {}
         # The buckets to fill, by their parameters' ids. None until a backward call's first hook.
         self._filling: dict[int, Bucket] | None = None
         self._launcher: PassLauncher | None = None

@@ -22,7 +22,7 @@ from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.events import Mark
 from dpl.comm.gpu.reservation import Reservation
 from dpl.train.gradients.buckets import Bucket
-from dpl.train.gradients.gradient_set import FilledAt, GradientSet
+from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.records.history import SKIPPED_PASS
 
 # A pass opens before autograd starts if it has counts to add up, and otherwise in its first hook.
@@ -35,12 +35,10 @@ RESERVATION = Header("reservation", "start of backward")
 class PassLauncher:
     """Lasts from a pass's opening to its end."""
 
-    def __init__(
-        self, scheduler: GroupScheduler, filled_at: FilledAt, likely: list[Bucket]
-    ) -> None:
-        """`likely` are the buckets of the set that the pass has reached first, if it has."""
+    def __init__(self, scheduler: GroupScheduler, first: GradientSet, is_sure: bool = True) -> None:
+        """`first` is the set that the pass reaches first, or without `is_sure` one that it may."""
         self.site = ""  # the line of backward(), if it has been looked up
-        self._scheduler, self._filled_at, self._likely = scheduler, filled_at, likely
+        self._scheduler, self._first, self._is_sure = scheduler, first, is_sure
         self._filled: dict[Bucket, None] = {}  # in the order in which they became full
         self._reserved: list[Bucket] = []
         self._next = 0
@@ -62,11 +60,13 @@ class PassLauncher:
         }
         if not usable:
             return False
-        self.site, own = call_site(), self._likely
-        before_last, last = self._filled_at.get(self.site, ([], []))
+        self.site, own = call_site(), self._first.buckets.all
+        before_last, last = self._first.filled_at.get(self.site, ([], []))
         # One line may serve passes over different models, as a GAN's, which then take turns.
         expected = [bucket for bucket in last if bucket in own or bucket in before_last]
-        for bucket in own if own and set(own).isdisjoint(expected) else expected:
+        if set(own).isdisjoint(expected) and self._takes_first_for_granted:
+            expected = own
+        for bucket in expected:
             if bucket in usable:
                 # Mark first and check second, since autograd's thread for another device may be
                 # filling this bucket, and must not submit a reserved one.
@@ -75,6 +75,10 @@ class PassLauncher:
                 if bucket.reserved:
                     self._reserved.append(bucket)
         return bool(self._reserved)
+
+    @property
+    def _takes_first_for_granted(self) -> bool:
+        return self._is_sure or self.site not in self._first.filled_at
 
     def open(
         self, header: Header, terms: tuple[str, ...], counts: Tensor | None, optional: bool
@@ -122,9 +126,10 @@ class PassLauncher:
 
     def launch_rest(self) -> None:
         """Launches the reserved buckets that are left. One that is not full counts as stale."""
-        if self.site and (self._filled or self._likely):  # a rank may have had no microbatch
-            _, last = self._filled_at.get(self.site, ([], []))
-            self._filled_at[self.site] = last, list(self._filled)
+        # A rank with no microbatch has learnt nothing about the buckets that the others fill.
+        if self.site and (self._filled or self._takes_first_for_granted):
+            _, last = self._first.filled_at.get(self.site, ([], []))
+            self._first.filled_at[self.site] = last, list(self._filled)
         while self._next < len(self._reserved):
             self._launch_next(None)
 

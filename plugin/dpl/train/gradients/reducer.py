@@ -126,7 +126,7 @@ class Reducer:
         `optional` it also does so if another rank makes its pass without this round.
         """
         if self._launcher is None:  # otherwise the last pass has raised, and this one continues it
-            self._launcher = PassLauncher(self.owner.scheduler, first.filled_at, first.buckets.all)
+            self._launcher = PassLauncher(self.owner.scheduler, first)
             self._launcher.expect(self.sets.all())
         return self._launcher.open(header, terms, counts, optional)
 
@@ -135,7 +135,7 @@ class Reducer:
         if self.backward is Backward.HELD:
             return None
         if self._launcher is None:
-            self._launcher = PassLauncher(self.owner.scheduler, first.filled_at, first.buckets.all)
+            self._launcher = PassLauncher(self.owner.scheduler, first)
             if self._launcher.expect(self.sets.all()):
                 self._launcher.open(RESERVATION, (), None, optional=True)
         return self._launcher
@@ -145,9 +145,9 @@ class Reducer:
 
         Their last microbatches may begin at very different times, and none must wait for that.
         """
-        holder = next((each for each in self.sets.all() if each.buckets.all and each.reduces), None)
-        if holder is not None and self._launcher is None:
-            self._launcher = PassLauncher(self.owner.scheduler, holder.filled_at, [])
+        first = next((each for each in self.sets.all() if each.buckets.all and each.reduces), None)
+        if first is not None and self._launcher is None:
+            self._launcher = PassLauncher(self.owner.scheduler, first, is_sure=False)
             self._launcher.expect(self.sets.all())
             if self._launcher.site:  # also with nothing to reserve, or the others would wait
                 self._launcher.open(RESERVATION, (), None, optional=True)
