@@ -236,15 +236,21 @@ def pipeline(options: argparse.Namespace) -> str:
     return table(heads, rows)
 
 
-def host_cost(options: argparse.Namespace) -> str:
+def host_cost_jobs(variants: Sequence[str], runs: int, *arguments: object) -> list[Any]:
     mocks = [HERE.parent / "mock-gpus", "--count-only"]
     subprocess.run([*mocks, "true"], check=True)  # the first time, it installs for minutes
     flags = ["-x", "CUDA_MOCK_NO_SPIN=1"]
+    return [
+        launch("host_cost.py", variant, *arguments, options=flags, under=mocks)
+        for variant in [*variants] * runs
+    ]
+
+
+def host_cost(options: argparse.Namespace) -> str:
     counted = {"Kernels": "kernel", "Events recorded": "event record", "NCCL calls": "nccl call"}
     counted["Waits for the GPU"] = "sync"
     jobs_with: dict[str, list[Any]] = {}
-    for variant in ["plain", "clipped", "sharded"] * options.runs:
-        job = launch("host_cost.py", variant, options=flags, under=mocks)
+    for job in host_cost_jobs(["plain", "clipped", "sharded"], options.runs):
         for name in job["systems"]:
             jobs_with.setdefault(name, []).append(job["systems"])
 
@@ -269,6 +275,25 @@ def host_cost(options: argparse.Namespace) -> str:
         f"With `shard=True` on 8 ranks, the model is gathered by {shards['calls']} "
         f"`ncclAllGather` calls in one group, and {shards['packed']:.1%} of its bytes are packed."
     )
+
+
+def host_cost_of_loops(options: argparse.Namespace) -> str:
+    variants = "loader", "accumulation", "weighted", "microbatches"
+    by_name: dict[str, list[Any]] = {}
+    for job in host_cost_jobs(variants, options.runs, "--rounds", 60):
+        *_, name = job["systems"]
+        by_name.setdefault(name, []).append(job["systems"].values())
+    rows = []
+    for name, jobs in by_name.items():
+        silent, ddp, own = zip(*jobs, strict=True)
+        whole = [1e3 * each["whole"]["all threads"] for each in silent]
+        theirs, ours = ([1e3 * job["added"]["all threads"] for job in each] for each in (ddp, own))
+        over = [a / b for a, b in zip(ours, theirs, strict=True)]
+        kernels = (each[0]["whole"]["kernel"] - silent[0]["whole"]["kernel"] for each in (ddp, own))
+        times = (f"{statistics.median(each):.1f}" for each in (whole, theirs, ours))
+        rows.append([name, *times, spread(over), " and ".join(f"{n:.0f}" for n in kernels)])
+    heads = ["No communication, ms", "DDP adds", "dpl adds", "Over DDP's", "Kernels that they add"]
+    return table(["Per step", *heads], rows)
 
 
 def launchers(options: argparse.Namespace) -> str:
@@ -504,6 +529,7 @@ SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
         trainer_on_paragraphs,
         pipeline,
         host_cost,
+        host_cost_of_loops,
         launchers,
         fsdp,
         fsdp_memory,
