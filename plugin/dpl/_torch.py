@@ -183,6 +183,7 @@ foreach_add_ = _required("torch:_foreach_add_")
 foreach_addcmul_ = _required("torch:_foreach_addcmul_")
 foreach_copy_ = _required("torch:_foreach_copy_")
 foreach_lerp_ = _required("torch:_foreach_lerp_")
+foreach_mul = _required("torch:_foreach_mul")
 foreach_mul_ = _required("torch:_foreach_mul_")
 foreach_norm = _required("torch:_foreach_norm")
 foreach_sqrt = _required("torch:_foreach_sqrt")
@@ -248,6 +249,12 @@ def counter_of_users(tensor: Tensor) -> Callable[[], object]:
         return object
     tensor.untyped_storage()  # see `_count_users`
     return partial(_use_count, _storage_address(tensor))
+
+
+def may_share_memory(tensors: Iterable[Tensor]) -> list[bool]:
+    """Says of each whether any other tensor may reach its memory."""
+    storage_of, users_of, if_unshared = alias_probe
+    return [users > if_unshared for users in map(users_of, map(storage_of, tensors))]
 
 
 def may_have_outside_alias(tensors: Sequence[Tensor]) -> bool:

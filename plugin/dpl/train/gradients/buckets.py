@@ -23,7 +23,7 @@ from dpl.comm.events import Mark
 from dpl.train import clipping, layout_cache
 from dpl.train.gradients import edits, fusion
 from dpl.train.gradients.agreement import Layout, Sparse, Storage
-from dpl.train.gradients.pending_scale import Factor
+from dpl.train.gradients.pending_scale import PendingScale
 
 # The last bucket cannot overlap, so it should be a small part of the whole. Each one also costs a
 # round trip, so it should not be tiny.
@@ -89,6 +89,7 @@ class Bucket:
         of_set: list[Tensor],
         storages: list[Storage],
         writers: dict[int, Any],
+        pending: PendingScale,
     ) -> None:
         """`writers` has the streams that have made gradients in this pass. Buckets share it."""
         self.slots, self._of_set, self._storages = slots, of_set, storages
@@ -111,14 +112,12 @@ class Bucket:
         self.ids = frozenset(map(id, parameters))
         self._fitting_layout: int | None = None
         self._memory: _Memory | None = None
-        self._writers = writers
+        self._writers, self._pending = writers, pending
         self._stream_number = cuda.stream_numbers(self.device) if self.on_gpu else int
         # What follows holds for one pass.
         self.missing = set(self.ids)
         self.tally = self.missing, writers, self._stream_number
-        # These two are as they were when the bucket became full. See pending_scale.py.
-        self.share = 0.0
-        self.pending_factor: Factor = 1.0
+        self.share = 0.0  # as it was when the bucket became full
         self.operation: Operation | None = None
         self.reserved = False
         self._watch: edits.EditWatch | None = None
@@ -172,10 +171,10 @@ class Bucket:
             if self._writers.keys() != {stream.cuda_stream}:
                 self._follow_writers(watch.gradients, stream)
         _torch.foreach_copy_(memory.views, watch.gradients)
-        if isinstance(self.pending_factor, Tensor) and factor:
-            clipping.scale_gradients([memory.flat], self.pending_factor * factor)
+        if isinstance(pending := self._pending.factor, Tensor) and factor:
+            clipping.scale_gradients([memory.flat], pending * factor)
         else:
-            tensors.weigh(memory.flat, factor and factor * float(self.pending_factor))
+            tensors.weigh(memory.flat, factor and factor * float(pending))
         self._watch = watch
         watch.begin()
         return True
@@ -299,8 +298,8 @@ class Bucket:
 class Buckets:
     """The buckets of one set of parameters, planned for the gradients of the previous pass."""
 
-    def __init__(self, name: Hashable) -> None:
-        self.name = name
+    def __init__(self, name: Hashable, pending: PendingScale) -> None:
+        self.name, self._pending = name, pending
         self.all: list[Bucket] = []
         self.of: dict[int, Bucket] = {}  # by the parameter's id
         self.tallies: dict[int, _native.Tally] = {}  # likewise
@@ -376,7 +375,8 @@ class Buckets:
             own = [slots[member] for member in members]
             storages = [layout[slot] for slot in own]
             device, dtype = kinds[members[0]]
-            bucket = Bucket((self.name, index), own, parameters, storages, self._writers[device])
+            channel, writers = (self.name, index), self._writers[device]
+            bucket = Bucket(channel, own, parameters, storages, writers, self._pending)
             bucket.can_reserve = comm.backend_for(device).can_reserve and dtype in kernels.FLOATS
             self.all.append(bucket)
         self.of = {id(p): bucket for bucket in self.all for p in bucket.parameters}

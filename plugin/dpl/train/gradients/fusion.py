@@ -95,13 +95,13 @@ def put_back(replaced: Replaced) -> None:
         for parameter, earlier in replaced
         if not (earlier.is_sparse or earlier.requires_grad or tensors.is_expanded(earlier))
     ]
-    shared = overlapping([earlier for _, earlier in writable if tensors.is_dense(earlier)])
+    shared = _overlapping([earlier for _, earlier in writable if tensors.is_dense(earlier)])
     for parameter, earlier in writable:
         if id(earlier) not in shared and parameter.grad is not None:
             parameter.grad = earlier.copy_(parameter.grad)
 
 
-def overlapping(dense: list[Tensor]) -> set[int]:
+def _overlapping(dense: list[Tensor]) -> set[int]:
     """Returns the ids of the tensors that share memory with another."""
     found, reach, furthest = set(), 0, 0
     for start, end, key in sorted((t.data_ptr(), t.data_ptr() + t.nbytes, id(t)) for t in dense):

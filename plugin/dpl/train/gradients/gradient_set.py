@@ -24,7 +24,6 @@ from dpl.train.gradients import fusion
 from dpl.train.gradients.accumulation import Accumulation
 from dpl.train.gradients.agreement import Decision, GradState
 from dpl.train.gradients.buckets import Bucket
-from dpl.train.gradients.pending_scale import is_same
 from dpl.train.gradients.set_reducer import SetReducer
 
 if TYPE_CHECKING:
@@ -141,7 +140,7 @@ class GradientSet(SetReducer):
         filling = self._filling
         if filling and (bucket := filling.get(id(parameter))) and bucket.receive(parameter):
             assert self._launcher is not None
-            bucket.share, bucket.pending_factor = self._share, self.pending.factor
+            bucket.share = self._share
             self._launcher.launch(bucket, parameter, self.compression)
 
     def enter_task(self) -> None:
@@ -193,10 +192,8 @@ class GradientSet(SetReducer):
     @property
     def weighs_calls(self) -> bool:
         """Says whether the set needs `begin_call`, also outside a loop over microbatches."""
-        if not self._stays_local:
-            return not is_same(self.pending.factor, 1)  # as after a pass that has raised
-        is_scaled = self._local_weight() != 1 or not is_same(self.pending.factor, 1)
-        return is_scaled or self.reduced_since_step or self.accumulation.has_earlier
+        keeps_earlier = self.reduced_since_step or self.accumulation.has_earlier
+        return self._stays_local and (self._local_weight() != 1 or keeps_earlier)
 
     def begin_call(self, call_ends: ExitStack) -> float:
         """Comes before a backward call that will reach the set. Returns how much that counts."""

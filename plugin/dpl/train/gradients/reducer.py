@@ -167,6 +167,8 @@ class Reducer:
 
     def end_call(self, error: object, *_: object) -> None:
         """An exit callback of each outermost backward call, on the script's thread."""
+        if error:  # the call may have reached a set only through a nested one
+            self.apply_pending_scales()
         if self._compiled_on == threading.get_ident():
             self._compiled_on = None
             if not error:

@@ -36,8 +36,8 @@ class SetReducer(ABC):
         self.compression = compression
         self.parameters: list[Tensor] = []
         self.ids: set[int] = set()
-        self.buckets = Buckets(name)
-        self.pending = PendingScale(self.parameters, own_hooks=1)
+        self.pending = PendingScale(self.parameters)
+        self.buckets = Buckets(name, self.pending)
         self.wants_norm = False
         self.norm_cache: NormCache | None = None
         self._embedding_slots: tuple[int, ...] = ()  # see embedding_rows.py
@@ -143,7 +143,7 @@ class SetReducer(ABC):
     def forget_plan(self) -> None:
         """Drops the buckets, which were planned for a group's earlier backends."""
         self.buckets.end_watches()
-        self._planned_for, self.buckets = None, Buckets(self.buckets.name)
+        self._planned_for, self.buckets = None, Buckets(self.buckets.name, self.pending)
 
     def discard_buckets(self) -> None:
         self.buckets.settle(self.scheduler, None)

@@ -14,9 +14,9 @@ from itertools import chain
 from torch import Tensor
 
 from dpl import _torch
-from dpl.comm import world
 from dpl.errors import DplError
-from dpl.train.gradients.pending_scale import PendingScale, is_same
+from dpl.train.gradients.pending_scale import is_same
+from dpl.train.gradients.reducer import Backward
 from dpl.train.group import TrainingGroup
 from dpl.train.loader.iteration import Batch
 from dpl.train.weighting.backward_call import BackwardCall
@@ -38,12 +38,7 @@ class MicrobatchLoop:
         self.weight: float | None = None
         self.fraction: Tensor | float = 1.0
         self.is_filler = self._has_count = False
-        # The gradients of a world of one are in no gradient set, which would have such a scale.
-        steppers = owner.steppers if world.size() == 1 else ()
-        wrapped = {id(p): p for each in steppers for p in each.replica.parameters}
-        self.wrapped_ids = set(wrapped)
-        self.pending = PendingScale(list(wrapped.values()), own_hooks=0)
-        self.earlier = EarlierGradients(owner, self.pending)
+        self.earlier = EarlierGradients(owner)
         self.counts = MicrobatchCounts(owner, self.earlier)
         self.may_retry = False
         self.parts = 0  # the microbatches that this rank runs, filler included
@@ -74,7 +69,7 @@ class MicrobatchLoop:
             return False
         self.check_gradients()
         self.calls += 1
-        call.hooks.callback(self._note_gradients)
+        call.hooks.callback(self._end_call)
         return True
 
     def begin_microbatch(self, weight: float, fraction: float) -> None:
@@ -108,7 +103,15 @@ class MicrobatchLoop:
             new = parameters.keys() - self.earlier.reached.keys()
             self.earlier.keep(list(map(parameters.__getitem__, new)))
 
-    def _note_gradients(self) -> None:
+    def end(self) -> None:
+        """Lets go of the parameters, since this record is kept."""
+        self.weight, self._left = None, []
+        self.earlier.clear()
+
+    def _end_call(self) -> None:
+        if (reducer := self._owner.reducer) and reducer.backward is Backward.HELD:  # more follow
+            for gradients in reducer.sets.all():
+                gradients.pending.copy_adopted()
         self._left = []
         for stepper in self._owner.steppers:
             replica = stepper.replica

@@ -181,8 +181,7 @@ class Microbatches:
                 loop.is_unfinished = loop.calls > 0
                 raise
             finally:
-                loop.weight = None
-                loop.pending.apply()
+                loop.end()
                 self._batch.iteration.has_had_pass |= loop.calls > 0
         loop.counts.after_reduction()
         if trains and owner.scheduler.size == 1:  # whose passes end in no round

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from dpl.train import clipping, dtensors
-from dpl.train.gradients.pending_scale import Factor, PendingScale, is_same
+from dpl.train.gradients.pending_scale import Factor, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.layout_cache import gradients_of
 
 
 class EarlierGradients:
-    def __init__(self, owner: TrainingGroup, pending: PendingScale) -> None:
-        """`pending` is the loop's own, beside those of the group's gradient sets."""
-        self._owner, self._pending = owner, pending
+    def __init__(self, owner: TrainingGroup) -> None:
+        self._owner = owner
         self.reached: dict[int, Tensor] = {}  # the parameters, by their ids
         self._copies: dict[int, Tensor] = {}  # likewise
 
@@ -54,10 +53,9 @@ class EarlierGradients:
         """Returns those that exist, by their parameters' ids, with no factor pending."""
         pairs = zip(map(id, parameters), gradients_of(parameters), strict=True)
         held = {key: gradient for key, gradient in pairs if gradient is not None}
-        for scale in self._pending, *(each.pending for each in self._owner.gradient_sets):
-            scaled = () if is_same(scale.factor, 1) else map(id, scale.parameters)
-            if held and not held.keys().isdisjoint(scaled):
-                scale.apply()  # which may replace some of them
+        for each in self._owner.gradient_sets:
+            if not (is_same(each.pending.factor, 1) or each.ids.isdisjoint(held)):
+                each.pending.apply()  # which may replace some of them
                 return self._true_gradients(parameters)
         if set(map(type, held.values())) <= {Tensor}:
             return held

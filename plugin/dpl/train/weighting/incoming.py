@@ -4,7 +4,7 @@ The factor is a microbatch's fraction of the rank's share, times the weight of a
 gradients stay local under no_sync(). Scaling the loss instead would scale a backward pass in stages
 twice, and would miss a gradient that a `Function` injects.
 
-A wrapped model's gradients take the factor as a whole (gradients/pending_scale.py). Any other
+The gradients that dpl reduces take the factor as a whole (gradients/pending_scale.py). Any other
 parameter gets a hook, since a library such as FSDP may take its gradient away during backward.
 """
 
@@ -41,15 +41,13 @@ def scale_incoming(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLo
         return _scale_sets(owner, call, reached, 1.0)
     leaves = {id(leaf): leaf for leaf, _ in call.accumulating_nodes()}
     steppers = owner.steppers
-    outside = set(leaves).difference(loop.wrapped_ids, *(each.ids for each in sets))
+    outside = set(leaves).difference(*(each.ids for each in sets))
     for key in outside:
         if not is_parameter(leaves[key], steppers):
             del leaves[key]
     loop.keep_earlier(leaves)
     reached = [each for each in sets if not each.ids.isdisjoint(leaves)]
     _scale_sets(owner, call, reached, loop.fraction)
-    if loop.wrapped_ids and not loop.pending.change_to(loop.fraction):
-        outside |= loop.wrapped_ids
     if (outside := outside & leaves.keys()) and not is_same(loop.fraction, 1):
         _hook(owner, call, outside, partial(_scale, loop.fraction))
 

@@ -142,7 +142,6 @@ class MicrobatchCounts:
         self._totals = totals
 
     def after_reduction(self) -> None:
-        self._earlier.clear()
         if not is_same(self._late_factor, 1):
             self._earlier.scale_added(self._shared(), self._late_factor)
         if (totals := self._totals) is not None:
