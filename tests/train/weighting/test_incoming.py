@@ -156,6 +156,22 @@ def test_a_gradient_with_a_graph_keeps_its_weight_there():
     assert_trains_as_one(script)
 
 
+@on_ranks("1", "2-shm")
+def test_a_call_that_begins_at_the_parameters():
+    def script(run):
+        model, optimizer = prepared(run, kind=torch.optim.SGD)
+        parameters = list(model.parameters())
+
+        def backward(x):
+            gradients = torch.autograd.grad(mean_loss(model, x), parameters)
+            torch.autograd.backward(parameters, gradients)
+
+        in_microbatches(run, optimizer, backward)
+        return model
+
+    assert_trains_as_one(script)
+
+
 @on_ranks("2-shm")
 def test_a_hook_that_takes_the_gradient_away_gets_it_weighted():
     def script(run):

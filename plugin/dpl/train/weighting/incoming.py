@@ -75,9 +75,13 @@ def _hook(
     """Hooks the parameters with these ids. A nested call may find the outer call's hook there."""
     for leaf, node in call.accumulating_nodes():
         if id(leaf) in ids and owner not in node.metadata:
-            node.metadata[owner] = handle = node.register_prehook(hook)
-            call.hooks.callback(handle.remove)
-            call.hooks.callback(node.metadata.pop, owner)
+            node.metadata[owner] = node.register_prehook(hook)
+            # This also keeps the node alive, which no graph does if its parameter is a root.
+            call.hooks.callback(_unhook, owner, node)
+
+
+def _unhook(owner: TrainingGroup, node: Any) -> None:
+    node.metadata.pop(owner).remove()
 
 
 @no_compile
