@@ -114,3 +114,25 @@ def test_a_graphed_callable(set_to_none):
         return model
 
     assert_trains_as_one(script, 1e-7)
+
+
+@on_ranks("2-gpu")
+@pytest.mark.parametrize("compiler", ["graphed callable", "cudagraphs", "inductor-with-graphs"])
+def test_microbatches_add_up_although_each_replay_overwrites_the_gradients(compiler):
+    def script(run):
+        model, optimizer = prepared(run)
+        samples, replaying = run.whole(40, 6).cpu(), model
+        if run.alone:
+            loader = [[batch] for batch in samples.split(8)]
+        elif compiler == "graphed callable":
+            torch.cuda.make_graphed_callables(model, (samples[:2].to(run.device),))
+        else:
+            replaying = torch.compile(model, **options_of(compiler))
+        for batch in loader if run.alone else dpl.MicrobatchLoader(samples, 8, microbatch_size=2):
+            optimizer.zero_grad()
+            for part in batch:
+                mean_loss(replaying, part.to(run.device)).backward()
+            optimizer.step()
+        return model
+
+    assert_compiled_trains_as_one(script)
