@@ -89,7 +89,7 @@ def random_script(seed):
 
 @on_ranks("3-sim", slow=["2-mpi", "3-shm", "2-gpu"])
 @pytest.mark.parametrize(
-    "seeds", [range(9), pytest.param(range(9, 32), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(4), pytest.param(range(4, 32), marks=pytest.mark.slow)], ids=str
 )
 def test_random_failures(seeds):
     strict()  # after torch.compile, skipped batches would look like reading ahead

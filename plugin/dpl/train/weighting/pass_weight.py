@@ -126,6 +126,9 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
     tracker, steppers = owner.tracker, owner.steppers
     for stepper in steppers:
         stepper.look_for_lost_hooks()
+    has_sum = "sum" in [stepper.settings.loss_reduction for stepper in steppers]
+    if not (tracker or has_sum or owner.fsdp_models):  # the weight is the script's, as it stands
+        return
     if tracker:
         tracker.before_backward(call)  # which sets the script's weight, or rows
     # A pipeline has its own weights.
