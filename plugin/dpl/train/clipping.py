@@ -140,18 +140,23 @@ def scale_gradients(gradients: Gradients, factor: Tensor | float) -> None:
         factor = factor.item()
     if not isinstance(factor, Tensor) and factor == 1:
         return
-    for (device, dtype, is_sparse, is_small), alike in _by_kind(gradients):
+    kinds = _by_kind(gradients)
+    on_device = {
+        device: factor.to(device) if isinstance(factor, Tensor) else factor
+        for device in {kind.device for kind, _ in kinds}
+    }
+    for (device, dtype, is_sparse, is_small), alike in kinds:
         if is_sparse:
             alike = list(map(_torch.stored_values, alike))
         if is_small:
-            kernels.scale(alike, float(factor))
+            kernels.scale(alike, float(on_device[device]))
             _torch.increment_versions(alike)
         elif device.type == "cpu":
-            number = float(factor)
+            number = float(on_device[device])
             for gradient in reversed(alike):  # the norm has left the last ones in the cache
                 gradient.mul_(number)
         else:
-            _scale_on_gpu(alike, factor.to(device) if isinstance(factor, Tensor) else factor, dtype)
+            _scale_on_gpu(alike, on_device[device], dtype)
 
 
 def _scale_on_gpu(alike: list[Tensor], factor: Tensor | float, dtype: torch.dtype) -> None:

@@ -67,6 +67,7 @@ def found(record):
     return {finding["kind"]: finding for finding in record["findings"]}
 
 
+@pytest.mark.slow
 def test_a_job_whose_ranks_hang_in_every_way_and_that_is_then_killed(local, capsys):
     job = local.start("-np", 3, "hanging.py", "a b").wait_for("hanging", 3)
     lines = [local.line_of("hanging.py", marker) for marker in ("waits", "holds the GIL", "waits")]

@@ -107,7 +107,7 @@ def under_no_sync(run, optimizer, backward):
 LOOPS = {"microbatches": in_microbatches, "no_sync": under_no_sync}
 
 
-@on_ranks("1", "2-shm", "2-mpi", "2-gpu")
+@on_ranks("2-mpi", "2-gpu", slow=["1", "2-shm"])
 @pytest.mark.parametrize("size", [4, 2], ids=["one microbatch", "two"])
 def test_odd_gradients_of_microbatches(size):
     def script(run):

@@ -1,11 +1,13 @@
 """Reading a loss's head ends, however many terms the script has put together."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 
 from dpl.train.weighting.loss_terms import read_head
 
 
+@pytest.mark.slow
 def test_a_long_vector_of_terms_is_read_node_by_node():
     weight = torch.ones(2, requires_grad=True)
     for length, is_all_read in (100, True), (3000, False):
