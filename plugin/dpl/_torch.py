@@ -146,7 +146,7 @@ def output_shape(node: Any, number: int) -> Sequence[int]:
 def hook_after_accumulating(
     parameter: Tensor, hook: Callable[[Tensor], None]
 ) -> torch.utils.hooks.RemovableHandle:
-    """It takes a frozen parameter too. torch refuses that, but keeps a hook once it is there."""
+    """Hooks frozen parameters too. torch refuses those, but keeps a hook that is there already."""
     is_trained = parameter.requires_grad
     parameter.requires_grad_(True)
     handle: torch.utils.hooks.RemovableHandle = parameter.register_post_accumulate_grad_hook(hook)

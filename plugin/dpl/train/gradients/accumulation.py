@@ -1,6 +1,6 @@
 """Remembers what passes under no_sync() have found in `p.grad`, and what they have left there.
 
-What they leave is later reduced with a share of 1/N. So each of them counts N times its own share:
+Their gradients are later reduced with a share of 1/N. So each pass counts N times its own share:
 see `GradientSet.begin_call`. With equal weights that factor is 1.
 """
 
@@ -17,8 +17,8 @@ from dpl.train.layout_cache import gradients_of
 class Accumulation:
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
-        self._earlier: dict[int, Tensor] = {}  # by the parameter's id: the gradient they add to
-        # The parameters that had a gradient after the latest pass, those, and their versions.
+        self._earlier: dict[int, Tensor] = {}  # by a parameter's id: what the passes add to
+        # After the latest pass: the parameters that had gradients, the gradients, their versions.
         self._left: tuple[list[Tensor], list[Tensor], list[int]] = [], [], []
 
     def forget(self, key: int) -> None:

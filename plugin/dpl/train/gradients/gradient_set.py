@@ -103,18 +103,13 @@ class GradientSet(SetReducer):
         if not self.parameters:
             self.accumulation.clear()
             self.filled_at = {}
-        has_unreduced = False
         for parameter in self.parameters:
             key = id(parameter)
             if key not in had and key in earlier:
                 self._inherit(earlier[key])
             elif key in rehooked and parameter.grad is not None:
-                has_unreduced = True
-        if has_unreduced:
-            if self._reducer.is_in_pass:
-                self.in_pass = True
-            else:
-                self.has_unreduced = True
+                self.in_pass |= self._reducer.is_in_pass
+                self.has_unreduced |= not self._reducer.is_in_pass
 
     def _inherit(self, other: "GradientSet") -> None:
         """Parameters have come from another set. Reducing a gradient twice does no harm."""
@@ -144,7 +139,7 @@ class GradientSet(SetReducer):
             self._launcher.launch(bucket, parameter, self.compression)
 
     def enter_task(self) -> None:
-        """Does nothing but at the first gradient of a backward call."""
+        """Begins the set's part in a backward call. Only the call's first gradient does that."""
         if self._filling is not None:
             return
         self._filling = {}
@@ -185,7 +180,7 @@ class GradientSet(SetReducer):
         return (self.is_local or not self.syncing) and not self.dormant
 
     def _local_weight(self) -> float:
-        """While the total weight is unknown this is NaN, and so differs from 1."""
+        """Returns how much a local pass counts. That is NaN while the total weight is unknown."""
         size, share = self.scheduler.size, self._owner.share
         return share * size if self._stays_local and share != 1 / size else 1.0
 
@@ -196,7 +191,7 @@ class GradientSet(SetReducer):
         return self._stays_local and (self._local_weight() != 1 or keeps_earlier)
 
     def begin_call(self, call_ends: ExitStack) -> float:
-        """Comes before a backward call that will reach the set. Returns how much that counts."""
+        """Comes before a backward call that will reach the set. Returns the call's weight."""
         begins = not (self.in_pass or self._is_weighed)
         if begins and self.is_local:
             self.accumulation.drop_earlier_if_changed()

@@ -36,7 +36,7 @@ class PassLauncher:
     """Lasts from a pass's opening to its end."""
 
     def __init__(self, scheduler: GroupScheduler, first: GradientSet, is_sure: bool = True) -> None:
-        """`first` is the set that the pass reaches first, or without `is_sure` one that it may."""
+        """The pass reaches the set `first` first. Without `is_sure`, the pass may not reach it."""
         self.site = ""  # the line of backward(), if it has been looked up
         self._scheduler, self._first, self._is_sure = scheduler, first, is_sure
         self._filled: dict[Bucket, None] = {}  # in the order in which they became full

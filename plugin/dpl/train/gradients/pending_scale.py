@@ -28,7 +28,7 @@ _COPIED_AT_ONCE = 16  # gradients, which bounds the memory that they take twice
 
 
 class PendingScale:
-    """The parameters' true gradients are `p.grad * factor`. Each has one hook of the reducer's."""
+    """The parameters' true gradients are `p.grad * factor`."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
@@ -56,6 +56,7 @@ class PendingScale:
     def _can_wait(self) -> bool:
         """The script's own hooks may take a gradient away, and float16 could overflow."""
         parameters = self._parameters
+        # Each parameter has one hook that is the reducer's.
         is_unobserved = _torch.count_hooks_after_accumulating(parameters) <= len(parameters)
         return is_unobserved and torch.float16 not in map(fusion.gradient_dtype, parameters)
 
@@ -88,7 +89,11 @@ class PendingScale:
         clipping.scale_gradients(gradients, factor)
 
     def _not_writable(self, parameters: list[Tensor], gradients: list[Tensor | None]) -> list[int]:
-        """A gradient that was there before may be a view of the script's buffer, and stays."""
+        """Lists the slots whose gradients cannot be scaled in place.
+
+        Only an adopted gradient counts as shared. Any other may be a view of the script's buffer,
+        and must stay there.
+        """
         odd = set()
         if not layout_cache.can_overwrite(gradients):
             held = ((slot, g) for slot, g in enumerate(gradients) if g is not None)

@@ -143,7 +143,7 @@ class Reducer:
     def open_loop(self) -> None:
         """Opens the pass of a loop over microbatches, while the ranks are still together.
 
-        Their last microbatches may begin at very different times, and none must wait for that.
+        The ranks begin their last microbatches at different times, so a round there would stall.
         """
         first = next((each for each in self.sets.all() if each.buckets.all and each.reduces), None)
         if first is not None and self._launcher is None:

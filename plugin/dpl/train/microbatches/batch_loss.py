@@ -1,6 +1,6 @@
 """Adds up the whole batch's loss, from the microbatches' losses weighted as their gradients were.
 
-Nothing here waits for a GPU, and the number of kernels does not grow with the microbatches.
+Nothing here waits for a GPU. The arithmetic is done once, after the last microbatch.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class BatchLoss:
         self._sums: Tensor | None = None  # of the weighted losses and of the counts, on all ranks
 
     def add(self, loss: Tensor, loop: MicrobatchLoop) -> None:
-        if loop.weight:  # which filler has not
+        if loop.weight:  # filler has weight 0
             self._losses.append(loss.reshape(()).to(world.device(), torch.float64, copy=True))
             self._counts.append(loop.counted)
 

@@ -24,7 +24,7 @@ from dpl.train.weighting.earlier_gradients import EarlierGradients
 from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.microbatch_counts import MicrobatchCounts
 
-# A count on a GPU may be 0, unknown to the host. With this added, it can still be divided by.
+# A fraction on a GPU may be 0, unknown to the host. Adding this number makes it a safe divisor.
 _NEXT_TO_NOTHING = 2.0**-60
 
 
@@ -98,7 +98,7 @@ class MicrobatchLoop:
         return self.may_retry or self.counts.has_counts or not is_same(self.fraction, 1)
 
     def keep_earlier(self, parameters: dict[int, Tensor]) -> None:
-        """Takes those of a backward call by their ids, before that changes their gradients."""
+        """Takes a backward call's parameters by id, before the call changes their gradients."""
         if self.may_retry or self.counts.has_counts:
             new = parameters.keys() - self.earlier.reached.keys()
             self.earlier.keep(list(map(parameters.__getitem__, new)))
@@ -109,7 +109,8 @@ class MicrobatchLoop:
         self.earlier.clear()
 
     def _end_call(self) -> None:
-        if (reducer := self._owner.reducer) and reducer.backward is Backward.HELD:  # more follow
+        # HELD means that further microbatches follow.
+        if (reducer := self._owner.reducer) and reducer.backward is Backward.HELD:
             for gradients in reducer.sets.all():
                 gradients.pending.copy_adopted()
         self._left = []

@@ -50,13 +50,9 @@ class EarlierGradients:
         self.reached, self._copies = {}, {}
 
     def _true_gradients(self, parameters: list[Tensor]) -> dict[int, Tensor]:
-        """Returns those that exist, by their parameters' ids, with no factor pending."""
-        pairs = zip(map(id, parameters), gradients_of(parameters), strict=True)
-        held = {key: gradient for key, gradient in pairs if gradient is not None}
+        """Returns the gradients that exist, by their parameters' ids, with no factor pending."""
+        held = [parameter for parameter in parameters if parameter.grad is not None]
         for each in self._owner.gradient_sets:
-            if not (is_same(each.pending.factor, 1) or each.ids.isdisjoint(held)):
-                each.pending.apply()  # which may replace some of them
-                return self._true_gradients(parameters)
-        if set(map(type, held.values())) <= {Tensor}:
-            return held
-        return {key: dtensors.shard_of(gradient) for key, gradient in held.items()}
+            if not (is_same(each.pending.factor, 1) or each.ids.isdisjoint(map(id, held))):
+                each.pending.apply()  # which may replace gradients, so they are read afterwards
+        return dict(zip(map(id, held), map(dtensors.shard_of, gradients_of(held)), strict=True))

@@ -42,13 +42,13 @@ def scale_incoming(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLo
     leaves = {id(leaf): leaf for leaf, _ in call.accumulating_nodes()}
     steppers = owner.steppers
     outside = set(leaves).difference(*(each.ids for each in sets))
-    for key in outside:
-        if not is_parameter(leaves[key], steppers):
-            del leaves[key]
+    for key in [key for key in outside if not is_parameter(leaves[key], steppers)]:
+        outside.remove(key)
+        del leaves[key]
     loop.keep_earlier(leaves)
     reached = [each for each in sets if not each.ids.isdisjoint(leaves)]
     _scale_sets(owner, call, reached, loop.fraction)
-    if (outside := outside & leaves.keys()) and not is_same(loop.fraction, 1):
+    if outside and not is_same(loop.fraction, 1):
         _hook(owner, call, outside, partial(_scale, loop.fraction))
 
 

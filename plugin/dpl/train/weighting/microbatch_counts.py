@@ -174,7 +174,7 @@ class MicrobatchCounts:
     def _shared(self) -> list[Tensor]:
         """Lists the parameters whose gradients the ranks add up."""
         reduced = (each.parameters for each in self._owner.gradient_sets if each.reduces)
-        return [*chain.from_iterable(reduced), *{id(p): p for p in self._shards()}.values()]
+        return [*chain.from_iterable(reduced), *self._shards()]
 
     def _not_shared(self) -> set[int]:
         return self._earlier.reached.keys() - map(id, self._shared())
