@@ -104,7 +104,7 @@ def test_the_counts_stay_on_the_gpu(habit):
 def test_an_optimizer_that_never_steps_does_not_have_the_factors_read_at_every_pass():
     run = Together({})
     (model, optimizer), _idle = learner(run), learner(run)
-    with mock.patch("dpl.train.weighting.terms.product_of", return_value=0.5) as read:
+    with mock.patch("dpl.train.losses.terms.product_of", return_value=0.5) as read:
         loader = dpl.DataLoader(data.ConcatDataset([samples(run)] * 6), 6)
         for step, (x, y) in enumerate(loader, 1):
             read.reset_mock()

@@ -15,8 +15,8 @@ from torch import Tensor
 import dpl
 from dpl.comm.no_compile import no_compile
 from dpl.frameworks.lightning.loops import Loops
+from dpl.train.losses.loss_terms import read_head
 from dpl.train.sums import sum_over_ranks
-from dpl.train.weighting.loss_terms import read_head
 
 COMBINED = "dpl"  # as the group of a logged value, tells the strategy that it needs no reduction
 _ARGUMENTS = list(inspect.signature(LightningModule.log).parameters)[1:]

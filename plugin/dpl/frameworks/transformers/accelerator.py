@@ -13,7 +13,7 @@ from torch.utils import data
 import dpl
 from dpl.frameworks import loaders
 from dpl.replacing import replaced
-from dpl.train.weighting.loss_terms import read_head
+from dpl.train.losses.loss_terms import read_head
 
 _REMEDY = "Give Trainer the whole dataset, or an ordinary DataLoader of it."
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "ToCopy")  # how autograd's names for such nodes begin

@@ -1,20 +1,21 @@
 """Sends the buckets of a backward pass, as they become full.
 
 Under NCCL, the ranks open a pass with one round, in which they reserve the buckets that they expect
-to fill (comm/gpu/reservation.py). The hook's own thread then launches each one, in that order.
+to fill (comm/gpu/reservation.py). The hook's own thread then launches each one, in that order. If
+the loss has counts to add up, the reservation is a part of that round (weighting/count_round.py).
 Otherwise a full bucket becomes an operation of the engine, which the progress thread runs once all
 ranks have submitted theirs.
 """
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dpl import tracing
-from dpl.comm import cuda, world
-from dpl.comm.backends.base import Reduction
+from dpl.comm import cuda
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
@@ -25,11 +26,16 @@ from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
 from dpl.train.records.history import SKIPPED_PASS
 
-# A pass opens before autograd starts if it has counts to add up, and otherwise in its first hook.
-# A loop over microbatches opens its pass as it begins.
-OPENING = Header("opening", "backward")
-REOPENING = Header("reopening", "backward")  # of a pass that has raised, perhaps on this rank alone
-RESERVATION = Header("reservation", "start of backward")
+_RESERVATION = Header("reservation", "start of backward")
+
+
+class Proposal(NamedTuple):
+    """The buckets that a rank would reserve."""
+
+    buckets: tuple[int, ...] = ()
+    # To be called inside the round, if all ranks have proposed the same ones.
+    reserve: Callable[[Communicator], None] = lambda _: None
+    site: str = ""
 
 
 class PassLauncher:
@@ -80,35 +86,38 @@ class PassLauncher:
     def _takes_first_for_granted(self) -> bool:
         return self._is_sure or self.site not in self._first.filled_at
 
-    def open(
-        self, header: Header, terms: tuple[str, ...], counts: Tensor | None, optional: bool
-    ) -> bool:
-        """Collective: reserves the chosen buckets, if all ranks expect the same ones.
-
-        It also sums `counts`, if the ranks' terms are alike, and says if they were. With `optional`
-        it does neither if another rank comes to a different call first.
-        """
+    @contextmanager
+    def proposing(self) -> Iterator[Proposal]:
+        """Lets go of the chosen buckets, unless a round inside the block reserves them."""
         buckets = self._reserved if self._reservation is None else []
         flats = [bucket.fresh_memory().flat for bucket in buckets]
         allocated = Mark(cuda.current_stream(flats[0].device)) if flats else None
 
-        def run(comm: Communicator, all_metadata: AllMetadata) -> bool:
-            is_summed = _sum_counts(counts, comm, all_metadata)
-            if allocated and len({names for _, names in all_metadata}) == 1:
+        def reserve(comm: Communicator) -> None:
+            if allocated:
                 backend = comm.backend_for(flats[0].device)
                 self._comm, self._reservation = comm, backend.reserve(flats, allocated, self.site)
-            return is_summed
 
-        operation = Operation(header, run, (terms, tuple([bucket.name for bucket in buckets])))
-        operation.site, operation.advice, operation.optional = self.site, SKIPPED_PASS, optional
-        operation.on_host = operation.any_thread = header is RESERVATION
         try:
-            return bool(self._scheduler.run(operation))
+            yield Proposal(tuple([bucket.name for bucket in buckets]), reserve, self.site)
         finally:
             if self._reservation is None:
                 for bucket in self._reserved:
                     bucket.reserved = False
                 self._reserved = []
+
+    def open(self) -> None:
+        """Reserves the chosen buckets in a round of their own, if all ranks come to that."""
+        with self.proposing() as proposal:
+
+            def run(comm: Communicator, all_metadata: AllMetadata) -> None:
+                if len(all_metadata) == 1:
+                    proposal.reserve(comm)
+
+            operation = Operation(_RESERVATION, run, proposal.buckets)
+            operation.site, operation.advice = self.site, SKIPPED_PASS
+            operation.optional = operation.on_host = operation.any_thread = True
+            self._scheduler.run(operation)
 
     def launch(self, bucket: Bucket, newest: Tensor, compression: torch.dtype | None) -> None:
         """Sends a full bucket. `newest` is the parameter that has filled it."""
@@ -158,16 +167,3 @@ class PassLauncher:
         for bucket in self._reserved:
             if bucket.reserved:
                 bucket.clear()
-
-
-def shadow_opening(header: Header) -> Operation:
-    return Operation(header, partial(_sum_counts, None), ((), ()))
-
-
-def _sum_counts(counts: Tensor | None, comm: Communicator, all_metadata: AllMetadata) -> bool:
-    if len(given := {terms for terms, _ in all_metadata if terms}) != 1:
-        return False
-    if counts is None:
-        counts = torch.zeros(len(*given), dtype=torch.float64, device=world.device())
-    comm.allreduce([counts], Reduction())
-    return True

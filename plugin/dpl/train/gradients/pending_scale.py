@@ -23,7 +23,7 @@ from dpl.train import clipping, layout_cache
 from dpl.train.gradients import fusion
 from dpl.train.layout_cache import gradients_of
 
-Factor = Tensor | float  # a tensor stays on its GPU, and is never 0
+Scalar = Tensor | float  # a tensor stays on its GPU
 _COPIED_AT_ONCE = 16  # gradients, which bounds the memory that they take twice
 
 
@@ -32,14 +32,15 @@ class PendingScale:
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self._parameters = parameters
-        self.factor: Factor = 1.0
-        self._parts: tuple[Factor, float] | None = None  # of the factor, from `change_to` on
+        self.factor: Scalar = 1.0
+        self._parts: tuple[Scalar, float] | None = None  # of the factor, from `change_to` on
         self._adopting: dict[int, Tensor] = {}  # the parameters that have had no gradient, by id
 
-    def change_to(self, fraction: Factor, weight: float) -> bool:
+    def change_to(self, fraction: Scalar, weight: float) -> bool:
         """Makes what accumulates from now on count `fraction * weight` times, and says if it could.
 
         If it could not, no factor is left pending, and the caller must scale each new gradient.
+        A `fraction` that is a tensor must not be 0.
         """
         if self._parts and is_same(fraction, self._parts[0]) and weight == self._parts[1]:
             return True
@@ -78,7 +79,7 @@ class PendingScale:
                 parameter.grad = copy
                 del self._adopting[id(parameter)]
 
-    def _scale(self, parameters: list[Tensor], factor: Factor) -> None:
+    def _scale(self, parameters: list[Tensor], factor: Scalar) -> None:
         if is_same(factor, 1):
             return
         gradients = gradients_of(parameters)
@@ -106,7 +107,7 @@ class PendingScale:
         return [*odd, *compress(adopted, _torch.may_share_memory(adopted.values()))]
 
 
-def is_same(first: Factor, second: Factor) -> bool:
+def is_same(first: Scalar, second: Scalar) -> bool:
     """Comparing a tensor's value would wait for its GPU."""
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return first is second

@@ -32,7 +32,7 @@ from dpl.train.gradients import agreement
 from dpl.train.gradients.agreement import Decision, GradState, RankWeight
 from dpl.train.gradients.buckets import Bucket
 from dpl.train.gradients.gradient_set import GradientSet
-from dpl.train.gradients.launching import RESERVATION, PassLauncher
+from dpl.train.gradients.launching import PassLauncher
 from dpl.train.gradients.registry import Ownership, SetRegistry
 from dpl.train.group import TrainingGroup, all_steppers, share_of, training_group, training_groups
 from dpl.train.records.history import SKIPPED_PASS
@@ -112,23 +112,12 @@ class Reducer:
                 return gradients
         return None
 
-    def open_pass(
-        self,
-        header: Header,
-        first: GradientSet,
-        terms: tuple[str, ...],
-        counts: Tensor | None,
-        optional: bool,
-    ) -> bool:
-        """Collective, before autograd starts: sums the loss's counts, and reserves the buckets.
-
-        It returns False, and sums nothing, unless all ranks that have terms have the same. With
-        `optional` it also does so if another rank makes its pass without this round.
-        """
+    def launcher_before_autograd(self, first: GradientSet) -> PassLauncher:
+        """For a pass that opens with the sum of its loss's counts."""
         if self._launcher is None:  # otherwise the last pass has raised, and this one continues it
             self._launcher = PassLauncher(self.owner.scheduler, first)
             self._launcher.expect(self.sets.all())
-        return self._launcher.open(header, terms, counts, optional)
+        return self._launcher
 
     def begin_launching(self, first: GradientSet) -> PassLauncher | None:
         """Opens the pass from its first hook, unless it is open. None if buckets have to wait."""
@@ -137,7 +126,7 @@ class Reducer:
         if self._launcher is None:
             self._launcher = PassLauncher(self.owner.scheduler, first)
             if self._launcher.expect(self.sets.all()):
-                self._launcher.open(RESERVATION, (), None, optional=True)
+                self._launcher.open()
         return self._launcher
 
     def open_loop(self) -> None:
@@ -150,7 +139,7 @@ class Reducer:
             self._launcher = PassLauncher(self.owner.scheduler, first, is_sure=False)
             self._launcher.expect(self.sets.all())
             if self._launcher.site:  # also with nothing to reserve, or the others would wait
-                self._launcher.open(RESERVATION, (), None, optional=True)
+                self._launcher.open()
 
     # Finding the end of a pass.
 

@@ -17,12 +17,11 @@ from dpl.comm.engine.callers import is_foreign
 from dpl.comm.engine.operation import Header, Operation
 from dpl.train import sums
 from dpl.train.batch_norm import exchange
-from dpl.train.gradients import launching
 from dpl.train.gradients.reducer import Backward, reducer_for
 from dpl.train.group import TrainingGroup
-from dpl.train.weighting import counts
+from dpl.train.weighting import count_round
 
-_ALWAYS = frozenset({counts.KIND})  # since local passes need not be alike on all ranks
+_ALWAYS = frozenset({count_round.KIND})  # since local passes need not be alike on all ranks
 _WITH_NO_DATA = _ALWAYS | {"backward", exchange.KIND, "gather"}
 _IN_A_JOINED_STEP = _WITH_NO_DATA | {"set_weight", "average"}
 _WHEN_FINISHED = _IN_A_JOINED_STEP | {"step", "should_stop", confirmation.KIND}
@@ -58,14 +57,13 @@ class Shadows:
     def shadow(self, header: Header, awaited: Operation) -> Operation:
         owner = self._owner
         self.count += 1
-        if header in (launching.OPENING, launching.REOPENING):
-            return launching.shadow_opening(header)
+        if header == count_round.OPENING or header.kind == count_round.KIND:
+            has_samples = owner.weight.own > 0 and not self._has_run_out(awaited)
+            return count_round.shadow(header, has_samples)
         if header.kind == "backward":
             return self._reducer.shadow_pass()
         if header.kind == "step":
             return next(s for s in owner.steppers if s.channel == header.channel).shadow()
-        if header.kind == counts.KIND:
-            return counts.shadow(header, owner.weight.own > 0 and not self._has_run_out(awaited))
         if header.kind == exchange.KIND:
             return exchange.shadow(owner, header)
         if header.kind == confirmation.KIND:

@@ -23,7 +23,7 @@ from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.fingerprint import Fingerprint
 from dpl.train.loader.marks import Traceable
 from dpl.train.loader.shares import proportions_of
-from dpl.train.weighting.loss_terms import Head
+from dpl.train.losses.loss_terms import Head
 
 if TYPE_CHECKING:
     from dpl.train.loader.position import LoaderPlace

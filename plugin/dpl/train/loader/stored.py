@@ -24,9 +24,9 @@ from dpl.train.group import Weight
 from dpl.train.loader import advice
 from dpl.train.loader.iteration import Batch, Iteration
 from dpl.train.loader.shares import Share
-from dpl.train.weighting import loss_terms
+from dpl.train.losses import loss_terms
+from dpl.train.losses.loss_terms import Head
 from dpl.train.weighting.backward_call import BackwardCall
-from dpl.train.weighting.loss_terms import Head
 
 _HEADER = Header("stored", "compare passes")
 _VIEWS = 4  # that may lie between a batch's rows and the flat tensor that a loss takes

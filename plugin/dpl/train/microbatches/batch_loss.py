@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dpl.comm import world
+from dpl.train.gradients.pending_scale import Scalar
 from dpl.train.microbatches.loop import MicrobatchLoop
 from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting import counts
@@ -17,7 +18,7 @@ from dpl.train.weighting import counts
 class BatchLoss:
     def __init__(self) -> None:
         self._losses: list[Tensor] = []
-        self._counts: list[counts.Count | None] = []  # None for a loss that is a sum
+        self._counts: list[Scalar | None] = []  # None for a loss that is a sum
         self._sums: Tensor | None = None  # of the weighted losses and of the counts, on all ranks
 
     def add(self, loss: Tensor, loop: MicrobatchLoop) -> None:

@@ -19,9 +19,9 @@ from dpl.train.gradients.pending_scale import is_same
 from dpl.train.gradients.reducer import Backward
 from dpl.train.group import TrainingGroup
 from dpl.train.loader.iteration import Batch
+from dpl.train.losses.loss_terms import Head
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.earlier_gradients import EarlierGradients
-from dpl.train.weighting.loss_terms import Head
 from dpl.train.weighting.microbatch_counts import MicrobatchCounts
 
 # A fraction on a GPU may be 0, unknown to the host. Adding this number makes it a safe divisor.

@@ -24,8 +24,9 @@ from dpl.comm.world import USER, Group, scheduler_of
 from dpl.errors import DplError
 from dpl.train.contents.walk import ARRAYS, parts_of
 from dpl.train.group import training_group
+from dpl.train.losses import sources
 from dpl.train.sums import sum_over_ranks
-from dpl.train.weighting import sources, weights
+from dpl.train.weighting import weights
 
 Rows = TypeVar("Rows", Tensor, list[Any])
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dpl.train import clipping, dtensors
-from dpl.train.gradients.pending_scale import Factor, is_same
+from dpl.train.gradients.pending_scale import Scalar, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.layout_cache import gradients_of
 
@@ -26,7 +26,7 @@ class EarlierGradients:
             self._copies[key] = gradient.detach().clone()
 
     @torch.no_grad()
-    def scale_added(self, parameters: list[Tensor], factor: Factor) -> None:
+    def scale_added(self, parameters: list[Tensor], factor: Scalar) -> None:
         """Scales what the loop has added to these parameters' gradients."""
         if is_same(factor, 1):
             return

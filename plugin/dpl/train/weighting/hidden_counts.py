@@ -14,9 +14,9 @@ from torch import Tensor
 from dpl.comm.no_compile import no_compile
 from dpl.train.graphs import kind_of
 from dpl.train.group import TrainingGroup
-from dpl.train.weighting import terms
+from dpl.train.losses import terms
+from dpl.train.losses.loss_terms import Head
 from dpl.train.weighting.backward_call import BackwardCall
-from dpl.train.weighting.loss_terms import Head
 
 _HIDDEN = (
     "this loss is a mean that does not count all elements alike, as with ignore_index or a mask. "

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dpl.comm.no_compile import no_compile
 from dpl.train.gradients.gradient_set import GradientSet
-from dpl.train.gradients.pending_scale import Factor, is_same
+from dpl.train.gradients.pending_scale import Scalar, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.weighting import weights
 from dpl.train.weighting.backward_call import BackwardCall, is_parameter
@@ -53,7 +53,7 @@ def scale_incoming(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLo
 
 
 def _scale_sets(
-    owner: TrainingGroup, call: BackwardCall, sets: list[GradientSet], fraction: Factor
+    owner: TrainingGroup, call: BackwardCall, sets: list[GradientSet], fraction: Scalar
 ) -> None:
     if any(each.weighs_calls for each in sets):
         weights.begin_pass(owner.group, accumulating=True)  # which completes the total
@@ -85,7 +85,7 @@ def _unhook(owner: TrainingGroup, node: Any) -> None:
 
 
 @no_compile
-def _scale(factor: Factor, gradients: Sequence[Tensor | None]) -> tuple[Tensor] | None:
+def _scale(factor: Scalar, gradients: Sequence[Tensor | None]) -> tuple[Tensor] | None:
     if (gradient := gradients[0]) is None:
         return None
     if isinstance(factor, Tensor):

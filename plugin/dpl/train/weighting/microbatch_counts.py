@@ -14,17 +14,18 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from dpl.train.gradients.pending_scale import is_same
+from dpl.train.gradients.pending_scale import Scalar, is_same
 from dpl.train.group import TrainingGroup
+from dpl.train.losses.loss_terms import Head
+from dpl.train.losses.terms import MeanTerm
 from dpl.train.replicas.local import is_local
-from dpl.train.weighting import counts, script_factors
+from dpl.train.weighting import count_round, counts, script_factors
 from dpl.train.weighting.backward_call import BackwardCall
-from dpl.train.weighting.counts import Count, Counted
+from dpl.train.weighting.count_round import Counted
 from dpl.train.weighting.earlier_gradients import EarlierGradients
-from dpl.train.weighting.loss_terms import Head
-from dpl.train.weighting.terms import MeanTerm
 
 _SUMS = "excess", "spread squared", "spread times count", "count squared", "counted rows", "rows"
+_EARLY = "divides early"
 _REMEDY = (
     "Give the loader a weight_fn that returns the count by which the whole loss is to be weighted, "
     'or give DistributedOptimizer loss_reduction="mean" to weight it by samples.'
@@ -50,21 +51,21 @@ class MicrobatchCounts:
         self._owner, self._earlier = owner, earlier
         self._is_early: bool | None = None  # decided at the first backward call
         self._was_held_back = False
-        self._late_factor: Count = 1.0
-        self._totals: list[Count] | None = None  # of `_SUMS`, over the ranks
+        self._late_factor: Scalar = 1.0
+        self._totals: list[Scalar] | None = None  # of `_SUMS`, over the ranks
         self.begin()
 
     def begin(self) -> None:
         """Starts on the rank's share, or starts it again."""
         self._rows: list[float] = []
-        self._counts: list[list[Count]] = []  # of each microbatch's terms; the first is its weight
+        self._counts: list[list[Scalar]] = []  # of each microbatch's terms; the first is its weight
         self._counted: set[int] = set()  # the microbatches whose losses have a count
         self._factors: tuple[script_factors.PassFactors, ...] = ()
-        self._unit: Count = 1.0  # what the gradients are divided by for now
+        self._unit: Scalar = 1.0  # what the gradients are divided by for now
 
     # The backward calls.
 
-    def add_microbatch(self, head: Head, rows: float, call: BackwardCall) -> tuple[Count, Count]:
+    def add_microbatch(self, head: Head, rows: float, call: BackwardCall) -> tuple[Scalar, Scalar]:
         """Takes a microbatch's first call. Returns its count, and that as a weight for now."""
         if self._is_early is None:
             self._prepare()
@@ -99,7 +100,7 @@ class MicrobatchCounts:
         self._was_held_back = self._fsdp_holds_back()
         self._earlier.keep(self._shards())
 
-    def _counts_of(self, head: Head, call: BackwardCall) -> list[Count]:
+    def _counts_of(self, head: Head, call: BackwardCall) -> list[Scalar]:
         for mean in head.means:
             self._counted.add(len(self._rows) - 1)
             if mean.divides:
@@ -118,14 +119,15 @@ class MicrobatchCounts:
         """Collective if `meets`."""
         owner, own = self._owner, self._own_sums()
         totals, is_early = own if self._counted else None, True
-        if meets:
+        if meets and owner.scheduler.size == 1:
             script_factors.compare_factors(owner, self._factors)
-        if meets and owner.scheduler.size > 1:
-            said = Counted(_SUMS if self._counted else (), wish=bool(self._is_early))
-            summed, wishes = counts.add_up(owner, said, own)
-            if summed is not None:
+        elif meets:
+            note = _EARLY if self._is_early else ""
+            said = Counted(_SUMS if self._counted else (), note=note, factors=self._factors)
+            found = count_round.add_up(owner, count_round.UNREDUCED, said, own)
+            if (summed := found.counts) is not None:
                 totals = summed.tolist() if summed.is_cpu else list(summed.unbind())
-                is_early = any(wishes)
+                is_early = _EARLY in found.notes
         if totals is None:
             return
         factor, reached = self._unit * _rows_per_count(totals), self._earlier.reached
@@ -147,7 +149,7 @@ class MicrobatchCounts:
         if (totals := self._totals) is not None:
             self._check(totals)
 
-    def _own_sums(self) -> list[Count]:
+    def _own_sums(self) -> list[Scalar]:
         rows = sum(self._rows)
         own = [each[0] for each in self._counts]
         spreads = [_spread(*each) for each in self._counts]
@@ -156,7 +158,7 @@ class MicrobatchCounts:
         counted_rows = sum(self._rows[number] for number in self._counted)
         return [count - rows, *products, counted_rows, rows]
 
-    def _check(self, totals: list[Count]) -> None:
+    def _check(self, totals: list[Scalar]) -> None:
         excess, spreads, products, squares, counted_rows, rows = totals
         objections, speaks = self._owner.objections, self._owner.scheduler.rank == 0
         # Two lists are in proportion just where the Cauchy-Schwarz inequality is an equation.
@@ -183,16 +185,16 @@ class MicrobatchCounts:
         return any(model.holds_gradients_back for model in self._owner.fsdp_models)
 
 
-def _spread(first: Count, *others: Count) -> Count:
+def _spread(first: Scalar, *others: Scalar) -> Scalar:
     """With irrational factors, one term's distance from the first cannot make up for another's."""
     return sum((count - first) * math.log(place) for place, count in enumerate(others, 2))
 
 
-def _divisor_in_pass(mean: MeanTerm) -> Count:
+def _divisor_in_pass(mean: MeanTerm) -> Scalar:
     """A sum has a gradient even where its count is 0, as a loss over the positive anchors has."""
     return counts.unless_zero(counts.plain_if_on_cpu(mean.denominator), 1)
 
 
-def _rows_per_count(sums: list[Count]) -> Count:
+def _rows_per_count(sums: list[Scalar]) -> Scalar:
     excess, *_, rows = sums
     return rows / counts.unless_zero(rows + excess, 1)

@@ -13,7 +13,7 @@ from dpl import _torch
 from dpl.train import graphs
 from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.group import TrainingGroup
-from dpl.train.weighting.loss_terms import Head
+from dpl.train.losses.loss_terms import Head
 
 # Between the similarities and the softmax: a temperature, a margin, a mask, a transposition.
 _ON_THE_WAY = {"Add", "Div", "LogSoftmax", "MaskedFill", "Mul", "Neg", "Sub"}

@@ -15,19 +15,18 @@ from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_group, training_groups
+from dpl.train.losses import loss_terms, sources
+from dpl.train.losses.loss_terms import Head
+from dpl.train.losses.terms import as_mean, leaves_out
 from dpl.train.weighting import (
     hidden_counts,
     incoming,
-    loss_terms,
     negatives,
     script_factors,
-    sources,
     term_factors,
     weights,
 )
 from dpl.train.weighting.backward_call import BackwardCall
-from dpl.train.weighting.loss_terms import Head
-from dpl.train.weighting.terms import as_mean, leaves_out
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.loop import MicrobatchLoop

@@ -5,22 +5,19 @@
 - The script divides a sum by a count that is a Python number. On one rank, that looks like any
   constant, so dpl weights the term by samples.
 
-The ranks compare their factors about as often as the drift check waits for the GPU.
+The factors travel with the counts, about as often as the drift check waits for the GPU.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dpl.comm.builders import values_if_all_give_one
-from dpl.comm.engine.operation import Header
 from dpl.train.group import TrainingGroup
+from dpl.train.losses import sources, terms
+from dpl.train.losses.loss_terms import Head
 from dpl.train.replicas.drift import is_due
-from dpl.train.weighting import sources, terms
 from dpl.train.weighting.backward_call import BackwardCall
-from dpl.train.weighting.loss_terms import Head
 
-_HEADER = Header("factors", "comparison of the loss's factors")
 _WEIGHTED_TWICE = (
     "this loss multiplies a mean by its own count on each rank, and dpl weights the ranks by that "
     "count already. If the factor is there to weight the ranks, leave it out, or give a "
@@ -72,12 +69,10 @@ def _is_due(owner: TrainingGroup) -> bool:
     return any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1))
 
 
-def compare_factors(owner: TrainingGroup, own: tuple[PassFactors, ...]) -> None:
-    """Takes a rank's passes over one batch. It is a round, if the other ranks have factors too."""
-    if not own:
+def compare_factors(owner: TrainingGroup, passes: Sequence[PassFactors]) -> None:
+    """Takes all ranks' passes over one batch."""
+    if not passes:
         return
-    given = values_if_all_give_one(owner.scheduler, _HEADER, tuple(map(tuple, own)))
-    passes = [PassFactors(*each) for of_rank in given for each in of_rank]
     if any(map(_is_weighted, _by_term([each.means for each in passes]))):
         owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
     if any(map(_is_over_count, _by_term([each.sums for each in passes]))):

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from dpl.train.gradients.gradient_set import GradientSet
-from dpl.train.gradients.launching import OPENING, REOPENING
+from dpl.train.gradients.pending_scale import Scalar
 from dpl.train.graphs import kind_of
 from dpl.train.group import TrainingGroup
-from dpl.train.weighting import counts, loss_terms, script_factors, weights
+from dpl.train.losses import loss_terms
+from dpl.train.losses.loss_terms import Head
+from dpl.train.losses.terms import leaves_out
+from dpl.train.weighting import count_round, counts, script_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
-from dpl.train.weighting.loss_terms import Head
-from dpl.train.weighting.terms import leaves_out
+from dpl.train.weighting.count_round import OPENING, REPEATED, UNREDUCED, Counted
 
 if TYPE_CHECKING:
     from dpl.train.loader.iteration import Batch
@@ -50,11 +52,11 @@ _REPEATED_WITH_OTHER_COUNTS = (
 
 class _Opening(NamedTuple):
     terms: tuple[str, ...]
-    own: list[counts.Count]  # this rank's counts for those
+    own: list[Scalar]  # this rank's counts for those
     totals: Tensor | None  # all ranks'; None if their terms differ
     combinations: int  # the group's count of calls that have brought the ranks' values together
 
-    def has_counts(self, own: list[counts.Count]) -> bool:
+    def has_counts(self, own: list[Scalar]) -> bool:
         """On a GPU this waits for the counts."""
         return list(map(float, own)) == list(map(float, self.own))
 
@@ -77,9 +79,10 @@ def weigh_by_counts(
     terms = _terms_of(head, batch, rows, first is not None and first.is_local)
     own = [mean.weight if rows else 0 for mean in head.means]
 
+    said = Counted(terms if terms is not _BY_SAMPLE else (), is_missing=terms is _BY_SAMPLE)
     if batch.is_known and terms is not _BY_SAMPLE:
-        script_factors.compare_factors(owner, script_factors.read_factors(owner, head, rows))
-    opening = _open(owner, call, first, batch, terms, own)
+        said = said._replace(factors=script_factors.read_factors(owner, head, rows))
+    opening = _open(owner, call, first, batch, said, own)
 
     def keep_if_failed(error: object, *_: object) -> None:
         if error:
@@ -94,12 +97,8 @@ def weigh_by_counts(
         return False
     if rows:
         on_cpu = opening.totals.is_cpu  # where plain numbers cost less
-        *by_term, last = opening.totals.tolist() if on_cpu else opening.totals.unbind()
-        if first is None:
-            inverse_share = last / owner.weight.own
-        else:
-            inverse_share = (batch.share.total - last) / batch.weight.own
-        _scale_terms(head, own, by_term, inverse_share, call)
+        *by_term, all_rows = opening.totals.tolist() if on_cpu else opening.totals.unbind()
+        _scale_terms(head, own, by_term, all_rows / owner.weight.own, call)
     return True
 
 
@@ -127,49 +126,37 @@ def _open(
     call: BackwardCall,
     first: GradientSet | None,
     batch: "AnyBatch",
-    terms: tuple[str, ...],
-    own: list[counts.Count],
+    said: Counted,
+    own: list[Scalar],
 ) -> _Opening:
-    """Adds up the counts, also for a pass that has raised and that only some ranks repeat."""
+    """Adds up the counts, also for a pass that has raised and that only some ranks repeat.
+
+    All ranks come here, whatever their heads are, since those may differ.
+    """
     failed: _Opening | None = batch.failed_openings.pop(first is None, None)
-    combinations = owner.history.combinations
+    combinations, with_rows = owner.history.combinations, [*own, owner.weight.own]
     if first is not None:
-        totals = _add_up_at_opening(owner, first, batch, terms, own, failed is not None)
+        assert owner.reducer is not None
+        with owner.reducer.launcher_before_autograd(first).proposing() as proposal:
+            header = REPEATED if failed else OPENING
+            found = count_round.add_up(owner, header, said, with_rows, proposal, batch.unsure)
+        totals = found.counts
     else:
-        totals = _add_up_in_own_round(owner, call, terms, own, failed)
-    if totals is None and failed and failed.totals is not None and failed.terms == terms:
+        totals = _add_up_unreduced(owner, call, said, with_rows, failed)
+    totals = totals if said.terms else None
+    if totals is None and failed and failed.totals is not None and failed.terms == said.terms:
         if failed.has_counts(own):  # the other ranks have used the totals of the first try
             return failed
         if batch.is_known:
             owner.objections.refuse(_REPEATED_WITH_OTHER_COUNTS)
-    return _Opening(terms, own, totals, combinations)
+    return _Opening(said.terms, own, totals, combinations)
 
 
-# All ranks come to one of these two, whatever their heads are, since those may differ.
-
-
-def _add_up_at_opening(
-    owner: TrainingGroup,
-    first: GradientSet,
-    batch: "AnyBatch",
-    terms: tuple[str, ...],
-    own: list[counts.Count],
-    is_repeated: bool,
-) -> Tensor | None:
-    assert owner.reducer is not None
-    # The last count is of the samples that a collate_fn has dropped, which changes the shares.
-    dropped = batch.share.own - batch.weight.own
-    summed = counts.on_device([*own, dropped]) if _has_counts(terms) else None
-    header = REOPENING if is_repeated else OPENING
-    is_open = owner.reducer.open_pass(header, first, terms, summed, is_repeated or batch.unsure)
-    return summed if is_open else None
-
-
-def _add_up_in_own_round(
+def _add_up_unreduced(
     owner: TrainingGroup,
     call: BackwardCall,
-    terms: tuple[str, ...],
-    own: list[counts.Count],
+    said: Counted,
+    own: list[Scalar],
     failed: _Opening | None,
 ) -> Tensor | None:
     """A repeated pass must not be added up with the next pass of the ranks that had no failure.
@@ -177,16 +164,14 @@ def _add_up_in_own_round(
     Those cannot repeat it unless a collective has told them, or while they keep its gradients.
     """
     is_untold = failed is not None and failed.combinations == owner.history.combinations
-    said = counts.Counted(
-        terms if _has_counts(terms) else (),
-        "" if owner.is_joined else owner.weight.batch,
-        is_missing=terms is _BY_SAMPLE,
-        wish=_REPEATS if failed else _GOES_ON if _adds_to_local_pass(owner, call) else None,
+    said = said._replace(
+        batch="" if owner.is_joined else owner.weight.batch,
+        note=_REPEATS if failed else _GOES_ON if _adds_to_local_pass(owner, call) else "",
     )
     while True:
-        totals = counts.add_up(owner, said, [*own, owner.weight.own], is_untold)
-        if not totals.wishes >= {_REPEATS, _GOES_ON}:
-            return totals.counts if said.terms else None
+        found = count_round.add_up(owner, REPEATED if is_untold else UNREDUCED, said, own)
+        if not found.notes >= {_REPEATS, _GOES_ON}:
+            return found.counts
         if failed:  # the other ranks ask again, for this rank's next pass
             return None
 
@@ -200,15 +185,11 @@ def _adds_to_local_pass(owner: TrainingGroup, call: BackwardCall) -> bool:
     )
 
 
-def _has_counts(terms: tuple[str, ...]) -> bool:
-    return bool(terms) and terms is not _BY_SAMPLE
-
-
 def _scale_terms(
     head: Head,
-    own: list[counts.Count],
-    totals: Sequence[counts.Count],
-    inverse_share: counts.Count,
+    own: list[Scalar],
+    totals: Sequence[Scalar],
+    inverse_share: Scalar,
     call: BackwardCall,
 ) -> None:
     for mean, weight, total in zip(head.means, own, totals, strict=True):

@@ -18,11 +18,11 @@ from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
+from dpl.train.losses import loss_terms, sources
+from dpl.train.losses.loss_terms import Head
+from dpl.train.losses.terms import leaves_out
 from dpl.train.sums import sum_over_ranks
-from dpl.train.weighting import loss_terms, sources
 from dpl.train.weighting.backward_call import BackwardCall
-from dpl.train.weighting.loss_terms import Head
-from dpl.train.weighting.terms import leaves_out
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.loop import MicrobatchLoop

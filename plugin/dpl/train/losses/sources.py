@@ -17,7 +17,7 @@ from dpl import _torch
 from dpl.train import graphs
 from dpl.train.graphs import Edge, edges_of, first_edge, inputs_of, kind_of
 from dpl.train.group import training_group
-from dpl.train.weighting import kinds
+from dpl.train.losses import kinds
 
 _MOST_NODES = 16  # between a term and its selection
 _IS_GATHER = "dpl: gather"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from dpl.train.weighting.loss_terms import read_head
+from dpl.train.losses.loss_terms import read_head
 
 
 @pytest.mark.slow

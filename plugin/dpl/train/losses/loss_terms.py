@@ -13,8 +13,8 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.train.graphs import behind_hooks, edges_of, inputs_of, kind_of
-from dpl.train.weighting import kinds, sources, terms
-from dpl.train.weighting.terms import MeanTerm
+from dpl.train.losses import kinds, sources, terms
+from dpl.train.losses.terms import MeanTerm
 
 _LOSS_SCALE = "dpl: loss scale"
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.train.graphs import edges_of, first_edge, inputs_of, kind_of
-from dpl.train.weighting import kinds, sources
+from dpl.train.losses import kinds, sources
 
 MOST_NODES = 1024  # in the head of a loss
 NEAR_NODES = 64  # between a term and the model's output
