@@ -160,7 +160,7 @@ def count_hooks_after_accumulating(parameters: Iterable[Tensor]) -> int:
     return sum(map(len, filter(None, map(attrgetter("_post_accumulate_grad_hooks"), parameters))))
 
 
-def hook_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> Callable[[], None]:
+def hook_gradient(parameter: Tensor, hook: Callable[[Tensor], object]) -> Callable[[], None]:
     """As `register_hook`, also after swap_tensors. Returns the call that removes the hook."""
     handle: torch.utils.hooks.RemovableHandle = parameter.register_hook(
         torch.utils.hooks.unserializable_hook(hook)  # or torch.save would warn of it

@@ -14,9 +14,13 @@ Root = Tensor | GradientEdge  # what backward() starts from
 Edge = tuple[Any, int]  # a node, and the number of one of its operation's results
 
 
+def nodes_of(roots: Iterable[Root]) -> list[Any]:
+    return list(dict.fromkeys(filter(None, map(_node_of, roots))))
+
+
 def nodes_behind(roots: Iterable[Root]) -> Iterator[Any]:
     """Yields each node once, the nearest first."""
-    nodes = list(dict.fromkeys(filter(None, map(_node_of, roots))))
+    nodes = nodes_of(roots)
     seen = set(nodes)
     for node in nodes:
         yield node
@@ -31,7 +35,7 @@ def leaves_behind(roots: Iterable[Root]) -> Iterator[tuple[Tensor, Any]]:
 
     It does not use `nodes_behind`, since each microbatch pays for this walk of the whole graph.
     """
-    nodes = list(dict.fromkeys(filter(None, map(_node_of, roots))))
+    nodes = nodes_of(roots)
     seen = {None, *nodes}
     for node in nodes:
         edges = node.next_functions

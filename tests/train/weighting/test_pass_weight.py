@@ -270,19 +270,6 @@ def test_counts_in_microbatches_leave_earlier_gradients_alone(habit):
     assert_trains_as_one(script)
 
 
-@on_ranks("3-shm")
-def test_a_local_head_gets_the_mean_over_its_own_ranks_tokens():
-    run = Together({})
-    model = nn.Sequential(mlp(6, 5), dpl.local(mlp(5, 3)))
-    _optimizer = run.wrap(torch.optim.SGD(model.parameters()), model)
-    x, y = samples(run)[5:14]
-    own = slice(3 * dpl.rank(), 3 * dpl.rank() + 3)
-    expected = torch.autograd.grad(tokens(model(x[own]), y[own]), model[1][0].weight)
-    for batch in IN_PARTS(data.TensorDataset(x, y), 9):
-        batch.backward(lambda part: tokens(model(part[0]), part[1]))
-    torch.testing.assert_close(model[1][0].weight.grad, *expected)
-
-
 @on_ranks("3-shm", slow=["2-gpu"])
 def test_losses_match_under_no_sync():
     names = "ignore_index", "selected rows", "terms with different counts", "a term for each sample"

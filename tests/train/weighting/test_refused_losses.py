@@ -247,6 +247,10 @@ def test_a_mean_that_the_script_turns_into_one_over_the_samples(size, loader):
 OVER_A_NUMBER = {
     "a summed loss": lambda out, y, count: tokens(out, y, reduction="sum") / count,
     "a masked sum": lambda out, y, count: (out.square().sum(-1) * (y >= 0)).sum() / (count + 1e-9),
+    "times its inverse": lambda out, y, count: tokens(out, y, reduction="sum") * (1 / count),
+    "times the inverse of a tensor": lambda out, y, count: (
+        out.new_tensor(count).reciprocal() * (out.square().sum(-1) * (y >= 0)).sum()
+    ),
     "among other terms": lambda out, y, count: (
         (out.square().mean() + 0.5 * tokens(2 * out, y, reduction="none").sum() / count) / 4
     ),

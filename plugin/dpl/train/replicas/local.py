@@ -13,6 +13,7 @@ from dpl.train.group import training_groups
 
 Thing = TypeVar("Thing")
 _WHOLE, _NAMES, _BUFFERS = "_dpl_local", "_dpl_local_names", "_dpl_local_buffers"
+_has_marked_a_parameter = False  # no group can keep this, since marking may precede init()
 
 
 def local(thing: Thing, *, names: Iterable[str] | None = None) -> Thing:
@@ -86,7 +87,13 @@ def _part(module: nn.Module, name: str) -> object:
 
 
 def mark(thing: object) -> None:
+    global _has_marked_a_parameter
     vars(thing)[_WHOLE] = True
+    _has_marked_a_parameter |= isinstance(thing, nn.Parameter)
+
+
+def has_marked_a_parameter() -> bool:
+    return _has_marked_a_parameter
 
 
 def mark_names(module: nn.Module, names: Iterable[str]) -> None:

@@ -21,6 +21,7 @@ from dpl.train.losses.terms import as_mean, leaves_out
 from dpl.train.weighting import (
     hidden_counts,
     incoming,
+    local_parameters,
     negatives,
     script_factors,
     term_factors,
@@ -160,13 +161,37 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
         if loop is None and term_factors.weigh_by_counts(owner, batch, head, call):
             return
     if is_declared_sum or sums:
-        factor = _factor_of_sum(owner, loop.weight if loop else None)
-        for node in sums:
-            call.scale(node, factor)
-        if is_declared_sum:
-            call.scale_for_parameters(factor, steppers)
-            for node in filter(sources.is_whole, loss_terms.read_head(*call.losses).terms):
-                call.scale(node, 1 / factor)
+        _scale_sum(owner, call, sums, loop.weight if loop else None)
+
+
+def _scale_sum(
+    owner: TrainingGroup, call: BackwardCall, nodes: list[Any], microbatch: float | None
+) -> None:
+    """Makes these terms add up over the ranks and microbatches, rather than be averaged.
+
+    Without `nodes` it does so for the whole loss, but for the terms that every rank has.
+    """
+    weights.begin_pass(owner.group, accumulating=True)  # which completes the total
+    if owner.is_joined:
+        raise DplError(
+            "a summed loss cannot be used inside dpl.join(), where no rank knows beforehand how "
+            "many take part in a pass. Take the mean, or use dpl.DataLoader(split=False)."
+        )
+    own = owner.weight.own if microbatch is None else microbatch
+    if not own:
+        return
+    factor, inverse_share = owner.weight.total / own, 1 / owner.share
+    for node in nodes:
+        call.scale(node, factor)
+    of_terms, of_rest = dict.fromkeys(nodes, inverse_share), 1.0
+    if not nodes:
+        call.scale_for_parameters(factor, owner.steppers)
+        whole = list(filter(sources.is_whole, loss_terms.read_head(*call.losses).terms))
+        for node in whole:
+            call.scale(node, 1 / factor)
+        of_terms, of_rest = dict.fromkeys(whole, 1.0), inverse_share
+    if local_parameters.may_exist(owner):
+        local_parameters.undo_factors(owner, call, of_terms, of_rest)
 
 
 def _head_of(owner: TrainingGroup, call: BackwardCall, rows: float) -> Head:
@@ -221,15 +246,3 @@ def _is_undeclared_stage(steppers: list["Stepper"], call: BackwardCall) -> bool:
     """A declared sum is scaled in each of its stages, and any other loss in its first alone."""
     is_mixed = {"sum", "auto"} <= {stepper.settings.loss_reduction for stepper in steppers}
     return is_mixed and not call.losses and bool(call.reached(steppers))
-
-
-def _factor_of_sum(owner: TrainingGroup, microbatch: float | None) -> float:
-    """Returns what makes a loss add up over the ranks and microbatches, rather than be averaged."""
-    weights.begin_pass(owner.group, accumulating=True)  # which completes the total
-    if owner.is_joined:
-        raise DplError(
-            "a summed loss cannot be used inside dpl.join(), where no rank knows beforehand how "
-            "many take part in a pass. Take the mean, or use dpl.DataLoader(split=False)."
-        )
-    own = owner.weight.own if microbatch is None else microbatch
-    return owner.weight.total / own if own else 1.0

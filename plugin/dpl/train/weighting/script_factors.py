@@ -2,14 +2,15 @@
 
 - The script weights the ranks by their counts itself, as for DDP, and dpl would do so again. It
   cannot just leave that out, since the loss may also be meant as a sum.
-- The script divides a sum by a count that is a Python number. On one rank, that looks like any
-  constant, so dpl weights the term by samples.
+- The script divides a sum by a count that is a Python number, or multiplies it by one over a
+  count. On one rank, that looks like any constant, so dpl weights the term by samples.
 
 The factors travel with the counts, about as often as the drift check waits for the GPU.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from dpl.train.group import TrainingGroup
@@ -30,10 +31,10 @@ _WHOLE_COUNT = (
     "it any factor that holds the number of ranks."
 )
 _COUNT_AS_NUMBER = (
-    "this loss divides a sum by a Python number that differs between the ranks or the "
-    "microbatches, out of proportion to their samples. If that is a count, divide by it as a "
-    "tensor, without .item(), or give the loader a weight_fn that returns it. To weight by "
-    'samples, give DistributedOptimizer loss_reduction="mean".'
+    "this loss divides a sum by a Python number, or multiplies it by a factor, that differs "
+    "between the ranks or the microbatches, out of proportion to their samples. If that is a "
+    "count, divide by it as a tensor, without .item(), or give the loader a weight_fn that returns "
+    'it. To weight by samples, give DistributedOptimizer loss_reduction="mean".'
 )
 _MOST_TERMS = 8  # since reading each one waits for the GPU
 _Factors = tuple[float, float, float]  # a pass's rows, and two numbers of one term
@@ -49,17 +50,18 @@ def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFac
     if not (head.scalings and _is_due(owner)):
         return ()
     scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
-    divided = [node for node in head.others if terms.is_sum(node) and _divisions(head, node)]
-    if not (scaled or divided):
+    sums = [node for node in head.others if terms.is_sum(node) and head.above[node]]
+    sums = list(filterfalse(sources.is_whole, sums))
+    if not (scaled or sums):
         return ()
     means = tuple((rows, float(m.denominator), terms.product_of(m.scalings)) for m in scaled)
-    is_by_sample = rows and rows in head.divisors and len(divided) % rows == 0
-    of_samples = set(divided) if is_by_sample else sources.terms_of_samples(divided, rows)
-    sums = tuple(
+    is_by_sample = rows and rows in head.divisors and len(sums) % rows == 0
+    of_samples = set(sums) if is_by_sample else sources.terms_of_samples(sums, rows)
+    of_sums = tuple(
         _factors_of_sum(head, node, 0 if node in of_samples else rows)
-        for node in divided[:_MOST_TERMS]
+        for node in sums[:_MOST_TERMS]
     )
-    return (PassFactors(means, sums),)
+    return (PassFactors(means, of_sums),)
 
 
 def _is_due(owner: TrainingGroup) -> bool:
@@ -86,15 +88,12 @@ def _by_term(by_pass: list[tuple[_Factors, ...]]) -> Iterator[list[_Factors]]:
         yield list(filter(all, term))
 
 
-def _divisions(head: Head, node: Any) -> list[Any]:
-    return [each for each in head.above[node] if isinstance(terms.divisor_of(each), float)]
-
-
 def _factors_of_sum(head: Head, node: Any, rows: float) -> _Factors:
     """Gives 0 as the rows of a sum that is not over the whole share, so that it is not compared."""
     is_of_share = terms.spans(node, rows)
-    by_divisions = terms.product_of(_divisions(head, node))
-    return rows if is_of_share else 0, by_divisions, terms.product_of(head.above[node])
+    divisions = [each for each in head.above[node] if isinstance(terms.divisor_of(each), float)]
+    whole = terms.product_of(head.above[node])
+    return rows if is_of_share else 0, terms.product_of(divisions) if divisions else whole, whole
 
 
 def refuse_whole_counts(owner: TrainingGroup, head: Head, call: BackwardCall) -> None:

@@ -17,7 +17,7 @@ from dpl.train.group import TrainingGroup
 from dpl.train.losses import loss_terms
 from dpl.train.losses.loss_terms import Head
 from dpl.train.losses.terms import leaves_out
-from dpl.train.weighting import count_round, counts, script_factors, weights
+from dpl.train.weighting import count_round, counts, local_parameters, script_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.count_round import OPENING, REPEATED, UNREDUCED, Counted
 
@@ -98,7 +98,7 @@ def weigh_by_counts(
     if rows:
         on_cpu = opening.totals.is_cpu  # where plain numbers cost less
         *by_term, all_rows = opening.totals.tolist() if on_cpu else opening.totals.unbind()
-        _scale_terms(head, own, by_term, all_rows / owner.weight.own, call)
+        _scale_terms(owner, head, own, by_term, all_rows / owner.weight.own, call)
     return True
 
 
@@ -186,6 +186,7 @@ def _adds_to_local_pass(owner: TrainingGroup, call: BackwardCall) -> bool:
 
 
 def _scale_terms(
+    owner: TrainingGroup,
     head: Head,
     own: list[Scalar],
     totals: Sequence[Scalar],
@@ -201,6 +202,11 @@ def _scale_terms(
             call.scale(mean.node, factor)
     for node in head.sums:
         call.scale(node, inverse_share)
+    if local_parameters.may_exist(owner):
+        factors = dict.fromkeys(head.sums, inverse_share)
+        for mean, weight, total in zip(head.means, own, totals, strict=True):
+            factors[mean.node] = counts.scaled_part(inverse_share, weight, total)
+        local_parameters.undo_factors(owner, call, factors)
 
 
 def _terms_of(
