@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from torch.utils import data
 
 import dpl
-from support.oracle import mlp
+from support.loops import strict
+from support.oracle import assert_trains_as_one, case, mlp
 
 IN_PARTS = functools.partial(dpl.MicrobatchLoader, microbatch_size=2)
 CLASSES = torch.tensor([0.5, 1, 3], dtype=torch.float64)
@@ -175,3 +176,14 @@ LOSSES = {
         (out[..., 0] - 0 * out[y >= 0].sum()).square().mean()
     ),
 }
+
+
+# A microbatch has one weight, so these are refused there.
+TWO_COUNTS = ("terms with different counts", "a term that some ranks leave out")
+
+
+def assert_all_match(names, check=assert_trains_as_one, **how):
+    strict()
+    for name in names:
+        with case(name):
+            check(functools.partial(script, loss=LOSSES[name], **how))

@@ -31,7 +31,7 @@ from dpl.train.replicas.drift import DriftCheck, is_due
 from dpl.train.replicas.replica import Replica
 from dpl.train.replicas.sampled_steps import SampledSteps
 from dpl.train.step_round import StepRound
-from dpl.train.weighting import weights
+from dpl.train.weighting import closures, weights
 
 
 class StepSettings(NamedTuple):
@@ -66,6 +66,7 @@ class Stepper:
         self.replica = Replica(optimizer, model)
         self.drift = DriftCheck(self.replica, self.scheduler.rank == 0, settings.shard)
         self.is_stepping = False
+        self.closure_passes: list[Tensor] | None = None  # see weighting/closures.py
         # A Checkpointer's call, made once the ranks have agreed and before any weight changes.
         self.before_update: Callable[[], None] | None = None
         buffers = SharedBuffers(self.replica, settings.shares_buffers, settings.syncs_batch_norm)
@@ -114,9 +115,9 @@ class Stepper:
 
         def whole_batch_closure() -> Any:
             switch.settle()
-            loss = closure()
+            result = closures.call(self, closure)
             self._agree_and_clip()
-            return self.whole_batch_loss(loss)
+            return closures.whole_batch_loss(self, result)
 
         if closure is None:
             self._agree_and_clip()
@@ -186,9 +187,6 @@ class Stepper:
         if (limit := self.settings.max_grad_norm) is None:
             return [], None
         return step_norm.measure(self.replica, self.ownership, known, limit)
-
-    def whole_batch_loss(self, loss: Any) -> Any:
-        return loss if loss is None else weights.closure_loss(loss, self.owner.group)
 
     @no_compile
     def end_update(self) -> None:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.hosts import DPL_RUN
-from support.losses import samples
+from support.losses import samples, tokens
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
 from support.told import refused
@@ -169,3 +169,69 @@ def test_a_declared_sum_needs_no_loader():
     """In a job of its own, since any earlier loader would have had dpl watch backward()."""
     command = [DPL_RUN, "--cpu", "--timeout", "120", "-np", "2", sys.executable, "-c"]
     subprocess.run([*command, WITHOUT_LOADER], check=True, timeout=150)
+
+
+def actor_and_critic(run, reductions, freezes):
+    actor, critic = run.build(mlp), run.build(lambda: mlp(3, 1))
+    optimizer, _other = (
+        run.wrap(torch.optim.SGD(each.parameters(), lr=0.02), each, loss_reduction=reduction)
+        for each, reduction in zip((actor, critic), reductions, strict=True)
+    )
+    critic.requires_grad_(not freezes)
+    for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+        optimizer.zero_grad()
+        (critic(out := actor(x)).mean() + tokens(out, y.clamp(min=0))).backward()
+        optimizer.step()
+    return actor
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("reductions", [("auto", "sum"), ("auto", "mean"), ("mean", "sum")])
+def test_one_optimizers_declaration_does_not_decide_for_another(reductions):
+    assert_trains_as_one(lambda run: actor_and_critic(run, reductions, freezes=True))
+    with refused("optimizers with different values of loss_reduction"):
+        actor_and_critic(Together({}), reductions, freezes=False)
+
+
+@on_ranks("3-shm")
+def test_an_earlier_optimizer_of_the_same_parameters_declares_nothing():
+    def script(run):
+        model = run.build(mlp)
+        _earlier = run.wrap(torch.optim.SGD(model.parameters()), model)
+        plain = torch.optim.SGD(model.parameters(), lr=0.02)
+        optimizer = run.wrap(plain, model, loss_reduction="sum")
+        for x, _ in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            model(x).square().sum().backward()
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+COUNTED_ONCE = {
+    "a squared norm": lambda w, z: w.norm() ** 2,
+    "orthogonality": lambda w, z: (w @ w.T - torch.eye(len(w))).square().sum(),
+    "smoothness": lambda w, z: (w[1:] - w[:-1]).abs().sum(),
+    "one row": lambda w, z: w[0] @ w[1] + w[2].exp().sum().log(),
+    "a gathered covariance": lambda w, z: (z.T @ z).square().sum() / 100,
+}
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("name", COUNTED_ONCE)
+def test_what_every_rank_computes_counts_once_in_a_declared_sum(name):
+    def script(run):
+        model = run.build(mlp)
+        plain = torch.optim.SGD(model.parameters(), lr=0.002)
+        optimizer = run.wrap(plain, model, loss_reduction="sum")
+        loader = (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7)
+        for x, _ in loader:
+            out, bias = model(x[:, 0]), model[0].bias
+            whole = out if run.alone else loader.gather(out, grad=True)
+            of_samples = out.square().sum() + len(x) * bias[0] + (x @ model[0].weight.T).sum()
+            optimizer.zero_grad()
+            (of_samples + COUNTED_ONCE[name](model[0].weight, whole)).backward()
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)

@@ -13,8 +13,18 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.loops import ahead, fit, learner, strict
-from support.losses import IN_PARTS, LOSSES, masked_mean, samples, script, summed, tokens
-from support.oracle import Together, assert_trains_as_one, case, mlp
+from support.losses import (
+    IN_PARTS,
+    LOSSES,
+    TWO_COUNTS,
+    assert_all_match,
+    masked_mean,
+    samples,
+    script,
+    summed,
+    tokens,
+)
+from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
 from support.sharded import assert_shards_train_as_one, process_group
 from support.told import refused, warned_on_some_rank
@@ -197,86 +207,6 @@ def test_passes_that_one_rank_makes_alone_skips_or_repeats():
 
 
 @on_ranks("3-shm")
-@pytest.mark.parametrize("least_label", [-100, 0], ids=["masked", "equal counts"])
-def test_a_pass_for_each_sample_is_a_mean_over_the_samples(least_label):
-    def script(run):
-        model = run.build(mlp)
-        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
-        dataset = data.Subset(samples(run), range(5, 12))
-        for xs, ys in (data.DataLoader if run.alone else dpl.DataLoader)(dataset, 7):
-            for left, (x, y) in zip(
-                reversed(range(len(xs))), zip(xs, ys, strict=True), strict=True
-            ):
-                with run.no_sync(optimizer) if left else contextlib.nullcontext():
-                    (F.cross_entropy(model(x), y.clamp(min=least_label)) / len(xs)).backward()
-            optimizer.step()
-        return model
-
-    assert_trains_as_one(script)
-
-
-# A microbatch has one weight, so these are refused there.
-TWO_COUNTS = ("terms with different counts", "a term that some ranks leave out")
-
-
-def assert_all_match(names, check=assert_trains_as_one, **how):
-    strict()
-    for name in names:
-        with case(name):
-            check(functools.partial(script, loss=LOSSES[name], **how))
-
-
-@on_ranks("3-shm", slow=["1", "2-gpu"])
-def test_losses_match_in_microbatches():
-    assert_all_match([name for name in LOSSES if name not in TWO_COUNTS], loader=IN_PARTS)
-
-
-@on_ranks("3-shm", slow=["2-gpu"])
-def test_terms_out_of_proportion_are_refused_in_microbatches():
-    for name in TWO_COUNTS:
-        with refused("different proportions.*weight_fn"):
-            script(Together({}), LOSSES[name], loader=IN_PARTS)
-    script(Together({}), LOSSES[TWO_COUNTS[0]], loader=IN_PARTS, loss_reduction="mean")
-
-
-@on_ranks("3-shm", slow=["2+1", "3-sim", "2-gpu"])
-@pytest.mark.parametrize("habit", ["zeros", "two batches", "no_sync", "backward"])
-def test_counts_in_microbatches_leave_earlier_gradients_alone(habit):
-    def script(run):
-        model = run.build(mlp)
-        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
-        losses = []
-
-        def loss_of(part):
-            return tokens(model(part[0].to(run.device)), part[1].to(run.device))
-
-        for number, batch in enumerate(
-            (data.DataLoader if run.alone else IN_PARTS)(samples(run), 7)
-        ):
-            accumulates = habit in ("two batches", "no_sync") and number == 0
-            if habit == "backward" and not run.alone:
-                losses.append(batch.backward(loss_of))
-            else:
-                is_local = accumulates and habit == "no_sync"
-                with run.no_sync(optimizer) if is_local else contextlib.nullcontext():
-                    for part in [batch] if run.alone else batch:
-                        (loss := loss_of(part)).backward()
-                losses += [loss] if habit == "backward" else []
-            if not accumulates:
-                optimizer.step()
-                optimizer.zero_grad(set_to_none=habit != "zeros")
-        return model, *losses
-
-    assert_trains_as_one(script)
-
-
-@on_ranks("3-shm", slow=["2-gpu"])
-def test_losses_match_under_no_sync():
-    names = "ignore_index", "selected rows", "terms with different counts", "a term for each sample"
-    assert_all_match(names, local=True)
-
-
-@on_ranks("3-shm")
 @pytest.mark.parametrize("local", [False, True])
 def test_counts_that_cannot_be_added_up_are_refused(local):
     def other_terms(out, y):
@@ -316,100 +246,6 @@ def test_counts_inside_join():
     assert_trains_as_one(script)
 
 
-AVERAGED = "ignore_index", "label smoothing", "a sum over a count", "selected rows"
-AVERAGED += "l1_loss of selected rows", "stacked terms"
-
-
-@on_ranks("3-shm", slow=["2-gpu"])
-def test_the_average_of_a_loss_goes_by_its_count():
-    def script(run):
-        model, found = run.build(mlp), []
-        _optimizer = run.wrap(torch.optim.SGD(model.parameters()), model)
-        for batch in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
-            x, y = (each.to(run.device) for each in batch)
-            for name in AVERAGED:
-                found.append(run.average(loss := LOSSES[name](model(x), y)))
-                loss.backward()
-                found += run.average(loss), run.average(model(x).mean())
-        return found
-
-    assert_trains_as_one(script)
-
-
-@on_ranks("3-shm", slow=["2-gpu"])
-def test_an_average_that_one_ranks_empty_term_would_make_nan_is_refused():
-    def script(run, report, closure=False):
-        model, found = run.build(mlp), []
-        optimizer = run.wrap(torch.optim.SGD(model.parameters()), model)
-        x, y = samples(run)[:7]
-        y[:4], y[4:] = -100, y[4:].clamp(min=0)
-        loader = (data.DataLoader if run.alone else dpl.DataLoader)(data.TensorDataset(x, y), 7)
-        for x, y in ([each.to(run.device) for each in batch] for batch in loader):
-
-            def backward(x=x, y=y):
-                terms = tokens(out := model(x), y), out.square().mean(), tokens(out, y * 0 - 100)
-                (loss := terms[0] + terms[1]).backward()
-                found.append(report(run, *terms))
-                return loss
-
-            optimizer.step(backward) if closure else (backward(), optimizer.step())
-        return model, *found
-
-    def each_term(run, masked, plain, _):
-        return run.average(masked) + run.average(plain)
-
-    def nan_in_one_process(run, masked, _, empty):
-        return run.average(masked + empty).isnan()
-
-    def nan_for_another_reason(run, masked, *_):
-        return run.average(masked + torch.nan).isnan()
-
-    strict()
-    assert_trains_as_one(functools.partial(script, report=nan_for_another_reason))
-    assert_trains_as_one(functools.partial(script, report=each_term))
-    assert_trains_as_one(functools.partial(script, report=each_term, closure=True))
-    assert_trains_as_one(functools.partial(script, report=nan_in_one_process))
-    with refused(r"over nothing on some rank.*dpl\.average\(term\)"):
-        script(Together({}), lambda run, masked, plain, _: run.average(masked + plain))
-
-
-@on_ranks("3-shm")
-def test_a_line_search_gets_the_loss_that_fits_its_gradient():
-    def script(run, loss):
-        model = run.build(mlp)
-        search = torch.optim.LBFGS(model.parameters(), max_iter=3, line_search_fn="strong_wolfe")
-        optimizer, found = run.wrap(search, model), []
-        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 16):
-
-            def closure(x=x, y=y):
-                optimizer.zero_grad()
-                (value := loss(model(x), y)).backward()
-                return value
-
-            found.append(optimizer.step(closure))
-        return model, *found
-
-    for loss in tokens, masked_mean, summed:
-        assert_trains_as_one(functools.partial(script, loss=loss), 1e-8)
-    with refused("LBFGS needs the whole batch's loss"):
-        script(Together({}), lambda out, y: tokens(out, y) + out.square().mean())
-
-
-@on_ranks("3-shm")
-def test_a_summed_loss_under_a_grad_scaler():
-    def script(run):
-        model, scaler = run.build(mlp), torch.amp.GradScaler("cpu", init_scale=8)
-        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model)
-        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
-            optimizer.zero_grad()
-            scaler.scale(summed(model(x), y)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-        return model
-
-    assert_trains_as_one(script)
-
-
 @on_ranks("1")
 def test_a_pipeline_refuses_a_loss_that_is_no_mean_over_rows():
     x, y = samples(Together({}))[:]
@@ -422,21 +258,6 @@ def test_a_pipeline_refuses_a_loss_that_is_no_mean_over_rows():
     pipeline = dpl.Pipeline([mlp()], summed, microbatches=2)
     with pytest.raises(ValueError, match="needs a loss that is a mean"):
         Together({}).wrap(torch.optim.SGD(pipeline.parameters()), pipeline, loss_reduction="sum")
-
-
-@on_ranks("3-shm")
-def test_filler_of_several_samples_takes_part_in_the_counts_of_a_local_pass():
-    def script(run):
-        model = run.build(mlp)
-        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
-        kind = data.DataLoader if run.alone else functools.partial(dpl.DataLoader, multiple_of=2)
-        with run.no_sync(optimizer):
-            for x, y in kind(samples(run), batch_sampler=[[0, 1, 2], [5, 6, 7, 8, 9, 10]]):
-                tokens(model(x), y).backward()
-        optimizer.step()
-        return model
-
-    assert_trains_as_one(script)
 
 
 @on_ranks("3-shm")
@@ -470,19 +291,5 @@ def test_several_losses_in_one_call_have_their_counts(in_parts):
                 torch.autograd.backward([first, masked_mean(out, y) + first])
             optimizer.step()
         return model
-
-    assert_trains_as_one(script)
-
-
-@on_ranks("3-shm")
-def test_a_declaration_for_another_model_leaves_the_average_of_a_loss_alone():
-    def script(run):
-        model, other = run.build(mlp), run.build(mlp)
-        _kept = [
-            run.wrap(torch.optim.SGD(model.parameters()), model),
-            run.wrap(torch.optim.SGD(other.parameters()), other, loss_reduction="mean"),
-        ]
-        loader = (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7)
-        return [run.average(tokens(model(x), y)) for x, y in loader]
 
     assert_trains_as_one(script)

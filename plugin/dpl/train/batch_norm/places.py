@@ -105,5 +105,5 @@ def _checked(owner: TrainingGroup, name: str) -> LayerPlace | None:
             owner.objections.refuse(_IN_MICROBATCHES)
             return None
         if owner.scheduler.size > 1:
-            loop.communicator = "synchronized batch norm"
+            loop.communicator, loop.syncs_batch_norm = "synchronized batch norm", True
     return LayerPlace(owner, name) if owner.scheduler.size > 1 else None

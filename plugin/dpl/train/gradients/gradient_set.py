@@ -166,11 +166,13 @@ class GradientSet(SetReducer):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        self._no_sync_depth += 1
+        # A loop over microbatches is one pass, which is local as a whole or not at all.
+        depth = 0 if self._reducer.is_held else 1
+        self._no_sync_depth += depth
         try:
             yield
         finally:
-            self._no_sync_depth -= 1
+            self._no_sync_depth -= depth
             if not self._stays_local:  # as after a pass that has raised
                 self.accumulation.clear()
 

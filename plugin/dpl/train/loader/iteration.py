@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from dpl import _torch
 from dpl.comm.builders import even_split
@@ -57,6 +58,8 @@ class Batch(Traceable):
         self._has_entered_graph = False
         self.trained = False
         self.had_local_pass = False
+        # For each mean of that pass, whether it has a mask. See weighting/term_factors.py.
+        self.unused_counts: list[Tensor | bool] = []
         # What the ranks agreed on for passes that then raised. See weighting/term_factors.py.
         self.failed_openings: dict[bool, Any] = {}
         self.was_pinned = False  # all ranks have named it as the one in use
@@ -207,7 +210,9 @@ class Iteration:
         # What checks/ and the microbatches note about it.
         self.ran_model = False  # noted only in a loop that has made no pass
         self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
-        self.has_had_pass = False  # over a microbatch, on this rank
+        # Until this rank has made a pass over a microbatch that needed no other rank. A GradScaler
+        # refuses to step before it has scaled a loss, and batch norm may lie outside the model.
+        self.needs_filler = True
 
     @property
     def latest(self) -> Batch | None:

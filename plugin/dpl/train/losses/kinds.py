@@ -29,8 +29,10 @@ ARRANGING = RESHAPING | STACKING
 PICKING = {"Select", "Unbind"}  # one entry, such as a sample of a batch
 SPLITTING = {"Split", "SplitWithSizes"}
 SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
+TRANSPOSING = {"Permute", "T", "Transpose"}
 
 # Combining elements.
+PRODUCTS = {"Dot", "Mm", "Mv"}
 SUMMING = {"Nansum", "Sum"}
 REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
 POOLING = REDUCING | PICKING | {"Amax", "Amin", "Logsumexp", "Max", "Min", "Prod"}

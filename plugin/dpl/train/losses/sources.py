@@ -21,6 +21,9 @@ from dpl.train.losses import kinds
 
 _MOST_NODES = 16  # between a term and its selection
 _IS_GATHER = "dpl: gather"
+_COMBINING = kinds.REDUCING | kinds.PRODUCTS
+_MOVING = kinds.ARRANGING | kinds.TRANSPOSING
+_WITH_NO_OTHER_INPUT = _MOVING | kinds.REDUCING | kinds.PICKING | {"Slice"}
 
 
 def selection_of(term: Any) -> Any:
@@ -129,7 +132,9 @@ def depends_on_gather(term: Any) -> bool:
 
 def is_whole(term: Any) -> bool:
     """Says whether every rank computes all of the term, so that it must not be added up."""
-    is_penalty = kind_of(term) in kinds.REDUCING and _is_of_parameters(term)
+    # A scalar parameter is no penalty by itself. It may be each sample's term, times their number.
+    behind = map(kind_of, graphs.nodes_behind([GradientEdge(term, 0)]))
+    is_penalty = _is_of_parameters(term) and not _COMBINING.isdisjoint(behind)
     return is_penalty or (training_group(None).has_gathered_gradients and _is_gathered(term))
 
 
@@ -141,8 +146,10 @@ def _is_of_parameters(node: Any) -> bool:
             fits = isinstance(getattr(each, "variable", None), nn.Parameter)
         elif kind in kinds.POINTWISE:
             fits = _torch.output_shape(each, 0) in [_torch.output_shape(*edge) for edge in edges]
+        elif kind in kinds.PRODUCTS:
+            fits = len(edges) == 2
         else:
-            fits = kind in kinds.ARRANGING or kind in kinds.REDUCING
+            fits = kind in _WITH_NO_OTHER_INPUT
         if not fits:
             return False
     return True
@@ -167,6 +174,6 @@ def is_parameter_or_transpose(node: Any) -> bool:
 
 def _sources_of_rows(node: Any, number: int) -> list[Edge]:
     """Lists the inputs that have a row for each row of the result. A scalar comes from all."""
-    if not (rows := _torch.output_shape(node, number)[:1]) or kind_of(node) in kinds.ARRANGING:
+    if not (rows := _torch.output_shape(node, number)[:1]) or kind_of(node) in _MOVING:
         return edges_of(node)
     return [edge for edge in edges_of(node) if _torch.output_shape(*edge)[:1] == rows]

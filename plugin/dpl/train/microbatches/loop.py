@@ -21,6 +21,7 @@ from dpl.train.group import TrainingGroup
 from dpl.train.loader.iteration import Batch
 from dpl.train.losses.loss_terms import Head
 from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.counts import plain_if_on_cpu
 from dpl.train.weighting.earlier_gradients import EarlierGradients
 from dpl.train.weighting.microbatch_counts import MicrobatchCounts
 
@@ -45,6 +46,10 @@ class MicrobatchLoop:
         # What the last backward call's loss has counted as a mean over. None if it was a sum.
         self.counted: Tensor | float | None = None
         self.communicator = ""  # names what makes the passes collective, if anything does
+        self.syncs_batch_norm = False  # a forward pass has done so
+        # Batch norm carries gradients to the other ranks, which need them weighted already. It also
+        # leaves each rank a single microbatch. So that is weighted as a dpl.DataLoader's share is.
+        self.is_one_pass = False
         self.calls = 0  # of backward()
         self.has_unused = False  # a microbatch has had no such call
         self.is_unfinished = False  # the script has left the loop after one
@@ -68,6 +73,7 @@ class MicrobatchLoop:
             self._check_late_call()
             return False
         self.check_gradients()
+        self.is_one_pass |= self.syncs_batch_norm and not self.calls
         self.calls += 1
         call.hooks.callback(self._end_call)
         return True
@@ -78,7 +84,10 @@ class MicrobatchLoop:
     def weigh_call(self, call: BackwardCall, head: Head | None, is_sum: bool) -> None:
         """With a `head`, the microbatch is weighted by the count of its first call's loss."""
         assert self.weight is not None
-        if head is not None and self._has_count:
+        if head is not None and self.is_one_pass:
+            has_count = head.means and not head.is_by_sample(self.weight)
+            self.counted = plain_if_on_cpu(head.means[0].weight if has_count else self.weight)
+        elif head is not None and self._has_count:
             self.counts.add_call(head, call)
         elif head is not None:
             self._has_count = True

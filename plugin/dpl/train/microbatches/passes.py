@@ -182,7 +182,7 @@ class Microbatches:
                 raise
             finally:
                 loop.end()
-                self._batch.iteration.has_had_pass |= loop.calls > 0
+                self._batch.iteration.needs_filler &= loop.syncs_batch_norm or not loop.calls
         loop.counts.after_reduction()
         if trains and owner.scheduler.size == 1:  # whose passes end in no round
             for extra in list(owner.pass_extras.values()):
@@ -208,8 +208,7 @@ class Microbatches:
             return int(most)
         if any(stepper.syncs_batch_norm for stepper in owner.steppers):
             return int(trains)  # batch norm needs every rank
-        # A GradScaler refuses to step until it has scaled a loss.
-        return int(trains and len(owner.steppers) > 0 and not self._batch.iteration.has_had_pass)
+        return int(trains and len(owner.steppers) > 0 and self._batch.iteration.needs_filler)
 
 
 def _backward(

@@ -22,6 +22,7 @@ from dpl.train.sharding.shards import Shards, only_whole_tensors
 from dpl.train.sharding.slices import SCALAR_STATE
 from dpl.train.sharding.state_view import StateView
 from dpl.train.step import Stepper
+from dpl.train.weighting import closures
 
 
 class ShardedStep:
@@ -98,10 +99,10 @@ class ShardedStep:
         """Does without the class's step(), so that a fused kernel can clip as it goes."""
         stepper = self._stepper
         with torch.enable_grad():
-            loss = None if closure is None else closure()
+            result = (
+                closures.ClosureResult() if closure is None else closures.call(stepper, closure)
+            )
         gradients, factor = stepper.measure(stepper.agree())
-        if closure is not None:
-            loss = stepper.whole_batch_loss(loss)
         if factor is not None and _torch.may_have_step_pre_hooks(optimizer):
             clipping.scale_gradients(gradients, factor)
             gradients, factor = [], None
@@ -109,6 +110,7 @@ class ShardedStep:
         _torch.note_step(optimizer)
         stepper.is_stepping = True
         try:
+            loss = None if closure is None else closures.whole_batch_loss(stepper, result)
             _torch.with_step_hooks(lambda _: self._update(gradients, factor))(optimizer)
             stepper.round.copy_deferred_buffers()
         finally:

@@ -14,6 +14,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from dpl.train.gradients.fusion import gradient_dtype
 from dpl.train.gradients.pending_scale import Scalar, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.losses.loss_terms import Head
@@ -95,7 +96,7 @@ class MicrobatchCounts:
             self._owner.scheduler.size == 1
             or any(each.is_local or not each.syncing for each in sets)
             # Counts in the thousands could overflow float16, so it needs a unit too.
-            or any(p.grad is not None or p.dtype is torch.float16 for p in self._shared())
+            or any(p.grad is not None or gradient_dtype(p) is torch.float16 for p in self._shared())
         )
         self._was_held_back = self._fsdp_holds_back()
         self._earlier.keep(self._shards())

@@ -13,11 +13,12 @@ from dpl import _torch
 from dpl.train import graphs
 from dpl.train.graphs import inputs_of, kind_of
 from dpl.train.group import TrainingGroup
+from dpl.train.losses import kinds
 from dpl.train.losses.loss_terms import Head
 
 # Between the similarities and the softmax: a temperature, a margin, a mask, a transposition.
 _ON_THE_WAY = {"Add", "Div", "LogSoftmax", "MaskedFill", "Mul", "Neg", "Sub"}
-_ON_THE_WAY |= {"Clone", "Permute", "T", "ToCopy", "Transpose"}
+_ON_THE_WAY |= {"Clone", "ToCopy", *kinds.TRANSPOSING}
 # What makes an embedding from a sample. A classifier's weights have none of these behind them.
 _LAYERS = {"Addmm", "Convolution", "Embedding", "EmbeddingBag", "Index", "Mm"}
 _LAYERS |= {"CheckpointFunctionBackward", "CompiledFunctionBackward"}  # each for many layers

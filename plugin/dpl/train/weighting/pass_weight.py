@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cache, wraps
+from functools import cache
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
 
 from dpl import _torch
 from dpl.comm import world
@@ -19,6 +19,8 @@ from dpl.train.losses import loss_terms, sources
 from dpl.train.losses.loss_terms import Head
 from dpl.train.losses.terms import as_mean, leaves_out
 from dpl.train.weighting import (
+    closures,
+    grad_scaler,
     hidden_counts,
     incoming,
     local_parameters,
@@ -44,6 +46,11 @@ _SUM_OUTSIDE_LOOP = (
     "tell whether the ranks' sums are to be added up, as for shares of one batch. If so, give "
     'DistributedOptimizer loss_reduction="sum". To average them, call dpl.set_weight(1) before '
     "the pass."
+)
+_DECLARED_DIFFERENTLY = (
+    "this pass reaches optimizers with different values of loss_reduction. If it is to train them "
+    "all, give them the same one. If it only runs through a model, as a generator's pass does "
+    "through a discriminator, freeze that model meanwhile, or give backward() inputs=."
 )
 _UNDECLARED_STAGE = (
     "this backward call begins at a tensor that is no scalar, as a later stage of a pass does. "
@@ -78,17 +85,7 @@ _IN_A_PIPELINE = (
 def watch_backward_calls() -> None:
     """No hook of torch's runs before a backward pass begins, or is told where that begins."""
     _torch.wrap_backward(_backward)
-    plain_scale: Any = GradScaler.scale
-
-    @no_compile
-    @wraps(plain_scale)
-    def scale(self: GradScaler, outputs: Any) -> Any:
-        scaled = plain_scale(self, outputs)
-        if isinstance(scaled, Tensor) and scaled is not outputs:
-            loss_terms.note_loss_scale(scaled)
-        return scaled
-
-    GradScaler.scale = scale  # type: ignore[method-assign]
+    grad_scaler.wrap_methods()
 
 
 @no_compile
@@ -99,6 +96,8 @@ def _backward(
     inputs: Sequence[Root],
 ) -> Any:
     with ExitStack() as hooks:
+        if torch.is_inference_mode_enabled():  # in which gradients would get no versions
+            hooks.enter_context(torch.inference_mode(False))
         call = BackwardCall(roots, list(gradients), inputs, hooks)
         for owner in training_groups() if world.is_initialized() else ():
             weigh_pass(owner, call)
@@ -126,6 +125,8 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
     tracker, steppers = owner.tracker, owner.steppers
     for stepper in steppers:
         stepper.look_for_lost_hooks()
+        if stepper.closure_passes is not None:
+            closures.note_pass(stepper.closure_passes, call.losses)
     has_sum = "sum" in [stepper.settings.loss_reduction for stepper in steppers]
     if not (tracker or has_sum or owner.fsdp_models):  # the weight is the script's, as it stands
         return
@@ -158,7 +159,8 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
         if not all(stepper.drift.steps for stepper in steppers):
             all_rows = batch.share.total * (1 if batch.is_known else rows)
             negatives.refuse_in_batch_negatives(owner, head, rows, all_rows)
-        if loop is None and term_factors.weigh_by_counts(owner, batch, head, call):
+        is_of_share = loop is None or loop.is_one_pass
+        if is_of_share and term_factors.weigh_by_counts(owner, batch, head, call):
             return
     if is_declared_sum or sums:
         _scale_sum(owner, call, sums, loop.weight if loop else None)
@@ -236,9 +238,15 @@ def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
 def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
     if all(stepper.settings.loss_reduction == "auto" for stepper in steppers):
         return "auto"
-    declared = {stepper.settings.loss_reduction for stepper in call.reached(steppers)} - {"auto"}
+    reached = call.reached(steppers)
+    if len(declared := {each.settings.loss_reduction for each in reached}) > 1:
+        # Optimizers may share a model, and a later one takes parameters from an earlier one.
+        owners = {id(p): each for each in reached for p in each.replica.optimized}
+        updating = [owners[id(leaf)] for leaf in call.leaves() if id(leaf) in owners]
+        updating += [each for each in reached if each.replica.shards]
+        declared = {each.settings.loss_reduction for each in updating} or declared
     if len(declared) > 1:
-        raise DplError('this pass trains optimizers with loss_reduction="mean" and with "sum"')
+        raise DplError(_DECLARED_DIFFERENTLY)
     return next(iter(declared), "auto")
 
 

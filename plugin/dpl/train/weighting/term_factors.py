@@ -16,7 +16,7 @@ from dpl.train.graphs import kind_of
 from dpl.train.group import TrainingGroup
 from dpl.train.losses import loss_terms
 from dpl.train.losses.loss_terms import Head
-from dpl.train.losses.terms import leaves_out
+from dpl.train.losses.terms import is_masked, leaves_out
 from dpl.train.weighting import count_round, counts, local_parameters, script_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.count_round import OPENING, REPEATED, UNREDUCED, Counted
@@ -72,7 +72,7 @@ def weigh_by_counts(
     if any(each.parameters and each.syncing for each in reducer.sets.all()):
         first = next(filter(None, map(reducer.set_that_reduces, call.leaves())), None)
     if first is None and not _needs_own_round(owner, batch, head, call):
-        batch.had_local_pass = True
+        _note_pass_without_counts(owner, batch, head, call)
         return False
     weights.begin_pass(owner.group, accumulating=False)
     rows = batch.rows_in(head) if owner.weight.own else 0
@@ -119,6 +119,17 @@ def _needs_own_round(
     if not (owner.is_joined or loss_terms.spans_share(head, batch.rows_in(head), batch.rows)):
         return False
     return is_hidden or any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
+
+
+def _note_pass_without_counts(
+    owner: TrainingGroup, batch: "AnyBatch", head: Head, call: BackwardCall
+) -> None:
+    """Only step() will know whether further passes have followed, on the rest of the share."""
+    rows = batch.rows_in(head)
+    may_be_whole = head.means and rows > 1 and not (batch.had_local_pass or head.is_by_sample(rows))
+    if may_be_whole and call.reached(owner.steppers):
+        batch.unused_counts = [is_masked(mean, rows) for mean in head.means]
+    batch.had_local_pass = True
 
 
 def _open(
@@ -214,7 +225,11 @@ def _terms_of(
 ) -> tuple[str, ...]:
     """Describes the head for the other ranks. Counts are used only if all that have some agree."""
     # A script that takes its samples one by one means a mean over them, whatever each term is over.
-    in_turn = batch.had_local_pass and after_local_pass
+    in_turn = (
+        batch.had_local_pass
+        and after_local_pass
+        and not loss_terms.spans_share(head, rows, batch.rows)
+    )
     # Where the shares are uneven, the ranks' numbers of terms show that by themselves.
     in_one_sum = batch.even and rows > 1 and head.is_by_sample(rows)
     if head.means and (in_turn or in_one_sum or head.loops_over_share(rows)):

@@ -18,24 +18,14 @@ from dpl.comm.no_compile import no_compile
 from dpl.comm.world import Group
 from dpl.errors import DplError
 from dpl.train.group import TrainingGroup, Weight, training_group, training_groups
-from dpl.train.losses import loss_terms, sources
+from dpl.train.losses import loss_terms
 from dpl.train.losses.loss_terms import Head
-from dpl.train.losses.terms import leaves_out
 from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting.backward_call import BackwardCall
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.loop import MicrobatchLoop
 
-_INEXACT_LOSS = (
-    "LBFGS needs the whole batch's loss, but this closure returns a sum of terms that are means "
-    "over different counts. Return the sum of dpl.average(term) for each of them."
-)
-_WHOLE_TERM_IN_A_SUM = (
-    "LBFGS needs the whole batch's loss, but this closure returns a sum over this rank's samples "
-    "plus a term that every rank has, such as a penalty. Return dpl.allreduce(summed.detach()) + "
-    "penalty."
-)
 _EMPTY_TERM = (
     "a term of this loss is a mean over nothing on some rank, which makes that rank's whole loss "
     "NaN. The other terms have other counts, so take the sum of dpl.average(term) for each."
@@ -94,40 +84,12 @@ def begin_step(owner: TrainingGroup) -> None:
         owner.tracker.begin_step(owner.is_joined)
 
 
-@no_compile
-def closure_loss(loss: Any, group: Group | None) -> Any:
-    """Collective: averages a closure's loss, under the weights of the batches that it ran over."""
-    owner = training_group(group)
-    stepping = [each for each in owner.steppers if each.is_stepping]
-    head, rows = _head_of_result(loss, group)
-    is_summed = head is not None and head.sums and not (head.means or head.others)
-    is_summed = is_summed or any(each.settings.loss_reduction == "sum" for each in stepping)
-    uses_lbfgs = any(isinstance(each.optimizer, torch.optim.LBFGS) for each in stepping)
-    terms = loss_terms.read_head(loss).terms if is_summed and _has_graph(loss) else []
-    whole = list(filter(sources.is_whole, terms))
-    if is_summed and not (whole and whole == terms):
-        if whole and uses_lbfgs and owner.scheduler.size > 1:
-            owner.objections.refuse(_WHOLE_TERM_IN_A_SUM)
-        counts = float(owner.weight.own > 0)
-        return weighted_mean(loss, counts, group) * total_of(counts, group)
-    if head and uses_lbfgs:
-        _require_exact_loss(owner, head, rows)
-    return owner.tracker.weight.closure_loss(loss) if owner.tracker else average(loss, group=group)
-
-
-def _require_exact_loss(owner: TrainingGroup, head: Head, rows: float) -> None:
-    """A line search needs the loss to fit its gradient. It waits for the GPU anyway."""
-    if rows and not head.is_by_sample(rows) and not head.has_one_count():
-        is_masked = any(leaves_out(mean, rows) for mean in head.means)
-        owner.objections.refuse_if(is_masked, _INEXACT_LOSS)
-
-
-def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float]:
+def head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float]:
     """Reads a loss that still has its graph, unless the script has said how much that counts.
 
     It also returns the number of samples that the loss is over.
     """
-    if not _has_graph(value):
+    if not has_graph(value):
         return None, 0
     owner = training_group(group)
     batch = owner.tracker.in_use_by_rows if owner.tracker and owner.scheduler.size > 1 else None
@@ -138,7 +100,7 @@ def _head_of_result(value: Any, group: Group | None) -> tuple[Head | None, float
     return head, batch.rows_in(head)
 
 
-def _has_graph(value: Any) -> bool:
+def has_graph(value: Any) -> bool:
     return isinstance(value, Tensor) and value.grad_fn is not None and value.numel() == 1
 
 
@@ -241,7 +203,7 @@ def weighted_mean(value: Any, own: float, group: Group | None, name: str = "") -
     size = value.numel()
     # A single value may be a loss, and has room for its counts as well.
     terms = torch.zeros(6 if size == 1 else size + 1, dtype=wide, device=value.device)
-    head, rows = _head_of_result(value, group) if own > 0 else (None, 0)
+    head, rows = head_of_result(value, group) if own > 0 else (None, 0)
     counted = head if head and head.means and not head.is_by_sample(rows) else None
     if own > 0:
         terms[:size] = value.detach().reshape(-1)

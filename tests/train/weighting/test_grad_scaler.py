@@ -1,0 +1,54 @@
+"""A GradScaler changes nothing in how a pass counts, and sees the whole batch's gradient."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import data
+
+import dpl
+from support.losses import samples, summed, tokens
+from support.oracle import assert_trains_as_one, mean_loss, mlp
+from support.ranks import on_ranks
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_summed_loss_under_a_grad_scaler(as_list):
+    def script(run):
+        model, scaler = run.build(mlp), torch.amp.GradScaler("cpu", init_scale=8)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.02), model)
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            optimizer.zero_grad()
+            losses = [summed(model(x), y), tokens(model(x), y, reduction="sum")]
+            torch.autograd.backward(scaler.scale(losses if as_list else sum(losses)))
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+@pytest.mark.parametrize("habit", ["plain", "fused", "clipped"])
+def test_a_scaler_sees_the_whole_gradient_after_passes_under_no_sync(habit):
+    """The second batch overflows on one rank, and the third leaves a rank with filler."""
+
+    def script(run):
+        model = run.build(lambda: mlp(dtype=torch.float32))
+        scaler = torch.amp.GradScaler(run.device.type, init_scale=8)
+        plain = torch.optim.SGD(model.parameters(), lr=0.1, fused=habit == "fused")
+        optimizer = run.wrap(plain, model)
+        inputs = run.whole(15, 6, dtype=torch.float32).cpu()
+        inputs[13, 0] = torch.inf
+        for x in (data.DataLoader if run.alone else dpl.DataLoader)(inputs, 7):
+            optimizer.zero_grad()
+            with run.no_sync(optimizer):
+                scaler.scale(mean_loss(model, x.to(run.device))).backward()
+            if habit == "clipped":
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+        return model, torch.tensor(scaler.get_scale())
+
+    assert_trains_as_one(script, 1e-5)

@@ -1,0 +1,117 @@
+"""A pass under no_sync() has its counts, if it is over the rank's whole share."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils import data
+
+import dpl
+from support.loops import learner, strict
+from support.losses import (
+    IN_PARTS,
+    assert_all_match,
+    first_labelled,
+    samples,
+    tokens,
+)
+from support.oracle import Together, assert_trains_as_one, mlp
+from support.ranks import on_ranks
+from support.told import warned_on_some_rank
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("least_label", [-100, 0], ids=["masked", "equal counts"])
+def test_a_pass_for_each_sample_is_a_mean_over_the_samples(least_label):
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        dataset = data.Subset(samples(run), range(5, 12))
+        for xs, ys in (data.DataLoader if run.alone else dpl.DataLoader)(dataset, 7):
+            for left, (x, y) in zip(
+                reversed(range(len(xs))), zip(xs, ys, strict=True), strict=True
+            ):
+                with run.no_sync(optimizer) if left else contextlib.nullcontext():
+                    (F.cross_entropy(model(x), y.clamp(min=least_label)) / len(xs)).backward()
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm", slow=["2-gpu"])
+def test_losses_match_under_no_sync():
+    names = "ignore_index", "selected rows", "terms with different counts", "a term for each sample"
+    assert_all_match(names, local=True)
+
+
+@on_ranks("3-shm")
+def test_filler_of_several_samples_takes_part_in_the_counts_of_a_local_pass():
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        kind = data.DataLoader if run.alone else functools.partial(dpl.DataLoader, multiple_of=2)
+        with run.no_sync(optimizer):
+            for x, y in kind(samples(run), batch_sampler=[[0, 1, 2], [5, 6, 7, 8, 9, 10]]):
+                tokens(model(x), y).backward()
+        optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_masked_loss_has_its_count_after_a_local_pass_that_has_none():
+    def script(run):
+        model, optimizer = learner(run)
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            optimizer.zero_grad()
+            with run.no_sync(optimizer):
+                model(x).abs().mean().backward()
+            tokens(model(x), y).backward()
+            optimizer.step()
+        return model
+
+    strict()
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_batchs_only_pass_is_refused_if_its_count_goes_unused():
+    """Flattened before its graph begins, the share looks like a part of one."""
+
+    def script(run, least_label):
+        model, optimizer = learner(run)
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 6):
+            optimizer.zero_grad()
+            with run.no_sync(optimizer):
+                labels = first_labelled(y).clamp(min=least_label)
+                F.cross_entropy(model(x.flatten(0, 1)), labels.flatten()).backward()
+            optimizer.step()
+        return model
+
+    strict()
+    assert_trains_as_one(functools.partial(script, least_label=0))
+    with warned_on_some_rank("does not show the samples.*weight_fn"):
+        script(Together({}), -100)
+
+
+@on_ranks("3-shm")
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_no_sync_around_backward_alone(in_parts, inference):
+    def script(run):
+        model, optimizer = learner(run)
+        kind = data.DataLoader if run.alone else IN_PARTS if in_parts else dpl.DataLoader
+        for batch in kind(samples(run), 7):
+            optimizer.zero_grad()
+            for x, y in batch if kind is IN_PARTS else [batch]:
+                loss = tokens(model(x), y)
+                with run.no_sync(optimizer), torch.inference_mode(inference):
+                    loss.backward()
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
