@@ -152,3 +152,26 @@ def test_all_checkpointers_in_use_save_though_the_exit_frees_them(tmp_path):
     assert status == 143, report
     saved = re.findall(r"Saved step=(\d) as \S+/(\w+)/checkpoint", report)
     assert sorted(saved) == [("1", "seldom"), ("3", "often")]
+
+
+ONE_AFTER_THE_OTHER = """if True:
+    import signal, sys, torch, dpl
+    dpl.init()
+
+    def train():
+        first = dpl.Checkpointer(f"{sys.argv[1]}/first", model=torch.nn.Linear(2, 2))
+        first.save_on_failure(step=1)
+        second = dpl.Checkpointer(f"{sys.argv[1]}/second", model=torch.nn.Linear(2, 2))
+        second.save_on_failure(step=1)
+        signal.raise_signal(signal.SIGTERM)
+        second.save_on_failure(step=2)
+
+    train()
+"""
+
+
+def test_a_checkpointer_in_use_saves_though_a_newer_one_was_made_since_its_note(tmp_path):
+    status, report = stopped([sys.executable, "-c", ONE_AFTER_THE_OTHER, tmp_path])
+    assert status == 143, report
+    saved = re.findall(r"Saved step=(\d) as \S+/(\w+)/checkpoint", report)
+    assert sorted(saved) == [("1", "first"), ("2", "second")]

@@ -1,6 +1,7 @@
 """Keeps a process from ending before its checkpoints are whole, and starts the rescues."""
 
 import contextlib
+import gc
 import logging
 import math
 import os
@@ -63,17 +64,13 @@ class Ending:
         }
 
     def _keep_unsaved(self, latest: LastStep) -> None:
-        """Keeps the unsaved notes of all Checkpointers that the script uses side by side.
-
-        One that was last used before `latest` was made belongs to an earlier training. It may be
-        alive only through a reference cycle, and keeping it would keep its model for good.
-        """
+        """Keeps the unsaved notes of all Checkpointers that the script can still reach."""
         self._unsaved = [latest]  # which frees those that the script has dropped
-        self._unsaved = [
-            each
-            for each in list(self._runs)
-            if not each.is_saved and each.noted_at >= latest.made_at
-        ]
+        if latest.calls == 1 and not latest.is_saved and len(self._runs) > 1:
+            # A new training begins. An earlier one may be alive only through a reference cycle,
+            # and keeping its note would keep its model for good.
+            gc.collect()
+        self._unsaved = [each for each in list(self._runs) if each.calls and not each.is_saved]
 
     def stop_if_asked(self) -> None:
         self._stops.at_note()

@@ -1,7 +1,6 @@
 """Notes the state after a step, and keeps it until the next step's last update begins."""
 
 import contextlib
-import math
 import threading
 import time
 import weakref
@@ -132,7 +131,6 @@ class LastStep:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         self.calls = 0
-        self.made_at, self.noted_at = time.monotonic(), -math.inf
         self.is_saved = False  # has save() been called since the last note?
         self._objects = objects
         self._optimizers = {n: each for n, each in objects.items() if isinstance(each, Optimizer)}
@@ -159,7 +157,6 @@ class LastStep:
                 self._follow(name, optimizer)
         with self._changed:
             self.calls, self._note, self.is_saved = note.number, note, False
-            self.noted_at = time.monotonic()
             self._updates_in_a_step, self._updates = max(self._updates_in_a_step, self._updates), 0
             self._changed.notify_all()
         return note.snapshot
