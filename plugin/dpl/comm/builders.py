@@ -19,7 +19,7 @@ from dpl import _torch, messages, tracing
 from dpl.comm import tensors
 from dpl.comm.backends.base import Range, Reduction, ranges_of
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.engine.operation import AllMetadata, Header, Operation, digest_of
+from dpl.comm.engine.operation import AllMetadata, BareRound, Header, Operation, digest_of
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.errors import MismatchError, name_ranks
 from dpl.messages.arrays import load_tensors
@@ -251,9 +251,9 @@ def gather_objects(
 
 def values_if_all_give_one(scheduler: GroupScheduler, header: Header, value: Hashable) -> list[Any]:
     """Lists the ranks' distinct values, or none if some rank comes to another call instead."""
-    operation = Operation(header, lambda _, all_metadata: list(all_metadata), value)
-    operation.on_host = operation.optional = True
-    return scheduler.run(operation) or []
+    operation = BareRound(header, value)
+    operation.optional = True
+    return list(scheduler.run(operation) or ())
 
 
 def gather_values(scheduler: GroupScheduler, header: Header, value: Any) -> list[Any]:

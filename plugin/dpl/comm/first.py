@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Literal
 
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import BareRound, Header
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, engine
@@ -72,7 +72,7 @@ def first(per: Literal["job", "host"] = "job", *, timeout: float = 86400) -> Ite
 @contextmanager
 def _in_turn(scheduler: GroupScheduler, per: str, leads: bool, timeout: float) -> Iterator[None]:
     # Under the usual deadlines, so that a rank which is missing is found before a long download.
-    scheduler.run(_meeting(("per", per)))
+    scheduler.run(BareRound(Header(USER, "dpl.first", (("per", per),))))
     if not leads:
         _end_turn(scheduler, timeout)
     try:
@@ -89,18 +89,12 @@ def _in_turn(scheduler: GroupScheduler, per: str, leads: bool, timeout: float) -
         _end_turn(scheduler, timeout)
 
 
-def _meeting(detail: tuple[str, str]) -> Operation:
-    operation = Operation(Header(USER, "dpl.first", (detail,)), lambda comm, reasons: reasons)
-    operation.on_host = True
-    return operation
-
-
 @no_compile
 def _end_turn(scheduler: GroupScheduler, timeout: float, reason: str | None = None) -> None:
     """Waits until no rank is in the block, and raises if one has given a reason for failing."""
-    operation = _meeting(("waiting for", "the ranks in the block"))
-    operation.metadata, operation.advice = reason, _ADVICE
-    operation.timeout, operation.patient = timeout, True
+    header = Header(USER, "dpl.first", (("waiting for", "the ranks in the block"),))
+    operation = BareRound(header, reason)
+    operation.advice, operation.timeout, operation.patient = _ADVICE, timeout, True
     try:
         reasons = scheduler.run(operation)
     except MismatchError as error:

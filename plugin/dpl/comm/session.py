@@ -18,7 +18,7 @@ from dpl.comm.backends.solo import SoloBackend
 from dpl.comm.builders import by_rank
 from dpl.comm.engine.failure_detector import FailureDetector
 from dpl.comm.engine.offers import Offers
-from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.comm.engine.operation import AllMetadata, BareRound, Header, Operation
 from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
 from dpl.comm.gpu import placement
 from dpl.comm.gpu.device import RankGpu, take_gpu, wants_nccl
@@ -95,7 +95,7 @@ class Engine:
     def meet(self) -> None:
         """Compares the ranks' GPUs, as their first operation, and takes this rank's."""
         info = placement.probe_gpu(self.job, wants_nccl(self.choice, self.job))
-        infos = self.scheduler.run(Operation(Header(USER, "init"), _metadata_by_rank, info))
+        infos = by_rank(self.scheduler.run(BareRound(Header(USER, "init"), info)))
         self.gpu = take_gpu(infos, self.choice, self.job, self._detector)
         self._give_streams(self.scheduler)
         if self.gpu is None and self.job.network == "gloo" and not reporting.supervised():
@@ -230,10 +230,6 @@ class Engine:
                 scheduler.failure_raised for scheduler in self.schedulers.values()
             ):
                 raise watchdog.fault
-
-
-def _metadata_by_rank(comm: Communicator, all_metadata: AllMetadata) -> list[Any]:
-    return by_rank(all_metadata)
 
 
 def _disconnect_together(

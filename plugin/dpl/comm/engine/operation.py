@@ -109,3 +109,15 @@ class Operation:
     def activity(self, kind: tracing.Kind) -> tracing.Activity:
         self.announced = self.announced or tracing.now()
         return tracing.activity(kind, self.header, self.announced)
+
+
+class BareRound(Operation):
+    """Moves no data: the ranks only match its header. The result is all ranks' metadata."""
+
+    on_host = True
+
+    def __init__(self, header: Header, metadata: Hashable = None) -> None:
+        self.header, self.metadata = header, metadata
+
+    def run(self, comm: Communicator, all_metadata: AllMetadata) -> AllMetadata:
+        return all_metadata

@@ -22,7 +22,7 @@ from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.callers import Callers, ProgressThread
 from dpl.comm.engine.inquiry import History
 from dpl.comm.engine.negotiation import REFUSAL, Failure
-from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.comm.engine.operation import BareRound, Header, Operation
 from dpl.comm.engine.queue import OperationQueue
 from dpl.comm.engine.rounds import DeadlockDetector, JoinHook, Rounds
 from dpl.comm.engine.streams import Streams
@@ -146,7 +146,7 @@ class GroupScheduler:
         """Fails the other ranks' operation on `failure.channel`, which this rank cannot come to."""
         if not any(each.header.channel == REFUSAL for each in list(self._queue.pending)):
             header = Header(REFUSAL, REFUSAL, (("rank", self.rank),))
-            self.submit(Operation(header, _never_runs, failure))
+            self.submit(BareRound(header, failure))  # which never matches
 
     def _wait(self, operation: Operation) -> Any:
         queue = self._queue
@@ -319,10 +319,6 @@ class GroupScheduler:
             since = awaited[0].awaited_since
             if since is not None and deadline_clock.now() - since > _LONG_WAIT_SECONDS:
                 self._in_long_wait()
-
-
-def _never_runs(comm: Communicator, all_metadata: AllMetadata) -> None:
-    raise AssertionError("a refusal never matches")
 
 
 def _interrupted_by(error: BaseException) -> DplError:

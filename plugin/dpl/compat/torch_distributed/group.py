@@ -18,7 +18,7 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.comm import builders, tensors, world
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import BareRound, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.comm.no_compile import no_compile_methods
 from dpl.compat.torch_distributed import monitored_barrier, work
@@ -81,7 +81,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._unfinished: WeakKeyDictionary[Operation, GroupScheduler] = WeakKeyDictionary()
         self._inboxes: dict[int, Inbox] = {}
         header = Header(self._channel, "new_group", (("ranks", self._ranks),))
-        scheduler.run(Operation(header, lambda comm, metadata: None))
+        scheduler.run(BareRound(header))
 
     def _start(self, operations: Sequence[Operation], outputs: Tensors, opts: Options) -> Finished:
         if not operations:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from dpl import _torch
 from dpl.comm import world
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import BareRound, Header
 from dpl.comm.no_compile import no_compile
 from dpl.train import seams
 from dpl.train.draws.switch import switch
@@ -82,7 +82,7 @@ class Pipeline(SplitModel):
         settings = ("stages", self.stages), ("microbatches", self.microbatches)
         settings_and_ties = (*settings, ("weight_fn", bool(weight_fn)), ("tied", tuple(shared)))
         header = Header(world.USER, "Pipeline", settings_and_ties)
-        world.scheduler_of(None).run(Operation(header, lambda comm, all_metadata: None))
+        world.scheduler_of(None).run(BareRound(header))
 
         # Replicas of a stage have neighbouring ranks, since gradients outweigh activations.
         replicas = world.size() // self.stages

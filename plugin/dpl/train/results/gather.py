@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from dpl.comm import builders, tensors
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import BareRound, Header
 from dpl.comm.no_compile import no_compile
 from dpl.comm.warn import refuse
 from dpl.comm.world import USER, Group, scheduler_of
@@ -191,9 +191,7 @@ class Gather(NamedTuple):
     def _padded(self, rows: Tensor) -> Tensor:
         header = Header(USER, self.kind, (("dimensions", rows.dim()), *self.details))
         own = tuple(rows.shape[1:]) if len(rows) else (0,) * (rows.dim() - 1)
-        operation = Operation(header, lambda _, all_metadata: list(all_metadata), own)
-        operation.on_host = True
-        shapes: Sequence[tuple[int, ...]] = scheduler_of(self.group).run(operation)
+        shapes = list(scheduler_of(self.group).run(BareRound(header, own)))
         lacking = [max(sizes) - size for size, *sizes in zip(rows.shape[1:], *shapes, strict=True)]
         amounts = [amount for each in reversed(lacking) for amount in (0, each)]
         return torch.nn.functional.pad(rows, amounts, value=self.pad) if any(amounts) else rows

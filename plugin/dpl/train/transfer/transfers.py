@@ -14,7 +14,7 @@ from dpl import messages
 from dpl.comm.backends.base import ranges_of
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.builders import Run, by_rank
-from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.comm.engine.operation import AllMetadata, BareRound, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.errors import DplError, name_ranks
 from dpl.train.transfer.buffers import new_buffer
@@ -52,7 +52,7 @@ class Transfers:
 
     def compare(self, value: Hashable) -> AllMetadata:
         """Returns each distinct value with the ranks that gave it. It is cheap if all agree."""
-        found: AllMetadata = self._run(lambda comm, all_metadata: all_metadata, value)
+        found: AllMetadata = self._scheduler.run(BareRound(self._header, value))
         return found
 
     def first_given(self, value: T | None) -> T | None:

@@ -63,11 +63,6 @@ def _bundle(
     return Call(scheduler, Collective(header, group[0], run, metadata))
 
 
-def decline(header: Header) -> Operation:
-    """Builds a joined rank's part, whose metadata makes the operation fail on the other ranks."""
-    return Operation(header, lambda comm, all_metadata: None, JOINED)
-
-
 def _lack_of_rows(channel: Channel, group: Sequence[Tensor]) -> str:
     if all(tensor.dim() for tensor in group):
         return ""

@@ -5,7 +5,7 @@ import threading
 import time
 
 from dpl.comm.backends.communicator import Communicator
-from dpl.comm.engine.operation import AllMetadata, Header, Operation
+from dpl.comm.engine.operation import AllMetadata, BareRound, Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.compat.horovod.adapters import exchanges, gradients, reductions
 from dpl.compat.horovod.adapters.session import Session
@@ -38,7 +38,7 @@ class _JoinHook:
             return gradients.hold_nothing(header)
         if header.kind == "batch_norm":
             return sums.add_zeros(self._scheduler, header)
-        return exchanges.decline(header)
+        return BareRound(header, exchanges.JOINED)  # which makes it fail on the other ranks
 
 
 def join(session: Session) -> int:

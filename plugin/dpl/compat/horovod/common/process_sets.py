@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import BareRound, Header
 from dpl.compat.horovod.adapters import session
 from dpl.compat.horovod.adapters.handles import Call
 from dpl.compat.horovod.adapters.session import Session
@@ -72,7 +72,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     if not (id := process_set.process_set_id):
         return False
     header = Header("hvd.process_sets", "hvd.remove_process_set", (("id", id),))
-    current.handles.run(Call(current.scheduler, Operation(header, lambda comm, all_metadata: None)))
+    current.handles.run(Call(current.scheduler, BareRound(header)))
     current.remove_group(id)
     process_set._registered = None
     return True
@@ -97,8 +97,7 @@ def register(current: Session, sets: Sequence[ProcessSet]) -> None:
     listed = tuple(tuple(each.ranks) for each in sets if each.mpi_comm is None)
     spanned = tuple(tuple(each.ranks) for each in sets if each.mpi_comm is not None)
     header = Header("hvd.process_sets", "hvd.add_process_set", (("ranks", listed),))
-    operation = Operation(header, lambda comm, all_metadata: list(all_metadata), spanned)
-    everybodys = current.handles.run(Call(scheduler, operation))
+    everybodys = current.handles.run(Call(scheduler, BareRound(header, spanned)))
 
     for place, ranks in enumerate(listed):
         if not ranks or len(set(ranks)) < len(ranks) or ranks[0] < 0 or ranks[-1] >= scheduler.size:
