@@ -10,19 +10,22 @@ A rank with nothing pending stays out, since nothing can match without it.
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from dpl import tracing
 from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine import inquiry
 from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.callers import Callers
-from dpl.comm.engine.negotiation import REFUSAL, Failure, Request, RequestList, Response, negotiate
+from dpl.comm.engine.negotiation import REFUSAL, Request, RequestList, Response, negotiate
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.comm.engine.probe import Probe
 from dpl.comm.engine.queue import OperationQueue
 from dpl.comm.engine.streams import Streams
 from dpl.errors import MismatchError
+
+if TYPE_CHECKING:
+    from dpl.comm.engine.failure_detector import FailureDetector
 
 
 class JoinHook(Protocol):
@@ -32,13 +35,6 @@ class JoinHook(Protocol):
         """Returns what the rank would shadow while this thread waits. Others may be running."""
 
     def shadow(self, header: Header, awaited: Operation) -> Operation: ...
-
-
-class DeadlockDetector(Protocol):
-    """What the rounds ask of the process's failure detector."""
-
-    def sole_caller(self, caller: threading.Thread) -> bool: ...
-    def break_cycle(self, failure: Failure) -> None: ...
 
 
 class Rounds:
@@ -53,7 +49,7 @@ class Rounds:
         rank: int,
         queue: OperationQueue,
         callers: Callers,
-        detector: DeadlockDetector,
+        detector: "FailureDetector",
         connect: Callable[[], Communicator],
         check: Callable[[], None],
     ) -> None:

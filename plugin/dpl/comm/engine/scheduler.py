@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,23 +24,18 @@ from dpl.comm.engine.inquiry import History
 from dpl.comm.engine.negotiation import REFUSAL, Failure
 from dpl.comm.engine.operation import BareRound, Header, Operation
 from dpl.comm.engine.queue import OperationQueue
-from dpl.comm.engine.rounds import DeadlockDetector, JoinHook, Rounds
+from dpl.comm.engine.rounds import JoinHook, Rounds
 from dpl.comm.engine.streams import Streams
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl_launcher.runtime import deadline_clock
 from dpl_launcher.runtime.accounting.ledger import COLLECTIVE, ledger
 
+if TYPE_CHECKING:
+    from dpl.comm.engine.failure_detector import FailureDetector
+
 WORLD_KEY = 0  # groups are numbered, and the world is the first
 _LONG_WAIT_SECONDS = 1.0
-
-
-class Detector(DeadlockDetector, Protocol):
-    """What a scheduler asks of the process's failure detector."""
-
-    def check(self, scheduler: "GroupScheduler") -> None: ...
-    def note_caller(self) -> threading.Thread: ...
-    def report_broken(self, scheduler: "GroupScheduler") -> None: ...
 
 
 class GroupScheduler:
@@ -52,7 +47,7 @@ class GroupScheduler:
         ranks: tuple[int, ...],
         rank: int,
         connect: Callable[["GroupScheduler"], Communicator],
-        detector: Detector,
+        detector: "FailureDetector",
     ) -> None:
         """`ranks` are global, and `rank` is this process's index among them."""
         self.key, self.ranks, self.rank, self.size = key, ranks, rank, len(ranks)
