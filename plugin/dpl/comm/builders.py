@@ -132,23 +132,6 @@ class Collective(Operation):
         return result if self._finish is None else self._finish(result)
 
 
-def allreduce_batches(
-    header: Header,
-    batches: Sequence[tuple[Sequence[Tensor], Reduction]],
-    prepare: Callable[[Tensor], None],
-    algorithm: Callable[[Communicator, Sequence[Tensor], Reduction], object] | None = None,
-) -> Collective:
-    """Reduces batches of tensors in place, each of one dtype. `prepare` gets each tensor first."""
-
-    def run(comm: Communicator, all_metadata: AllMetadata) -> None:
-        for batch, how in batches:
-            for values in batch:
-                prepare(values)
-            (algorithm or Communicator.allreduce)(comm, batch, how)
-
-    return Collective(header, batches[0][0][0], run)
-
-
 def allreduce_sparse(header: Header, own: SparseEntries) -> Collective:
     """Sums sparse tensors. The result is all ranks' entries, uncoalesced."""
 

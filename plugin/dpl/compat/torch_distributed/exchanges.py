@@ -92,8 +92,8 @@ class Exchanges:
         if op.is_bitwise:
             gather = builders.allgather_rows(header, values[None], [1] * self._size)
             return gather.then(lambda rows: _store(parts, op.fold(rows)))
-        batch = [values], op.reduction(values.dtype, self._size)
-        total = builders.allreduce_batches(header, [batch], lambda _: None)
+        how = op.reduction(values.dtype, self._size)
+        total = builders.Collective(header, values, lambda comm, _: comm.allreduce([values], how))
         return total.then(lambda _: _store(parts, op.after(values, self._size)))
 
     def _sparse_sum(self, tensor: Tensor, op: ReduceOp) -> Operation:

@@ -17,7 +17,7 @@ _LEAST_SQUARED_NORM = torch.finfo(torch.float64).tiny ** 0.5
 
 
 @torch.inference_mode()  # the only mode that may write to tensors of every kind
-def merge(comm: Communicator, tensors: Sequence[Tensor], _: Reduction, averaged: int) -> None:
+def merge(comm: Communicator, tensors: Sequence[Tensor], averaged: int) -> None:
     """Merges tensors of one device and dtype in place. Runs of `averaged` ranks average first."""
     size = comm.size
     widths = [-(-tensor.numel() // size) for tensor in tensors]

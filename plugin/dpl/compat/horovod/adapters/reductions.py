@@ -1,7 +1,6 @@
 """Adapts the shared all-reduce to Horovod's ops, scale factors and averages of integers."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor
 
 from dpl.comm import builders, tensors, world
 from dpl.comm.backends.base import Reduction
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.backends.communicator import Communicator
+from dpl.comm.engine.operation import AllMetadata, Header, Operation
 from dpl.compat.horovod.adapters import adasum
 from dpl.compat.horovod.adapters.handles import Channel
 
@@ -111,7 +111,14 @@ def allreduce(
         for (_, dtype), alike in tensors.by_device_and_dtype(values).items()
     ]
 
-    def finish(_: None) -> tuple[Tensor, ...]:
+    def run(comm: Communicator, all_metadata: AllMetadata) -> tuple[Tensor, ...]:
+        for batch, how in batches:
+            for each in batch:
+                options.before(each)
+            if options.op == "Adasum":
+                adasum.merge(comm, batch, averaged)
+            else:
+                comm.allreduce(batch, how)
         for tensor, each in zip(distinct, values, strict=True):
             options.after(each, size)
             tensors.write_back(tensor, each)
@@ -124,9 +131,7 @@ def allreduce(
         *options.details,
         *([("ranks averaged", averaged)] if averaged > 1 else []),
     )
-    algorithm = partial(adasum.merge, averaged=averaged) if options.op == "Adasum" else None
-    header = channel.header(*details)
-    return builders.allreduce_batches(header, batches, options.before, algorithm).then(finish)
+    return builders.Collective(channel.header(*details), group[0], run)
 
 
 def device_in(header: Header) -> torch.device:
