@@ -114,12 +114,16 @@ def signature(tensor: Tensor, skip_dims: int = 0) -> tuple[tuple[str, object], .
     return (label, shape), ("dtype", tensor.dtype), ("device", tensor.device.type)
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def reduction(op: str, dtype: torch.dtype, size: int) -> Reduction:
     if op not in OPS:
         raise ValueError(f"unknown op {op!r}; choose from {', '.join(OPS)}")
     if dtype == torch.bool and op in _BOOL_OPS:
         return Reduction(_BOOL_OPS[op])
-    if op == "mean" and not (dtype.is_floating_point or dtype.is_complex):
+    if op == "mean" and not is_inexact(dtype):
         raise TypeError(f"the mean of {dtype} values needs a floating type; convert them first")
     if dtype not in kernels.TYPE_CODES or (dtype.is_complex and op not in ("sum", "mean")):
         raise TypeError(f"dpl cannot take the {op} of {dtype} values; convert them first")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dpl.comm.gpu.reservation import Reservation
 
 Range = tuple[int, int]
+HALVES = torch.float16, torch.bfloat16
 
 
 class Reduction(NamedTuple):
@@ -29,6 +30,10 @@ class Reduction(NamedTuple):
     divisor: float = 1.0
     norm: bool = False  # return the result's squared norm, if that costs no further pass
     narrow: bool = False  # half precision may be rounded on the way, rather than sent as float32
+
+    def widens(self, dtype: torch.dtype) -> bool:
+        """Must the values travel as float32, so that they are not rounded at every hop?"""
+        return dtype in HALVES and not self.narrow and self.op in ("sum", "prod")
 
 
 class Waiter(Protocol):

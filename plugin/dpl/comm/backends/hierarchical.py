@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from dpl.comm.backends.base import HostBackend, Range, Reduction
-from dpl.comm.backends.network import NetworkBackend, needs_widening, widening_halves
+from dpl.comm.backends.network import NetworkBackend, widening_halves
 from dpl.comm.backends.shm import ShmBackend
 
 
@@ -52,7 +52,7 @@ class HierarchicalBackend(HostBackend):
         self, source: Tensor, owned: Sequence[Range], out: Tensor, how: Reduction
     ) -> None:
         # In one hop, half precision is rounded only once.
-        if not self._hosts_hold_runs or needs_widening(source.dtype, how):
+        if not self._hosts_hold_runs or how.widens(source.dtype):
             return self._flat.reduce_scatter(source, owned, out, how)
         spans = self._spans(owned)
         low, high = spans[self._host]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dpl.comm import _native, kernels
-from dpl.comm.backends.base import HostBackend, Range, Reduction, Waiter, ranges_of
+from dpl.comm.backends.base import HALVES, HostBackend, Range, Reduction, Waiter, ranges_of
 
 T = TypeVar("T")
 Allreduce = Callable[[Any, Sequence[Tensor], Reduction], None]
@@ -22,7 +22,6 @@ WINDOW_BYTES = 8 << 20
 # One all-reduce leaves the link idle during its handshakes and sums. Several at once fill it.
 PIECE_BYTES = 1 << 20
 _LEAST_PIECE_BYTES = 64 << 10
-_HALVES = torch.float16, torch.bfloat16
 _NO_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
@@ -51,16 +50,12 @@ def windows(tensors: Sequence[Tensor]) -> Iterator[Window]:
             _native.unpack(addresses, lengths, begin, end, scratch.data_ptr())
 
 
-def needs_widening(dtype: torch.dtype, how: Reduction) -> bool:
-    return dtype in _HALVES and not how.narrow and how.op in ("sum", "prod")
-
-
 def widening_halves(allreduce: Allreduce) -> Allreduce:
     """Makes an all-reduce of several hops round half precision only once, at the end."""
 
     @wraps(allreduce)
     def widened(backend: Any, tensors: Sequence[Tensor], how: Reduction) -> None:
-        if not needs_widening(tensors[0].dtype, how):
+        if not how.widens(tensors[0].dtype):
             return allreduce(backend, tensors, how)
         wide = [tensor.detach().float() for tensor in tensors]
         allreduce(backend, wide, how)
@@ -83,7 +78,7 @@ def _weigh(code: int, address: int, length: int, weight: float) -> None:
 
 def _fold(own: Tensor, others: Tensor, out: Tensor, dtype: torch.dtype, how: Reduction) -> None:
     """Reduces bytes into `out`. The rows of `others` are weighted already."""
-    widen = dtype in _HALVES and how.op in ("sum", "prod")
+    widen = dtype in HALVES and how.op in ("sum", "prod")
     total = own.view(dtype).float() if widen else out.copy_(own)
     code, op = kernels.TYPE_CODES[torch.float32 if widen else dtype], kernels.OP_CODES[how.op]
     _weigh(code, total.data_ptr(), total.nbytes, how.weight)

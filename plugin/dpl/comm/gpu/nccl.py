@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dpl import _torch
 from dpl.comm import cuda
-from dpl.comm.backends.base import Backend, HostBackend, Range, Reduction
+from dpl.comm.backends.base import HALVES, Backend, HostBackend, Range, Reduction
 from dpl.comm.engine.failure_detector import Transfer
 from dpl.comm.engine.operation import Header
 from dpl.comm.engine.scheduler import WORLD_KEY, GroupScheduler
@@ -24,7 +24,6 @@ from dpl.comm.gpu.watchdog import NcclWatchdog, NcclWork
 from dpl.comm.tensors import weigh
 
 _BUCKET = Header(None, "bucket")
-_HALVES = (torch.float16, torch.bfloat16)
 _TYPE_NAMES = {
     torch.bool: "UINT8",
     torch.int8: "INT8",
@@ -44,8 +43,8 @@ Launch = Callable[[Tensor, Tensor, str, int], None]
 
 
 def _wire_type(dtype: torch.dtype, how: Reduction) -> torch.dtype:
-    if dtype in _HALVES and not how.narrow and how.op in ("sum", "prod"):
-        return torch.float32  # NCCL would round at every hop
+    if how.widens(dtype):
+        return torch.float32
     return dtype if dtype in _TYPE_NAMES else torch.int32  # it has no integers of 16 bits
 
 
@@ -63,7 +62,7 @@ def _reduce(values: Tensor, out: Tensor, how: Reduction, launch: Launch, stream:
     launch(sent, result, how.op, stream)
     if how.divisor != 1:
         # Given a plain number, CUDA multiplies by its reciprocal, which rounds twice.
-        exact = result.dtype not in _HALVES
+        exact = result.dtype not in HALVES
         result.div_(result.new_full((), how.divisor) if exact else how.divisor)
     if result is not out:
         out.copy_(result)

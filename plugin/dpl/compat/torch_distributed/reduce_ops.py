@@ -41,11 +41,11 @@ class ReduceOp(NamedTuple):
 
     def before(self, values: Tensor) -> Tensor:
         """Returns what this rank gives to the reduction."""
-        if self.is_bitwise and _is_inexact(values.dtype):
+        if self.is_bitwise and tensors.is_inexact(values.dtype):
             raise TypeError(f"ReduceOp.{self.name} needs integers or bools, not {values.dtype}")
         if self.name != "PREMUL_SUM":
             return values
-        if not _is_inexact(values.dtype):
+        if not tensors.is_inexact(values.dtype):
             raise TypeError(f"ReduceOp.PREMUL_SUM needs a floating type, not {values.dtype}")
         factor = (
             self.factor.detach().reshape(()) if isinstance(self.factor, Tensor) else self.factor
@@ -60,8 +60,4 @@ class ReduceOp(NamedTuple):
 
     def _truncates(self, dtype: torch.dtype) -> bool:
         """The average of integers is rounded toward zero, as by NCCL. Bools have none."""
-        return self.name == "AVG" and not _is_inexact(dtype) and dtype != torch.bool
-
-
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
+        return self.name == "AVG" and not tensors.is_inexact(dtype) and dtype != torch.bool

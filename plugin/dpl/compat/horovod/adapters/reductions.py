@@ -50,7 +50,7 @@ class ReduceOptions(NamedTuple):
         return how._replace(divisor=size) if self._engine_divides(dtype) else how
 
     def _engine_divides(self, dtype: torch.dtype) -> bool:
-        return self.op == "Average" and self.postscale_factor == 1 and _is_inexact(dtype)
+        return self.op == "Average" and self.postscale_factor == 1 and tensors.is_inexact(dtype)
 
     def before(self, values: Tensor) -> None:
         scale(values, self.prescale_factor, 1)
@@ -60,16 +60,12 @@ class ReduceOptions(NamedTuple):
         scale(values, self.postscale_factor, size if divides else 1)
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
 def scale(values: Tensor, factor: float, divisor: int) -> None:
     """Multiplies the values by `factor / divisor`, in place. Integers truncate toward zero."""
     if factor == 1 and divisor == 1:
         return
     with torch.inference_mode():  # the only mode that may write to tensors of every kind
-        if _is_inexact(values.dtype):
+        if tensors.is_inexact(values.dtype):
             values.mul_(factor / divisor)
         elif factor == 1:  # float64 cannot hold every int64
             values.div_(divisor, rounding_mode="trunc")
