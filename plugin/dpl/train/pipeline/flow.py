@@ -12,12 +12,10 @@ from dpl.comm import world
 from dpl.comm.engine.operation import Header, Operation
 from dpl.comm.engine.scheduler import GroupScheduler
 from dpl.errors import DplError, PeerError, StallError
-from dpl.train.pipeline import microbatches, schedule, stage
-from dpl.train.pipeline.messages import P2P, TensorMessage, Values, pack
+from dpl.train.pipeline import messages, microbatches, schedule, stage
+from dpl.train.pipeline.messages import MessageLayout, TensorMessage, Values, pack
 from dpl.train.pipeline.microbatches import BatchInfo
 from dpl.train.pipeline.schedule import Action, Instruction, Microstep
-
-_ADVICE = "Every stage of a pipeline must make the same calls of train_step() and of the pipeline."
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Route:
     group: world.Group
     stage: int
     channel: Hashable
-    p2p: P2P = field(default_factory=P2P)
+    last_layouts: dict[Header, MessageLayout] = field(default_factory=dict)
 
     @property
     def stages(self) -> int:
@@ -132,13 +130,13 @@ class Flow:
         route, scheduler = self._route, world.scheduler_of(self._route.group)
         header = Header(route.channel, f"the end of {self._call.name}")
         if not route.is_last:
-            receiving = route.p2p.receiving(header, route.stages - 1, header)
-            return cast(TensorMessage, scheduler.run(_advised(receiving))).values
+            receiving = messages.receiving(header, route.stages - 1, route.last_layouts)
+            return cast(TensorMessage, scheduler.run(receiving)).values
         result = self._losses.mean() if self._losses else microbatches.join(self._outputs)
         if route.stages == 1:
             return result
         message = pack(result)[0]
-        scheduler.run(_advised(route.p2p.sending(header, message)))
+        scheduler.run(messages.sending(header, message))
         return message.values
 
     def _learn_batch(self) -> None:
@@ -170,9 +168,8 @@ class Flow:
         header = Header(route.channel, self._call.name, details)
         label = self._batch if work == Microstep(False, 0) else None
         if source != route.stage:
-            return _advised(route.p2p.receiving(header, 1 - scheduler.rank, header, label))
-        message = self._to_send.pop(work)._replace(label=label)
-        return _advised(route.p2p.sending(header, message))
+            return messages.receiving(header, 1 - scheduler.rank, route.last_layouts, label)
+        return messages.sending(header, self._to_send.pop(work)._replace(label=label))
 
     def _compute(self, work: Microstep) -> None:
         try:
@@ -217,8 +214,3 @@ class Flow:
         message = self._graphs.backward(work.microbatch, list(gradients))
         if self._route.stage:
             self._to_send[work] = message
-
-
-def _advised(operation: Operation) -> Operation:
-    operation.advice = _ADVICE
-    return operation

@@ -11,6 +11,7 @@ from dpl.comm.backends.communicator import Communicator
 from dpl.comm.engine.operation import AllMetadata, Header, Operation
 
 Values = Tensor | tuple[Tensor | None, ...]
+_ADVICE = "Every stage of a pipeline must make the same calls of train_step() and of the pipeline."
 
 
 class TensorSpec(NamedTuple):
@@ -77,37 +78,38 @@ def _in_one_run_of_memory(tensor: Tensor) -> Tensor:
     return tensors.dense(tensor.detach().resolve_conj().resolve_neg())
 
 
-class P2P:
-    """Builds the two ends of a message, which goes from one rank of a group to all others.
+def sending(header: Header, message: TensorMessage) -> Operation:
+    """Builds one end of a message, which goes from this rank to all others of its group."""
 
-    A receiver announces the layout that it last got under the same key. Where that is right, as in
-    a steady loop, the metadata is equal and the engine has nothing to negotiate.
+    def run(comm: Communicator, all_metadata: AllMetadata) -> None:
+        _move(comm, message.tensors, comm.rank)
+
+    operation = Operation(header, run, (message.layout, message.label))
+    operation.advice = _ADVICE
+    return operation
+
+
+def receiving(
+    header: Header, source: int, last: dict[Header, MessageLayout], likely_label: Hashable = None
+) -> Operation:
+    """Builds the other end, which returns a TensorMessage. `source` counts within the group.
+
+    It announces the `last` layout that it got under this header. Where that is right, as in a
+    steady loop, the metadata is equal and the engine has nothing to negotiate.
     """
 
-    def __init__(self) -> None:
-        self._last: dict[Hashable, MessageLayout] = {}
+    def run(comm: Communicator, all_metadata: AllMetadata) -> TensorMessage:
+        layout, label = next(
+            metadata for metadata, ranks in all_metadata.items() if source in ranks
+        )
+        last[header] = layout
+        payload = [spec.allocate() for spec in layout.specs]
+        _move(comm, payload, source)
+        return TensorMessage(layout, payload, label)
 
-    def sending(self, header: Header, message: TensorMessage) -> Operation:
-        def run(comm: Communicator, all_metadata: AllMetadata) -> None:
-            _move(comm, message.tensors, comm.rank)
-
-        return Operation(header, run, (message.layout, message.label))
-
-    def receiving(
-        self, header: Header, source: int, key: Hashable, likely_label: Hashable = None
-    ) -> Operation:
-        """Builds an operation that returns a TensorMessage. `source` counts within the group."""
-
-        def run(comm: Communicator, all_metadata: AllMetadata) -> TensorMessage:
-            layout, label = next(
-                metadata for metadata, ranks in all_metadata.items() if source in ranks
-            )
-            self._last[key] = layout
-            payload = [spec.allocate() for spec in layout.specs]
-            _move(comm, payload, source)
-            return TensorMessage(layout, payload, label)
-
-        return Operation(header, run, (self._last.get(key), likely_label))
+    operation = Operation(header, run, (last.get(header), likely_label))
+    operation.advice = _ADVICE
+    return operation
 
 
 def _move(comm: Communicator, payload: list[Tensor], source: int) -> None:
