@@ -101,14 +101,6 @@ class SparseEntries(NamedTuple):
         return torch.sparse_coo_tensor(self.indices.t(), self.values, shape, check_invariants=False)
 
 
-def _gather_bytes(comm: Communicator, own: bytes, lengths: Sequence[int]) -> list[memoryview]:
-    owned = ranges_of(lengths)
-    joined = bytearray(owned[-1][1])
-    joined[slice(*owned[comm.rank])] = own
-    comm.allgather([torch.frombuffer(joined, dtype=torch.uint8)], owned)
-    return [memoryview(joined)[begin:end] for begin, end in owned]
-
-
 # The collectives, under a header of the caller's. The tensors have been checked.
 
 
@@ -265,7 +257,8 @@ def gather_packed(
                     f"{name_ranks(culprits)} cannot pickle the value for {header.kind}: {text}"
                 )
                 raise MismatchError(message, culprits) from problem
-        return _gather_bytes(comm, own, by_rank(all_metadata))
+        comm.count(len(own))
+        return comm.host.gather_bytes(own, by_rank(all_metadata))
 
     return list(scheduler.run(Operation(header, run, repr(problem) if problem else metadata)))
 

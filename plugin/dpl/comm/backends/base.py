@@ -126,11 +126,15 @@ class HostBackend(Backend):
         lengths = torch.zeros(self.size, dtype=torch.int64, device="cpu")
         lengths[self.rank] = len(message)
         self.allgather([lengths], ranges_of([lengths.itemsize] * self.size))
-        owned = ranges_of(lengths.tolist())
+        return list(map(bytes, self.gather_bytes(message, lengths.tolist())))
+
+    def gather_bytes(self, message: bytes, lengths: Sequence[int]) -> list[memoryview]:
+        """Does as `exchange`, where all ranks know the messages' lengths."""
+        owned = ranges_of(lengths)
         joined = bytearray(owned[-1][1])
         joined[slice(*owned[self.rank])] = message
         self.allgather([torch.frombuffer(joined, dtype=torch.uint8)], owned)
-        return [bytes(joined[begin:end]) for begin, end in owned]
+        return [memoryview(joined)[begin:end] for begin, end in owned]
 
     # After a round that matched nothing, the engine idles until some rank has a new operation.
     # Over a network it hears of its own alone, and looks in on the others at short intervals.
