@@ -192,7 +192,8 @@ class GroupScheduler:
 
     def on_side_stream(self) -> AbstractContextManager[object]:
         """Inside, `wait` leaves the script's own stream free to run beside the operation."""
-        return nullcontext() if self.rounds.streams is None else self.rounds.streams.on_side()
+        streams = self.rounds.streams
+        return nullcontext() if streams is None else streams.on(streams.side)
 
     def _start_progress_thread(self) -> None:
         thread = ProgressThread(target=self._make_progress, name="dpl-progress", daemon=True)

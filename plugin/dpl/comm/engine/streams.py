@@ -14,7 +14,7 @@ submitter's stream has waited. A tensor that such a `run` makes must leave it as
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -55,9 +55,6 @@ class Streams:
         # The device first: on a thread of the script, torch would restore GPU 0's stream.
         with cuda.api.device(self.device), cuda.api.stream(stream):
             yield
-
-    def on_side(self) -> AbstractContextManager[None]:
-        return self.on(self.side)
 
     def accept(self, operation: Operation, in_background: bool) -> None:
         """Chooses the operation's stream, on the thread that gives it."""

@@ -78,12 +78,8 @@ class ShardedStep:
         whole = whole_state.gather(scheduler, header, optimizer, self._shards)
         if scheduler.rank != 0:
             return None
-        self._holds_whole_state = True
-        try:
-            with replaced(optimizer, state=whole):
-                return optimizer.state_dict()
-        finally:
-            self._holds_whole_state = False
+        with replaced(optimizer, state=whole), replaced(self, _holds_whole_state=True):
+            return optimizer.state_dict()
 
     @no_compile
     def step(self, earlier: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -16,46 +16,40 @@ from dpl.train.sharding.shards import Shards
 
 class StateView(MutableMapping[Any, Any]):
     def __init__(self, shards: Shards) -> None:
-        self._shards = shards
-
-    @property
-    def shards(self) -> Shards:
-        return self._shards
+        self.shards = shards
 
     def _is_sharded(self, key: object) -> bool:
-        return isinstance(key, Tensor) and id(key) in self._shards.with_state
+        return isinstance(key, Tensor) and id(key) in self.shards.with_state
 
     def __getitem__(self, key: Any) -> Any:
-        return (
-            _PartialState(self._shards, key) if self._is_sharded(key) else self._shards.states[key]
-        )
+        return _PartialState(self.shards, key) if self._is_sharded(key) else self.shards.states[key]
 
     def __setitem__(self, key: Any, state: Any) -> None:
         if isinstance(state, _PartialState) and state.parameter is key:
             return
         is_shared = isinstance(key, nn.Parameter) and not is_local(key)
-        if is_shared and (sharded := self._shards.keys.intersection(state)):
+        if is_shared and (sharded := self.shards.keys.intersection(state)):
             _refuse(min(sharded, key=str))
         if self._is_sharded(key):
-            self._shards.forget(key)
-        self._shards.states[key] = state
+            self.shards.forget(key)
+        self.shards.states[key] = state
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
             raise KeyError(key)
-        self._shards.forget(key)
+        self.shards.forget(key)
 
     def __contains__(self, key: object) -> bool:
-        return self._is_sharded(key) or key in self._shards.states
+        return self._is_sharded(key) or key in self.shards.states
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
     def pop(self, key: Any, *default: Any) -> Any:
         if not self._is_sharded(key):
-            return self._shards.states.pop(key, *default)
-        state = _Dropped(self._shards.keys)
-        self._shards.forget(key)
+            return self.shards.states.pop(key, *default)
+        state = _Dropped(self.shards.keys)
+        self.shards.forget(key)
         return state
 
     def setdefault(self, key: Any, default: Any = None) -> Any:
@@ -64,19 +58,19 @@ class StateView(MutableMapping[Any, Any]):
         return self[key]
 
     def clear(self) -> None:
-        self._shards.forget_all()
+        self.shards.forget_all()
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._shards.states)
+        return iter(self.shards.states)
 
     def __len__(self) -> int:
-        return len(self._shards.states)
+        return len(self.shards.states)
 
     def items(self) -> Any:
-        return self._shards.states.items()
+        return self.shards.states.items()
 
     def values(self) -> Any:
-        return self._shards.states.values()
+        return self.shards.states.values()
 
 
 class _PartialState(MutableMapping[Any, Any]):

@@ -30,25 +30,23 @@ class NoneCompressor(Compressor):
 
 
 class _Narrowing(Compressor):
+    _dtype: torch.dtype
+
+    @classmethod
+    def compress(cls, tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+        return tensor.to(cls._dtype) if tensor.is_floating_point() else tensor, tensor.dtype
+
     @staticmethod
     def decompress(tensor: Tensor, ctx: torch.dtype) -> Tensor:
         return tensor.to(ctx)
 
 
-def _narrowed(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, torch.dtype]:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor, tensor.dtype
-
-
 class FP16Compressor(_Narrowing):
-    @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        return _narrowed(tensor, torch.float16)
+    _dtype = torch.float16
 
 
 class BF16Compressor(_Narrowing):
-    @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
-        return _narrowed(tensor, torch.bfloat16)
+    _dtype = torch.bfloat16
 
 
 class Compression:

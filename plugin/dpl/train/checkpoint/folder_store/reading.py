@@ -75,13 +75,14 @@ class FolderCheckpoint(Checkpoint):
     def saved(self, name: str, target: Any) -> Saved:
         records = self._records[name]
         needed = (label_of((name, *p)) for p, each in records.items() if each.needs_same_ranks)
-        saved = Saved(_nested(records), needs_same_ranks=next(needed, None))
+        outline = walk.nested({place: record.outline for place, record in records.items()})
+        saved = Saved(outline, needs_same_ranks=next(needed, None))
         if isinstance(target, nn.Module):
             own_keys = {place[1] for place in self._own if place[0] == name and place[1:]}
-            outline = self._of_model(name, saved.outline, records)
+            outline = self._of_model(name, outline, records)
             return saved._replace(outline=outline, own_keys=own_keys)
         if isinstance(target, Optimizer):
-            outline = saved.outline if () in records else self._numbered(name, target, records)
+            outline = outline if () in records else self._numbered(name, target, outline)
             return saved._replace(outline=outline, optimizer=self._facts.get(name))
         return saved
 
@@ -99,11 +100,10 @@ class FolderCheckpoint(Checkpoint):
         vars(state)[_torch.STATE_DICT_METADATA] = metadata
         return state
 
-    def _numbered(self, name: str, optimizer: Optimizer, records: Records) -> dict[str, Any]:
+    def _numbered(self, name: str, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Numbers the parameters as this rank's optimizer does."""
         names = optimizer_state.names_of(optimizer, self._models, self._index.rank)
         numbers = {names[id(p)]: number for number, p in enumerate(parameters_of(optimizer))}
-        saved: dict[str, Any] = _nested(records)
         stages = [saved, *saved.pop(LATER_STAGES, {}).values()]
         # Options are read at once, since their values decide whether two groups can be one.
         groups = nested.map_leaves(
@@ -112,7 +112,7 @@ class FolderCheckpoint(Checkpoint):
         group_of = {member: group for group in groups for member in group["params"]}
         states = saved.get("state", {})
         if optimizer_state.pipeline_of(optimizer) is None:
-            own = {place[1] for place, each in records.items() if each.is_own and place[1:]}
+            own = {p[1] for p, each in self._records[name].items() if each.is_own and p[1:]}
             trained = {member for member in group_of if states.get(member)}
             if surplus := trained.difference(numbers, own):
                 raise self.misfit(name, f"the saved one also trained {min(surplus)}")
@@ -149,10 +149,6 @@ class FolderCheckpoint(Checkpoint):
         values = torch.empty(leaf.shape or (), dtype=leaf.dtype, device="cpu")
         self._index.read((chunk, leaf) for chunk in chunks.of(values).chunks)
         return leaf._replace(source=values)
-
-
-def _nested(records: Records) -> Any:
-    return walk.nested({place: record.outline for place, record in records.items()})
 
 
 def _of_first_copies(
