@@ -165,7 +165,8 @@ def test_a_thread_more_on_one_rank_hides_nothing():
 
 
 @everywhere
-def test_a_thread_that_calls_before_the_next_has_started_is_told_apart():
+@pytest.mark.parametrize("next_is_late", [False, True])
+def test_a_thread_that_calls_before_the_next_has_started_is_told_apart(next_is_late):
     first_may_call = threading.Event()
 
     def work(value):
@@ -180,6 +181,8 @@ def test_a_thread_that_calls_before_the_next_has_started_is_told_apart():
         while rounds.finished == earlier:
             time.sleep(0.001)
         first_may_call.set()
+        if next_is_late:  # so both of rank 1's threads have called while the others have one
+            threads[0].join()
         yield from threads[2 if dpl.rank() == 1 else 1 :]
 
     assert_all_refused(in_threads(work, VALUES, once_the_ranks_have_compared))

@@ -129,13 +129,16 @@ class Callers:
                 self._count_threads()
                 self._called.add(thread := _known[current])
         task, past = thread.now(sys._getframe())
+        crowded = False
+        for earlier in self._queue.on(operation.header.channel) if blocked else ():
+            other = earlier.caller
+            if other and other.blocked and other.task == task and other.thread is not thread:
+                # The earlier call is crowded too. A round may judge it at any moment, so that is
+                # marked before `past` shows that this thread has called.
+                crowded, earlier.caller = True, other._replace(crowded=True)
         past.group = self._key, operation.subgroup
         if past.overtaken_in != past.group:
             past.overtaken_in = None
-        crowded = blocked and any(
-            other and other.blocked and other.task == task and other.thread is not thread
-            for other in (each.caller for each in self._queue.on(operation.header.channel))
-        )
         operation.caller = _Caller(thread, task, past, blocked, crowded)
         # No other rank gives a salt with this rank in it, so all negotiate.
         operation.salt = _salt(task, self._numbers[thread], self._rank if crowded else None)

@@ -45,7 +45,7 @@ class Origin(NamedTuple):
     threads: Mapping[Role, Seen]
     line: str = ""
     earlier_line: str = ""  # of the rank's last call here that met another thread's
-    crowded: bool = False  # a thread of the same task was blocked on the channel at that moment
+    crowded: bool = False  # a thread of the same task has been blocked on the channel beside it
     overtaken: bool = False  # another thread's call has been matched in this thread's place
     stalled: bool = False  # the call has waited for as long as a stall takes to be reported
 
