@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ Replaced = list[tuple[Tensor, Tensor]]  # parameters, with the gradients that `c
 # may lie in a bucket on one rank and in memory of its own on another, and must give the same bits.
 ALIGNMENT_BYTES = 256
 _COMPRESSED_RUN_BYTES = 16 << 20
+_DTYPES = attrgetter("dtype", "grad_dtype")
 # float16 ends at 2^16. This leaves room for shares that add up to a little more than 1.
 _FLOAT16_TARGET_EXPONENT = 14
 
@@ -38,7 +41,12 @@ def strides_of(shape: torch.Size, storage: Storage) -> tuple[int, ...]:
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
-    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+    return parameter.grad_dtype or parameter.dtype
+
+
+def any_in_float16(parameters: Sequence[Tensor]) -> bool:
+    """Says whether some of these, or their gradients, have that narrow range."""
+    return torch.float16 in chain.from_iterable(map(_DTYPES, parameters))
 
 
 def conform(parameter: Tensor, storage: Storage) -> Tensor:

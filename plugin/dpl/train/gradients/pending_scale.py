@@ -59,7 +59,7 @@ class PendingScale:
         parameters = self._parameters
         # Each parameter has one hook that is the reducer's.
         is_unobserved = _torch.count_hooks_after_accumulating(parameters) <= len(parameters)
-        return is_unobserved and torch.float16 not in map(fusion.gradient_dtype, parameters)
+        return is_unobserved and not fusion.any_in_float16(parameters)
 
     def apply(self, slots: Sequence[int] | None = None) -> None:
         """Makes the gradients the true ones. Those outside `slots` are about to be overwritten."""

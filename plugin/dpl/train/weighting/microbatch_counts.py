@@ -11,10 +11,9 @@ Usually the division comes after the reduction, so that buckets can leave during
 import math
 from itertools import chain
 
-import torch
 from torch import Tensor
 
-from dpl.train.gradients.fusion import gradient_dtype
+from dpl.train.gradients.fusion import any_in_float16
 from dpl.train.gradients.pending_scale import Scalar, is_same
 from dpl.train.group import TrainingGroup
 from dpl.train.losses.loss_terms import Head
@@ -91,12 +90,13 @@ class MicrobatchCounts:
             self._counts[-1] += self._counts_of(head, call)
 
     def _prepare(self) -> None:
-        sets = self._owner.gradient_sets
+        sets, shared = self._owner.gradient_sets, self._shared()
         self._is_early = (
             self._owner.scheduler.size == 1
             or any(each.is_local or not each.syncing for each in sets)
+            or any(parameter.grad is not None for parameter in shared)
             # Counts in the thousands could overflow float16, so it needs a unit too.
-            or any(p.grad is not None or gradient_dtype(p) is torch.float16 for p in self._shared())
+            or any_in_float16(shared)
         )
         self._was_held_back = self._fsdp_holds_back()
         self._earlier.keep(self._shards())

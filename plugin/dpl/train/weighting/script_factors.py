@@ -4,13 +4,16 @@
   cannot just leave that out, since the loss may also be meant as a sum.
 - The script divides a sum by a count that is a Python number, or multiplies it by one over a
   count. On one rank, that looks like any constant, so dpl weights the term by samples.
+- The script scales a sum over the samples, but not by their number on this rank. It is then no mean
+  over the share, as dpl would take it to be.
 
 The factors travel with the counts, about as often as the drift check waits for the GPU.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import filterfalse
+from itertools import accumulate, filterfalse
+from operator import mul
 from typing import Any, NamedTuple
 
 from dpl.train.group import TrainingGroup
@@ -36,6 +39,12 @@ _COUNT_AS_NUMBER = (
     "count, divide by it as a tensor, without .item(), or give the loader a weight_fn that returns "
     'it. To weight by samples, give DistributedOptimizer loss_reduction="mean".'
 )
+_STILL_A_SUM = (
+    "this loss scales a sum over the samples by a constant or by the size of the whole batch, "
+    "rather than by the size of this rank's share. So the ranks' losses may have to be added up. "
+    'If so, give DistributedOptimizer loss_reduction="sum", or divide by len(x) where a mean is '
+    'meant. If the loss is a mean over the share already, give loss_reduction="mean".'
+)
 _MOST_TERMS = 8  # since reading each one waits for the GPU
 _Factors = tuple[float, float, float]  # a pass's rows, and two numbers of one term
 
@@ -43,6 +52,7 @@ _Factors = tuple[float, float, float]  # a pass's rows, and two numbers of one t
 class PassFactors(NamedTuple):
     means: tuple[_Factors, ...]
     sums: tuple[_Factors, ...]
+    is_still_a_sum: bool
 
 
 def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFactors, ...]:
@@ -61,7 +71,14 @@ def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFac
         _factors_of_sum(head, node, 0 if node in of_samples else rows)
         for node in sums[:_MOST_TERMS]
     )
-    return (PassFactors(means, of_sums),)
+    # A loss is of one kind throughout, and a short batch may not fit a number that the script has.
+    is_first = not all(stepper.drift.steps for stepper in owner.steppers)
+    is_still_a_sum = is_first and any(
+        _is_still_a_sum(head, node, rows, owner.weight.total)
+        for node, factors in zip(sums, of_sums, strict=False)
+        if all(factors)
+    )
+    return (PassFactors(means, of_sums, is_still_a_sum),)
 
 
 def _is_due(owner: TrainingGroup) -> bool:
@@ -79,6 +96,8 @@ def compare_factors(owner: TrainingGroup, passes: Sequence[PassFactors]) -> None
         owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
     if any(map(_is_over_count, _by_term([each.sums for each in passes]))):
         owner.objections.refuse(_COUNT_AS_NUMBER, owner.scheduler.rank == 0)
+    elif any(each.is_still_a_sum for each in passes):
+        owner.objections.refuse(_STILL_A_SUM, owner.scheduler.rank == 0)
 
 
 def _by_term(by_pass: list[tuple[_Factors, ...]]) -> Iterator[list[_Factors]]:
@@ -94,6 +113,19 @@ def _factors_of_sum(head: Head, node: Any, rows: float) -> _Factors:
     divisions = [each for each in head.above[node] if isinstance(terms.divisor_of(each), float)]
     whole = terms.product_of(head.above[node])
     return rows if is_of_share else 0, terms.product_of(divisions) if divisions else whole, whole
+
+
+def _is_still_a_sum(head: Head, node: Any, rows: float, all_rows: float) -> bool:
+    """Only a torch loss is known to be over the samples, unless their whole number divides it."""
+    scalings = head.above[node]
+    divisors = [1 / abs(terms.product_of(each)) for each in (scalings, *([s] for s in scalings))]
+    sizes = [n for n in accumulate(terms.input_shape(node), mul) if n % rows == 0]
+    if any(_are_close((each, size), 1e-5) for each in divisors for size in (rows, *sizes)):
+        return False
+    if any(math.isclose(each, all_rows, rel_tol=1e-5) for each in divisors):
+        return True
+    is_per_row = any(_are_close((each, round(each / rows) * rows), 1e-5) for each in divisors)
+    return terms.is_summed_loss(node) and not is_per_row
 
 
 def refuse_whole_counts(owner: TrainingGroup, head: Head, call: BackwardCall) -> None:

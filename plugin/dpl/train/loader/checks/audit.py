@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dpl.comm import world
 from dpl.comm.builders import by_rank
-from dpl.comm.engine.operation import Header, Operation
+from dpl.comm.engine.operation import BareRound, Header
 from dpl.comm.warn import refuse
 from dpl.errors import disagreement, name_ranks
 from dpl.train.draws.switch import switch
@@ -81,10 +81,9 @@ class Audit:
         )
         switch.first_shared_block = None
         header = Header("loaders", "compare loaders")
-        operation = Operation(header, lambda _, all_metadata: by_rank(all_metadata), own)
-        operation.on_host = True
+        operation = BareRound(header, own)
         operation.advice = "Every rank must train on the same loader, and gather from it alike."
-        reports: list[_Report] = world.scheduler_of(self._group).run(operation)
+        reports: list[_Report] = by_rank(world.scheduler_of(self._group).run(operation))
         same_ones = len({report.sites for report in reports}) == 1
         for place, iteration in enumerate(iterations if same_ones else iterations[:1]):
             found = [each for report in reports if (each := report.fingerprints[place])]
