@@ -8,8 +8,7 @@ import pkgutil
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter, methodcaller
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -438,22 +437,21 @@ def keep_step_hooks_off(step: Callable[..., Any]) -> None:
     vars(step)["hooked"] = True
 
 
-@contextmanager
-def watching_clipping(note_norm: Callable[[Tensor], None]) -> Iterator[None]:
-    """Reports each norm that torch's clip_grad_norm_ clips by, however that was imported."""
+def before_clipping(note: Callable[[Any, float, Tensor], None]) -> Callable[[], None]:
+    """Reports the parameters, the limit and the norm of torch's clip_grad_norm_, however imported.
+
+    Returns the call that ends this.
+    """
     module: Any = torch.nn.utils.clip_grad
     earlier = _required("torch.nn.utils.clip_grad:_clip_grads_with_norm_")
 
     def clip(parameters: Any, max_norm: float, total_norm: Tensor, *args: Any) -> None:
         if not torch.compiler.is_compiling():
-            note_norm(total_norm)
+            note(parameters, max_norm, total_norm)
         earlier(parameters, max_norm, total_norm, *args)
 
     module._clip_grads_with_norm_ = clip
-    try:
-        yield
-    finally:
-        module._clip_grads_with_norm_ = earlier
+    return partial(setattr, module, "_clip_grads_with_norm_", earlier)
 
 
 # The dispatcher.

@@ -66,7 +66,7 @@ class StepRecorder:
         self._overrides = Overrides(self._undo)
         draws.install(self._overrides)
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_any_step))
-        self._undo.enter_context(_torch.watching_clipping(self.clipped))
+        self._undo.callback(_torch.before_clipping(lambda _, __, norm: self.clipped(norm)))
         self._undo.enter_context(lower_loss_scale())
 
     def close(self) -> None:

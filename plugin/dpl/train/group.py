@@ -30,6 +30,7 @@ if TYPE_CHECKING:  # each of these parts imports its owner
     from dpl.train.gradients.reducer import Reducer
     from dpl.train.loader.tracker import BatchTracker
     from dpl.train.step import Stepper
+    from dpl.train.weighting.script_factors import NoteKey, PassFactors
 
 
 class Weight(NamedTuple):
@@ -74,6 +75,7 @@ class TrainingGroup:
         # Small sums that travel in the round that ends a pass, if all ranks have the same names.
         # Each is given a function that adds a tensor up over the ranks, in place.
         self.pass_extras: dict[str, Callable[[Callable[[Tensor], object]], None]] = {}
+        self.loss_factors: dict[NoteKey, list[PassFactors]] = {}  # since the last step
         self.history, self.objections = CallHistory(), Objections()
         self.scheduler.set_history(self.history)
         if self.reducer is not None:

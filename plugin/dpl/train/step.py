@@ -31,7 +31,7 @@ from dpl.train.replicas.drift import DriftCheck, is_due
 from dpl.train.replicas.replica import Replica
 from dpl.train.replicas.sampled_steps import SampledSteps
 from dpl.train.step_round import StepRound
-from dpl.train.weighting import closures, weights
+from dpl.train.weighting import closures, script_factors, weights
 
 
 class StepSettings(NamedTuple):
@@ -159,6 +159,8 @@ class Stepper:
         self.drift.last_update.steps += 1
         if not is_alone:
             known = self._meet(known)
+        elif fault := script_factors.objection([script_factors.take(owner)]):
+            owner.objections.refuse(fault)
         if is_due(self.drift.steps):
             owner.objections.read()
         if self.before_update is not None:

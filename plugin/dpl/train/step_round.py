@@ -29,6 +29,7 @@ from dpl.train.replicas import unwrapped
 from dpl.train.replicas.buffers import BufferSummary, SharedBuffers
 from dpl.train.replicas.comparison import Gather, over
 from dpl.train.replicas.drift import DriftCheck, Evidence, is_due
+from dpl.train.weighting import script_factors
 
 _NO_BUFFERS = BufferSummary()
 
@@ -46,11 +47,12 @@ class Announcement(NamedTuple):
     has_local_norm: bool = False  # local parameters count in `max_grad_norm`
     defers_buffers: bool = False  # the script has step hooks, which must see this rank's own
     fsdp_reductions: tuple[Reduced, ...] = ()
+    loss_factors: script_factors.Notes = ()
     joined: bool = False  # it has finished its join() block, and only shadows this step
 
     @property
     def is_ordinary(self) -> bool:
-        return not (self.has_changed or self.owed or self.unwrapped_optimizers)
+        return not (self.has_changed or self.owed or self.unwrapped_optimizers or self.loss_factors)
 
 
 class StepRound:
@@ -100,6 +102,7 @@ class StepRound:
             known.local_squares is not None,
             defers,
             take_reductions(self.owner, inventory.modules) if inventory.sharded else (),
+            script_factors.take(self.owner),
         )
 
     def _owed(self) -> late.Owed:
@@ -177,6 +180,7 @@ class StepRound:
         refuse(
             unwrapped.compare(gather, [each.unwrapped_optimizers for each in active], takes_part)
         )
+        refuse(script_factors.objection(each.loss_factors for each in active))
         if any(each.owed for each in active):
             owed = [(each.owed, ranks) for each, ranks in active.items()]
             refuse(late.reduce_owed(self.reducer, comm, owed, site, self._clipping_check))

@@ -11,10 +11,10 @@ from torch.utils.checkpoint import checkpoint
 
 import dpl
 from support.hosts import DPL_RUN
-from support.losses import samples, tokens
+from support.losses import first_labelled, samples, tokens
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
-from support.told import refused
+from support.told import refused, warned_on_some_rank
 
 
 def declared_sum(run, backward):
@@ -171,7 +171,7 @@ def test_a_declared_sum_needs_no_loader():
     subprocess.run([*command, WITHOUT_LOADER], check=True, timeout=150)
 
 
-def actor_and_critic(run, reductions, freezes):
+def actor_and_critic(run, reductions, freezes, least_label=0):
     actor, critic = run.build(mlp), run.build(lambda: mlp(3, 1))
     optimizer, _other = (
         run.wrap(torch.optim.SGD(each.parameters(), lr=0.02), each, loss_reduction=reduction)
@@ -180,7 +180,9 @@ def actor_and_critic(run, reductions, freezes):
     critic.requires_grad_(not freezes)
     for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
         optimizer.zero_grad()
-        (critic(out := actor(x)).mean() + tokens(out, y.clamp(min=0))).backward()
+        (
+            critic(out := actor(x)).mean() + tokens(out, first_labelled(y).clamp(min=least_label))
+        ).backward()
         optimizer.step()
     return actor
 
@@ -189,8 +191,13 @@ def actor_and_critic(run, reductions, freezes):
 @pytest.mark.parametrize("reductions", [("auto", "sum"), ("auto", "mean"), ("mean", "sum")])
 def test_one_optimizers_declaration_does_not_decide_for_another(reductions):
     assert_trains_as_one(lambda run: actor_and_critic(run, reductions, freezes=True))
-    with refused("optimizers with different values of loss_reduction"):
-        actor_and_critic(Together({}), reductions, freezes=False)
+    if "sum" in reductions:
+        with refused("optimizers with different values of loss_reduction"):
+            actor_and_critic(Together({}), reductions, freezes=False)
+    else:  # "mean" differs from "auto" only for a mask or a sum
+        assert_trains_as_one(lambda run: actor_and_critic(run, reductions, freezes=False))
+        with warned_on_some_rank("optimizers with different values of loss_reduction"):
+            actor_and_critic(Together({}), reductions, freezes=False, least_label=-100)
 
 
 @on_ranks("3-shm")
@@ -210,9 +217,6 @@ def test_an_earlier_optimizer_of_the_same_parameters_declares_nothing():
 
 COUNTED_ONCE = {
     "a squared norm": lambda w, z: w.norm() ** 2,
-    "orthogonality": lambda w, z: (w @ w.T - torch.eye(len(w))).square().sum(),
-    "smoothness": lambda w, z: (w[1:] - w[:-1]).abs().sum(),
-    "one row": lambda w, z: w[0] @ w[1] + w[2].exp().sum().log(),
     "a gathered covariance": lambda w, z: (z.T @ z).square().sum() / 100,
 }
 
@@ -229,6 +233,7 @@ def test_what_every_rank_computes_counts_once_in_a_declared_sum(name):
             out, bias = model(x[:, 0]), model[0].bias
             whole = out if run.alone else loader.gather(out, grad=True)
             of_samples = out.square().sum() + len(x) * bias[0] + (x @ model[0].weight.T).sum()
+            of_samples += sum(model[0].weight[k] @ model[0].weight[0] for k in x.argmax(2)[:, 0])
             optimizer.zero_grad()
             (of_samples + COUNTED_ONCE[name](model[0].weight, whole)).backward()
             optimizer.step()

@@ -1,12 +1,14 @@
 """A GradScaler changes nothing in how a pass counts, and sees the whole batch's gradient."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 from torch.utils import data
 
 import dpl
-from support.losses import samples, summed, tokens
+from support.losses import IN_PARTS, samples, summed, tokens
 from support.oracle import assert_trains_as_one, mean_loss, mlp
 from support.ranks import on_ranks
 
@@ -52,3 +54,19 @@ def test_a_scaler_sees_the_whole_gradient_after_passes_under_no_sync(habit):
         return model, torch.tensor(scaler.get_scale())
 
     assert_trains_as_one(script, 1e-5)
+
+
+@on_ranks("3-shm")
+def test_a_scaler_after_a_local_loop_in_which_a_rank_has_no_microbatch():
+    def script(run):
+        model, scaler = run.build(mlp), torch.amp.GradScaler("cpu", init_scale=8)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        inputs = run.whole(9, 6)
+        for number, batch in enumerate((data.DataLoader if run.alone else IN_PARTS)(inputs, 7)):
+            with run.no_sync(optimizer) if number else contextlib.nullcontext():
+                for x in [batch] if run.alone else batch:
+                    scaler.scale(mean_loss(model, x)).backward()
+        scaler.step(optimizer)
+        return model
+
+    assert_trains_as_one(script)

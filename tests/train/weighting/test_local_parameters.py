@@ -33,12 +33,16 @@ LOSSES = {
     "a declared sum": lambda model, x, y: model(x).square().sum(),
     "a declared sum and a penalty": lambda model, x, y: model(x).sum() + penalty(model[0]),
     "in a reentrant checkpoint": in_a_checkpoint,
+    "a checkpointed trunk": lambda model, x, y: (
+        tokens(model[1](h := checkpoint(model[0], x.requires_grad_(), use_reentrant=True)), y)
+        + h.mean()
+    ),
     "another term for the trunk": lambda model, x, y: tokens(model(x), y) + model[0](x).mean(),
 }
-# The first is refused, since a microbatch has one weight. In the second, nothing shows the head.
+# A microbatch has one weight, so it refuses two counts. A checkpoint can hide a head altogether.
 LEFT_OUT = {
-    "microbatches": "another term for the trunk",
-    "outside the model": "in a reentrant checkpoint",
+    "microbatches": ["another term for the trunk", "a checkpointed trunk"],
+    "outside the model": ["in a reentrant checkpoint"],
 }
 IN_CONFLICT = {
     "two counts": lambda model, x, y: tokens(model(x), y) + model(x).square().mean(),
@@ -69,7 +73,7 @@ def train(name, loss, habit="plain"):
 def test_a_local_head_gets_the_gradient_of_its_ranks_loss(habit):
     strict()
     for name, loss in LOSSES.items():
-        if LEFT_OUT.get(habit) == name:
+        if name in LEFT_OUT.get(habit, ()):
             continue
         with case(name):
             model, share = train(name, loss, habit)

@@ -15,11 +15,12 @@ from support.losses import (
     assert_all_match,
     first_labelled,
     samples,
+    script,
     tokens,
 )
 from support.oracle import Together, assert_trains_as_one, mlp
 from support.ranks import on_ranks
-from support.told import warned_on_some_rank
+from support.told import refused
 
 
 @on_ranks("3-shm")
@@ -88,13 +89,14 @@ def test_a_batchs_only_pass_is_refused_if_its_count_goes_unused():
             optimizer.zero_grad()
             with run.no_sync(optimizer):
                 labels = first_labelled(y).clamp(min=least_label)
+                labels[:, -1] = -100  # alike in all samples, so that it does no harm
                 F.cross_entropy(model(x.flatten(0, 1)), labels.flatten()).backward()
             optimizer.step()
         return model
 
     strict()
     assert_trains_as_one(functools.partial(script, least_label=0))
-    with warned_on_some_rank("does not show the samples.*weight_fn"):
+    with refused("does not show the samples.*weight_fn"):
         script(Together({}), -100)
 
 
@@ -115,3 +117,30 @@ def test_no_sync_around_backward_alone(in_parts, inference):
         return model
 
     assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_packed_share_is_refused_unless_its_samples_are_equally_long():
+    def script(run, length_of):
+        model, optimizer = learner(run)
+        whole = enumerate(zip(*samples(run)[:12], strict=True))
+        dataset = [(x[: length_of(n)], y[: length_of(n)].clamp(min=0)) for n, (x, y) in whole]
+        kind = data.DataLoader if run.alone else dpl.DataLoader
+        for x, y in kind(dataset, 6, collate_fn=lambda b: [*map(torch.cat, zip(*b, strict=True))]):
+            with run.no_sync(optimizer):
+                F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(functools.partial(script, length_of=lambda _: 4))
+    with refused("does not show the samples.*weight_fn"):
+        script(Together({}), lambda number: 3 + number // 2 % 2)
+
+
+@on_ranks("3-shm")
+def test_a_count_that_is_a_python_number_is_refused_under_no_sync():
+    def loss(out, y):
+        return tokens(out, y := first_labelled(y), reduction="sum") / (y >= 0).sum().item()
+
+    with refused("by a Python number.*tensor"):
+        script(Together({}), loss, local=True)

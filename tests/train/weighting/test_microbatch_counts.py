@@ -22,6 +22,7 @@ from support.losses import (
 )
 from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
+from support.sharded import process_group, shard_layers
 from support.told import refused
 
 
@@ -127,3 +128,39 @@ def test_a_large_count_does_not_overflow_float16_gradients():
     for batch in dpl.MicrobatchLoader(torch.zeros(4, 1024, dtype=torch.int64), 4):
         batch.backward(lambda y: F.cross_entropy(256 * weight.expand(y.numel(), 2), y.flatten()))
     assert weight.grad.tolist() == [-128, 128]
+
+
+@on_ranks("3-shm")
+def test_a_gather_with_gradients_needs_the_whole_share_in_one_microbatch():
+    def script(run, **options):
+        model, optimizer = learner(run)
+        dataset = data.Subset(samples(run), range(5, 11))
+        gather = (lambda rows: rows) if run.alone else functools.partial(dpl.allgather, grad=True)
+
+        def loss_of(part):
+            out = model(part[0])
+            return tokens(out - gather(out).mean(0), part[1])
+
+        for batch in (data.DataLoader if run.alone else dpl.MicrobatchLoader)(
+            dataset, 6, **options
+        ):
+            loss_of(batch).backward() if run.alone else batch.backward(loss_of)
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+    with refused("one microbatch of each rank"):
+        script(Together({}), microbatch_size=1)
+
+
+@pytest.mark.slow
+@on_ranks("3-shm")
+def test_a_gather_leaves_out_the_microbatches_that_fully_shard_repeats():
+    with process_group():
+        model = shard_layers(mlp())
+        _optimizer = dpl.DistributedOptimizer(torch.optim.SGD(model.parameters()), model)
+        loader = dpl.MicrobatchLoader(torch.arange(10), 10, microbatch_size=3)
+        with torch.no_grad():
+            for batch in loader:
+                seen = torch.cat(list(batch))
+                assert loader.gather(seen).tolist() == loader.gather(seen.tolist()) == [*range(10)]

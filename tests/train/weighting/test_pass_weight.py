@@ -293,3 +293,28 @@ def test_several_losses_in_one_call_have_their_counts(in_parts):
         return model
 
     assert_trains_as_one(script)
+
+
+UNEQUAL_IN_A_PIPELINE = {
+    "selected": lambda out, y: F.cross_entropy(out[y >= 0], y[y >= 0]),
+    "a mean of a selection": lambda out, y: out.sum(-1)[y >= 0].mean(),
+    "over a number": lambda out, y: tokens(out, y, reduction="sum") / (y >= 0).sum().item(),
+    "a function of a mean": lambda out, y: tokens(out, y).exp(),
+}
+
+
+@on_ranks("1", "2-shm")
+@pytest.mark.parametrize("name", UNEQUAL_IN_A_PIPELINE)
+def test_a_pipeline_refuses_counts_that_differ_between_microbatches_or_replicas(name):
+    def train(labels):
+        pipe = dpl.Pipeline([mlp()], UNEQUAL_IN_A_PIPELINE[name], microbatches=2 // dpl.size())
+        optimizer = Together({}).wrap(torch.optim.SGD(pipe.parameters()), pipe)
+        for x, y in dpl.DataLoader(data.TensorDataset(inputs, labels), 4, group=pipe.data_group):
+            pipe.train_step(x, y)
+            optimizer.step()
+
+    inputs, labels = samples(Together({}))[:4]
+    train(labels := labels.clamp(min=0))
+    labels[:2, 2:] = -100
+    with warned_on_some_rank("give dpl.Pipeline a weight_fn"):
+        train(labels)

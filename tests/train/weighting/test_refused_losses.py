@@ -236,7 +236,8 @@ def test_a_mean_that_the_script_turns_into_one_over_the_samples(size, loader):
     def loss(out, y):
         labels = torch.cat([y[:, :1].clamp(min=0), y[:, 1:]], 1)
         by_sample = tokens(out, labels) * (labels >= 0).sum() / len(y)
-        return by_sample + F.mse_loss(out, torch.ones_like(out))
+        # Over microbatches, a second term would be refused first, for its other count.
+        return by_sample if loader else by_sample + F.mse_loss(out, torch.ones_like(out))
 
     with refused('multiplies a mean by its own count.*loss_reduction="mean"'):
         script(Together({}), loss, size=size, loader=loader)

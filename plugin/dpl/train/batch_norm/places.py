@@ -100,10 +100,6 @@ def of_dpls_layer(layer: nn.Module, group: Group | None) -> LayerPlace | None:
 
 def _checked(owner: TrainingGroup, name: str) -> LayerPlace | None:
     """Returns None where the plain layer will do, or has to."""
-    for loop in weights.running_loops():
-        if loop.parts > 1:
-            owner.objections.refuse(_IN_MICROBATCHES)
-            return None
-        if owner.scheduler.size > 1:
-            loop.communicator, loop.syncs_batch_norm = "synchronized batch norm", True
+    if not weights.can_carry_gradients(owner, "synchronized batch norm", _IN_MICROBATCHES):
+        return None
     return LayerPlace(owner, name) if owner.scheduler.size > 1 else None

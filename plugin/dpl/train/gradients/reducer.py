@@ -192,11 +192,12 @@ class Reducer:
         self.hold()
         try:
             yield self._begin_last_backward
-            ids = set(map(id, parameters))
+            ids, meeting = set(map(id, parameters)), meets() and self.owner.scheduler.size > 1
             for gradients in self.sets.all():
-                if not ids.isdisjoint(gradients.ids):
+                is_local = meeting and gradients.ids and not gradients.syncing  # as on the others
+                if is_local or not ids.isdisjoint(gradients.ids):
                     gradients.in_pass = True
-            if (meeting := meets() and self.owner.scheduler.size > 1) or ids:
+            if meeting or ids:
                 self._end_pass(meeting)
         finally:
             self.backward = Backward.IDLE

@@ -5,12 +5,6 @@ from dpl.train.loader.iteration import Batch, Iteration
 _BY_HAND = (
     "give auto_weight=False, keep loader.samples with each batch and pass it to dpl.set_weight"
 )
-UNUSED_COUNT = (
-    "a batch's only pass, under no_sync(), was a mean that leaves out some elements, as with "
-    "ignore_index or a mask. Its graph does not show the samples, as when they are flattened or "
-    "packed before the first trained layer. So dpl took it for a part of the share, and has not "
-    "weighted it by its count. Give the loader a weight_fn that returns the count."
-)
 
 
 def _loader(iteration: Iteration) -> str:

@@ -118,11 +118,6 @@ class BatchWeight:
     def note_step(self) -> None:
         self._of_last_step = list(filter(None, self.of_step))
         self.of_step.clear()
-        for batch in self._of_last_step:
-            while batch.unused_counts:
-                is_masked = batch.unused_counts.pop()
-                if self._of_last_step.count(batch) == 1:  # so that pass was over the whole share
-                    self._owner.objections.refuse_if(is_masked, advice.UNUSED_COUNT)
 
     def closure_loss(self, loss: Any) -> Any:
         """Collective: averages the loss under the weights of the last step's batches."""

@@ -345,6 +345,8 @@ class DataLoader(data.DataLoader[T_co]):
         order, own_order = (share.order, None) if self._split else (None, share.order)
         details = (("batch", name),)
         gather = Gather("gather", self._group, grad, pad, details, gives, order, own_order, dim)
+        if batch and batch.repeated_rows:
+            gather = gather._replace(repeats=(share.own, share.own + batch.repeated_rows))
         # A later batch is not checked, since a short one may fit another dimension by chance.
         self._reader.first_gathered = self._reader.first_gathered or name
         if self._reader.first_gathered == name:

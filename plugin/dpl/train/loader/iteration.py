@@ -15,7 +15,6 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from dpl import _torch
 from dpl.comm.builders import even_split
@@ -58,8 +57,7 @@ class Batch(Traceable):
         self._has_entered_graph = False
         self.trained = False
         self.had_local_pass = False
-        # For each mean of that pass, whether it has a mask. See weighting/term_factors.py.
-        self.unused_counts: list[Tensor | bool] = []
+        self.repeated_rows = 0  # of the microbatches that FSDP has had this rank run again
         # What the ranks agreed on for passes that then raised. See weighting/term_factors.py.
         self.failed_openings: dict[bool, Any] = {}
         self.was_pinned = False  # all ranks have named it as the one in use

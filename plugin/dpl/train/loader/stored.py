@@ -46,7 +46,6 @@ class UnknownBatch:
         self.share, self.weight = Share(1, ranks, 0, 0), Weight(1, ranks)
         self.sizes: set[int] = set()  # of the even shares of the loaders' batches
         self.had_local_pass = False
-        self.unused_counts: list[Tensor | bool] = []
         self.failed_openings: dict[bool, Any] = {}
 
     def rows_in(self, head: Head) -> float:

@@ -32,7 +32,6 @@ SELECTING = {"Index", "IndexSelect", "MaskedSelect"}  # any number of entries
 TRANSPOSING = {"Permute", "T", "Transpose"}
 
 # Combining elements.
-PRODUCTS = {"Dot", "Mm", "Mv"}
 SUMMING = {"Nansum", "Sum"}
 REDUCING = LOSSES | {"LinalgVectorNorm", "Mean", "Sum"}
 POOLING = REDUCING | PICKING | {"Amax", "Amin", "Logsumexp", "Max", "Min", "Prod"}

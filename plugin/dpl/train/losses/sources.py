@@ -21,9 +21,7 @@ from dpl.train.losses import kinds
 
 _MOST_NODES = 16  # between a term and its selection
 _IS_GATHER = "dpl: gather"
-_COMBINING = kinds.REDUCING | kinds.PRODUCTS
 _MOVING = kinds.ARRANGING | kinds.TRANSPOSING
-_WITH_NO_OTHER_INPUT = _MOVING | kinds.REDUCING | kinds.PICKING | {"Slice"}
 
 
 def selection_of(term: Any) -> Any:
@@ -134,7 +132,7 @@ def is_whole(term: Any) -> bool:
     """Says whether every rank computes all of the term, so that it must not be added up."""
     # A scalar parameter is no penalty by itself. It may be each sample's term, times their number.
     behind = map(kind_of, graphs.nodes_behind([GradientEdge(term, 0)]))
-    is_penalty = _is_of_parameters(term) and not _COMBINING.isdisjoint(behind)
+    is_penalty = _is_of_parameters(term) and not kinds.REDUCING.isdisjoint(behind)
     return is_penalty or (training_group(None).has_gathered_gradients and _is_gathered(term))
 
 
@@ -146,10 +144,8 @@ def _is_of_parameters(node: Any) -> bool:
             fits = isinstance(getattr(each, "variable", None), nn.Parameter)
         elif kind in kinds.POINTWISE:
             fits = _torch.output_shape(each, 0) in [_torch.output_shape(*edge) for edge in edges]
-        elif kind in kinds.PRODUCTS:
-            fits = len(edges) == 2
         else:
-            fits = kind in _WITH_NO_OTHER_INPUT
+            fits = kind in _MOVING or kind in kinds.REDUCING
         if not fits:
             return False
     return True

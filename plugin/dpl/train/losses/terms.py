@@ -180,12 +180,9 @@ def is_summed_loss(node: Any) -> bool:
 
 def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
     """Says whether the term is over all the share's rows, yet does not count them alike."""
-    return spans(mean.node, rows) and is_masked(mean, rows)
-
-
-def is_masked(mean: MeanTerm, rows: float) -> Tensor | bool:
-    """Says whether the term's count differs from that of all its elements, over so many rows."""
     count = mean.denominator
+    if not spans(mean.node, rows):
+        return False
     if not isinstance(count, Tensor):
         # The number of elements hides a selection if the width of a row is a multiple of `rows`.
         selection = sources.selection_of(mean.node)

@@ -46,9 +46,9 @@ class MicrobatchLoop:
         # What the last backward call's loss has counted as a mean over. None if it was a sum.
         self.counted: Tensor | float | None = None
         self.communicator = ""  # names what makes the passes collective, if anything does
-        self.syncs_batch_norm = False  # a forward pass has done so
-        # Batch norm carries gradients to the other ranks, which need them weighted already. It also
-        # leaves each rank a single microbatch. So that is weighted as a dpl.DataLoader's share is.
+        self.carries_gradients = False  # to the other ranks, as batch norm does
+        # Those need them weighted already, and each rank then has a single microbatch. So that is
+        # weighted as a dpl.DataLoader's share is.
         self.is_one_pass = False
         self.calls = 0  # of backward()
         self.has_unused = False  # a microbatch has had no such call
@@ -73,7 +73,7 @@ class MicrobatchLoop:
             self._check_late_call()
             return False
         self.check_gradients()
-        self.is_one_pass |= self.syncs_batch_norm and not self.calls
+        self.is_one_pass |= self.carries_gradients and not self.calls
         self.calls += 1
         call.hooks.callback(self._end_call)
         return True
@@ -85,8 +85,10 @@ class MicrobatchLoop:
         """With a `head`, the microbatch is weighted by the count of its first call's loss."""
         assert self.weight is not None
         if head is not None and self.is_one_pass:
-            has_count = head.means and not head.is_by_sample(self.weight)
-            self.counted = plain_if_on_cpu(head.means[0].weight if has_count else self.weight)
+            self.counted = self.weight
+            if head.means and not head.is_by_sample(self.weight):  # as dpl.average would count it
+                excess = plain_if_on_cpu(head.means[0].weight) - self.weight
+                self.counted = self.weight + excess * head.has_one_count()
         elif head is not None and self._has_count:
             self.counts.add_call(head, call)
         elif head is not None:

@@ -148,6 +148,8 @@ class Microbatches:
             item, own = self._item, len(self)
             count, total = max(own, fewest), sum(item.part_weights[:own])
             loop.begin(count)
+            if own and count > own and item.share.sizes:
+                self._batch.repeated_rows = (count - own) * item.share.sizes[-1]
             if reducer is not None:
                 reducer.hold()  # again, after a retry
             for number in range(count):
@@ -182,7 +184,7 @@ class Microbatches:
                 raise
             finally:
                 loop.end()
-                self._batch.iteration.needs_filler &= loop.syncs_batch_norm or not loop.calls
+                self._batch.iteration.needs_filler &= loop.carries_gradients or not loop.calls
         loop.counts.after_reduction()
         if trains and owner.scheduler.size == 1:  # whose passes end in no round
             for extra in list(owner.pass_extras.values()):

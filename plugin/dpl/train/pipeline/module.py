@@ -17,7 +17,7 @@ from dpl import _torch
 from dpl.comm import world
 from dpl.comm.engine.operation import BareRound, Header
 from dpl.comm.no_compile import no_compile
-from dpl.train import seams
+from dpl.train import clip_grad_norm, seams
 from dpl.train.draws.switch import switch
 from dpl.train.gradients.reducer import reducer_for
 from dpl.train.group import training_group
@@ -27,7 +27,7 @@ from dpl.train.pipeline.flow import Flow, PipelineCall, Route
 from dpl.train.pipeline.microbatches import BatchInfo
 from dpl.train.pipeline.stage import Losses
 from dpl.train.seams import SplitModel
-from dpl.train.weighting import pass_weight, weights
+from dpl.train.weighting import refusals, weights
 
 
 class Pipeline(SplitModel):
@@ -216,24 +216,12 @@ class Pipeline(SplitModel):
     def _losses(self, y: Any, sizes: list[int]) -> Losses:
         targets = microbatches.split(y, sizes)
         if self._weight_fn is None:
-            return Losses(self._loss_by_rows(sizes), targets, sizes)
+            owner = training_group(self.data_group)
+            return Losses(refusals.check_in_pipeline(owner, self._loss_fn, sizes), targets, sizes)
         counts = [float(self._weight_fn(target)) for target in targets]
         if not all(0 <= count < math.inf for count in counts):
             raise ValueError(f"weight_fn must give finite numbers, 0 or more, not {counts}")
         return Losses(self._loss_fn, targets, counts)
-
-    def _loss_by_rows(self, sizes: list[int]) -> Callable[[Any, Any], Tensor]:
-        """Checks that the loss is a mean over rows, wherever the weights rest on that."""
-        tracker, rows = training_group(self.data_group).tracker, iter(sizes)
-        has_replicas = len(self.data_group.ranks) > 1 and tracker and tracker.in_use_by_rows
-
-        def checked(output: Any, y: Any) -> Tensor:
-            loss, size = self._loss_fn(output, y), next(rows)
-            if isinstance(loss, Tensor) and loss.numel() == 1 and size:
-                pass_weight.require_mean_over_rows(loss, size, self.data_group)
-            return loss
-
-        return checked if len(sizes) > 1 or has_replicas else self._loss_fn
 
     def _result(self, flow: Flow) -> Any:
         with self._route.underway():
@@ -258,6 +246,7 @@ class Pipeline(SplitModel):
         if isinstance(optimizer, torch.optim.LBFGS):
             raise ValueError("LBFGS needs all parameters in one place, so it cannot span stages")
         _span_stages(self, optimizer, rounds_by_stage)
+        clip_grad_norm.watch_torchs_clipping()
 
     def _gather_state(self) -> state.StateDict | None:
         own = self.state_dict()

@@ -29,6 +29,10 @@ from dpl.train.sums import sum_over_ranks
 from dpl.train.weighting import weights
 
 Rows = TypeVar("Rows", Tensor, list[Any])
+_IN_MICROBATCHES = (
+    "this gather with grad=True joins one microbatch of each rank, where one process has the whole "
+    "batch. Use a dpl.DataLoader, or a single microbatch."
+)
 
 
 @no_compile
@@ -69,6 +73,8 @@ class Gather(NamedTuple):
     dim: int | None = None  # of the samples, if the script has said
     samples: int | None = None  # of the whole batch, to check that the results' rows are those
     rows_in_loop: int | None = None  # this rank's rows in a finished loop that had filler
+    # The rows of this rank's share, and those with the microbatches that it has run again.
+    repeats: tuple[int, int] = 0, 0
 
     def value(self, value: Any) -> Any:
         """Joins lists and arrays, also inside dicts, tuples and dataclasses."""
@@ -156,15 +162,23 @@ class Gather(NamedTuple):
         if in_graph and self.grad is None:
             training_group(None).cut_graphs.note(tensor, self.group)
         rows = torch.atleast_1d(tensor)
-        rows = _sorted(rows, self.own_order) if self.gives else rows[:0]
+        rows = self._own(rows)
         if self.pad is not None:
             rows = self._padded(rows)
         if in_graph and self.grad:
+            if (owner := training_group(self.group)).tracker:  # or these ranks share no batch
+                weights.can_carry_gradients(owner, "a gather", _IN_MICROBATCHES)
             whole = cast(Tensor, _Differentiable.apply(rows, self))
             sources.note_gather(whole.grad_fn)
         else:
             whole = self.joined(rows)[0]
         return _sorted(whole, self.order)
+
+    def _own(self, rows: Rows) -> Rows:
+        """Leaves out filler."""
+        own, with_repeats = self.repeats
+        rows = rows[:own] if len(rows) == with_repeats else rows
+        return _sorted(rows, self.own_order) if self.gives else rows[:0]
 
     def joined(self, rows: Tensor, *details: tuple[str, Any]) -> tuple[Tensor, int]:
         """Returns all ranks' rows, and where this rank's begin."""
@@ -184,7 +198,7 @@ class Gather(NamedTuple):
                 raise TypeError("grad=True needs a tensor of rows, not a list; use torch.stack")
             items = [each.detach() if isinstance(each, Tensor) else each for each in items]
         header = Header(USER, self.kind, (("type", "list"), *self.details))
-        given = _sorted(items, self.own_order) if self.gives else []
+        given = self._own(items)
         whole = list(chain(*builders.gather_objects(scheduler_of(self.group), header, given)))
         return _sorted(whole, self.order)
 

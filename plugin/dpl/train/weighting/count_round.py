@@ -1,7 +1,7 @@
 """Adds up a loss's counts over the ranks, in one round.
 
-That round opens a backward pass, or ends a loop over microbatches. It also carries whatever else
-the ranks must compare at that point: the loss's factors, and the buckets to reserve.
+That round opens a backward pass, or ends a loop over microbatches. A pass also reserves
+its buckets in it.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from dpl.train.gradients.launching import Proposal
 from dpl.train.gradients.pending_scale import Scalar
 from dpl.train.group import TrainingGroup
 from dpl.train.records.history import SKIPPED_PASS
-from dpl.train.weighting import counts, script_factors
+from dpl.train.weighting import counts
 
 # All ranks make a pass that is to be reduced, unless they have no data.
 OPENING = Header("opening", "backward")
@@ -36,18 +36,12 @@ class Counted(NamedTuple):
     terms: tuple[str, ...] = ()  # one for each count; the last count is the rank's rows
     batch: str = ""
     is_missing: bool = False  # the rank has samples, but has not come to this pass
-    # The rest may differ between the ranks.
-    note: str = ""  # for the caller on the other ranks
-    factors: tuple[script_factors.PassFactors, ...] = ()
+    note: str = ""  # for the caller on the other ranks; it may differ
 
 
 class CountTotals(NamedTuple):
     counts: Tensor | None = None  # None if the ranks did not agree, or had no terms
-    said: Sequence[Counted] = ()
-
-    @property
-    def notes(self) -> set[str]:
-        return {each.note for each in self.said}
+    notes: frozenset[str] = frozenset()
 
 
 def add_up(
@@ -64,9 +58,7 @@ def add_up(
     operation.optional, operation.site = optional or header is REPEATED, proposal.site
     if header is OPENING:
         operation.advice = SKIPPED_PASS
-    totals: CountTotals = owner.scheduler.run(operation) or CountTotals()
-    script_factors.compare_factors(owner, [each for said in totals.said for each in said.factors])
-    return totals
+    return owner.scheduler.run(operation) or CountTotals()
 
 
 def shadow(header: Header, has_samples: bool) -> Operation:
@@ -88,7 +80,7 @@ def _operation(
             comm.allreduce([summed], Reduction())
         if len(set(proposed)) == 1:
             proposal.reserve(comm)
-        return CountTotals(summed, said)
+        return CountTotals(summed, frozenset([each.note for each in said]))
 
     operation = Operation(header, run, (own, proposal.buckets))
     operation.on_host_if_equal = given is None

@@ -5,6 +5,7 @@ The factors on a loss's terms are there for the reduction, which such a paramete
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 
 from torch import Tensor
@@ -53,21 +54,21 @@ def _reached(
 ) -> Iterator[tuple[Tensor, Scalar]]:
     """Yields each local parameter with each factor that its gradient comes with."""
     paths: list[tuple[Any, Scalar]] = [(node, of_rest) for node in graphs.nodes_of(call.roots)]
-    seen = set()
+    seen, shown, hiding = set(), set(), []
     for node, above in paths:
         factor = of_terms.get(node, above)
         if (node, id(factor)) in seen:
             continue
         seen.add((node, id(factor)))
         paths += [(each, factor) for each, _ in node.next_functions if each is not None]
-        if type(node) is _torch.ReentrantNode:  # which may hide any of them
-            yield from ((p, factor) for p in _of_optimizers(owner) if p.requires_grad)
+        if type(node) is _torch.ReentrantNode:
+            hiding.append(factor)
         elif local.is_local(leaf := getattr(node, "variable", None)) and leaf is not None:
+            shown.add(id(leaf))
             yield leaf, factor
-
-
-def _of_optimizers(owner: TrainingGroup) -> list[Tensor]:
-    return [parameter for each in owner.steppers for parameter in each.replica.local]
+    # Any that the graph does not show may lie inside a reentrant checkpoint.
+    others = (p for each in owner.steppers for p in each.replica.local if id(p) not in shown)
+    yield from product((p for p in others if p.requires_grad), hiding)
 
 
 @no_compile

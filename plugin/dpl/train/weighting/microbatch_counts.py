@@ -60,7 +60,7 @@ class MicrobatchCounts:
         self._rows: list[float] = []
         self._counts: list[list[Scalar]] = []  # of each microbatch's terms; the first is its weight
         self._counted: set[int] = set()  # the microbatches whose losses have a count
-        self._factors: tuple[script_factors.PassFactors, ...] = ()
+        self._factors: list[script_factors.PassFactors] = []
         self._unit: Scalar = 1.0  # what the gradients are divided by for now
 
     # The backward calls.
@@ -71,8 +71,8 @@ class MicrobatchCounts:
             self._prepare()
         is_by_sample = bool(rows and head.means) and head.is_by_sample(rows)
         has_count = bool(rows and head.means) and not is_by_sample
-        if not is_by_sample:
-            self._factors += script_factors.read_factors(self._owner, head, rows)
+        if head.scalings and not is_by_sample and script_factors.are_due(self._owner):
+            self._factors += script_factors.read(self._owner, head, rows)
         self._rows.append(rows)
         self._counts.append(self._counts_of(head, call) if has_count else [rows])
         count = weight = self._counts[-1][0]
@@ -120,11 +120,11 @@ class MicrobatchCounts:
         """Collective if `meets`."""
         owner, own = self._owner, self._own_sums()
         totals, is_early = own if self._counted else None, True
-        if meets and owner.scheduler.size == 1:
-            script_factors.compare_factors(owner, self._factors)
-        elif meets:
+        if meets and script_factors.are_due(owner):
+            script_factors.note(owner, "microbatches", self._factors)
+        if meets and owner.scheduler.size > 1:
             note = _EARLY if self._is_early else ""
-            said = Counted(_SUMS if self._counted else (), note=note, factors=self._factors)
+            said = Counted(_SUMS if self._counted else (), note=note)
             found = count_round.add_up(owner, count_round.UNREDUCED, said, own)
             if (summed := found.counts) is not None:
                 totals = summed.tolist() if summed.is_cpu else list(summed.unbind())

@@ -14,18 +14,15 @@ from dpl.comm import world
 from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train.graphs import Root
-from dpl.train.group import TrainingGroup, training_group, training_groups
+from dpl.train.group import TrainingGroup, training_groups
 from dpl.train.losses import loss_terms, sources
 from dpl.train.losses.loss_terms import Head
-from dpl.train.losses.terms import as_mean, leaves_out
 from dpl.train.weighting import (
     closures,
     grad_scaler,
-    hidden_counts,
     incoming,
     local_parameters,
-    negatives,
-    script_factors,
+    refusals,
     term_factors,
     weights,
 )
@@ -57,12 +54,6 @@ _UNDECLARED_STAGE = (
     'Only some optimizers have loss_reduction="sum", so dpl cannot tell whether its gradient is '
     "that of a sum. Give each optimizer a loss_reduction."
 )
-_FUNCTION_OF_A_MEAN = (
-    "this loss is a function of a mean that leaves out some elements, as with ignore_index or a "
-    "mask. dpl can weight such a mean by its count only where it is added, or multiplied by a "
-    "constant. To weight the whole loss by that count, give the loader a weight_fn that returns "
-    'it. To weight the ranks by their samples, give DistributedOptimizer loss_reduction="mean".'
-)
 _FUNCTION_OF_A_SUM = (
     'this loss is a function of a torch loss with reduction="sum", and dpl cannot tell whether it '
     'is still a sum over the samples. If so, give DistributedOptimizer loss_reduction="sum"; if it '
@@ -73,11 +64,6 @@ _SUM_AFTER_A_GATHER = (
     "this summed loss depends on a gather, and dpl cannot tell whether it is over the whole batch "
     'or over a share. If over a share, give DistributedOptimizer loss_reduction="sum". If every '
     'rank computes all of it, give loss_reduction="mean", which averages their results.'
-)
-_IN_A_PIPELINE = (
-    "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
-    "over something else, as with ignore_index or a mask. Make it a mean, and give dpl.Pipeline a "
-    "weight_fn that returns the count which it divides by."
 )
 
 
@@ -134,12 +120,17 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
         tracker.before_backward(call)  # which sets the script's weight, or rows
     # A pipeline has its own weights.
     is_pinned = tracker is not None and tracker.is_pinned and loop is None
-    declared = "mean" if is_pinned else _declared_reduction(steppers, call)
     is_whole = owner.scheduler.size == 1 and (loop is None or loop.parts == 1)  # the batch
-    batch = tracker.weighed_by_rows if tracker and declared == "auto" and not is_whole else None
+    declared = {"mean"} if is_pinned or is_whole else _declared_reductions(steppers, call)
+    batch = tracker.weighed_by_rows if tracker and "auto" in declared else None
+    if batch is not None and "mean" in declared:  # the two agree on a plain mean
+        plain = loss_terms.read_head(*call.losses)
+        rows_of_mean = (loop.weight if loop else batch.rows_in(plain)) or 0
+        refusals.require_mean_over_rows(owner, plain, rows_of_mean, _DECLARED_DIFFERENTLY)
+        batch = None
     head = None if batch is None else _head_of(owner, call, (loop and loop.weight) or batch.rows)
     sums = [] if head is None else head.sums
-    is_declared_sum = declared == "sum" and not is_whole
+    is_declared_sum = "sum" in declared
     if sums and batch is not None and not batch.is_known:
         owner.objections.refuse(_SUM_OUTSIDE_LOOP)
     if not (is_whole or is_pinned) and _is_undeclared_stage(steppers, call):
@@ -151,14 +142,7 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
         model.before_backward()
     if batch is not None and head is not None:
         rows = int((loop.weight if loop else batch.rows_in(head)) or 0)
-        _refuse_functions_of_masked_means(owner, head, rows, call)
-        hidden_counts.refuse_if_masked(owner, head, rows, call)
-        if batch.is_known:
-            script_factors.refuse_whole_counts(owner, head, call)
-        # A loss is of one kind throughout, and a single batch could look like any by chance.
-        if not all(stepper.drift.steps for stepper in steppers):
-            all_rows = batch.share.total * (1 if batch.is_known else rows)
-            negatives.refuse_in_batch_negatives(owner, head, rows, all_rows)
+        refusals.check_loss(owner, batch, head, rows, call)
         is_of_share = loop is None or loop.is_one_pass
         if is_of_share and term_factors.weigh_by_counts(owner, batch, head, call):
             return
@@ -211,33 +195,9 @@ def _head_of(owner: TrainingGroup, call: BackwardCall, rows: float) -> Head:
     return head
 
 
-def _refuse_functions_of_masked_means(
-    owner: TrainingGroup, head: Head, rows: int, call: BackwardCall
-) -> None:
-    """A function of each sample's own mean is right, and that may be all that a single row has."""
-    means = list(filter(None, map(as_mean, head.scalars_inside_others()))) if rows > 1 else []
-    of_samples = sources.terms_of_samples((mean.node for mean in means), rows) if means else ()
-    for mean in means:
-        if mean.node in of_samples:
-            continue
-        if call.reached(owner.steppers) and not sources.depends_on_gather(mean.node):
-            owner.objections.refuse_if(leaves_out(mean, rows), _FUNCTION_OF_A_MEAN)
-
-
-def require_mean_over_rows(loss: Tensor, rows: int, group: world.Group) -> None:
-    """For a pipeline, whose first backward pass begins before all the counts are known."""
-    owner = training_group(group)
-    if loss.grad_fn is None or any(s.settings.loss_reduction == "mean" for s in owner.steppers):
-        return
-    head = loss_terms.read_head(loss)
-    owner.objections.refuse_if(bool(head.sums), _IN_A_PIPELINE)
-    for mean in () if head.is_by_sample(rows) else head.means:
-        owner.objections.refuse_if(leaves_out(mean, rows), _IN_A_PIPELINE)
-
-
-def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
+def _declared_reductions(steppers: list["Stepper"], call: BackwardCall) -> set[str]:
     if all(stepper.settings.loss_reduction == "auto" for stepper in steppers):
-        return "auto"
+        return {"auto"}
     reached = call.reached(steppers)
     if len(declared := {each.settings.loss_reduction for each in reached}) > 1:
         # Optimizers may share a model, and a later one takes parameters from an earlier one.
@@ -245,9 +205,9 @@ def _declared_reduction(steppers: list["Stepper"], call: BackwardCall) -> str:
         updating = [owners[id(leaf)] for leaf in call.leaves() if id(leaf) in owners]
         updating += [each for each in reached if each.replica.shards]
         declared = {each.settings.loss_reduction for each in updating} or declared
-    if len(declared) > 1:
+    if len(declared) > 1 and "sum" in declared:
         raise DplError(_DECLARED_DIFFERENTLY)
-    return next(iter(declared), "auto")
+    return declared or {"auto"}
 
 
 def _is_undeclared_stage(steppers: list["Stepper"], call: BackwardCall) -> bool:

@@ -6,32 +6,29 @@
   count. On one rank, that looks like any constant, so dpl weights the term by samples.
 - The script scales a sum over the samples, but not by their number on this rank. It is then no mean
   over the share, as dpl would take it to be.
+- dpl has to weight a mean by samples, and its count is out of proportion to those.
 
-The factors travel with the counts, about as often as the drift check waits for the GPU.
+Passes note their factors about as often as the drift check waits for the GPU. The step's round then
+compares them.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, filterfalse
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, filterfalse
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dpl.train.group import TrainingGroup
 from dpl.train.losses import sources, terms
 from dpl.train.losses.loss_terms import Head
 from dpl.train.replicas.drift import is_due
-from dpl.train.weighting.backward_call import BackwardCall
 
 _WEIGHTED_TWICE = (
     "this loss multiplies a mean by its own count on each rank, and dpl weights the ranks by that "
     "count already. If the factor is there to weight the ranks, leave it out, or give a "
     "dpl.DataLoader auto_weight=False. If it is to make a sum, give DistributedOptimizer "
     'loss_reduction="sum". If it is to make a mean over the samples, give loss_reduction="mean".'
-)
-_WHOLE_COUNT = (
-    "this loss divides a rank's sum by a count that is already added up over the ranks. dpl adds "
-    "up the counts itself, so the gradient would be too small. Leave the all-reduce out, and with "
-    "it any factor that holds the number of ranks."
 )
 _COUNT_AS_NUMBER = (
     "this loss divides a sum by a Python number, or multiplies it by a factor, that differs "
@@ -45,25 +42,59 @@ _STILL_A_SUM = (
     'If so, give DistributedOptimizer loss_reduction="sum", or divide by len(x) where a mean is '
     'meant. If the loss is a mean over the share already, give loss_reduction="mean".'
 )
+_UNUSED_COUNT = (
+    "a batch's only pass, under no_sync(), was a mean over a count that differs between the ranks. "
+    "Its graph does not show the samples, as when they are flattened or packed before the first "
+    "trained layer. So dpl took it for a part of the share, and has not weighted it by its count. "
+    "Give the loader a weight_fn that returns the count."
+)
+IN_A_PIPELINE = (
+    "a pipeline weights its microbatches by their samples, but this loss_fn is a sum, or a mean "
+    "over something else, as with ignore_index or a mask. Make it a mean, and give dpl.Pipeline a "
+    "weight_fn that returns the count which it divides by."
+)
 _MOST_TERMS = 8  # since reading each one waits for the GPU
+_MOST_NOTES = 256  # a script may never call step()
 _Factors = tuple[float, float, float]  # a pass's rows, and two numbers of one term
+# A "part" is a pass under no_sync() that may be over a part of the share.
+Kind = Literal["share", "microbatches", "part", "pipeline"]
 
 
 class PassFactors(NamedTuple):
-    means: tuple[_Factors, ...]
+    means: tuple[_Factors, ...]  # of those that are weighted by their counts
+    counts_per_row: tuple[float, ...]  # of those that are weighted by their rows
     sums: tuple[_Factors, ...]
     is_still_a_sum: bool
 
 
-def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFactors, ...]:
-    """Returns nothing, unless the loss has factors and this step compares them."""
-    if not (head.scalings and _is_due(owner)):
-        return ()
-    scaled = [mean for mean in head.means if mean.scalings][:_MOST_TERMS]
+class NoteKey(NamedTuple):
+    """The passes that have the same key, on any rank, are compared with each other."""
+
+    batch: str
+    kind: Kind
+    number: int
+
+
+Notes = tuple[tuple[NoteKey, tuple[PassFactors, ...]], ...]
+
+
+def are_due(owner: TrainingGroup) -> bool:
+    # The steps of all optimizers are added up, since an idle one's count could stay due for ever.
+    # They take turns, so a check lasts for as many steps as there are optimizers.
+    steps = [stepper.drift.steps for stepper in owner.steppers]
+    return any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1))
+
+
+def read(
+    owner: TrainingGroup, head: Head, rows: float, by_counts: bool = True
+) -> list[PassFactors]:
+    """Returns nothing if the loss has nothing to compare. Without `by_counts` it goes by rows."""
+    scaled = [mean for mean in head.means if by_counts and mean.scalings][:_MOST_TERMS]
+    by_rows = [] if by_counts or not rows or head.is_by_sample(rows) else head.means[:_MOST_TERMS]
     sums = [node for node in head.others if terms.is_sum(node) and head.above[node]]
-    sums = list(filterfalse(sources.is_whole, sums))
-    if not (scaled or sums):
-        return ()
+    sums = list(filterfalse(sources.is_whole, sums if head.scalings else ()))
+    if not (scaled or by_rows or sums):
+        return []
     means = tuple((rows, float(m.denominator), terms.product_of(m.scalings)) for m in scaled)
     is_by_sample = rows and rows in head.divisors and len(sums) % rows == 0
     of_samples = set(sums) if is_by_sample else sources.terms_of_samples(sums, rows)
@@ -78,33 +109,53 @@ def read_factors(owner: TrainingGroup, head: Head, rows: float) -> tuple[PassFac
         for node, factors in zip(sums, of_sums, strict=False)
         if all(factors)
     )
-    return (PassFactors(means, of_sums, is_still_a_sum),)
+    counts_per_row = tuple(float(mean.weight) / rows for mean in by_rows)
+    return [PassFactors(means, counts_per_row, of_sums, is_still_a_sum)]
 
 
-def _is_due(owner: TrainingGroup) -> bool:
-    # The steps of all optimizers are added up, since an idle one's count could stay due for ever.
-    # They take turns, so a check lasts for as many steps as there are optimizers.
-    steps = [stepper.drift.steps for stepper in owner.steppers]
-    return any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1))
+def note(owner: TrainingGroup, kind: Kind, passes: list[PassFactors], batch: str = "") -> None:
+    """Keeps the list of a rank's passes over its share, which may yet grow, for the next step."""
+    batch = batch or ("" if owner.is_joined else owner.weight.batch)
+    if len(noted := owner.loss_factors) < _MOST_NOTES:
+        noted[NoteKey(batch, kind, sum(key[:2] == (batch, kind) for key in noted))] = passes
 
 
-def compare_factors(owner: TrainingGroup, passes: Sequence[PassFactors]) -> None:
-    """Takes all ranks' passes over one batch."""
-    if not passes:
-        return
-    if any(map(_is_weighted, _by_term([each.means for each in passes]))):
-        owner.objections.refuse(_WEIGHTED_TWICE, owner.scheduler.rank == 0)
-    if any(map(_is_over_count, _by_term([each.sums for each in passes]))):
-        owner.objections.refuse(_COUNT_AS_NUMBER, owner.scheduler.rank == 0)
-    elif any(each.is_still_a_sum for each in passes):
-        owner.objections.refuse(_STILL_A_SUM, owner.scheduler.rank == 0)
+def take(owner: TrainingGroup) -> Notes:
+    """A part's count is compared only if no other pass has followed on its batch."""
+    if not (noted := owner.loss_factors):
+        return ()
+    owner.loss_factors, on_batch = {}, Counter(key.batch for key in noted)
+    for key, passes in noted.items():
+        if key.kind == "part" and on_batch[key.batch] > 1:
+            passes[:] = [each._replace(counts_per_row=()) for each in passes]
+    return tuple((key, tuple(passes)) for key, passes in noted.items() if passes)
 
 
-def _by_term(by_pass: list[tuple[_Factors, ...]]) -> Iterator[list[_Factors]]:
-    """Leaves out the passes that have fewer terms than others, or a 0 among a term's numbers."""
-    most = max(map(len, by_pass), default=0)
-    for term in zip(*(each for each in by_pass if len(each) == most), strict=True):
-        yield list(filter(all, term))
+def objection(by_rank: Iterable[Notes]) -> str | None:
+    alike: dict[NoteKey, list[PassFactors]] = defaultdict(list)
+    for key, passes in chain.from_iterable(by_rank):
+        alike[key] += passes
+    for key, together in alike.items():
+        if found := _fault_in(together):
+            return IN_A_PIPELINE if key.kind == "pipeline" else found
+    return None
+
+
+def _fault_in(passes: list[PassFactors]) -> str | None:
+    means, counts_per_row, sums, are_still_sums = zip(*passes, strict=True)
+    if any(map(_is_weighted, _by_term(means))):
+        return _WEIGHTED_TWICE
+    if not all(_are_close(each, 1e-5) for each in _by_term(counts_per_row)):
+        return _UNUSED_COUNT
+    if any(map(_is_over_count, _by_term(sums))):
+        return _COUNT_AS_NUMBER
+    return _STILL_A_SUM if any(are_still_sums) else None
+
+
+def _by_term(by_pass: Sequence[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    """Leaves out the passes that have fewer terms than others."""
+    most = max(map(len, by_pass))
+    return zip(*(each for each in by_pass if len(each) == most), strict=True)
 
 
 def _factors_of_sum(head: Head, node: Any, rows: float) -> _Factors:
@@ -128,18 +179,9 @@ def _is_still_a_sum(head: Head, node: Any, rows: float, all_rows: float) -> bool
     return terms.is_summed_loss(node) and not is_per_row
 
 
-def refuse_whole_counts(owner: TrainingGroup, head: Head, call: BackwardCall) -> None:
-    """Refuses a rank's sum that is divided by the result of an all-reduce."""
-    for mean in head.means:
-        if mean.divides and owner.history.is_sum_over_ranks(terms.constant_of(mean.node)):
-            if terms.has_factor(mean, owner.scheduler.size):  # as in a script for DDP
-                continue
-            if not sources.depends_on_gather(mean.node) and call.reached(owner.steppers):
-                owner.objections.refuse(_WHOLE_COUNT, owner.scheduler.rank == 0)
-
-
-def _is_weighted(by_pass: list[_Factors]) -> bool:
+def _is_weighted(given: Iterable[_Factors]) -> bool:
     """Takes each pass's rows, count and factor. The factor may be the count, or that per row."""
+    by_pass = list(filter(all, given))
     if not by_pass or _are_close([count for _, count, _ in by_pass], 1e-3):
         return False  # then the factor may differ for another reason, such as the rows
     for per_row in False, True:
@@ -150,11 +192,12 @@ def _is_weighted(by_pass: list[_Factors]) -> bool:
     return False
 
 
-def _is_over_count(by_pass: list[_Factors]) -> bool:
+def _is_over_count(given: Iterable[_Factors]) -> bool:
     """Takes each pass's rows, the factor that the sum's divisions give, and its whole factor.
 
     The term is right if either factor is the same in all passes, alone or multiplied by the rows.
     """
+    by_pass = filter(all, given)
     candidates = ((part, part * rows, whole, whole * rows) for rows, part, whole in by_pass)
     are_equal = [_are_close(each, 1e-5) for each in zip(*candidates, strict=True)]
     return bool(are_equal) and not any(are_equal)

@@ -16,7 +16,7 @@ from dpl.train.graphs import kind_of
 from dpl.train.group import TrainingGroup
 from dpl.train.losses import loss_terms
 from dpl.train.losses.loss_terms import Head
-from dpl.train.losses.terms import is_masked, leaves_out
+from dpl.train.losses.terms import leaves_out
 from dpl.train.weighting import count_round, counts, local_parameters, script_factors, weights
 from dpl.train.weighting.backward_call import BackwardCall
 from dpl.train.weighting.count_round import OPENING, REPEATED, UNREDUCED, Counted
@@ -72,7 +72,11 @@ def weigh_by_counts(
     if any(each.parameters and each.syncing for each in reducer.sets.all()):
         first = next(filter(None, map(reducer.set_that_reduces, call.leaves())), None)
     if first is None and not _needs_own_round(owner, batch, head, call):
-        _note_pass_without_counts(owner, batch, head, call)
+        if batch.is_known and script_factors.are_due(owner) and call.reached(owner.steppers):
+            rows = batch.rows_in(head)
+            passes = script_factors.read(owner, head, rows, by_counts=False) if rows > 1 else []
+            script_factors.note(owner, "part", passes)
+        batch.had_local_pass = True
         return False
     weights.begin_pass(owner.group, accumulating=False)
     rows = batch.rows_in(head) if owner.weight.own else 0
@@ -80,8 +84,9 @@ def weigh_by_counts(
     own = [mean.weight if rows else 0 for mean in head.means]
 
     said = Counted(terms if terms is not _BY_SAMPLE else (), is_missing=terms is _BY_SAMPLE)
-    if batch.is_known and terms is not _BY_SAMPLE:
-        said = said._replace(factors=script_factors.read_factors(owner, head, rows))
+    if batch.is_known and not batch.failed_openings and script_factors.are_due(owner):
+        passes = [] if terms is _BY_SAMPLE else script_factors.read(owner, head, rows)
+        script_factors.note(owner, "share", passes)
     opening = _open(owner, call, first, batch, said, own)
 
     def keep_if_failed(error: object, *_: object) -> None:
@@ -119,17 +124,6 @@ def _needs_own_round(
     if not (owner.is_joined or loss_terms.spans_share(head, batch.rows_in(head), batch.rows)):
         return False
     return is_hidden or any(id(leaf) in each.ids for leaf in call.leaves() for each in sets)
-
-
-def _note_pass_without_counts(
-    owner: TrainingGroup, batch: "AnyBatch", head: Head, call: BackwardCall
-) -> None:
-    """Only step() will know whether further passes have followed, on the rest of the share."""
-    rows = batch.rows_in(head)
-    may_be_whole = head.means and rows > 1 and not (batch.had_local_pass or head.is_by_sample(rows))
-    if may_be_whole and call.reached(owner.steppers):
-        batch.unused_counts = [is_masked(mean, rows) for mean in head.means]
-    batch.had_local_pass = True
 
 
 def _open(

@@ -42,6 +42,17 @@ def running_loops() -> list["MicrobatchLoop"]:
     return [loop for loop in _microbatch_loops() if loop.weight is not None]
 
 
+def can_carry_gradients(owner: TrainingGroup, name: str, objection: str) -> bool:
+    """For a collective in the forward pass, which needs each rank's whole share at once."""
+    for loop in running_loops():
+        if loop.parts > 1:
+            owner.objections.refuse(objection)
+            return False
+        if owner.scheduler.size > 1:
+            loop.communicator, loop.carries_gradients = name, True
+    return True
+
+
 def refuse_in_inner_loop(what: str, remedy: str) -> None:
     if running_loops():
         raise DplError(
