@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # each of these parts imports its owner
     from dpl.train.gradients.reducer import Reducer
     from dpl.train.loader.tracker import BatchTracker
     from dpl.train.step import Stepper
-    from dpl.train.weighting.script_factors import NoteKey, PassFactors
+    from dpl.train.weighting.checks.script_factors import NoteKey, PassFactors
 
 
 class Weight(NamedTuple):

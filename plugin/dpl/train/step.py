@@ -31,7 +31,8 @@ from dpl.train.replicas.drift import DriftCheck, is_due
 from dpl.train.replicas.replica import Replica
 from dpl.train.replicas.sampled_steps import SampledSteps
 from dpl.train.step_round import StepRound
-from dpl.train.weighting import closures, script_factors, weights
+from dpl.train.weighting import closures, weights
+from dpl.train.weighting.checks import script_factors
 
 
 class StepSettings(NamedTuple):

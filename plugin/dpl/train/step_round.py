@@ -29,7 +29,7 @@ from dpl.train.replicas import unwrapped
 from dpl.train.replicas.buffers import BufferSummary, SharedBuffers
 from dpl.train.replicas.comparison import Gather, over
 from dpl.train.replicas.drift import DriftCheck, Evidence, is_due
-from dpl.train.weighting import script_factors
+from dpl.train.weighting.checks import script_factors
 
 _NO_BUFFERS = BufferSummary()
 

@@ -27,7 +27,8 @@ from dpl.train.pipeline.flow import Flow, PipelineCall, Route
 from dpl.train.pipeline.microbatches import BatchInfo
 from dpl.train.pipeline.stage import Losses
 from dpl.train.seams import SplitModel
-from dpl.train.weighting import refusals, weights
+from dpl.train.weighting import weights
+from dpl.train.weighting.checks import refusals
 
 
 class Pipeline(SplitModel):

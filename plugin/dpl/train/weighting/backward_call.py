@@ -84,31 +84,11 @@ class BackwardCall(NamedTuple):
         """
         self.hooks.enter_context(node.register_hook(partial(_multiply_instead, factor)))
 
-    def scale_for_parameters(self, factor: float, steppers: list["Stepper"]) -> None:
-        """Multiplies what the call adds to the parameters' gradients, and to no other `.grad`.
-
-        The script may use those others, as for the next stage of a pass, which is scaled in turn.
-        """
-        self.gradients[:] = [each if each is None else each * factor for each in self.gradients]
-        for leaf in self.leaves():
-            if isinstance(leaf, Tensor) and not is_parameter(leaf, steppers):
-                earlier = leaf.grad if leaf.is_leaf or leaf.retains_grad else None
-                self.hooks.callback(_add_unscaled, leaf, earlier, factor)
-                leaf.grad = None
-
 
 def is_parameter(leaf: Tensor, steppers: list["Stepper"]) -> bool:
     """An optimizer may also hold plain tensors."""
     held = (p for each in steppers for p in chain(each.replica.optimized, each.replica.local))
     return isinstance(leaf, nn.Parameter) or any(leaf is p for p in held)
-
-
-def _add_unscaled(leaf: Tensor, earlier: Tensor | None, factor: float) -> None:
-    added = leaf.grad if leaf.is_leaf or leaf.retains_grad else None
-    if added is None:
-        leaf.grad = earlier
-    else:
-        leaf.grad = added / factor if earlier is None else earlier + added / factor
 
 
 @no_compile

@@ -19,8 +19,9 @@ from dpl.train.group import TrainingGroup
 from dpl.train.losses.loss_terms import Head
 from dpl.train.losses.terms import MeanTerm
 from dpl.train.replicas.local import is_local
-from dpl.train.weighting import count_round, counts, script_factors
+from dpl.train.weighting import count_round, counts
 from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.checks import script_factors
 from dpl.train.weighting.count_round import Counted
 from dpl.train.weighting.earlier_gradients import EarlierGradients
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
-from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,29 +14,21 @@ from dpl.comm.no_compile import no_compile
 from dpl.errors import DplError
 from dpl.train.graphs import Root
 from dpl.train.group import TrainingGroup, training_groups
-from dpl.train.losses import loss_terms, sources
-from dpl.train.losses.loss_terms import Head
+from dpl.train.losses import loss_terms
 from dpl.train.weighting import (
     closures,
     grad_scaler,
     incoming,
-    local_parameters,
-    refusals,
+    summed,
     term_factors,
-    weights,
 )
 from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.checks import refusals
 
 if TYPE_CHECKING:
     from dpl.train.microbatches.loop import MicrobatchLoop
     from dpl.train.step import Stepper
 
-_MIXED = (
-    'this loss adds a torch loss with reduction="sum" to other terms, and dpl cannot tell whether '
-    "those are sums over the samples too. If all are, give DistributedOptimizer loss_reduction="
-    '"sum". Otherwise divide each sum over the samples by their number, and give loss_reduction='
-    '"mean" if a sum over something else remains.'
-)
 _SUM_OUTSIDE_LOOP = (
     'this pass is outside the loop over a dpl loader, and its loss has reduction="sum". dpl cannot '
     "tell whether the ranks' sums are to be added up, as for shares of one batch. If so, give "
@@ -53,17 +44,6 @@ _UNDECLARED_STAGE = (
     "this backward call begins at a tensor that is no scalar, as a later stage of a pass does. "
     'Only some optimizers have loss_reduction="sum", so dpl cannot tell whether its gradient is '
     "that of a sum. Give each optimizer a loss_reduction."
-)
-_FUNCTION_OF_A_SUM = (
-    'this loss is a function of a torch loss with reduction="sum", and dpl cannot tell whether it '
-    'is still a sum over the samples. If so, give DistributedOptimizer loss_reduction="sum"; if it '
-    'is a mean over them, "mean". Compute anything else, such as a root, on the whole batch, from '
-    "loader.gather(..., grad=True)."
-)
-_SUM_AFTER_A_GATHER = (
-    "this summed loss depends on a gather, and dpl cannot tell whether it is over the whole batch "
-    'or over a share. If over a share, give DistributedOptimizer loss_reduction="sum". If every '
-    'rank computes all of it, give loss_reduction="mean", which averages their results.'
 )
 
 
@@ -128,7 +108,11 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
         rows_of_mean = (loop.weight if loop else batch.rows_in(plain)) or 0
         refusals.require_mean_over_rows(owner, plain, rows_of_mean, _DECLARED_DIFFERENTLY)
         batch = None
-    head = None if batch is None else _head_of(owner, call, (loop and loop.weight) or batch.rows)
+    head = (
+        None
+        if batch is None
+        else summed.read_head(owner, call, (loop and loop.weight) or batch.rows)
+    )
     sums = [] if head is None else head.sums
     is_declared_sum = "sum" in declared
     if sums and batch is not None and not batch.is_known:
@@ -147,52 +131,7 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
         if is_of_share and term_factors.weigh_by_counts(owner, batch, head, call):
             return
     if is_declared_sum or sums:
-        _scale_sum(owner, call, sums, loop.weight if loop else None)
-
-
-def _scale_sum(
-    owner: TrainingGroup, call: BackwardCall, nodes: list[Any], microbatch: float | None
-) -> None:
-    """Makes these terms add up over the ranks and microbatches, rather than be averaged.
-
-    Without `nodes` it does so for the whole loss, but for the terms that every rank has.
-    """
-    weights.begin_pass(owner.group, accumulating=True)  # which completes the total
-    if owner.is_joined:
-        raise DplError(
-            "a summed loss cannot be used inside dpl.join(), where no rank knows beforehand how "
-            "many take part in a pass. Take the mean, or use dpl.DataLoader(split=False)."
-        )
-    own = owner.weight.own if microbatch is None else microbatch
-    if not own:
-        return
-    factor, inverse_share = owner.weight.total / own, 1 / owner.share
-    for node in nodes:
-        call.scale(node, factor)
-    of_terms, of_rest = dict.fromkeys(nodes, inverse_share), 1.0
-    if not nodes:
-        call.scale_for_parameters(factor, owner.steppers)
-        whole = list(filter(sources.is_whole, loss_terms.read_head(*call.losses).terms))
-        for node in whole:
-            call.scale(node, 1 / factor)
-        of_terms, of_rest = dict.fromkeys(whole, 1.0), inverse_share
-    if local_parameters.may_exist(owner):
-        local_parameters.undo_factors(owner, call, of_terms, of_rest)
-
-
-def _head_of(owner: TrainingGroup, call: BackwardCall, rows: float) -> Head:
-    """Leaves out the sums that need no scaling."""
-    head = loss_terms.read_head(*call.losses, rows=rows)
-    if head.sums and not call.reached(owner.steppers):
-        return loss_terms.read_head()
-    head.sums[:] = filterfalse(sources.is_whole, head.sums)
-    if any(map(sources.depends_on_gather, head.sums)):
-        owner.objections.refuse(_SUM_AFTER_A_GATHER)
-    if head.sums and (head.means or head.others):
-        raise DplError(_MIXED)
-    if not all(map(sources.is_whole, head.sums_inside_others())) and call.reached(owner.steppers):
-        owner.objections.refuse(_FUNCTION_OF_A_SUM)
-    return head
+        summed.scale(owner, call, sums, loop.weight if loop else None)
 
 
 def _declared_reductions(steppers: list["Stepper"], call: BackwardCall) -> set[str]:

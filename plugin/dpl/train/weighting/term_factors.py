@@ -17,8 +17,9 @@ from dpl.train.group import TrainingGroup
 from dpl.train.losses import loss_terms
 from dpl.train.losses.loss_terms import Head
 from dpl.train.losses.terms import leaves_out
-from dpl.train.weighting import count_round, counts, local_parameters, script_factors, weights
+from dpl.train.weighting import count_round, counts, local_parameters, weights
 from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.checks import script_factors
 from dpl.train.weighting.count_round import OPENING, REPEATED, UNREDUCED, Counted
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from dpl.train.group import TrainingGroup
 from dpl.train.losses import loss_terms, sources, terms
 from dpl.train.losses.loss_terms import Head
 from dpl.train.losses.terms import MeanTerm, leaves_out
-from dpl.train.weighting import hidden_counts, negatives, script_factors
 from dpl.train.weighting.backward_call import BackwardCall
+from dpl.train.weighting.checks import hidden_counts, negatives, script_factors
 
 if TYPE_CHECKING:
     from dpl.train.weighting.term_factors import AnyBatch
