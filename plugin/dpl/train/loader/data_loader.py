@@ -17,18 +17,17 @@ from dpl.comm.engine.call_site import call_site
 from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.comm.world import USER, Group, scheduler_of
-from dpl.errors import DplError, MismatchError
+from dpl.errors import DplError
 from dpl.train.balance.balancer import Balancer, Work
 from dpl.train.draws.switch import switch
 from dpl.train.group import Weight, training_group
-from dpl.train.loader import epochs, fetch, own_parts, streams
+from dpl.train.loader import epochs, fetch, gathering, own_parts, streams
 from dpl.train.loader.fetch import Fetched
 from dpl.train.loader.iteration import Batch, Reader
 from dpl.train.loader.position import LoaderPlace, PositionKeeper
 from dpl.train.loader.shares import Cut, Share, padded_sizes
 from dpl.train.loader.tracker import BatchTracker, RunOut, tracker_for
 from dpl.train.random_states import derive_seed
-from dpl.train.records.history import DIFFERENT_BATCHES
 from dpl.train.results.gather import Gather
 from dpl.train.seams import StateHooks
 from dpl.train.weighting import weights
@@ -337,31 +336,8 @@ class DataLoader(data.DataLoader[T_co]):
             assert [loader.gather(x * 10).tolist() for x in loader] == [[0, 10], [20]]
         """
         weights.refuse_in_inner_loop("gather()", "Collect the results in a list, and gather that.")
-        share, name = self._last_batch()
-        tracker = tracker_for(self._group)
-        gives = bool(share.own)
-        if batch := tracker.batch_of(self._reader, tensor):
-            share, name, gives = batch.share, batch.weight.batch, not batch.weight.filler
-        order, own_order = (share.order, None) if self._split else (None, share.order)
-        details = (("batch", name),)
-        gather = Gather("gather", self._group, grad, pad, details, gives, order, own_order, dim)
-        if batch and batch.repeated_rows:
-            gather = gather._replace(repeats=(share.own, share.own + batch.repeated_rows))
-        # A later batch is not checked, since a short one may fit another dimension by chance.
-        self._reader.first_gathered = self._reader.first_gathered or name
-        if self._reader.first_gathered == name:
-            loop = self._reader.resume_after
-            has_ended = loop is not None and loop.exhausted and loop.yielded > 1
-            rows = loop.rows if loop and has_ended and loop.had_filler else None
-            gather = gather._replace(samples=share.total, rows_in_loop=rows)
-        try:
-            gathered = gather.value(tensor)
-        except MismatchError as error:
-            error.add_note(f"If it is the batches that differ: {DIFFERENT_BATCHES}")
-            raise
-        if batch:
-            tracker.compare_loaders(batch)
-        return gathered
+        gather = Gather("gather", self._group, grad, pad, dim=dim)
+        return gathering.of_batch_in_use(gather, tensor, self._reader, *self._last_batch())
 
     def __len__(self) -> int:
         return self._cut().count(len(self._source))
