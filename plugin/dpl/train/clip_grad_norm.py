@@ -97,7 +97,8 @@ def _refuse_whole_stage(parameters: Iterable[Tensor], max_norm: float) -> None:
             refuse(
                 "this clips one stage of a pipeline to a norm of its own, where one process takes "
                 "the norm of all stages. Give DistributedOptimizer max_grad_norm=, or call "
-                "dpl.clip_grad_norm_ with group=pipe.stage_group."
+                "dpl.clip_grad_norm_ with group=pipe.stage_group. If each stage is meant to have "
+                "its own norm, give that call group=pipe.data_group."
             )
 
 

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 import dpl
-from support.pipelines import Twins, assert_close, language_batch, language_stages, token_loss
+from support.pipelines import (
+    Twins,
+    assert_close,
+    language_batch,
+    language_stages,
+    mlp_batch,
+    mlp_stages,
+    token_loss,
+)
 from support.ranks import on_ranks
 from support.told import refused
 
@@ -32,4 +40,14 @@ def test_clipping_a_whole_stage_by_itself_is_refused(whose):
     clip(twins.pipe.module.mix.parameters(), 0.01)
     for stage in twins.whole:
         torch.nn.utils.clip_grad_norm_(stage.mix.parameters(), 0.01)
+    twins.assert_equal_gradients()
+
+
+@on_ranks("2-shm", slow=["2+2"])
+def test_a_script_may_declare_that_each_stage_has_its_own_norm():
+    twins = Twins(mlp_stages(), torch.nn.functional.mse_loss)
+    twins.backward(*mlp_batch(6))
+    dpl.clip_grad_norm_(twins.pipe.parameters(), 0.01, group=twins.pipe.data_group)
+    for stage in twins.whole:
+        torch.nn.utils.clip_grad_norm_(stage.parameters(), 0.01)
     twins.assert_equal_gradients()

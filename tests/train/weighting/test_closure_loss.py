@@ -98,3 +98,25 @@ def test_step_returns_a_declared_sum_once(shard):
     for name in RETURNS:
         with case(name):
             assert_trains_as_one(functools.partial(train, name=name), 1e-6, shard=shard)
+
+
+@on_ranks("3-shm")
+def test_a_line_search_takes_the_terms_averages_where_one_rank_has_all_samples():
+    def script(run):
+        model = run.build(mlp)
+        optimizer = run.wrap(torch.optim.LBFGS(model.parameters(), max_iter=2), model)
+        x, y = samples(run)[:1]
+        y[0, 1], y[0, 0] = -100, 0
+        dataset = data.TensorDataset(x, y)
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(dataset, 4):
+
+            def closure(x=x, y=y):
+                optimizer.zero_grad()
+                terms = tokens(model(x), y), model(x).square().mean()
+                sum(terms).backward()
+                return sum(map(run.average, terms))
+
+            found = optimizer.step(closure)
+        return model, found
+
+    assert_trains_as_one(script)

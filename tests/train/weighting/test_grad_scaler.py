@@ -70,3 +70,21 @@ def test_a_scaler_after_a_local_loop_in_which_a_rank_has_no_microbatch():
         return model
 
     assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_scaler_leaves_the_reduction_to_step_if_a_rank_has_made_no_pass():
+    def script(run):
+        model, scaler = run.build(mlp), torch.amp.GradScaler("cpu", init_scale=8)
+        optimizer = run.wrap(torch.optim.SGD(model.parameters(), lr=0.1), model)
+        dataset = data.TensorDataset(run.whole(12, 1, 6), torch.arange(12) < 10)
+        for xs, is_kept in (data.DataLoader if run.alone else dpl.DataLoader)(dataset, 6):
+            optimizer.zero_grad(set_to_none=False)
+            for x in xs[is_kept]:
+                with run.no_sync(optimizer):
+                    scaler.scale(mean_loss(model, x) / len(xs)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    assert_trains_as_one(script)

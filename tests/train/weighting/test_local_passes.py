@@ -144,3 +144,35 @@ def test_a_count_that_is_a_python_number_is_refused_under_no_sync():
 
     with refused("by a Python number.*tensor"):
         script(Together({}), loss, local=True)
+
+
+@on_ranks("3-shm")
+def test_a_mean_of_one_size_on_all_ranks_needs_no_count():
+    def script(run):
+        model, optimizer = learner(run)
+        anchor = run.whole(9, 6)
+        for x, _ in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            with run.no_sync(optimizer):
+                (model(x).abs().mean() + F.mse_loss(model[0].weight, anchor)).backward()
+            optimizer.step()
+        return model
+
+    assert_trains_as_one(script)
+
+
+@on_ranks("3-shm")
+def test_a_local_loop_leaves_the_gradients_that_it_does_not_reach_reduced():
+    def script(run):
+        (first, of_first), (second, of_second) = learner(run), learner(run)
+        for batch in (data.DataLoader if run.alone else IN_PARTS)(samples(run), 8):
+            for x, y in [batch] if run.alone else batch:
+                tokens(first(x), y).backward()
+            with run.no_sync(of_first):
+                for x, y in [batch] if run.alone else batch:
+                    tokens(second(x), y).backward()
+            torch.nn.utils.clip_grad_norm_(first.parameters(), 0.1)
+            of_first.step()
+            of_second.step()
+        return first, second
+
+    assert_trains_as_one(script)

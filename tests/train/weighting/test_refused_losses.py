@@ -320,31 +320,10 @@ def test_a_division_by_uneven_rows_is_no_count():
     script(Together({}), lambda out, y: tokens(out[:1], y[:1].clamp(min=0)) / len(y))
 
 
-STILL_A_SUM = {
-    "times a constant": lambda out, y, size: 0.3 * summed(out, y) + out.square().mean(),
-    "over the batch size": lambda out, y, size: summed(out, y) / size,
-    "the script's own, over the batch size": lambda out, y, size: out.square().sum() / size / 5,
-}
-
-
 @on_ranks("3-shm")
-@pytest.mark.parametrize("in_parts", [False, True])
-@pytest.mark.parametrize("name", STILL_A_SUM)
-def test_a_sum_that_no_factor_makes_a_mean_over_the_share_is_refused(name, in_parts):
-    loader = IN_PARTS if in_parts else None
-    for size in 6, 7:
-        loss = functools.partial(STILL_A_SUM[name], size=size)
-        train = functools.partial(script, loss=loss, size=size, loader=loader)
-        with refused('a sum over the samples.*loss_reduction="sum"'):
-            train(Together({}))
-        if "batch size" in name:
-            assert_trains_as_one(functools.partial(train, loss_reduction="sum"))
-
-
-@on_ranks("3-shm")
-def test_a_share_may_have_as_many_elements_as_the_batch_has_samples():
+def test_the_size_of_a_share_may_be_folded_into_a_constant():
     def loss(out, y):
-        return summed(out[:, 0], y) / out[:, 0].numel() + summed(out, y) * (0.5 / len(y))
+        return out.square().sum() / (3 * len(y)) + summed(out, y) * (0.3 / len(y))
 
     strict()
     assert_trains_as_one(functools.partial(script, loss=loss, size=6))

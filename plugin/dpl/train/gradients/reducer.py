@@ -192,12 +192,11 @@ class Reducer:
         self.hold()
         try:
             yield self._begin_last_backward
-            ids, meeting = set(map(id, parameters)), meets() and self.owner.scheduler.size > 1
+            ids = set(map(id, parameters))
             for gradients in self.sets.all():
-                is_local = meeting and gradients.ids and not gradients.syncing  # as on the others
-                if is_local or not ids.isdisjoint(gradients.ids):
+                if not ids.isdisjoint(gradients.ids):
                     gradients.in_pass = True
-            if meeting or ids:
+            if (meeting := meets() and self.owner.scheduler.size > 1) or ids:
                 self._end_pass(meeting)
         finally:
             self.backward = Backward.IDLE

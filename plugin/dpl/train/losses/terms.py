@@ -186,12 +186,12 @@ def leaves_out(mean: MeanTerm, rows: float) -> Tensor | bool:
     if not isinstance(count, Tensor):
         # The number of elements hides a selection if the width of a row is a multiple of `rows`.
         selection = sources.selection_of(mean.node)
-        if selection and input_shape(selection)[0] % rows == 0:
+        if selection and _input_shape(selection)[0] % rows == 0:
             count = math.prod(_torch.output_shape(selection, 0)[:1])
         return count % rows != 0
     if mean.divides:  # what it adds up may have several elements for each that it counts
         return (count == 0) | (summed_size(mean.node) % count.double().clamp(min=1) != 0)
-    shape = input_shape(mean.node)
+    shape = _input_shape(mean.node)
     return count != math.prod(shape) // shape[min(1, len(shape) - 1)]  # the number of labels
 
 
@@ -266,9 +266,9 @@ def _kept(node: Any, name: str) -> Any:
     return node.metadata.get(name)
 
 
-def input_shape(node: Any) -> Sequence[int]:
+def _input_shape(node: Any) -> Sequence[int]:
     return _torch.output_shape(*edges_of(node)[0])
 
 
 def input_size(node: Any) -> int:
-    return math.prod(input_shape(node))
+    return math.prod(_input_shape(node))

@@ -210,7 +210,10 @@ class Microbatches:
             return int(most)
         if any(stepper.syncs_batch_norm for stepper in owner.steppers):
             return int(trains)  # batch norm needs every rank
-        return int(trains and len(owner.steppers) > 0 and self._batch.iteration.needs_filler)
+        # A GradScaler reduces what has stayed local only if all ranks have made such a pass.
+        is_local = not all(each.syncing for each in owner.gradient_sets)
+        needs_filler = is_local or self._batch.iteration.needs_filler
+        return int(trains and len(owner.steppers) > 0 and needs_filler)
 
 
 def _backward(

@@ -60,7 +60,8 @@ def whole_batch_loss(stepper: "Stepper", result: ClosureResult) -> Any:
         return loss if loss is None else _combine(stepper, loss)
     with torch.enable_grad():
         own = torch.stack([each.to(passes[0].device) for each in passes]).sum() if passes else loss
-    if _holds_on_all(owner, bool(passes) and _are_close(loss, own)):
+    is_own = _holds_on_all(owner, bool(passes) and _are_close(loss, own))
+    if is_own and weights.total_of(float(owner.weight.own > 0), owner.group) > 1:
         whole = _combine(stepper, own)
         return whole.to(loss).reshape(loss.shape) if isinstance(loss, Tensor) else float(whole)
     mean = weights.weighted_mean(loss, owner.weight.own, owner.group)

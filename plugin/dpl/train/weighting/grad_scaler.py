@@ -9,6 +9,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from dpl import _torch
+from dpl.comm.builders import values_if_all_give_one
+from dpl.comm.engine.operation import Header
 from dpl.comm.no_compile import no_compile
 from dpl.train import seams
 from dpl.train.gradients import late
@@ -48,11 +50,14 @@ def _reducing_first(plain: Callable[..., Any]) -> Any:
 def _reduce_local_gradients(optimizer: Optimizer) -> None:
     """step() would be too late after passes under no_sync(): all ranks must see an overflow.
 
-    Gradients that the script has edited are left for step() to refuse.
+    It leaves them to step() if a rank has made no such pass, or has edited its gradients.
     """
     if (stepper := seams.stepper_of(optimizer)) is None or stepper.reducer.is_in_pass:
         return
     local = [each for each in stepper.ownership.sets if each.is_local and each.syncing]
-    if local and late.EDITED not in map(late.kind_of_local, local):
+    if not local or late.EDITED in map(late.kind_of_local, local):
+        return
+    header = Header(("scaler", stepper.channel), "GradScaler's check for an overflow")
+    if len(values_if_all_give_one(stepper.scheduler, header, tuple(s.number for s in local))) == 1:
         with stepper.reducer.one_pass(p for each in local for p in each.parameters):
             pass

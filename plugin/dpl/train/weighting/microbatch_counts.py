@@ -73,7 +73,7 @@ class MicrobatchCounts:
         is_by_sample = bool(rows and head.means) and head.is_by_sample(rows)
         has_count = bool(rows and head.means) and not is_by_sample
         if head.scalings and not is_by_sample and script_factors.are_due(self._owner):
-            self._factors += script_factors.read(self._owner, head, rows)
+            self._factors += script_factors.read(head, rows)
         self._rows.append(rows)
         self._counts.append(self._counts_of(head, call) if has_count else [rows])
         count = weight = self._counts[-1][0]

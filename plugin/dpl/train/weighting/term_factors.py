@@ -75,7 +75,7 @@ def weigh_by_counts(
     if first is None and not _needs_own_round(owner, batch, head, call):
         if batch.is_known and script_factors.are_due(owner) and call.reached(owner.steppers):
             rows = batch.rows_in(head)
-            passes = script_factors.read(owner, head, rows, by_counts=False) if rows > 1 else []
+            passes = script_factors.read(head, rows, by_counts=False) if rows > 1 else []
             script_factors.note(owner, "part", passes)
         batch.had_local_pass = True
         return False
@@ -86,7 +86,7 @@ def weigh_by_counts(
 
     said = Counted(terms if terms is not _BY_SAMPLE else (), is_missing=terms is _BY_SAMPLE)
     if batch.is_known and not batch.failed_openings and script_factors.are_due(owner):
-        passes = [] if terms is _BY_SAMPLE else script_factors.read(owner, head, rows)
+        passes = [] if terms is _BY_SAMPLE else script_factors.read(head, rows)
         script_factors.note(owner, "share", passes)
     opening = _open(owner, call, first, batch, said, own)
 

@@ -77,7 +77,7 @@ def check_in_pipeline(
             head = loss_terms.read_head(loss)
             require_mean_over_rows(owner, head, rows, script_factors.IN_A_PIPELINE)
             if is_due:
-                passes.extend(script_factors.read(owner, head, rows, by_counts=False))
+                passes.extend(script_factors.read(head, rows, by_counts=False))
         return loss
 
     return checked

@@ -4,8 +4,6 @@
   cannot just leave that out, since the loss may also be meant as a sum.
 - The script divides a sum by a count that is a Python number, or multiplies it by one over a
   count. On one rank, that looks like any constant, so dpl weights the term by samples.
-- The script scales a sum over the samples, but not by their number on this rank. It is then no mean
-  over the share, as dpl would take it to be.
 - dpl has to weight a mean by samples, and its count is out of proportion to those.
 
 Passes note their factors about as often as the drift check waits for the GPU. The step's round then
@@ -15,8 +13,7 @@ compares them.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, chain, filterfalse
-from operator import mul
+from itertools import chain, filterfalse
 from typing import Any, Literal, NamedTuple
 
 from dpl.train.group import TrainingGroup
@@ -35,12 +32,6 @@ _COUNT_AS_NUMBER = (
     "between the ranks or the microbatches, out of proportion to their samples. If that is a "
     "count, divide by it as a tensor, without .item(), or give the loader a weight_fn that returns "
     'it. To weight by samples, give DistributedOptimizer loss_reduction="mean".'
-)
-_STILL_A_SUM = (
-    "this loss scales a sum over the samples by a constant or by the size of the whole batch, "
-    "rather than by the size of this rank's share. So the ranks' losses may have to be added up. "
-    'If so, give DistributedOptimizer loss_reduction="sum", or divide by len(x) where a mean is '
-    'meant. If the loss is a mean over the share already, give loss_reduction="mean".'
 )
 _UNUSED_COUNT = (
     "a batch's only pass, under no_sync(), was a mean over a count that differs between the ranks. "
@@ -62,9 +53,8 @@ Kind = Literal["share", "microbatches", "part", "pipeline"]
 
 class PassFactors(NamedTuple):
     means: tuple[_Factors, ...]  # of those that are weighted by their counts
-    counts_per_row: tuple[float, ...]  # of those that are weighted by their rows
+    unused_counts: tuple[tuple[float, float], ...]  # the rows and count of those that are not
     sums: tuple[_Factors, ...]
-    is_still_a_sum: bool
 
 
 class NoteKey(NamedTuple):
@@ -85,9 +75,7 @@ def are_due(owner: TrainingGroup) -> bool:
     return any(is_due(sum(steps) + ahead) for ahead in range(1, len(steps) + 1))
 
 
-def read(
-    owner: TrainingGroup, head: Head, rows: float, by_counts: bool = True
-) -> list[PassFactors]:
+def read(head: Head, rows: float, by_counts: bool = True) -> list[PassFactors]:
     """Returns nothing if the loss has nothing to compare. Without `by_counts` it goes by rows."""
     scaled = [mean for mean in head.means if by_counts and mean.scalings][:_MOST_TERMS]
     by_rows = [] if by_counts or not rows or head.is_by_sample(rows) else head.means[:_MOST_TERMS]
@@ -102,15 +90,8 @@ def read(
         _factors_of_sum(head, node, 0 if node in of_samples else rows)
         for node in sums[:_MOST_TERMS]
     )
-    # A loss is of one kind throughout, and a short batch may not fit a number that the script has.
-    is_first = not all(stepper.drift.steps for stepper in owner.steppers)
-    is_still_a_sum = is_first and any(
-        _is_still_a_sum(head, node, rows, owner.weight.total)
-        for node, factors in zip(sums, of_sums, strict=False)
-        if all(factors)
-    )
-    counts_per_row = tuple(float(mean.weight) / rows for mean in by_rows)
-    return [PassFactors(means, counts_per_row, of_sums, is_still_a_sum)]
+    unused = tuple((rows, float(mean.weight)) for mean in by_rows)
+    return [PassFactors(means, unused, of_sums)]
 
 
 def note(owner: TrainingGroup, kind: Kind, passes: list[PassFactors], batch: str = "") -> None:
@@ -127,7 +108,7 @@ def take(owner: TrainingGroup) -> Notes:
     owner.loss_factors, on_batch = {}, Counter(key.batch for key in noted)
     for key, passes in noted.items():
         if key.kind == "part" and on_batch[key.batch] > 1:
-            passes[:] = [each._replace(counts_per_row=()) for each in passes]
+            passes[:] = [each._replace(unused_counts=()) for each in passes]
     return tuple((key, tuple(passes)) for key, passes in noted.items() if passes)
 
 
@@ -142,14 +123,12 @@ def objection(by_rank: Iterable[Notes]) -> str | None:
 
 
 def _fault_in(passes: list[PassFactors]) -> str | None:
-    means, counts_per_row, sums, are_still_sums = zip(*passes, strict=True)
+    means, unused_counts, sums = zip(*passes, strict=True)
     if any(map(_is_weighted, _by_term(means))):
         return _WEIGHTED_TWICE
-    if not all(_are_close(each, 1e-5) for each in _by_term(counts_per_row)):
+    if any(map(_is_out_of_proportion, _by_term(unused_counts))):
         return _UNUSED_COUNT
-    if any(map(_is_over_count, _by_term(sums))):
-        return _COUNT_AS_NUMBER
-    return _STILL_A_SUM if any(are_still_sums) else None
+    return _COUNT_AS_NUMBER if any(map(_is_over_count, _by_term(sums))) else None
 
 
 def _by_term(by_pass: Sequence[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
@@ -166,17 +145,10 @@ def _factors_of_sum(head: Head, node: Any, rows: float) -> _Factors:
     return rows if is_of_share else 0, terms.product_of(divisions) if divisions else whole, whole
 
 
-def _is_still_a_sum(head: Head, node: Any, rows: float, all_rows: float) -> bool:
-    """Only a torch loss is known to be over the samples, unless their whole number divides it."""
-    scalings = head.above[node]
-    divisors = [1 / abs(terms.product_of(each)) for each in (scalings, *([s] for s in scalings))]
-    sizes = [n for n in accumulate(terms.input_shape(node), mul) if n % rows == 0]
-    if any(_are_close((each, size), 1e-5) for each in divisors for size in (rows, *sizes)):
-        return False
-    if any(math.isclose(each, all_rows, rel_tol=1e-5) for each in divisors):
-        return True
-    is_per_row = any(_are_close((each, round(each / rows) * rows), 1e-5) for each in divisors)
-    return terms.is_summed_loss(node) and not is_per_row
+def _is_out_of_proportion(by_pass: Sequence[tuple[float, float]]) -> bool:
+    """A count that is the same in all passes may be of something else, such as a weight's size."""
+    counts, per_row = zip(*((count, count / rows) for rows, count in by_pass), strict=True)
+    return not (_are_close(counts, 1e-5) or _are_close(per_row, 1e-5))
 
 
 def _is_weighted(given: Iterable[_Factors]) -> bool:
