@@ -53,7 +53,7 @@ COUPLING = {
 
 
 @on_ranks("3-shm")
-@pytest.mark.parametrize("size", [6, 7])
+@pytest.mark.parametrize("size", [pytest.param(6, marks=pytest.mark.slow), 7])
 def test_every_loss_matches_on_the_whole(size):
     strict()
     for name, loss in (LOSSES | COUPLING).items():

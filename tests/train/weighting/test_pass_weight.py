@@ -36,7 +36,7 @@ def test_losses_match_with_no_argument():
 
 
 @on_ranks("3-shm")
-@pytest.mark.parametrize("size", [3, 6], ids=["one sample each", "two"])
+@pytest.mark.parametrize("size", [3, pytest.param(6, marks=pytest.mark.slow)])
 def test_losses_match_on_even_shares(size):
     assert_all_match(LOSSES, size=size)
 
@@ -48,7 +48,8 @@ class Checkpointed(nn.Sequential):
         return checkpoint(super().forward, x.clone().requires_grad_(), use_reentrant=True)
 
 
-@on_ranks("3-shm", slow=["3-sim", "2-gpu"])
+@pytest.mark.slow
+@on_ranks("3-shm", "3-sim", "2-gpu")
 def test_losses_match_where_reentrant_checkpoints_hide_all_parameters():
     def make():
         return Checkpointed(*mlp())
