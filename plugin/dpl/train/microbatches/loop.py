@@ -46,9 +46,10 @@ class MicrobatchLoop:
         # What the last backward call's loss has counted as a mean over. None if it was a sum.
         self.counted: Tensor | float | None = None
         self.communicator = ""  # names what makes the passes collective, if anything does
-        self.carries_gradients = False  # to the other ranks, as batch norm does
-        # Those need them weighted already, and each rank then has a single microbatch. So that is
-        # weighted as a dpl.DataLoader's share is.
+        # A forward pass has made a collective, such as batch norm's, that sends gradients back.
+        self.carries_gradients = False
+        # Such gradients must have their weights before they reach another rank. Each rank has a
+        # single microbatch then, so its loss is weighted as on a dpl.DataLoader's share.
         self.is_one_pass = False
         self.calls = 0  # of backward()
         self.has_unused = False  # a microbatch has had no such call

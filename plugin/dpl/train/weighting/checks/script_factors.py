@@ -52,8 +52,8 @@ Kind = Literal["share", "microbatches", "part", "pipeline"]
 
 
 class PassFactors(NamedTuple):
-    means: tuple[_Factors, ...]  # of those that are weighted by their counts
-    unused_counts: tuple[tuple[float, float], ...]  # the rows and count of those that are not
+    means: tuple[_Factors, ...]  # for each mean that its own count weights
+    unused_counts: tuple[tuple[float, float], ...]  # for each other mean: its rows and count
     sums: tuple[_Factors, ...]
 
 
