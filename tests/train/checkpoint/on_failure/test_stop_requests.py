@@ -35,6 +35,8 @@ PROGRAM = """if True:
         {after}
 """
 READY = 'dpl.rank() or print("ready", flush=True)'
+# Python would not handle a signal that comes just as one long sleep begins, until that has ended.
+EVALUATES = f"{READY}; [time.sleep(0.1) for _ in range(10**4)]"
 ASKS = "if dpl.should_stop(): break"
 
 
@@ -104,13 +106,13 @@ def test_a_schedulers_signal_saves_whether_or_not_the_script_asks(
 
 
 def test_a_script_in_a_long_evaluation_is_not_waited_for(tmp_path):
-    command = sys.executable, *script(tmp_path, f"{READY}; time.sleep(1000)")
+    command = sys.executable, *script(tmp_path, EVALUATES)
     status, report = stopped(command, signal.SIGTERM)
     assert status == 143 and saved_step(tmp_path, report) == 2
 
 
 def test_the_report_says_what_became_of_the_step_of_a_script_that_asks_too_late(tmp_path):
-    program = script(tmp_path, f"{READY}; time.sleep(1000)", ASKS)
+    program = script(tmp_path, EVALUATES, ASKS)
     status, report = stopped([DPL_RUN, "-np", 1, "--cpu", "--grace-period", 9, *program], 15)
     assert status == 143
     # A slow machine may need more than the last third of the grace period.
