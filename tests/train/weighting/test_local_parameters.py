@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import dpl
 from support.loops import strict
 from support.losses import IN_PARTS, first_labelled, masked_mean, samples, summed, tokens
-from support.oracle import Together, case, mlp
+from support.oracle import Together, assert_trains_as_one, case, mlp
 from support.ranks import on_ranks
 from support.told import warned_on_some_rank
 
@@ -90,3 +90,19 @@ def test_a_local_head_gets_the_gradient_of_its_ranks_loss(habit):
 def test_a_local_head_behind_terms_with_different_weights_is_refused(name):
     with warned_on_some_rank("local parameter is behind terms"):
         train(name, IN_CONFLICT[name])
+
+
+@on_ranks("3-shm")
+def test_a_checkpointed_trunk_has_the_counts_though_only_a_local_head_shows():
+    def script(run):
+        trunk = run.build(lambda: mlp(6, 5))
+        torch.manual_seed(0)
+        head = dpl.local(mlp(5, 3))
+        optimizer = run.wrap(torch.optim.SGD(trunk.parameters(), lr=0.1), trunk)
+        for x, y in (data.DataLoader if run.alone else dpl.DataLoader)(samples(run), 7):
+            hidden = checkpoint(trunk, x.requires_grad_(), use_reentrant=True)
+            tokens(head(hidden), y).backward()
+            optimizer.step()
+        return trunk
+
+    assert_trains_as_one(script)

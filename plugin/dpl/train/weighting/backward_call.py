@@ -14,6 +14,7 @@ from dpl import _torch
 from dpl.comm.no_compile import no_compile
 from dpl.train import graphs
 from dpl.train.graphs import Root
+from dpl.train.replicas.local import is_local
 
 if TYPE_CHECKING:
     from dpl.train.step import Stepper
@@ -54,9 +55,9 @@ class BackwardCall(NamedTuple):
         """True if all that the call can train lies inside reentrant checkpoints.
 
         Their graphs exist only during backward. A model whose outer layers are frozen, as with
-        LoRA, then shows no parameter at all.
+        LoRA, then shows no parameter that the ranks share.
         """
-        if any(isinstance(leaf, nn.Parameter) for leaf in self.leaves()):
+        if any(isinstance(leaf, nn.Parameter) and not is_local(leaf) for leaf in self.leaves()):
             return False
         return _torch.ReentrantNode in map(type, graphs.nodes_behind(self.roots))
 
