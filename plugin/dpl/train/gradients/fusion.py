@@ -45,7 +45,7 @@ def gradient_dtype(parameter: Tensor) -> torch.dtype:
 
 
 def any_in_float16(parameters: Sequence[Tensor]) -> bool:
-    """Says whether some of these, or their gradients, have that narrow range."""
+    """Says whether any parameter is in float16, or has its gradient in float16."""
     return torch.float16 in chain.from_iterable(map(_DTYPES, parameters))
 
 

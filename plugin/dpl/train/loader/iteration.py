@@ -208,8 +208,9 @@ class Iteration:
         # What checks/ and the microbatches note about it.
         self.ran_model = False  # noted only in a loop that has made no pass
         self.chances_to_compare = 0  # steps and gathers, at some of which the ranks compare loaders
-        # Until this rank has made a pass over a microbatch that needed no other rank. A GradScaler
-        # refuses to step before it has scaled a loss, and batch norm may lie outside the model.
+        # Whether this rank runs a microbatch of filler when it has no sample. It must until it has
+        # made a pass that needed no other rank: a GradScaler refuses to step before it has scaled
+        # a loss, and a synchronized batch norm may lie outside the wrapped model.
         self.needs_filler = True
 
     @property

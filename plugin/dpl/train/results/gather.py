@@ -161,8 +161,7 @@ class Gather(NamedTuple):
         in_graph = tensor.requires_grad and torch.is_grad_enabled()
         if in_graph and self.grad is None:
             training_group(None).cut_graphs.note(tensor, self.group)
-        rows = torch.atleast_1d(tensor)
-        rows = self._own(rows)
+        rows = self._own(torch.atleast_1d(tensor))
         if self.pad is not None:
             rows = self._padded(rows)
         if in_graph and self.grad:
@@ -175,7 +174,7 @@ class Gather(NamedTuple):
         return _sorted(whole, self.order)
 
     def _own(self, rows: Rows) -> Rows:
-        """Leaves out filler."""
+        """Leaves out filler and repeated microbatches, and puts the rest in `own_order`."""
         own, with_repeats = self.repeats
         rows = rows[:own] if len(rows) == with_repeats else rows
         return _sorted(rows, self.own_order) if self.gives else rows[:0]

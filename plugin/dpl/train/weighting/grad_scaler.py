@@ -48,9 +48,9 @@ def _reducing_first(plain: Callable[..., Any]) -> Any:
 
 @no_compile
 def _reduce_local_gradients(optimizer: Optimizer) -> None:
-    """step() would be too late after passes under no_sync(): all ranks must see an overflow.
+    """Reduces what passes under no_sync() have left local, so that all ranks see an overflow.
 
-    It leaves them to step() if a rank has made no such pass, or has edited its gradients.
+    The gradients are left to step() if a rank has made no such pass, or has edited its own.
     """
     if (stepper := seams.stepper_of(optimizer)) is None or stepper.reducer.is_in_pass:
         return

@@ -29,14 +29,17 @@ _DIFFERENT_FACTORS = (
 
 
 def may_exist(owner: TrainingGroup) -> bool:
-    """Spares any other script a walk of the whole graph. A copy is local with no declaration."""
+    """Says whether the script may have local parameters, which cost a walk of the whole graph.
+
+    The optimizers are asked too, since a copy of a local module is local without being marked.
+    """
     return local.has_marked_a_parameter() or any(each.replica.local for each in owner.steppers)
 
 
 def undo_factors(
     owner: TrainingGroup, call: BackwardCall, of_terms: Mapping[Any, Scalar], of_rest: float = 1.0
 ) -> None:
-    """Takes what the call multiplies each term by, by its node, and the factor of all others."""
+    """`of_terms` has the factors on some terms, by node. `of_rest` is the factor on all others."""
     found: dict[int, tuple[Tensor, Scalar]] = {}
     for parameter, factor in _reached(owner, call, of_terms, of_rest):
         _, first = found.setdefault(id(parameter), (parameter, factor))
@@ -66,7 +69,7 @@ def _reached(
         elif local.is_local(leaf := getattr(node, "variable", None)) and leaf is not None:
             shown.add(id(leaf))
             yield leaf, factor
-    # Any that the graph does not show may lie inside a reentrant checkpoint.
+    # A local parameter that the graph does not show may lie inside a reentrant checkpoint.
     others = (p for each in owner.steppers for p in each.replica.local if id(p) not in shown)
     yield from product((p for p in others if p.requires_grad), hiding)
 

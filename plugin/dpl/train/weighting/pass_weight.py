@@ -103,16 +103,14 @@ def _weigh_loss(owner: TrainingGroup, call: BackwardCall, loop: "MicrobatchLoop 
     is_whole = owner.scheduler.size == 1 and (loop is None or loop.parts == 1)  # the batch
     declared = {"mean"} if is_pinned or is_whole else _declared_reductions(steppers, call)
     batch = tracker.weighed_by_rows if tracker and "auto" in declared else None
-    if batch is not None and "mean" in declared:  # the two agree on a plain mean
+    if batch is not None and "mean" in declared:  # "mean" and "auto" agree on a plain mean
         plain = loss_terms.read_head(*call.losses)
         rows_of_mean = (loop.weight if loop else batch.rows_in(plain)) or 0
         refusals.require_mean_over_rows(owner, plain, rows_of_mean, _DECLARED_DIFFERENTLY)
         batch = None
-    head = (
-        None
-        if batch is None
-        else summed.read_head(owner, call, (loop and loop.weight) or batch.rows)
-    )
+    head = None
+    if batch is not None:
+        head = summed.read_head(owner, call, (loop and loop.weight) or batch.rows)
     sums = [] if head is None else head.sums
     is_declared_sum = "sum" in declared
     if sums and batch is not None and not batch.is_known:

@@ -43,7 +43,11 @@ def running_loops() -> list["MicrobatchLoop"]:
 
 
 def can_carry_gradients(owner: TrainingGroup, name: str, objection: str) -> bool:
-    """For a collective in the forward pass, which needs each rank's whole share at once."""
+    """Tells the running loops of a collective that sends gradients back, as batch norm does.
+
+    Such a collective needs each rank's whole share at once, so it is refused over several
+    microbatches. The result is False where --no-strict lets that pass.
+    """
     for loop in running_loops():
         if loop.parts > 1:
             owner.objections.refuse(objection)
